@@ -1,0 +1,1 @@
+"""Measurements of speed, memory and accuracy. `scripts/benchmark` runs them."""

@@ -1,0 +1,9 @@
+import typer
+
+from benchmarks.fidelity import fidelity
+from benchmarks.memory import memory
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, rich_markup_mode=None, pretty_exceptions_enable=False)
+for command in (fidelity, memory):
+    app.command()(command)
+app(prog_name="scripts/benchmark")

@@ -1,0 +1,1 @@
+"""Calibration data, from a file to batches of token ids."""

@@ -1,0 +1,1 @@
+"""The window engine: Megatron forward passes that leave merged statistics."""

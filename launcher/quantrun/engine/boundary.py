@@ -1,0 +1,51 @@
+"""The activations between two windows, in host memory up to a budget and on disk beyond it."""
+
+import tempfile
+from pathlib import Path
+from typing import IO
+
+import torch
+
+
+class BoundaryStore:
+    """A tensor per batch. Each batch keeps its shape for the whole run, so it reuses its place on disk."""
+
+    def __init__(self, memory_budget: int, spill_dir: Path) -> None:
+        self.spilled_bytes = 0
+        self._room = memory_budget
+        self._spill_dir = spill_dir
+        self._in_memory: dict[int, torch.Tensor] = {}
+        self._places: dict[int, tuple[int, torch.Size, torch.dtype]] = {}
+        self._file: IO[bytes] | None = None
+
+    def put(self, batch: int, hidden: torch.Tensor) -> None:
+        hidden = hidden.detach().cpu().contiguous()
+        if hidden.nbytes <= self._room:
+            self._room -= hidden.nbytes
+            self._in_memory[batch] = hidden
+            return
+        if self._file is None:
+            # It has no name, so even a killed job leaves nothing behind.
+            self._file = tempfile.TemporaryFile(dir=self._spill_dir)  # noqa: SIM115
+        if batch not in self._places:
+            self._places[batch] = self.spilled_bytes, hidden.shape, hidden.dtype
+            self.spilled_bytes += hidden.nbytes
+        self._file.seek(self._places[batch][0])
+        self._file.write(hidden.view(torch.uint8).numpy().data)
+
+    def take(self, batch: int) -> torch.Tensor:
+        if batch in self._in_memory:
+            self._room += self._in_memory[batch].nbytes
+            return self._in_memory.pop(batch)
+        assert self._file is not None
+        offset, shape, dtype = self._places[batch]
+        hidden = torch.empty(shape, dtype=dtype)
+        self._file.seek(offset)
+        if self._file.readinto(hidden.view(torch.uint8).numpy().data) != hidden.nbytes:  # type: ignore[attr-defined]
+            raise OSError(f"activations that were spilled to {self._spill_dir} came back short")
+        return hidden
+
+    def close(self) -> None:
+        self._in_memory.clear()
+        if self._file:
+            self._file.close()

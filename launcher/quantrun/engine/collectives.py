@@ -1,0 +1,159 @@
+"""Every exchange between ranks that is not Megatron's own.
+
+gloo forgives what NCCL does not, so the rules are kept here: tensors are contiguous and on the rank's
+device, objects travel over gloo, and all ranks make their calls in one agreed order.
+"""
+
+import os
+import socket
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any, Literal, NamedTuple, TypeVar, cast
+
+import torch
+import torch.distributed as dist
+
+from quantrun.engine.megatron import parallel_state
+from quantrun.errors import Refusal
+from quantrun.launching.environment import started_ranks
+from quantrun.planning.layout import Layout
+
+Value = TypeVar("Value")
+
+# Rank 0 may download for hours. A dead peer still shows at once, as a closed connection.
+_PREPARATION_TIMEOUT = timedelta(days=2)
+
+
+@dataclass(frozen=True)
+class World:
+    rank: int
+    size: int
+    device: torch.device
+    timeout_minutes: int
+    _objects: dist.ProcessGroup
+    _preparation: dist.ProcessGroup
+
+    def share(self, value: Value) -> list[Value]:
+        """Every rank's `value`, in rank order."""
+        values: list[Any] = [None] * self.size
+        dist.all_gather_object(values, value, group=self._objects)
+        return values
+
+    def from_rank_zero(self, compute: Callable[[], Value]) -> Value:
+        """Compute on rank 0 alone. Every rank gets its result, or its refusal."""
+        outcome: list[Any] = [None]
+        if self.rank == 0:
+            try:
+                outcome[0] = compute()
+            except Refusal as refusal:
+                outcome[0] = refusal
+        dist.broadcast_object_list(outcome, src=0, group=self._preparation)
+        if isinstance(outcome[0], Refusal):
+            raise outcome[0]
+        return cast(Value, outcome[0])
+
+    def ranks_on_this_host(self) -> int:
+        return self.share(socket.gethostname()).count(socket.gethostname())
+
+
+@contextmanager
+def joined_world(device: torch.device, timeout_minutes: int) -> Iterator[World]:
+    """Join torchrun's ranks, or be the only one. A process group that the caller made is used and left.
+
+    After a failure nothing is torn down: that could wait on dead peers, and would have the living ones
+    report a lost connection before the cause is on record.
+    """
+    timeout = timedelta(minutes=timeout_minutes)
+    owned = not dist.is_initialized()
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    if owned:
+        backend = "nccl" if device.type == "cuda" else "gloo"
+        if started_ranks():
+            dist.init_process_group(backend, timeout=timeout)
+        else:
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+            dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1, timeout=timeout)
+    groups = [dist.new_group(backend="gloo", timeout=limit) for limit in (timeout, _PREPARATION_TIMEOUT)]
+
+    def leave() -> None:
+        for group in [None] if owned else groups:
+            dist.destroy_process_group(group)
+
+    try:
+        yield World(dist.get_rank(), dist.get_world_size(), device, timeout_minutes, *groups)
+    except Refusal:  # Raised on all ranks alike.
+        leave()
+        raise
+    leave()
+
+
+class Position(NamedTuple):
+    shard: int
+    stage: int
+    replica: int
+
+
+class Mesh:
+    """The world as Megatron arranges it into tensor-, pipeline- and data-parallel groups."""
+
+    def __init__(self, world: World, layout: Layout) -> None:
+        self.world, self.layout, self.device = world, layout, world.device
+        parallel_state.initialize_model_parallel(
+            layout.tp,
+            layout.pp,
+            distributed_timeout_minutes=world.timeout_minutes,
+            create_gloo_process_groups=False,
+        )
+        self._shards = parallel_state.get_tensor_model_parallel_group()
+        self._stages = parallel_state.get_pipeline_model_parallel_group()
+        self._replicas = parallel_state.get_data_parallel_group()
+        self.position = Position(self._shards.rank(), self._stages.rank(), self._replicas.rank())
+        self.positions = world.share(self.position)
+        self._ranks = {position: rank for rank, position in enumerate(self.positions)}
+        # NCCL needs a group's first call to involve all its ranks, which sends and receives do not.
+        for group in (None, self._stages):
+            dist.all_reduce(torch.zeros(1, device=self.device), group=group)
+
+    def close(self) -> None:
+        parallel_state.destroy_model_parallel()
+
+    def rank_at(self, position: Position) -> int:
+        return self._ranks[position]
+
+    def gather_channels(self, local: torch.Tensor) -> torch.Tensor:
+        """[tokens, channels / tp] on each shard -> [tokens, channels] on all."""
+        if self.layout.tp == 1:
+            return local
+        parts = [torch.empty_like(local, memory_format=torch.contiguous_format) for _ in range(self.layout.tp)]
+        dist.all_gather(parts, self._ready(local.contiguous()), group=self._shards)
+        return torch.cat(parts, dim=1)
+
+    def broadcast_from_shard(self, tensor: torch.Tensor, shard: int) -> None:
+        if self.layout.tp > 1:
+            source = self.rank_at(self.position._replace(shard=shard))
+            dist.broadcast(self._ready(tensor), src=source, group=self._shards)
+
+    def merge_replicas(self, tensor: torch.Tensor, operation: Literal["sum", "max"]) -> None:
+        if self.layout.dp > 1:
+            reduction = dist.ReduceOp.SUM if operation == "sum" else dist.ReduceOp.MAX
+            dist.all_reduce(self._ready(tensor), op=reduction, group=self._replicas)
+
+    def send(self, tensor: torch.Tensor, rank: int) -> None:
+        self._exchange(dist.isend, tensor, rank)
+
+    def receive(self, shape: tuple[int, ...], dtype: torch.dtype, rank: int) -> torch.Tensor:
+        tensor = torch.empty(shape, dtype=dtype, device=self.device)
+        self._exchange(dist.irecv, tensor, rank)
+        return tensor
+
+    def _exchange(self, operation: Callable[..., Any], tensor: torch.Tensor, rank: int) -> None:
+        # As a batch it reuses the world's communicator; alone, NCCL would build one for each pair of ranks.
+        for request in dist.batch_isend_irecv([dist.P2POp(operation, self._ready(tensor), rank)]):
+            request.wait()
+
+    def _ready(self, tensor: torch.Tensor) -> torch.Tensor:
+        assert tensor.device == self.device and tensor.is_contiguous()
+        return tensor

@@ -1,0 +1,139 @@
+"""All that quantrun touches of megatron-core, and what it takes to run that on CPU."""
+
+import logging
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any, TypeVar
+from unittest import mock
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from quantrun.planning.layout import Layout
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    """Megatron warns of the fused kernels that it lacks and of its own defaults. None of them is used here."""
+    extension_log = logging.getLogger("torch.utils.cpp_extension")
+    with warnings.catch_warnings(action="ignore"), mock.patch.object(extension_log, "disabled", True):
+        yield
+
+
+with _quietly():
+    from megatron.core import parallel_state
+    from megatron.core.enums import ModelType
+    from megatron.core.pipeline_parallel import get_forward_backward_func
+    from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear
+    from megatron.core.transformer import TransformerConfig
+
+__all__ = ["parallel_state"]
+
+Batch = TypeVar("Batch")
+
+
+class _CudaMeansCpu(TorchFunctionMode):
+    def __torch_function__(
+        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        if kwargs and kwargs.get("device") == "cuda":
+            kwargs = {**kwargs, "device": "cpu"}
+        return func(*args, **(kwargs or {}))
+
+
+@contextmanager
+def running_on(device: torch.device) -> Iterator[None]:
+    """Megatron names CUDA directly. On CPU, redirect that for the length of the block."""
+    with ExitStack() as patches:
+        if device.type == "cpu":
+            patches.enter_context(
+                mock.patch.multiple(
+                    torch.cuda,
+                    current_device=lambda: "cpu",
+                    synchronize=lambda *_: None,
+                    is_current_stream_capturing=lambda: False,
+                )
+            )
+            patches.enter_context(_CudaMeansCpu())
+        yield
+
+
+@_quietly()
+def transformer_config(layout: Layout, dtype: torch.dtype) -> Any:
+    return TransformerConfig(
+        tensor_model_parallel_size=layout.tp,
+        pipeline_model_parallel_size=layout.pp,
+        params_dtype=dtype,
+        pipeline_dtype=dtype,
+        # The linears and the schedule never read the model's shape, but it must pass Megatron's checks.
+        num_layers=layout.pp,
+        num_attention_heads=layout.tp,
+        hidden_size=layout.tp,
+        # Stages exchange each batch's shape. Megatron allows that only with this dispatcher named.
+        variable_seq_lengths=True,
+        moe_token_dispatcher_type="alltoall",
+        batch_p2p_sync=False,
+        use_cpu_initialization=True,
+        perform_initialization=False,
+        gradient_accumulation_fusion=False,
+    )
+
+
+def parallel_linear(split: str, weight: torch.Tensor, bias: torch.Tensor | None, config: Any) -> torch.nn.Module:
+    """Megatron's linear around this rank's shard, called like the `nn.Linear` that it replaces."""
+    outputs, inputs = weight.shape
+    tp = config.tensor_model_parallel_size
+    shared = {"config": config, "init_method": None, "bias": bias is not None, "skip_bias_add": False}
+    linear: torch.nn.Module
+    with torch.device("meta"):
+        if split == "column":
+            linear = ColumnParallelLinear(inputs, outputs * tp, gather_output=False, **shared)
+        else:
+            linear = RowParallelLinear(inputs * tp, outputs, input_is_parallel=True, **shared)
+    linear.weight = torch.nn.Parameter(weight, requires_grad=False)
+    if bias is not None:
+        linear.bias = torch.nn.Parameter(bias, requires_grad=False)
+    linear.register_forward_hook(lambda module, arguments, output_and_bias: output_and_bias[0])
+    return linear
+
+
+class _Scheduled(torch.nn.Module):
+    """What the schedule expects of a model."""
+
+    def __init__(self, config: Any) -> None:
+        super().__init__()
+        self.config = config
+        self.model_type = ModelType.encoder_or_decoder
+        self.received: torch.Tensor | None = None
+
+    def set_input_tensor(self, tensors: list[torch.Tensor | None]) -> None:
+        self.received = tensors[0]
+
+
+@_quietly()
+def run_schedule(
+    config: Any,
+    batches: Iterable[Batch],
+    count: int,
+    forward: Callable[[Batch, torch.Tensor | None], torch.Tensor],
+) -> None:
+    """Pass `count` batches through the pipeline. `forward` gets None on the first stage."""
+    if count == 0:  # Without a pipeline, the schedule runs one batch whatever it is told.
+        return
+
+    def step(iterator: Iterator[Batch], model: _Scheduled) -> tuple[torch.Tensor, Callable[..., None]]:
+        # The schedule keeps what this function returns on the last stage, so give it nothing.
+        return forward(next(iterator), model.received), lambda output, non_loss_data: None
+
+    get_forward_backward_func()(
+        forward_step_func=step,
+        data_iterator=iter(batches),
+        model=_Scheduled(config),
+        num_microbatches=count,
+        # Unused, since shapes travel with the batches.
+        seq_length=1,
+        micro_batch_size=1,
+        forward_only=True,
+        collect_non_loss_data=True,
+    )

@@ -1,0 +1,98 @@
+"""A linear's input statistics, divided among the shards of a tensor-parallel group.
+
+H is symmetric, so only its upper block triangle is gathered. That is cut into panels, each a band of rows
+from the diagonal to the right edge, and every shard takes an equal share of them.
+"""
+
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Literal, NamedTuple
+
+import torch
+
+from quantrun.planning.layout import consecutive_ranges, even_split
+from quantrun.solvers.statistics import InputStatistics
+
+# More panels skip more of the lower triangle; narrower ones multiply less efficiently.
+_MOST_PANELS = 16
+_NARROWEST_PANEL = {"cpu": 96, "cuda": 1024}
+_PANEL_ALIGNMENT = 8
+
+
+class Part(NamedTuple):
+    """One tensor of a share, and how replicas combine it."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    merge: Literal["sum", "max"]
+
+
+@dataclass(frozen=True)
+class Sharing:
+    """Who holds what of one input's statistics. A share is [tokens, channel maxima, *panels]."""
+
+    width: int
+    shards: int
+    with_gram: bool
+    device_type: str
+
+    def channels(self, shard: int) -> range:
+        return consecutive_ranges(even_split(self.width, self.shards))[shard]
+
+    def panels(self, shard: int) -> list[range]:
+        if not self.with_gram:
+            return []
+        # Dealt back and forth, each long panel is paired with a short one.
+        cycle = 2 * self.shards
+        count = cycle * max(1, min(_MOST_PANELS, self.width // _NARROWEST_PANEL[self.device_type]) // cycle)
+        edges = [self.width * index // count // _PANEL_ALIGNMENT * _PANEL_ALIGNMENT for index in range(count)]
+        return [
+            range(start, stop)
+            for index, (start, stop) in enumerate(pairwise([*edges, self.width]))
+            if stop > start and index % cycle in (shard, cycle - 1 - shard)
+        ]
+
+    def parts(self, shard: int) -> list[Part]:
+        return [
+            Part((1,), torch.int64, "sum"),
+            Part((len(self.channels(shard)),), torch.float32, "max"),
+            *(Part((len(rows), self.width - rows.start), torch.float32, "sum") for rows in self.panels(shard)),
+        ]
+
+    def assemble(self, shares: list[list[torch.Tensor]]) -> InputStatistics:
+        """The whole statistics, from every shard's share."""
+        channel_max = torch.cat([share[1] for share in shares])
+        gram = None
+        if self.with_gram:
+            gram = torch.empty(self.width, self.width, device=channel_max.device)
+            for shard, share in enumerate(shares):
+                for rows, panel in zip(self.panels(shard), share[2:], strict=True):
+                    gram[rows.start :, rows.start : rows.stop] = panel.T
+                    gram[rows.start : rows.stop, rows.start :] = panel
+        return InputStatistics(int(shares[0][0]), channel_max, gram)
+
+
+class Share:
+    """One shard's running statistics."""
+
+    def __init__(self, sharing: Sharing, shard: int, device: torch.device) -> None:
+        self.tensors = [torch.zeros(part.shape, dtype=part.dtype, device=device) for part in sharing.parts(shard)]
+        self.channels = sharing.channels(shard)
+        self._panel_rows = sharing.panels(shard)
+
+    def add_channels(self, own: torch.Tensor) -> None:
+        """`own` is [tokens, this shard's channels]."""
+        tokens, channel_max = self.tensors[:2]
+        tokens += len(own)
+        torch.maximum(channel_max, torch.maximum(own.amax(dim=0), -own.amin(dim=0)), out=channel_max)
+
+    def add_gram(self, whole: torch.Tensor) -> None:
+        """`whole` is [tokens, all channels]: H includes the products of channels on different shards."""
+        on_tensor_cores = whole.is_cuda and whole.dtype != torch.float32
+        whole = whole if on_tensor_cores else whole.float()
+        for rows, panel in zip(self._panel_rows, self.tensors[2:], strict=True):
+            left, right = whole[:, rows.start : rows.stop].T, whole[:, rows.start :]
+            if on_tensor_cores:
+                panel += torch.mm(left, right, out_dtype=torch.float32)
+            else:
+                panel.addmm_(left, right)

@@ -1,0 +1,97 @@
+"""One rank's slice of some consecutive decoder layers, run by the model's own forward."""
+
+from typing import Any
+
+import torch
+from torch import nn
+
+from quantrun.activity import Activity
+from quantrun.engine import megatron
+from quantrun.engine.collectives import Mesh
+from quantrun.engine.model import empty_model
+from quantrun.families import LinearGroup
+from quantrun.sources.weights import WeightReader
+
+
+class _Elsewhere(nn.Module):
+    """Holds the place of an earlier layer, since a layer's index decides its attention mask."""
+
+    def forward(self, hidden: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+        return hidden
+
+
+class Stage:
+    """The decoder keeps its code for masks and positions, and loses its embedding, final norm and head."""
+
+    def __init__(self, reader: WeightReader, mesh: Mesh, dtype: torch.dtype) -> None:
+        self.dtype = dtype
+        self.megatron_config = megatron.transformer_config(mesh.layout, dtype)
+        self.layers: dict[int, nn.Module] = {}
+        self._reader, self._mesh = reader, mesh
+        self._architecture = reader.source.architecture
+        self._family = self._architecture.family
+        self._decoder = empty_model(reader.source).base_model
+        self._empty_layers = dict(enumerate(self._decoder.layers))
+        self._decoder.layers = nn.ModuleList()
+        self._decoder.norm = nn.Identity()
+        # Its frequencies are computed, not stored, so the meta device left them empty.
+        self._decoder.rotary_emb = type(self._decoder.rotary_emb)(self._decoder.config).to(mesh.device)
+
+    def load(self, layers: range, activity: Activity) -> None:
+        """Each layer can be loaded once."""
+        for index in layers:
+            activity.begin(f"loading layer {index}")
+            self.layers[index] = self._load_layer(index)
+            self.layers[index].register_forward_pre_hook(
+                lambda module, arguments, index=index: activity.refine(f"running layer {index}")
+            )
+        self._decoder.layers = nn.ModuleList([*[_Elsewhere()] * layers.start, *self.layers.values()])
+
+    def unload(self) -> None:
+        self._decoder.layers = nn.ModuleList()
+        self.layers = {}
+
+    def forward(self, hidden: torch.Tensor) -> torch.Tensor:
+        """[samples, positions, hidden]. Padding is on the right, where causal attention hides it."""
+        if not self.layers:
+            return hidden
+        output: torch.Tensor = self._decoder(inputs_embeds=hidden, use_cache=False).last_hidden_state
+        return output
+
+    def _load_layer(self, index: int) -> nn.Module:
+        layer: nn.Module = self._empty_layers.pop(index)
+        for group in self._family.groups:
+            for path in group.linears:
+                layer.set_submodule(path, self._load_linear(index, path, group, layer.get_submodule(path)))
+        replicated = {
+            name: self._read(self._family.module_name(index, name))
+            for name, parameter in layer.named_parameters()
+            if parameter.is_meta
+        }
+        layer.load_state_dict(replicated, strict=False, assign=True)
+        tp, architecture = self._mesh.layout.tp, self._architecture
+        attention: Any = layer.get_submodule(self._family.attention)
+        attention.num_key_value_groups = architecture.heads // tp // max(1, architecture.kv_heads // tp)
+        return layer.requires_grad_(False)
+
+    def _load_linear(self, index: int, path: str, group: LinearGroup, empty: nn.Module) -> nn.Module:
+        name = self._family.module_name(index, path)
+        outputs, inputs = self._architecture.linear_shapes()[path]
+        rows = columns = slice(None)
+        if group.split == "row":
+            columns = self._own_part(inputs, self._mesh.layout.tp)
+        elif path in self._family.kv_linears:
+            # With more ranks than KV heads, neighbours each hold the one head that their queries use.
+            rows = self._own_part(outputs, min(self._mesh.layout.tp, self._architecture.kv_heads))
+        else:
+            rows = self._own_part(outputs, self._mesh.layout.tp)
+        weight = self._read(f"{name}.weight", (rows, columns))
+        bias = self._read(f"{name}.bias", (rows,)) if empty.bias is not None else None
+        return megatron.parallel_linear(group.split, weight, bias, self.megatron_config)
+
+    def _own_part(self, length: int, parts: int) -> slice:
+        part = self._mesh.position.shard * parts // self._mesh.layout.tp
+        return slice(part * length // parts, (part + 1) * length // parts)
+
+    def _read(self, name: str, part: tuple[slice, ...] = ()) -> torch.Tensor:
+        return self._reader.read(name, part).to(self._mesh.device).to(self.dtype)

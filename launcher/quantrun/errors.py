@@ -1,0 +1,41 @@
+"""The errors that users see as one message, each with its exit code."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class QuantrunError(Exception):
+    exit_code = 1
+
+
+class Refusal(QuantrunError):
+    """The job cannot work as given. Nothing was started and nothing was written."""
+
+    exit_code = 2
+
+
+class RunFailure(QuantrunError):
+    """The job started and could not finish. Finished layers are in the journal."""
+
+
+class UnexpectedFailure(RunFailure):
+    """An error from a library, which may only follow from another rank's death."""
+
+
+class Stopped(QuantrunError):
+    """The job was told to stop, and continues when it is run again."""
+
+    exit_code = 75
+
+
+def suggest(unknown: str, known: Iterable[str]) -> str:
+    """The sentence that follows a complaint about a misspelt name."""
+    choices = list(known)
+    closest = difflib.get_close_matches(unknown.lower().replace("-", "_"), choices, n=1)
+    return f"Did you mean '{closest[0]}'?" if closest else f"Choose from: {', '.join(choices)}."
+
+
+def first_line(error: BaseException) -> str:
+    """A library's error without the pages of advice that some append."""
+    lines = str(error).strip().splitlines()
+    return lines[0] if lines else type(error).__name__

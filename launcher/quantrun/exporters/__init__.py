@@ -1,0 +1,1 @@
+"""Checkpoint writers. They stream from the journal and the source, and need no GPU."""

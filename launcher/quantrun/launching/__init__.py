@@ -1,0 +1,1 @@
+"""Starting ranks and reporting how they ended. Imports torch only to start them."""

@@ -1,0 +1,47 @@
+"""What this machine offers a process, within the limits of its container or Slurm job."""
+
+import os
+from pathlib import Path
+
+import psutil
+
+_CGROUP_ROOT = Path("/sys/fs/cgroup")
+# The hierarchy's folder, the file with the limit, and the line of memory.stat that cannot be reclaimed.
+_CGROUP_V1 = ("memory", "memory.limit_in_bytes", "total_rss")
+_CGROUP_V2 = ("", "memory.max", "anon")
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0))
+
+
+def free_host_memory() -> int:
+    membership = Path("/proc/self/cgroup")
+    headroom = cgroup_headroom(membership.read_text(), _CGROUP_ROOT) if membership.exists() else []
+    return max(0, min([psutil.virtual_memory().available, *headroom]))
+
+
+def cgroup_headroom(membership: str, root: Path) -> list[int]:
+    """Bytes left under each memory limit that applies. Slurm sets its limit on a parent of the task's group."""
+    headroom = []
+    for line in membership.splitlines():
+        _, controllers, group = line.split(":", 2)
+        if controllers and "memory" not in controllers.split(","):
+            continue
+        hierarchy, limit_file, used_key = _CGROUP_V1 if controllers else _CGROUP_V2
+        own = Path(group.lstrip("/"))
+        for level in (own, *own.parents):
+            folder = root / hierarchy / level
+            try:
+                limit = int((folder / limit_file).read_text())
+                usage = dict(row.split() for row in (folder / "memory.stat").read_text().splitlines())
+            except (OSError, ValueError):  # Not mounted here, or the limit is "max".
+                continue
+            headroom.append(limit - int(usage.get(used_key, 0)))
+    return headroom
+
+
+def peak_host_memory() -> int:
+    """This process's largest resident size. getrusage would count the parent's from before the exec too."""
+    status = dict(line.split(":", 1) for line in Path("/proc/self/status").read_text().splitlines())
+    return int(status.get("VmHWM", status["VmRSS"]).split()[0]) * 1024

@@ -1,0 +1,141 @@
+"""How ranks and layers are arranged: tensor, pipeline and data parallelism, and windows."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import accumulate, pairwise
+
+from quantrun.errors import Refusal
+from quantrun.job import ParallelSection
+from quantrun.sources.architecture import Architecture
+
+
+@dataclass(frozen=True)
+class Layout:
+    tp: int
+    pp: int
+    dp: int
+
+    @property
+    def ranks(self) -> int:
+        return self.tp * self.pp * self.dp
+
+    def __str__(self) -> str:
+        return f"TP {self.tp} x PP {self.pp} x DP {self.dp}"
+
+
+@dataclass(frozen=True)
+class Window:
+    """Consecutive layers that are loaded together, as a range for each pipeline stage."""
+
+    stages: tuple[range, ...]
+
+    @property
+    def layers(self) -> range:
+        return range(self.stages[0].start, self.stages[-1].stop)
+
+    def stage_of(self, layer: int) -> int:
+        return next(stage for stage, layers in enumerate(self.stages) if layer in layers)
+
+
+def describe_layers(layers: range) -> str:
+    if not layers:
+        return "no layers"
+    return f"layer {layers[0]}" if len(layers) == 1 else f"layers {layers[0]}-{layers[-1]}"
+
+
+def check_split(parallel: ParallelSection, window: int | None, architecture: Architecture) -> None:
+    """Refuse what cannot work on any number of ranks."""
+    if problem := _tp_problem(parallel.tp, architecture):
+        fitting = [str(tp) for tp in range(1, architecture.heads + 1) if not _tp_problem(tp, architecture)]
+        raise Refusal(f"--tp {parallel.tp} {problem}. This model takes --tp {', '.join(fitting)}.")
+    if parallel.pp > architecture.layers:
+        raise Refusal(
+            f"--pp {parallel.pp} exceeds the model's {architecture.layers} layers. "
+            f"Use --pp {architecture.layers} or less."
+        )
+    if window is not None and window < parallel.pp:
+        raise Refusal(
+            f"engine.window={window} leaves some of the {parallel.pp} pipeline stages without a layer. "
+            f"Use {parallel.pp} or more."
+        )
+    if has_stage_counts(parallel):
+        _stage_sizes(min(window or architecture.layers, architecture.layers), parallel)
+
+
+def _tp_problem(tp: int, architecture: Architecture) -> str | None:
+    if architecture.heads % tp:
+        return f"does not divide the model's {architecture.heads} attention heads"
+    if architecture.kv_heads % tp and tp % architecture.kv_heads:
+        return f"neither divides nor is a multiple of the model's {architecture.kv_heads} KV heads"
+    if architecture.intermediate % tp:
+        return f"does not divide the model's MLP width of {architecture.intermediate}"
+    return None
+
+
+def layout_for_ranks(parallel: ParallelSection, ranks: int) -> Layout:
+    """The layout for ranks that are already running. Those beyond TP x PP become replicas."""
+    replica = parallel.tp * parallel.pp
+    layout = Layout(parallel.tp, parallel.pp, parallel.dp or max(1, ranks // replica))
+    if layout.ranks != ranks:
+        needed = layout.ranks if parallel.dp else f"a multiple of {replica}"
+        asked = layout if parallel.dp else f"TP {layout.tp} x PP {layout.pp}"
+        raise Refusal(
+            f"{asked} needs {needed} ranks, but the job was started with {ranks}. "
+            f"Start {layout.ranks} ranks, or change the layout."
+        )
+    return layout
+
+
+def layout_for_gpus(parallel: ParallelSection, gpus: int) -> Layout:
+    """The layout to start on this machine: as many replicas as its GPUs hold, or one on CPU."""
+    layout = Layout(parallel.tp, parallel.pp, parallel.dp or max(1, gpus // (parallel.tp * parallel.pp)))
+    if 0 < gpus < layout.ranks:
+        raise Refusal(
+            f"{layout} needs {layout.ranks} ranks with a GPU each, but {gpus} can be seen. "
+            f"Keep tp x pp x dp at {gpus} or less, or start torchrun on several nodes."
+        )
+    return layout
+
+
+def has_stage_counts(parallel: ParallelSection) -> bool:
+    return parallel.first_stage_layers is not None or parallel.last_stage_layers is not None
+
+
+def plan_windows(layers: int, window: int, parallel: ParallelSection) -> list[Window]:
+    """Windows of `window` layers. A shorter last one is split evenly, and may leave stages idle."""
+    window = min(window, layers)
+    windows = []
+    for start in range(0, layers, window):
+        size = min(window, layers - start)
+        sizes = _stage_sizes(size, parallel) if size == window else even_split(size, parallel.pp)
+        windows.append(Window(consecutive_ranges(sizes, start)))
+    return windows
+
+
+def even_split(total: int, parts: int) -> list[int]:
+    return [total // parts + (part < total % parts) for part in range(parts)]
+
+
+def consecutive_ranges(sizes: Sequence[int], start: int = 0) -> tuple[range, ...]:
+    return tuple(range(*bounds) for bounds in pairwise(accumulate(sizes, initial=start)))
+
+
+def _stage_sizes(layers: int, parallel: ParallelSection) -> list[int]:
+    first = [parallel.first_stage_layers] if parallel.first_stage_layers else []
+    last = [parallel.last_stage_layers] if parallel.last_stage_layers else []
+    if not first + last:
+        return even_split(layers, parallel.pp)
+    if parallel.pp == 1:
+        raise Refusal("parallel.first_stage_layers and last_stage_layers need --pp 2 or more.")
+    fixed, other_stages = sum(first + last), parallel.pp - len(first + last)
+    if other_stages == 0 and fixed != layers:
+        raise Refusal(
+            f"parallel.first_stage_layers and last_stage_layers add up to {fixed}, "
+            f"but the two stages share {layers} layers. Make them add up to {layers}."
+        )
+    if layers - fixed < other_stages:
+        raise Refusal(
+            f"parallel.first_stage_layers and last_stage_layers take {fixed} of {layers} layers, which leaves "
+            f"a stage without one. Give them {layers - other_stages} at most."
+        )
+    return [*first, *even_split(layers - fixed, other_stages), *last]

@@ -1,0 +1,1 @@
+"""One rank's whole run: prepare, calibrate, export, report."""

@@ -1,0 +1,41 @@
+"""A log file for each rank, and rank 0's messages on the console."""
+
+import logging
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+_package_log = logging.getLogger("quantrun")
+
+
+class _Console(logging.Handler):
+    """Looks up stderr for each message, because a progress bar replaces it while it is shown."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        prefix = "warning: " if record.levelno >= logging.WARNING else ""
+        print(prefix + record.getMessage(), file=sys.stderr, flush=True)
+
+
+@contextmanager
+def rank_log(folder: Path, rank: int) -> Iterator[None]:
+    file = logging.FileHandler(folder / f"rank{rank}.log", encoding="utf-8", errors="backslashreplace")
+    file.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
+    handlers = [file, _Console(logging.INFO)] if rank == 0 else [file]
+    before = _package_log.level, _package_log.propagate
+    _package_log.setLevel(logging.DEBUG)
+    _package_log.propagate = False
+    for handler in handlers:
+        _package_log.addHandler(handler)
+    try:
+        yield
+    except BaseException:
+        # The console gets one message from the launcher; the traceback is for this file alone.
+        _package_log.debug("stopped by an error", exc_info=True)
+        raise
+    finally:
+        for handler in handlers:
+            _package_log.removeHandler(handler)
+            handler.close()
+        _package_log.setLevel(before[0])
+        _package_log.propagate = before[1]

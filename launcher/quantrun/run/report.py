@@ -1,0 +1,94 @@
+"""report.json: what was asked for, what each rank did, and how each linear came out."""
+
+import platform
+import socket
+from dataclasses import asdict
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from quantrun import __version__
+from quantrun.activity import Activity
+from quantrun.engine.collectives import Mesh
+from quantrun.exporters.unquantized import Accounting
+from quantrun.planning.host import peak_host_memory
+from quantrun.quantized import LinearRecord
+from quantrun.run.calibration import RankWork
+from quantrun.run.preparation import Prepared
+from quantrun.sources.source import Source
+
+REPORT_VERSION = 1
+_LIBRARIES = ("torch", "megatron-core", "transformers", "compressed-tensors", "safetensors")
+
+
+def rank_entry(mesh: Mesh, work: RankWork, activity: Activity, import_bytes: int) -> dict[str, Any]:
+    on_gpu = mesh.device.type == "cuda"
+    return {
+        "rank": mesh.world.rank,
+        "host": socket.gethostname(),
+        "device": torch.cuda.get_device_name(mesh.device) if on_gpu else "cpu",
+        "threads": torch.get_num_threads(),
+        "tp_rank": mesh.position.shard,
+        "pp_rank": mesh.position.stage,
+        "dp_rank": mesh.position.replica,
+        "layers": work.layers,
+        "tokens": work.tokens,
+        "groups_solved": work.groups_solved,
+        "groups_reused": work.groups_reused,
+        "seconds": {phase: round(seconds, 3) for phase, seconds in activity.seconds.items()},
+        "peak_memory_bytes": peak_host_memory(),
+        "import_memory_bytes": import_bytes,
+        "peak_gpu_memory_bytes": torch.cuda.max_memory_allocated(mesh.device) if on_gpu else None,
+        "spilled_bytes": work.spilled_bytes,
+    }
+
+
+def checkpoint_entry(folder: Path, source: Source, accounting: Accounting) -> dict[str, Any]:
+    return {
+        "format": folder.name,
+        "path": str(folder),
+        "weight_bytes": sum(file.stat().st_size for file in folder.glob("*.safetensors")),
+        "source_weight_bytes": sum(file.stat().st_size for file in source.weight_files),
+        "source_tensors": {
+            "quantized": len(accounting.quantized),
+            "copied": len(accounting.copied),
+            "tied": accounting.tied,
+        },
+    }
+
+
+def build_report(
+    prepared: Prepared,
+    ranks: list[dict[str, Any]],
+    records: dict[str, LinearRecord],
+    checkpoints: list[dict[str, Any]],
+) -> dict[str, Any]:
+    plan, samples = prepared.plan, prepared.samples
+    architecture = plan.source.architecture
+    names = [
+        architecture.family.module_name(layer, path)
+        for layer in range(architecture.layers)
+        for path in architecture.linear_shapes()
+    ]
+    return {
+        "version": REPORT_VERSION,
+        "job": plan.job.model_dump(mode="json"),
+        "versions": {
+            "quantrun": __version__,
+            "python": platform.python_version(),
+            **{library: version(library) for library in _LIBRARIES},
+        },
+        "layout": asdict(prepared.layout),
+        "windows": [[list(stage) for stage in window.stages] for window in prepared.windows],
+        "compute_dtype": prepared.compute_dtype,
+        "data": {"samples": len(samples.sequences), "tokens": samples.tokens, "digest": samples.digest},
+        "notes": plan.notes,
+        "warnings": prepared.warnings,
+        "checkpoints": checkpoints,
+        "ranks": ranks,
+        "layers": [
+            {"name": name, "algorithm": plan.job.quantization.algorithm, **asdict(records[name])} for name in names
+        ],
+    }

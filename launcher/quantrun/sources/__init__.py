@@ -1,0 +1,1 @@
+"""Finding a model and reading its files. Only `weights` imports torch."""

@@ -1,0 +1,93 @@
+"""A model's shape, read from config.json alone."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from quantrun.errors import Refusal, first_line
+from quantrun.families import FAMILIES, Family, LinearGroup
+
+
+@dataclass(frozen=True)
+class Architecture:
+    family: Family
+    layers: int
+    hidden: int
+    intermediate: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+    vocabulary: int
+    max_positions: int | None
+    tied: bool
+
+    def linear_shapes(self) -> dict[str, tuple[int, int]]:
+        """(outputs, inputs) of each linear in a layer."""
+        query, key_value = self.heads * self.head_dim, self.kv_heads * self.head_dim
+        return {
+            "self_attn.q_proj": (query, self.hidden),
+            "self_attn.k_proj": (key_value, self.hidden),
+            "self_attn.v_proj": (key_value, self.hidden),
+            "self_attn.o_proj": (self.hidden, query),
+            "mlp.gate_proj": (self.intermediate, self.hidden),
+            "mlp.up_proj": (self.intermediate, self.hidden),
+            "mlp.down_proj": (self.hidden, self.intermediate),
+        }
+
+    def group_shape(self, group: LinearGroup) -> tuple[int, int]:
+        """(outputs, inputs) of a group's weights stacked as a server fuses them."""
+        shapes = [self.linear_shapes()[linear] for linear in group.linears]
+        return sum(outputs for outputs, _ in shapes), shapes[0][1]
+
+
+def read_json_object(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+    except OSError as error:
+        raise Refusal(f"cannot read {path}: {error.strerror}.") from None
+    except (ValueError, RecursionError) as error:
+        raise Refusal(f"{path} is not valid JSON: {first_line(error)}.") from None
+    if not isinstance(content, dict):
+        raise Refusal(f"{path} does not hold a JSON object.")
+    return content
+
+
+def parse_architecture(config: dict[str, Any], path: Path) -> Architecture:
+    family = _family(config, path)
+
+    def size(key: str, default: int | None = None) -> int:
+        value = default if config.get(key) is None else config[key]
+        if type(value) is not int or value < 1:
+            raise Refusal(f"{path}: '{key}' must be a positive whole number, not {value!r:.40}.")
+        return value
+
+    hidden, heads = size("hidden_size"), size("num_attention_heads")
+    absent_kv_heads = None if "num_key_value_heads" in config else family.default_kv_heads
+    return Architecture(
+        family=family,
+        layers=size("num_hidden_layers"),
+        hidden=hidden,
+        intermediate=size("intermediate_size"),
+        heads=heads,
+        kv_heads=size("num_key_value_heads", absent_kv_heads or heads),
+        head_dim=size("head_dim", family.default_head_dim or hidden // heads),
+        vocabulary=size("vocab_size"),
+        max_positions=size("max_position_embeddings") if "max_position_embeddings" in config else None,
+        tied=bool(config.get("tie_word_embeddings")),
+    )
+
+
+def _family(config: dict[str, Any], path: Path) -> Family:
+    if config.get("quantization_config"):
+        raise Refusal(f"{path} describes a model that is already quantized. Give the original model.")
+    model_type = str(config.get("model_type"))
+    if model_type not in FAMILIES:
+        raise Refusal(
+            f"the model type {model_type!r:.60} in {path} is not supported. Supported: {', '.join(FAMILIES)}."
+        )
+    family = FAMILIES[model_type]
+    declared = config.get("architectures")
+    if declared and declared != [family.architecture]:
+        raise Refusal(f"{path} describes {declared!r:.80}; of this family only {family.architecture} is supported.")
+    return family

@@ -1,0 +1,144 @@
+"""Names, dtypes and shapes of a checkpoint's tensors, without torch and without reading a weight."""
+
+import collections
+import math
+import pickle
+import zipfile
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError, safe_open
+
+from quantrun.errors import Refusal, first_line
+from quantrun.sources.architecture import read_json_object
+
+# In the order that transformers prefers them.
+WEIGHT_ENTRY_POINTS = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+)
+
+# torch's name, then safetensors' name, the storage class in a pickle, and bytes per element.
+DTYPES = {
+    "float64": ("F64", "DoubleStorage", 8),
+    "float32": ("F32", "FloatStorage", 4),
+    "float16": ("F16", "HalfStorage", 2),
+    "bfloat16": ("BF16", "BFloat16Storage", 2),
+    "float8_e4m3fn": ("F8_E4M3", None, 1),
+    "int64": ("I64", "LongStorage", 8),
+    "int32": ("I32", "IntStorage", 4),
+    "int16": ("I16", "ShortStorage", 2),
+    "int8": ("I8", "CharStorage", 1),
+    "uint8": ("U8", "ByteStorage", 1),
+    "bool": ("BOOL", "BoolStorage", 1),
+}
+_FROM_SAFETENSORS = {names[0]: dtype for dtype, names in DTYPES.items()}
+_FROM_STORAGE = {names[1]: dtype for dtype, names in DTYPES.items()}
+
+
+@dataclass(frozen=True)
+class TensorSpec:
+    dtype: str
+    shape: tuple[int, ...]
+
+    @property
+    def bytes(self) -> int:
+        return math.prod(self.shape) * DTYPES[self.dtype][2]
+
+
+@dataclass(frozen=True)
+class StoredTensor(TensorSpec):
+    file: Path
+
+
+def entry_point(folder: Path) -> Path | None:
+    return next((folder / name for name in WEIGHT_ENTRY_POINTS if (folder / name).exists()), None)
+
+
+def shard_names(index: Path) -> list[str]:
+    weight_map = read_json_object(index).get("weight_map")
+    if not isinstance(weight_map, dict) or not weight_map:
+        raise Refusal(f"{index} has no 'weight_map'.")
+    for name in weight_map.values():
+        if not isinstance(name, str) or Path(name).name != name:
+            raise Refusal(f"{index} names {name!r:.80}, which is not a file in the model's folder.")
+    return sorted(set(weight_map.values()))
+
+
+def read_headers(folder: Path) -> dict[str, StoredTensor]:
+    entry = entry_point(folder)
+    if entry is None:
+        raise Refusal(f"{folder} holds no weights: expected one of {', '.join(WEIGHT_ENTRY_POINTS)}.")
+    files = [folder / name for name in shard_names(entry)] if entry.suffix == ".json" else [entry]
+    tensors: dict[str, StoredTensor] = {}
+    for file in files:
+        if not file.is_file():
+            raise Refusal(f"the weight file {file} is missing. Copy or download it again.")
+        for name, tensor in _read_header(file).items():
+            if name in tensors:
+                raise Refusal(f"{name} is stored twice, in {tensors[name].file} and {file}.")
+            tensors[name] = tensor
+    return tensors
+
+
+def _read_header(file: Path) -> dict[str, StoredTensor]:
+    try:
+        return _safetensors_header(file) if file.suffix == ".safetensors" else _pickle_header(file)
+    except OSError as error:
+        raise Refusal(f"cannot read the weight file {file}: {first_line(error)}.") from None
+    except (SafetensorError, zipfile.BadZipFile) as error:
+        with file.open("rb") as opened:
+            start = opened.read(16)
+        if start.startswith(b"version https"):
+            raise Refusal(f"{file} is a Git LFS pointer, not weights. Run 'git lfs pull'.") from None
+        if start.startswith(b"\x80\x02\x8a"):
+            raise Refusal(f"{file} has the format of torch before 1.6. Save it as safetensors.") from None
+        raise Refusal(
+            f"the weight file {file} is truncated or damaged ({first_line(error)}). Copy or download it again."
+        ) from None
+
+
+def _safetensors_header(file: Path) -> dict[str, StoredTensor]:
+    tensors = {}
+    with safe_open(file, "numpy") as opened:
+        names = opened.keys()
+        for name in names:
+            stored = opened.get_slice(name)
+            if stored.get_dtype() not in _FROM_SAFETENSORS:
+                raise Refusal(f"{name} in {file} has the unsupported dtype {stored.get_dtype()}.")
+            tensors[name] = StoredTensor(_FROM_SAFETENSORS[stored.get_dtype()], tuple(stored.get_shape()), file)
+    return tensors
+
+
+class _HeaderUnpickler(pickle.Unpickler):
+    """Reads `torch.save`'s table of contents. It can build a dict of descriptions and nothing else."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        if (module, name) == ("collections", "OrderedDict"):
+            return collections.OrderedDict
+        if (module, name) == ("torch._utils", "_rebuild_tensor_v2"):
+            return lambda dtype, offset, shape, *rest: TensorSpec(dtype, tuple(shape))
+        if (module, name) == ("torch._utils", "_rebuild_parameter"):
+            return lambda tensor, *rest: tensor
+        if module == "torch" and name in _FROM_STORAGE:
+            return _FROM_STORAGE[name]
+        raise pickle.UnpicklingError(f"it refers to {module}.{name}")
+
+    def persistent_load(self, storage: Any) -> Any:
+        return storage[1]
+
+
+def _pickle_header(file: Path) -> dict[str, StoredTensor]:
+    with zipfile.ZipFile(file) as archive:
+        try:
+            table = next(name for name in archive.namelist() if name.endswith("/data.pkl"))
+            with archive.open(table) as opened:
+                state = _HeaderUnpickler(opened).load()
+            return {name: StoredTensor(spec.dtype, spec.shape, file) for name, spec in state.items()}
+        except Exception as error:  # A malformed pickle can raise nearly anything.
+            raise Refusal(
+                f"{file} is not a plain dictionary of tensors ({first_line(error)}). Save it as safetensors."
+            ) from None

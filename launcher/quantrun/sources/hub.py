@@ -1,0 +1,75 @@
+"""Fetching the files of a hub model: the config first, so that a bad job downloads no weights.
+
+The hub client is imported late: it takes a third of the second in which a local job is refused.
+"""
+
+import glob
+import sys
+from contextlib import nullcontext
+from pathlib import Path, PurePosixPath
+
+from quantrun.errors import Refusal, first_line
+from quantrun.job import ModelSection
+from quantrun.sources.headers import WEIGHT_ENTRY_POINTS, shard_names
+from quantrun.sources.side_files import is_side_file
+
+
+def fetch_config(model: ModelSection) -> tuple[Path, str]:
+    """The model's folder in the cache, and the commit that its revision stands for."""
+    snapshot = _download(model, model.revision, ["config.json"], quiet=True)
+    return snapshot / _subfolder(model), snapshot.name
+
+
+def fetch_files(model: ModelSection, commit: str, folder: Path) -> str | None:
+    """Fetch the side files and one set of weights; repositories often hold several. Returns any warning."""
+    from huggingface_hub import is_offline_mode, list_repo_files
+
+    if model.offline or is_offline_mode():
+        return None
+    try:
+        listed = map(PurePosixPath, list_repo_files(model.source, revision=commit))
+    except Exception as error:
+        return f"Using only the cached files of {model.source}, since the hub did not list them: {first_line(error)}"
+    names = [str(path.relative_to(_subfolder(model))) for path in listed if path.is_relative_to(_subfolder(model))]
+
+    def fetch(wanted: list[str]) -> None:
+        if missing := [name for name in wanted if not (folder / name).exists()]:
+            _download(model, commit, missing, quiet=not sys.stderr.isatty())
+
+    entry = [name for name in WEIGHT_ENTRY_POINTS if name in names][:1]
+    fetch([*filter(is_side_file, names), *entry])
+    if entry and entry[0].endswith(".json"):
+        fetch(shard_names(folder / entry[0]))
+    return None
+
+
+def _subfolder(model: ModelSection) -> PurePosixPath:
+    return PurePosixPath((model.subfolder or "").strip("/"))
+
+
+def _download(model: ModelSection, revision: str | None, names: list[str], quiet: bool) -> Path:
+    from huggingface_hub import errors, snapshot_download
+    from huggingface_hub.utils.tqdm import disable_progress_bars
+
+    try:
+        with disable_progress_bars() if quiet else nullcontext():
+            snapshot = snapshot_download(
+                model.source,
+                revision=revision,
+                cache_dir=model.cache_dir,
+                local_files_only=model.offline,
+                allow_patterns=[glob.escape(str(_subfolder(model) / name)) for name in names],
+            )
+        return Path(snapshot)
+    except errors.GatedRepoError:
+        reason = "the hub model is gated. Accept its terms, then run 'hf auth login' or set HF_TOKEN"
+    except errors.RevisionNotFoundError:
+        reason = f"the hub model has no revision '{revision}'"
+    except errors.RepositoryNotFoundError:
+        reason = "the hub has no such model. If it is private, run 'hf auth login' or set HF_TOKEN"
+    except errors.LocalEntryNotFoundError:
+        cause = "model.offline is set" if model.offline else "the hub cannot be reached or does not offer it"
+        reason = f"it is not in the hub cache, and {cause}"
+    except Exception as error:  # The hub client passes on the errors of whichever HTTP library it uses.
+        reason = f"fetching it from the hub failed: {first_line(error).rstrip('.')}"
+    raise Refusal(f"cannot find the model '{model.source}': there is no such folder, and {reason}.")

@@ -1,0 +1,29 @@
+"""Which of a model's files travel with it unchanged: tokenizer, templates, licence and the like."""
+
+from fnmatch import fnmatch
+from pathlib import Path
+
+_TEMPLATE_FOLDER = "additional_chat_templates"
+
+# Weights in any format, and their indexes. A server could prefer a stale copy to the quantized one.
+_WEIGHT_PATTERNS = (
+    *("*.safetensors", "*.bin", "*.pt", "*.pth", "*.ckpt", "*.gguf", "*.h5", "*.msgpack", "*.nemo"),
+    *("*.onnx", "*.onnx_data", "*.ot", "*.tflite", "*.index.json"),
+)
+
+
+def is_side_file(name: str) -> bool:
+    """`name` is relative to the model's folder. config.json is none, since every exporter writes its own."""
+    folder, _, file = name.rpartition("/")
+    return (
+        folder in ("", _TEMPLATE_FOLDER)
+        and name != "config.json"
+        and not file.startswith(".")
+        and not any(fnmatch(file, pattern) for pattern in _WEIGHT_PATTERNS)
+    )
+
+
+def side_files(folder: Path) -> list[Path]:
+    """Paths relative to `folder`."""
+    files = [path for path in (*folder.iterdir(), *folder.glob(f"{_TEMPLATE_FOLDER}/*")) if path.is_file()]
+    return sorted(name for name in (path.relative_to(folder) for path in files) if is_side_file(str(name)))

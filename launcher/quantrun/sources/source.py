@@ -1,0 +1,111 @@
+"""A model on disk, checked as far as its config and file headers allow."""
+
+import hashlib
+import json
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from quantrun.errors import Refusal
+from quantrun.job import ModelSection
+from quantrun.sources import hub
+from quantrun.sources.architecture import Architecture, parse_architecture, read_json_object
+from quantrun.sources.headers import StoredTensor, read_headers
+
+MODEL_DTYPES = ("bfloat16", "float16", "float32")
+_HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
+
+
+@dataclass(frozen=True)
+class ModelConfig:
+    """A model whose config is at hand. Its weights may still be on the hub."""
+
+    folder: Path
+    commit: str | None
+    config: dict[str, Any]
+    architecture: Architecture
+
+
+@dataclass(frozen=True)
+class Source(ModelConfig):
+    tensors: dict[str, StoredTensor]
+    # The dtype of the result's unquantized tensors and scales.
+    dtype: str
+    warning: str | None
+
+    @property
+    def weight_files(self) -> list[Path]:
+        return sorted({tensor.file for tensor in self.tensors.values()})
+
+    @property
+    def embedding_tensor(self) -> str:
+        """A tied model may store its shared matrix under either name."""
+        family = self.architecture.family
+        own, head = f"{family.embedding}.weight", f"{family.head}.weight"
+        return head if self.architecture.tied and own not in self.tensors and head in self.tensors else own
+
+    def fingerprint(self) -> str:
+        """Changes when the model does, without reading the weights."""
+        files = self.commit or [(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in self.weight_files]
+        return hashlib.sha256(json.dumps([self.config, files], sort_keys=True).encode()).hexdigest()
+
+
+def find_model(model: ModelSection) -> ModelConfig:
+    path = Path(model.source).expanduser()
+    commit = None
+    if path.is_dir():
+        if model.revision:
+            raise Refusal(f"model.revision applies to hub models, but {path} is a folder. Leave it out.")
+        folder = path.absolute() / (model.subfolder or "")
+    elif path.exists():
+        raise Refusal(
+            f"{path} is a file, which is not a supported source. "
+            "Give a hub name, or a folder with config.json and safetensors or pytorch_model.bin weights."
+        )
+    elif _HUB_NAME.fullmatch(model.source):
+        folder, commit = hub.fetch_config(model)
+    else:
+        raise Refusal(f"the model folder {path} does not exist.")
+
+    config_path = folder / "config.json"
+    if not config_path.exists():
+        if (folder / "adapter_config.json").exists():
+            raise Refusal(f"{folder} holds only an adapter. Merge it into its base model first.")
+        where = f"{model.source}/{model.subfolder}" if model.subfolder else model.source
+        raise Refusal(f"{where} has no config.json, so it is not a model in the Hugging Face format.")
+    config = read_json_object(config_path)
+    return ModelConfig(folder, commit, config, parse_architecture(config, config_path))
+
+
+def open_source(model: ModelSection, found: ModelConfig) -> Source:
+    warning = hub.fetch_files(model, found.commit, found.folder) if found.commit else None
+    tensors = read_headers(found.folder)
+    architecture = found.architecture
+    for layer in range(architecture.layers):
+        for linear, shape in architecture.linear_shapes().items():
+            require_tensor(tensors, architecture.family.module_name(layer, f"{linear}.weight"), shape)
+    dtype = _dtype(model, found, tensors)
+    return Source(found.folder, found.commit, found.config, architecture, tensors, dtype, warning)
+
+
+def require_tensor(tensors: dict[str, StoredTensor], name: str, shape: tuple[int, ...]) -> None:
+    if name not in tensors:
+        raise Refusal(f"the model's config calls for the tensor {name}, which its weight files lack.")
+    stored = tensors[name]
+    if stored.shape != shape:
+        raise Refusal(
+            f"{name} in {stored.file} has the shape {list(stored.shape)}, but the config calls for {list(shape)}."
+        )
+    if stored.dtype not in (*MODEL_DTYPES, "float64"):
+        raise Refusal(f"{name} in {stored.file} is {stored.dtype}. Give the original, unquantized model.")
+
+
+def _dtype(model: ModelSection, found: ModelConfig, tensors: dict[str, StoredTensor]) -> str:
+    if model.dtype != "auto":
+        return model.dtype
+    # As in transformers, the config's word counts before that of the files.
+    declared = found.config.get("dtype") or found.config.get("torch_dtype")
+    family = found.architecture.family
+    stored = tensors[family.module_name(0, f"{family.groups[0].linears[0]}.weight")].dtype
+    return next((str(dtype) for dtype in (declared, stored) if dtype in MODEL_DTYPES), "float32")
