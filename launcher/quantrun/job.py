@@ -136,12 +136,15 @@ MAIN_KEYS = {"model": "source", "quantization": "algorithm", "data": "source", "
 def expand_sections(settings: dict[str, Any]) -> dict[str, Any]:
     """Spell out short sections, and read a section or a key left empty as not given."""
     expanded: dict[str, Any] = {}
+    known = job_keys()
     for name, section in settings.items():
         if isinstance(section, dict):
-            expanded[name] = {key: value for key, value in section.items() if value is not None}
+            expanded[name] = {
+                key: value for key, value in section.items() if value is not None or f"{name}.{key}" not in known
+            }
         elif name in MAIN_KEYS and isinstance(section, str):
             expanded[name] = {MAIN_KEYS[name]: section}
-        elif section is not None:
+        elif section is not None or name not in Job.model_fields:
             expanded[name] = section
     return expanded
 

@@ -16,8 +16,8 @@ import torch
 import torch.distributed as dist
 
 from quantrun.engine.megatron import parallel_state
+from quantrun.environment import started_ranks
 from quantrun.errors import Refusal
-from quantrun.launching.environment import started_ranks
 from quantrun.planning.layout import Layout
 
 Value = TypeVar("Value")
@@ -75,8 +75,9 @@ def joined_world(device: torch.device, timeout_minutes: int) -> Iterator[World]:
             dist.init_process_group(backend, timeout=timeout)
         else:
             os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
-            dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1, timeout=timeout)
-    groups = [dist.new_group(backend="gloo", timeout=limit) for limit in (timeout, _PREPARATION_TIMEOUT)]
+            store = dist.HashStore()  # type: ignore[attr-defined]
+            dist.init_process_group(backend, store=store, rank=0, world_size=1, timeout=timeout)
+    groups: list[Any] = [dist.new_group(backend="gloo", timeout=limit) for limit in (timeout, _PREPARATION_TIMEOUT)]
 
     def leave() -> None:
         for group in [None] if owned else groups:

@@ -6,6 +6,7 @@ import torch
 
 from quantrun.activity import Activity
 from quantrun.data.samples import Tokens
+from quantrun.engine import heap
 from quantrun.engine.boundary import BoundaryStore
 from quantrun.engine.collectives import Mesh
 from quantrun.engine.measuring import Meter
@@ -40,6 +41,7 @@ class WindowEngine:
             name: Sharing(inputs, mesh.layout.tp, with_gram, mesh.device.type)
             for name, (_, inputs) in self._shapes.items()
         }
+        heap.return_freed_tensors()
         self._stage = Stage(reader, mesh, torch_dtype(compute_dtype))
         self.stream = Stream(batches, self._stage, mesh, store, architecture.hidden)
         activity.begin("embedding the samples")
@@ -64,7 +66,7 @@ class WindowEngine:
             on_progress(index / len(self.stream.batches))
 
         activity.begin(f"running {describe_layers(layers or window.layers)}")
-        with activity.timed("forward"):
+        with activity.timed("forward"), heap.reusing_freed_tensors():
             self.stream.advance(before_batch, keep_output)
             self._stage.unload()
             self._stop_at_non_finite(meter)

@@ -6,8 +6,8 @@ import time
 from contextlib import suppress
 from typing import NoReturn
 
+from quantrun.environment import started_ranks
 from quantrun.errors import QuantrunError, Refusal
-from quantrun.launching.environment import started_ranks
 from quantrun.launching.status import StatusFolder
 
 # torchrun stops all ranks as soon as one exits, so those with nothing to say give the speaker this long.

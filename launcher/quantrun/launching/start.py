@@ -2,9 +2,9 @@
 
 import sys
 
+from quantrun.environment import StartedRanks, started_ranks, usable_gpus
 from quantrun.errors import Refusal
 from quantrun.job import Job
-from quantrun.launching.environment import StartedRanks, started_ranks, usable_gpus
 from quantrun.launching.local import launch
 from quantrun.launching.worker import work
 from quantrun.planning.host import free_host_memory

@@ -7,9 +7,9 @@ import time
 from functools import partial
 
 from quantrun.activity import Activity
+from quantrun.environment import StartedRanks, usable_gpus
 from quantrun.errors import Refusal, RunFailure, UnexpectedFailure, first_line
 from quantrun.job import Job
-from quantrun.launching.environment import StartedRanks, usable_gpus
 from quantrun.launching.status import StatusFolder
 from quantrun.output import OutputFolder
 

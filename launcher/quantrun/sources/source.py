@@ -85,6 +85,9 @@ def open_source(model: ModelSection, found: ModelConfig) -> Source:
     for layer in range(architecture.layers):
         for linear, shape in architecture.linear_shapes().items():
             require_tensor(tensors, architecture.family.module_name(layer, f"{linear}.weight"), shape)
+    surplus = f"{architecture.family.layers}.{architecture.layers}"
+    if any(name.startswith(f"{surplus}.") for name in tensors):
+        raise Refusal(f"the model's config has {architecture.layers} layers, but its weight files hold {surplus}.")
     dtype = _dtype(model, found, tensors)
     return Source(found.folder, found.commit, found.config, architecture, tensors, dtype, warning)
 

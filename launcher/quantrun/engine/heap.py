@@ -1,0 +1,35 @@
+"""Keeping a rank's host memory level from one window to the next.
+
+Left alone, glibc moves tensors of up to 32 MB to its heap once it has seen one freed. Weights and statistics
+then lie between short-lived tensors, and the holes add a third to the peak over a deep model.
+"""
+
+import ctypes
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_MIB = 2**20
+_libc = ctypes.CDLL(None)
+
+
+def _use_heap_up_to(size: int, kept_free: int) -> None:
+    if hasattr(_libc, "malloc_trim"):  # Only glibc has it.
+        _libc.mallopt(_M_MMAP_THRESHOLD, size)
+        _libc.mallopt(_M_TRIM_THRESHOLD, kept_free)
+        _libc.malloc_trim(0)
+
+
+def return_freed_tensors() -> None:
+    """From here on a tensor has pages of its own, which go back to the system with it."""
+    _use_heap_up_to(_MIB, kept_free=16 * _MIB)
+
+
+@contextmanager
+def reusing_freed_tensors() -> Iterator[None]:
+    """For forward passes: each batch needs the same sizes again, and fresh pages cost a fault each."""
+    _use_heap_up_to(32 * _MIB, kept_free=1024 * _MIB)
+    try:
+        yield
+    finally:
+        return_freed_tensors()

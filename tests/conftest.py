@@ -1,0 +1,30 @@
+import json
+import shutil
+from functools import cache
+
+import pytest
+
+from tests.support.models import CORPUS, save_model
+
+
+@pytest.fixture(scope="session")
+def saved_model(tmp_path_factory):
+    """A variant's folder. It is shared between tests, so they must not change it."""
+    return cache(lambda variant="llama": save_model(tmp_path_factory.mktemp(variant), variant))
+
+
+@pytest.fixture
+def model(saved_model, tmp_path):
+    """A Llama that the test may change."""
+    return shutil.copytree(saved_model(), tmp_path / "model")
+
+
+@pytest.fixture(scope="session")
+def ragged_data(tmp_path_factory):
+    """Records of very different lengths, so that batches differ in length and hold padding."""
+    paragraphs = CORPUS.read_text(encoding="utf-8").split("\n\n")
+    lengths = [6, 400, 20, 90, 400, 55, 400, 12, 400, 130, 400]
+    path = tmp_path_factory.mktemp("data") / "ragged.jsonl"
+    records = [{"text": text[:length]} for text, length in zip(paragraphs, lengths, strict=False)]
+    path.write_text("".join(json.dumps(record) + "\n" for record in records))
+    return path

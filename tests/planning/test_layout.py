@@ -1,0 +1,91 @@
+import random
+from dataclasses import replace
+
+import pytest
+
+from quantrun.errors import Refusal
+from quantrun.families import FAMILIES
+from quantrun.job import ParallelSection, QuantizationSection
+from quantrun.planning.host import cgroup_headroom
+from quantrun.planning.layout import Layout, check_split, layout_for_gpus, layout_for_ranks, plan_windows
+from quantrun.planning.memory import choose_window, memory_need
+from quantrun.planning.recipe import resolve_recipe
+from quantrun.sources.architecture import Architecture
+
+LLAMA_70B = Architecture(FAMILIES["llama"], 80, 8192, 28672, 64, 8, 128, 128256, 8192, tied=False)
+
+
+@pytest.mark.parametrize(
+    ("settings", "gpus", "layout"),
+    [({}, 8, (1, 1, 8)), ({"tp": 2, "pp": 2}, 8, (2, 2, 2)), ({"dp": 2}, 8, (1, 1, 2)), ({"pp": 3}, 0, (1, 3, 1))],
+)
+def test_spare_gpus_become_replicas(settings, gpus, layout):
+    assert layout_for_gpus(ParallelSection(**settings), gpus) == Layout(*layout)
+
+
+def test_a_layout_must_fit_its_ranks():
+    assert layout_for_ranks(ParallelSection(tp=2), 6) == Layout(2, 1, 3)
+    with pytest.raises(Refusal, match="a multiple of 4 ranks, but the job was started with 6"):
+        layout_for_ranks(ParallelSection(tp=4), 6)
+    with pytest.raises(Refusal, match="needs 4 ranks, but the job was started with 8"):
+        layout_for_ranks(ParallelSection(tp=2, dp=2), 8)
+    with pytest.raises(Refusal, match="needs 16 ranks with a GPU each, but 8 can be seen"):
+        layout_for_gpus(ParallelSection(tp=8, pp=2), 8)
+
+
+@pytest.mark.parametrize(
+    ("settings", "window", "message"),
+    [
+        ({"tp": 6}, None, "KV heads. This model takes --tp 1, 2, 4, 8"),
+        ({"tp": 24}, None, "MLP width"),
+        ({"pp": 4}, 3, "Use 4 or more"),
+        ({"first_stage_layers": 2}, None, "need --pp 2"),
+        ({"pp": 2, "first_stage_layers": 2, "last_stage_layers": 3}, None, "add up to 80"),
+        ({"pp": 3, "first_stage_layers": 7}, 8, "Give them 6 at most"),
+    ],
+)
+def test_an_impossible_split_names_one_that_works(settings, window, message):
+    with pytest.raises(Refusal, match=message):
+        check_split(ParallelSection(**settings), window, replace(LLAMA_70B, heads=24))
+
+
+def test_windows_cover_every_layer_once_and_in_order():
+    generator = random.Random(0)
+    for _ in range(300):
+        layers = generator.randint(1, 40)
+        pp = generator.randint(1, min(layers, 6))
+        size = generator.randint(pp, layers + 3)
+        windows = plan_windows(layers, size, ParallelSection(pp=pp))
+        assert [layer for window in windows for stage in window.stages for layer in stage] == list(range(layers))
+        for window in windows:
+            lengths = [len(stage) for stage in window.stages]
+            assert len(lengths) == pp and sum(lengths) <= size and max(lengths) - min(lengths) <= 1
+
+
+def test_the_window_follows_from_free_memory():
+    need = memory_need(LLAMA_70B, tp=1, batch_tokens=2048, element_bytes=2, with_gram=True)
+    free = [20 * 10**9, 40 * 10**9, 80 * 10**9]
+    windows = [choose_window(need, size, 80, Layout(1, 1, 1)) for size in free]
+    assert windows[0] < windows[1] < windows[2]
+    assert all(need.fixed + window * need.per_layer < size for window, size in zip(windows, free, strict=True))
+    with pytest.raises(Refusal, match=r"8\.0 GB is free"):
+        choose_window(need, 8 * 10**9, 80, Layout(1, 1, 1))
+
+
+@pytest.mark.parametrize(("width", "size"), [(28672, 128), (576, 64), (96, 32)])
+def test_the_default_group_size_is_the_largest_that_fits(width, size):
+    recipe = resolve_recipe(QuantizationSection(algorithm="int4_gptq"), replace(LLAMA_70B, intermediate=width))
+    assert recipe.scheme.weights.group_size == size
+
+
+def test_a_width_that_takes_no_usual_group_size_is_refused():
+    with pytest.raises(Refusal, match=r"mlp\.down_proj\. Use --group-size 16"):
+        resolve_recipe(QuantizationSection(algorithm="int4_gptq"), replace(LLAMA_70B, intermediate=48))
+
+
+def test_a_memory_limit_on_a_parent_cgroup_counts(tmp_path):
+    for group, limit in {"job": "1000", "job/task": "max"}.items():
+        (tmp_path / group).mkdir()
+        (tmp_path / group / "memory.max").write_text(limit + "\n")
+        (tmp_path / group / "memory.stat").write_text("anon 300\nfile 600\n")
+    assert cgroup_headroom("3:cpu:/other\n0::/job/task\n", tmp_path) == [700]

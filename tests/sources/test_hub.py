@@ -1,0 +1,94 @@
+"""The real hub client, against a server on loopback that holds one repository."""
+
+import hashlib
+import json
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import unquote, urlsplit
+
+import pytest
+
+from tests.support.jobs import quantrun, read_report
+from tests.support.models import CORPUS, save_model
+
+COMMIT = "c0ffee" + "0" * 34
+
+
+class Hub(BaseHTTPRequestHandler):
+    def do_HEAD(self):
+        self.do_GET()
+
+    def do_GET(self):
+        path, files = unquote(urlsplit(self.path).path), self.server.files
+        if "/org/name" not in path:
+            return self.answer(b"", 404, {"X-Error-Code": "RepoNotFound"})
+        if "/v2" not in path and COMMIT not in path:
+            return self.answer(b"", 404, {"X-Error-Code": "RevisionNotFound"})
+        digests = {name: hashlib.sha1(content).hexdigest() for name, content in files.items()}
+        if "/tree/" in path:
+            tree = [{"type": "file", "path": name, "size": len(files[name]), "oid": digests[name]} for name in files]
+            return self.answer(json.dumps(tree).encode())
+        if path.startswith("/api/"):
+            siblings = [{"rfilename": name} for name in files]
+            return self.answer(json.dumps({"id": "org/name", "sha": COMMIT, "siblings": siblings}).encode())
+        name = path.split("/", 5)[5]
+        if self.command == "GET":
+            self.server.downloads.append(name)
+        return self.answer(files[name], 200, {"X-Repo-Commit": COMMIT, "ETag": digests[name]})
+
+    def answer(self, body, status=200, headers=None):
+        self.send_response(status)
+        for name, value in {"Content-Length": len(body), **(headers or {})}.items():
+            self.send_header(name, str(value))
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body)
+
+    def log_message(self, *arguments):
+        pass
+
+
+@pytest.fixture
+def hub(tmp_path):
+    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
+        model = save_model(tmp_path / "upload", shard_size="400KB")
+        server.wanted = {f"final/{file.name}": file.read_bytes() for file in model.iterdir()}
+        unwanted = ["config.json", "final/pytorch_model.bin", "final/consolidated.safetensors", "final/onnx/a.json"]
+        server.files, server.downloads = {**server.wanted, **dict.fromkeys(unwanted, b"unwanted")}, []
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+
+        def run(*flags):
+            settings = ["model.revision=v2", "model.subfolder=final", f"model.cache_dir={tmp_path / 'cache'}"]
+            job = ["--model", "org/name", "--data", CORPUS, "--samples", 2, "--output", tmp_path / "out"]
+            return quantrun(
+                *["run", *job, *(f"--set={setting}" for setting in settings), *flags],
+                HF_ENDPOINT=f"http://127.0.0.1:{server.server_port}",
+                HF_HOME=str(tmp_path / "home"),
+                HF_HUB_OFFLINE="0",
+                HF_TOKEN="",
+            )
+
+        server.run = run
+        yield server
+        server.shutdown()
+
+
+def test_only_the_needed_files_are_fetched_and_the_commit_is_recorded(hub, tmp_path):
+    result = hub.run()
+    assert result.returncode == 0, result.stderr
+    assert sorted(hub.downloads) == sorted(hub.wanted)
+    assert read_report(tmp_path / "out")["job"]["model"]["revision"] == COMMIT
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--tp", 3], "attention heads"),
+        (["--model", "org/other"], "the hub has no such model"),
+        (["--set", "model.revision=v9"], "no revision 'v9'"),
+    ],
+)
+def test_a_bad_job_downloads_no_weights(hub, flags, message):
+    result = hub.run(*flags)
+    assert result.returncode == 2 and message in result.stderr and result.stderr.count("\n") == 1
+    assert set(hub.downloads) <= {"final/config.json"}

@@ -1,0 +1,87 @@
+import json
+import os
+import shutil
+
+import pytest
+import torch
+
+from quantrun.errors import Refusal, RunFailure
+from quantrun.job import ModelSection
+from quantrun.sources import weights
+from quantrun.sources.source import find_model, open_source
+from quantrun.sources.weights import WeightReader
+from tests.support.models import VARIANTS, build_model, convert_to_pickle, edit_tensors, read_tensors, save_model
+
+DOWN = "model.layers.1.mlp.down_proj.weight"
+
+
+def opened(source, **settings):
+    section = ModelSection(source=str(source), **settings)
+    return open_source(section, find_model(section))
+
+
+@pytest.mark.parametrize(
+    "save",
+    [
+        save_model,
+        lambda folder: save_model(folder, shard_size="200KB"),
+        lambda folder: convert_to_pickle(save_model(folder)),
+        lambda folder: convert_to_pickle(save_model(folder), shards=3),
+    ],
+    ids=["safetensors", "sharded", "pickle", "sharded-pickle"],
+)
+def test_every_storage_gives_the_same_slices(save, tmp_path, monkeypatch):
+    monkeypatch.setattr(weights, "_CHUNK_ELEMENTS", 1000)
+    reader = WeightReader(opened(save(tmp_path)))
+    for name, expected in build_model().named_parameters():
+        assert torch.equal(torch.cat(list(reader.row_chunks(name))), expected)
+        if expected.dim() == 2:
+            part = (slice(8, 24), slice(32, 64))
+            assert torch.equal(reader.read(name, part), expected[part])
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_shapes_from_the_config_are_those_that_transformers_builds(variant, saved_model):
+    layer = build_model(variant).model.layers[0]
+    linears = {name: m.weight.shape for name, m in layer.named_modules() if isinstance(m, torch.nn.Linear)}
+    assert opened(saved_model(variant)).architecture.linear_shapes() == linears
+
+
+def test_a_pickle_cannot_run_code(model, tmp_path):
+    class Trap:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "sprung"),)
+
+    torch.save({"weight": Trap()}, convert_to_pickle(model) / "pytorch_model.bin")
+    with pytest.raises(Refusal, match="not a plain dictionary of tensors"):
+        opened(model)
+    assert not (tmp_path / "sprung").exists()
+
+
+@pytest.mark.parametrize(
+    ("shard", "message"), [("../other.safetensors", "not a file in"), ("b.safetensors", "missing")]
+)
+def test_an_index_must_name_files_of_the_model(model, shard, message):
+    (model / "model.safetensors").rename(model / "a.safetensors")
+    index = {"weight_map": {DOWN: "a.safetensors", "other": shard}}
+    (model / "model.safetensors.index.json").write_text(json.dumps(index))
+    with pytest.raises(Refusal, match=message):
+        opened(model)
+
+
+def test_a_value_that_overflows_the_dtype_is_named(model):
+    edit_tensors(model, lambda tensors: tensors[DOWN][0].fill_(1e6))
+    with pytest.raises(RunFailure, match=f"{DOWN} holds values too large for float16"):
+        WeightReader(opened(model, dtype="float16")).read(DOWN)
+
+
+def test_an_offline_job_finds_a_revision_and_subfolder_in_its_cache(model, tmp_path):
+    repository, commit = tmp_path / "cache" / "models--org--name", "a" * 40
+    shutil.copytree(model, repository / "snapshots" / commit / "final")
+    (repository / "refs").mkdir()
+    (repository / "refs" / "v2").write_text(commit)
+    settings = {"cache_dir": str(tmp_path / "cache"), "offline": True, "subfolder": "final"}
+    source = opened("org/name", revision="v2", **settings)
+    assert source.commit == commit and source.tensors.keys() == read_tensors(model).keys()
+    with pytest.raises(Refusal, match=r"not in the hub cache, and model\.offline is set"):
+        opened("org/name", revision="v3", **settings)

@@ -1,0 +1,61 @@
+"""A rank that runs a list of jobs, and saves what they otherwise discard under each one's `probes` folder."""
+
+import json
+import os
+import sys
+from pathlib import Path
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+
+from quantrun.activity import Activity
+from quantrun.engine.windows import WindowEngine
+from quantrun.job import Job
+from quantrun.run.steps import run_rank
+
+
+def run_probed(job, device):
+    probes = {"statistics": {}, "outputs": {}, "loaded_elements": {}}
+    measure = WindowEngine.measure
+
+    def probed_measure(engine, window, *arguments):
+        stage, mesh = engine._stage, engine._mesh
+        forward, outputs = stage.forward, []
+
+        def probed_forward(hidden):
+            for index, layer in stage.layers.items():
+                probes["loaded_elements"][index] = sum(p.numel() for p in layer.parameters() if p.dim() == 2)
+            outputs.append(forward(hidden))
+            return outputs[-1]
+
+        with mock.patch.object(stage, "forward", probed_forward):
+            count, dealt = measure(engine, window, *arguments)
+        if mesh.position.stage == mesh.layout.pp - 1:
+            for batch, output in zip(engine.stream.batches, outputs, strict=True):
+                for ids, row in zip(batch, output, strict=True):
+                    probes["outputs"][tuple(ids)] = row[: len(ids)].detach().cpu()
+        dealt = list(dealt)
+        for group, statistics in dealt:
+            probes["statistics"][tuple(group)] = {
+                name: value.cpu().clone() if torch.is_tensor(value) else value
+                for name, value in vars(statistics).items()
+            }
+        return count, iter(dealt)
+
+    with mock.patch.object(WindowEngine, "measure", probed_measure):
+        run_rank(job, device, Activity())
+    folder = Path(job.output.dir, "probes")
+    folder.mkdir(exist_ok=True)
+    torch.save(probes, folder / f"{dist.get_rank()}.pt")
+
+
+if __name__ == "__main__":
+    jobs = [Job.model_validate(settings) for settings in json.loads(Path(sys.argv[1]).read_text())]
+    on_gpu = jobs[0].engine.device == "cuda"
+    device = torch.device("cuda", int(os.environ["LOCAL_RANK"])) if on_gpu else torch.device("cpu")
+    dist.init_process_group("nccl" if on_gpu else "gloo")
+    for job in jobs:
+        run_probed(job, device)
+    dist.barrier()
+    dist.destroy_process_group()

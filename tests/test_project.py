@@ -1,0 +1,64 @@
+"""The project's own rules: which way imports point, and that the docs and examples match the code."""
+
+import ast
+import re
+
+import pytest
+
+from quantrun.algorithms import ALGORITHMS
+from quantrun.job import job_keys
+from quantrun.job_file import build_job, read_settings
+from tests.support.models import ROOT
+
+PACKAGE = ROOT / "launcher" / "quantrun"
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+# A module may import from its own line and from those below.
+LEVELS = [
+    "__main__ cli",
+    "launching",
+    "run",
+    "engine exporters",
+    "planning solvers",
+    "sources data journal output",
+    "job job_file algorithms schemes families quantized activity atomic errors environment __init__",
+]
+LEVEL_OF = {name: level for level, names in enumerate(LEVELS) for name in names.split()}
+
+
+def imports(file):
+    for node in ast.walk(ast.parse(file.read_text())):
+        if isinstance(node, ast.ImportFrom):
+            yield node.module
+        elif isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+
+
+def test_imports_point_one_way():
+    for file in PACKAGE.rglob("*.py"):
+        own = LEVEL_OF[file.relative_to(PACKAGE).parts[0].removesuffix(".py")]
+        used = [name.split(".")[1] for name in imports(file) if name.startswith("quantrun.")]
+        assert all(LEVEL_OF[name] >= own for name in used), (file, used)
+
+
+@pytest.mark.parametrize(
+    ("library", "owners"), [("megatron", {"megatron.py"}), ("torch.distributed", {"collectives.py", "local.py"})]
+)
+def test_a_librarys_internals_are_touched_in_one_place(library, owners):
+    users = {file.name for file in PACKAGE.rglob("*.py") if any(name.startswith(library) for name in imports(file))}
+    assert users == owners
+
+
+@pytest.mark.parametrize("file", sorted((ROOT / "jobs").glob("*.yaml")), ids=lambda file: file.name)
+def test_a_shipped_job_is_valid_and_has_its_data(file):
+    assert (ROOT / build_job(read_settings(file), {}).data.source).is_file()
+
+
+def test_every_key_and_algorithm_is_documented():
+    text = "".join(page.read_text() for page in PAGES)
+    assert [name for name in [*job_keys(), *ALGORITHMS] if f"| `{name}`" not in text] == []
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    targets = re.findall(r"\]\((?!http)([^)#]+)", page.read_text())
+    assert [target for target in targets if not (page.parent / target).exists()] == []
