@@ -65,7 +65,7 @@ def build_model(variant="llama", **overrides):
             elif "embed" in name:
                 parameter.normal_()
             elif "norm" in name:
-                parameter.log_normal_(std=0.5)
+                parameter.log_normal_(mean=0, std=0.5)
     return model.eval()
 
 

@@ -1,0 +1,110 @@
+"""The other tools, each run in a process of its own: python -m benchmarks.peers NAME WORKLOAD FOLDER."""
+
+import copy
+import json
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from functools import partial
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from benchmarks.fidelity import default_device
+from benchmarks.workload import Workload
+from quantrun.planning.host import peak_host_memory
+
+
+class Trial:
+    """A loaded model, its batches, and a clock for calibrating and solving alone."""
+
+    def __init__(self, workload: Workload, checkpoint: Path) -> None:
+        self.workload, self.checkpoint, self.seconds = workload, checkpoint, 0.0
+        self.model: Any = AutoModelForCausalLM.from_pretrained(
+            workload.model, dtype=workload.dtype, device_map=default_device()
+        ).eval()
+        self.tokens = workload.tokens()
+
+    @contextmanager
+    def timed(self) -> Iterator[None]:
+        started = time.perf_counter()
+        yield
+        if torch.cuda.is_available():
+            torch.cuda.synchronize()
+        self.seconds += time.perf_counter() - started
+
+    def forward(self, model: Any) -> None:
+        with torch.no_grad():
+            for batch in self.tokens.split(self.workload.batch_size):
+                model(batch.to(self.model.device), use_cache=False)
+
+
+def _plain_forward(trial: Trial, with_head: bool) -> None:
+    with trial.timed():
+        trial.forward(trial.model if with_head else trial.model.base_model)
+
+
+def _llmcompressor(trial: Trial, method: str, observer: str | None = None, **settings: Any) -> None:
+    from llmcompressor import oneshot
+    from llmcompressor.modifiers.gptq import GPTQModifier
+    from llmcompressor.modifiers.quantization import QuantizationModifier
+    from llmcompressor.modifiers.transform.awq import AWQModifier
+
+    weights = {"num_bits": 4, "symmetric": True, "strategy": "group", "group_size": trial.workload.group_size}
+    group = {"targets": ["Linear"], "weights": {**weights, **({"observer": observer} if observer else {})}}
+    scheme = {"config_groups": {"group_0": group}, "ignore": ["lm_head"]}
+    if method == "gptq":
+        recipe = [GPTQModifier(**scheme, **settings)]
+    else:
+        recipe = [AWQModifier(**settings), QuantizationModifier(**scheme)]
+    rows: Any = [{"input_ids": row, "attention_mask": torch.ones_like(row)} for row in trial.tokens]
+    batches = torch.utils.data.DataLoader(rows, batch_size=trial.workload.batch_size)
+    tokenizer = AutoTokenizer.from_pretrained(trial.workload.model)
+    # Its AWQ pins memory, which needs a GPU driver.
+    unpinned = mock.patch.object(torch.Tensor, "pin_memory", lambda tensor: tensor)
+    with nullcontext() if torch.cuda.is_available() else unpinned, trial.timed():
+        oneshot(model=trial.model, tokenizer=tokenizer, dataset=batches, recipe=recipe)
+    trial.model.save_pretrained(trial.checkpoint, save_compressed=True)
+
+
+def _modelopt(trial: Trial, preset: str, algorithm: str | None = None) -> None:
+    import modelopt.torch.quantization as mtq
+    from modelopt.torch.export import export_hf_checkpoint
+
+    config = copy.deepcopy(getattr(mtq, preset))
+    config["algorithm"] = algorithm or config["algorithm"]
+    for entry in config["quant_cfg"]:
+        if "block_sizes" in entry.get("cfg", {}):
+            entry["cfg"]["block_sizes"][-1] = trial.workload.group_size
+    with trial.timed():
+        mtq.quantize(trial.model, config, trial.forward)
+    export_hf_checkpoint(trial.model, export_dir=trial.checkpoint)
+
+
+PEERS: dict[str, Callable[[Trial], None]] = {
+    "forward": partial(_plain_forward, with_head=True),
+    "forward-without-head": partial(_plain_forward, with_head=False),
+    "modelopt-fp8": partial(_modelopt, preset="FP8_DEFAULT_CFG"),
+    "llmcompressor-gptq": partial(_llmcompressor, method="gptq"),
+    "llmcompressor-gptq-tuned": partial(_llmcompressor, method="gptq", observer="imatrix_mse", dampening_frac=0.1),
+    "modelopt-awq": partial(_modelopt, preset="INT4_AWQ_CFG"),
+    "modelopt-awq-tuned": partial(_modelopt, preset="INT4_AWQ_CFG", algorithm="awq_full"),
+    "llmcompressor-awq": partial(_llmcompressor, method="awq"),
+    "llmcompressor-awq-tuned": partial(_llmcompressor, method="awq", observer="imatrix_mse"),
+}
+
+
+def main(name: str, workload: str, folder: Path) -> None:
+    trial = Trial(Workload.model_validate_json(workload), folder / "hf")
+    PEERS[name](trial)
+    peak_gpu = torch.cuda.max_memory_allocated() if torch.cuda.is_available() else None
+    measured = {"seconds": trial.seconds, "peak_bytes": peak_host_memory(), "peak_gpu_bytes": peak_gpu}
+    (folder / "measured.json").write_text(json.dumps(measured))
+
+
+if __name__ == "__main__":
+    main(sys.argv[1], sys.argv[2], Path(sys.argv[3]))

@@ -1,0 +1,33 @@
+"""What every contender in a comparison is given."""
+
+from pathlib import Path
+
+import torch
+from pydantic import BaseModel
+from transformers import AutoTokenizer
+
+from quantrun.data.samples import choose_samples
+from quantrun.job import DataSection
+
+
+class Workload(BaseModel, frozen=True):
+    model: str
+    data: Path
+    samples: int
+    seq_len: int
+    batch_size: int
+    group_size: int
+    dtype: str
+    threads: int
+
+    def tokens(self) -> torch.Tensor:
+        """[samples, seq_len]: the very samples that quantrun draws."""
+        data = DataSection(source=str(self.data), samples=self.samples)
+        sequences = choose_samples(data, self.seq_len, AutoTokenizer.from_pretrained(self.model)).sequences
+        if sum(map(len, sequences)) < self.samples * self.seq_len:
+            raise SystemExit(f"{self.data} does not fill every sample, and the peers would count padding.")
+        return torch.tensor(sequences)
+
+    def flags(self) -> list[str]:
+        settings = self.model_dump(exclude={"threads", "group_size"})
+        return [f"--{name.replace('_', '-')}={value}" for name, value in settings.items()]
