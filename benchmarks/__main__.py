@@ -3,8 +3,9 @@ import typer
 from benchmarks.compare import compare
 from benchmarks.fidelity import fidelity
 from benchmarks.memory import memory
+from benchmarks.scaling import ranks, samples
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, rich_markup_mode=None, pretty_exceptions_enable=False)
-for command in (compare, fidelity, memory):
+for command in (compare, ranks, samples, memory, fidelity):
     app.command()(command)
 app(prog_name="scripts/benchmark")

@@ -34,6 +34,9 @@ REFUSALS = {
     "folder revision": (lambda model: ["--set", "model.revision=v2"], "applies to hub models"),
     "spill folder": (lambda model: ["--set", f"engine.spill_dir={model}/absent"], "not a folder"),
     "output is a file": (lambda model: ["--output", model / "config.json" / "out"], "is not a folder"),
+    "own job file": (lambda model: ["--output", written(model / "d" / "job.yaml", "").parent, "--overwrite"], "rename"),
+    "unusable path": (lambda model: ["--data", model / ("x" * 300)], "File name too long"),
+    "unknown home": (lambda model: ["--output", "~no-such-user/out"], "no known user"),
     "output is the model": (lambda model: ["--output", model, "--overwrite"], "own input"),
     "other work": (lambda model: ["--output", written(model / "mine" / "notes.txt", "").parent], "other work"),
 }
@@ -92,16 +95,18 @@ def test_help_imports_no_torch():
 def test_every_flag_reaches_its_key_and_overrides_the_file(tmp_path, monkeypatch):
     started = []
     monkeypatch.setattr(cli, "start", started.append)
-    job_file = written(tmp_path / "job.yaml", "model: other\ndata: {seed: 9, column: body}\n")
+    job_file = written(
+        tmp_path / "job.yaml", "model: other\nquantization: {scheme: int4}\ndata: {seed: 9, column: body}\n"
+    )
     flags = (
-        "--model m --dtype float16 --trust-remote-code --algorithm int4_gptq --group-size 32 --data d --samples 3 "
+        "--model m --dtype float16 --trust-remote-code --algorithm int4_gptq,fp8 --group-size 32 --data d --samples 3 "
         "--seq-len 4 --batch-size 5 --seed 0 --tp 6 --pp 7 --dp 8 --format hf --output o --overwrite "
-        "--set engine.window=9"
+        "--kv-cache int8 --ignore a --ignore b --set engine.window=9"
     )
     assert CliRunner().invoke(cli.app, ["run", str(job_file), *flags.split()]).exit_code == 0
     assert started[0].model_dump(exclude_defaults=True) == {
         "model": {"source": "m", "dtype": "float16", "trust_remote_code": True},
-        "quantization": {"algorithm": "int4_gptq", "group_size": 32},
+        "quantization": {"algorithm": ("int4_gptq", "fp8"), "group_size": 32, "kv_cache": "int8", "ignore": ("a", "b")},
         "data": {"source": "d", "column": "body", "samples": 3, "seq_len": 4, "batch_size": 5},
         "parallel": {"tp": 6, "pp": 7, "dp": 8},
         "engine": {"window": 9},

@@ -3,8 +3,9 @@ import random
 import pytest
 import torch
 
-from quantrun.errors import Refusal, RunFailure
-from quantrun.journal import GroupId, Journal
+from quantrun.errors import RunFailure
+from quantrun.families import GroupId
+from quantrun.journal import Journal
 from quantrun.quantized import LinearRecord, QuantizedLinear, SolvedGroup
 
 GROUP = GroupId(3, "gate_up")
@@ -14,12 +15,12 @@ IDENTITY = {"model": "abc", "samples": "def"}
 @pytest.fixture
 def journal(tmp_path):
     journal = Journal(tmp_path / "journal")
-    journal.start(IDENTITY, keep_entries=False)
+    journal.start(IDENTITY, "bfloat16", keep_entries=False)
     return journal
 
 
 def group_of(codes):
-    linear = QuantizedLinear(codes, torch.rand(len(codes), 1).bfloat16(), input_scale=torch.rand(1))
+    linear = QuantizedLinear(codes=codes, scale=torch.rand(len(codes), 1).bfloat16(), input_scale=torch.rand(1))
     record = LinearRecord(tokens=7, relative_error=0.25, fallbacks=("a reason",))
     return SolvedGroup(
         {"mlp.gate_proj": linear, "mlp.up_proj": linear}, {"mlp.gate_proj": record, "mlp.up_proj": record}
@@ -61,12 +62,11 @@ def test_damage_never_changes_what_is_read(journal):
         journal.read("a", GROUP)
 
 
-def test_only_the_same_job_continues_a_journal_with_entries(journal):
+def test_a_journal_tells_how_a_job_differs_from_the_one_that_filled_it(journal):
     other = {**IDENTITY, "samples": "xyz"}
-    journal.check_continues(other)
+    assert journal.differences(other) is None
     journal.write("a", GROUP, group_of(torch.zeros(2, 2, dtype=torch.int8)))
-    journal.check_continues(IDENTITY)
-    with pytest.raises(Refusal, match="differs in its samples"):
-        journal.check_continues(other)
-    journal.start(other, keep_entries=False)
+    assert journal.differences(IDENTITY) == [] and journal.differences(other) == ["samples"]
+    assert journal.start(IDENTITY, "float32", keep_entries=True) == ["bfloat16", "float32"]
+    assert journal.start(other, "float32", keep_entries=False) == ["float32"]
     assert journal.find("a", GROUP) is None

@@ -6,8 +6,11 @@ import re
 import pytest
 
 from quantrun.algorithms import ALGORITHMS
-from quantrun.job import job_keys
+from quantrun.families import FAMILIES
+from quantrun.job import QuantizationSection, job_keys
 from quantrun.job_file import build_job, read_settings
+from quantrun.planning.candidates import resolve_quantization
+from quantrun.sources.architecture import Architecture
 from tests.support.models import ROOT
 
 PACKAGE = ROOT / "launcher" / "quantrun"
@@ -53,9 +56,19 @@ def test_a_shipped_job_is_valid_and_has_its_data(file):
     assert (ROOT / build_job(read_settings(file), {}).data.source).is_file()
 
 
-def test_every_key_and_algorithm_is_documented():
+def test_every_key_is_documented():
     text = "".join(page.read_text() for page in PAGES)
-    assert [name for name in [*job_keys(), *ALGORITHMS] if f"| `{name}`" not in text] == []
+    assert [name for name in job_keys() if f"| `{name}`" not in text] == []
+
+
+@pytest.mark.parametrize("name", ALGORITHMS)
+def test_the_table_of_algorithms_says_what_the_code_does(name):
+    section = QuantizationSection(algorithm=name)
+    model = Architecture(FAMILIES["llama"], 1, 128, 128, 1, 1, 128, 1, None, tied=False)
+    (candidate,) = resolve_quantization(section, model).candidates
+    scheme, method, _ = ALGORITHMS[name]
+    row = f"| `{name}` | {scheme} | {method} | {'yes' if candidate.needs_data else 'no'} |"
+    assert row in (ROOT / "docs" / "algorithms.md").read_text()
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

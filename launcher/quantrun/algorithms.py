@@ -1,34 +1,97 @@
-"""The table of algorithms, from which validation and help derive."""
+"""Methods, and the table of algorithms from which validation, help and docs derive."""
 
-from dataclasses import dataclass, field
-from typing import Literal
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
 
+from quantrun.families import GroupId
 from quantrun.schemes import NumberFormat, Scheme
 
 
-@dataclass(frozen=True)
-class GptqSettings:
-    damping: float = 0.1
-    scale_search: bool = True
-    activation_order: bool = True
+class Method(NamedTuple):
+    smoothing: Literal["smoothquant", "awq"] | None
+    gptq: bool
+
+
+METHODS = {
+    "round": Method(None, gptq=False),
+    "smoothquant": Method("smoothquant", gptq=False),
+    "awq": Method("awq", gptq=False),
+    "gptq": Method(None, gptq=True),
+    "smoothquant_gptq": Method("smoothquant", gptq=True),
+    "awq_gptq": Method("awq", gptq=True),
+}
+
+
+class Algorithm(NamedTuple):
+    scheme: str
+    method: str = "round"
+    kv_cache: str = "none"
+
+
+ALGORITHMS = {
+    "no_quant": Algorithm("none"),
+    "kv_fp8": Algorithm("none", kv_cache="fp8"),
+    "fp8": Algorithm("fp8"),
+    "fp8_dynamic": Algorithm("fp8_dynamic"),
+    "block_fp8": Algorithm("block_fp8"),
+    "int8": Algorithm("int8"),
+    "int8_sq": Algorithm("int8", "smoothquant"),
+    "int8_dynamic": Algorithm("int8_dynamic"),
+    "int8_gptq": Algorithm("int8_dynamic", "smoothquant_gptq"),
+    "int8_weight": Algorithm("int8_weight"),
+    "int4": Algorithm("int4"),
+    "int4_awq": Algorithm("int4", "awq"),
+    "int4_gptq": Algorithm("int4", "gptq"),
+    "w4a8_awq": Algorithm("w4a8", "awq"),
+    "nvfp4": Algorithm("nvfp4"),
+    "nvfp4_gptq": Algorithm("nvfp4", "gptq"),
+    "nvfp4_weight": Algorithm("nvfp4_weight"),
+    "mxfp4": Algorithm("mxfp4"),
+}
+DEFAULT_ALGORITHM = "fp8"
 
 
 @dataclass(frozen=True)
 class Recipe:
-    """All that a solver is told: a number format and the method that chooses the codes."""
+    """All that a solver is told: a number format, and how to choose its scales and codes."""
 
     scheme: Scheme
-    method: Literal["round", "gptq"]
-    gptq: GptqSettings = field(default_factory=GptqSettings)
+    method: str
+    scale_search: bool = False
+    damping: float = 0.1
+    activation_order: bool = True
+    alpha: float = 0.5
+
+    @property
+    def smoothing(self) -> str | None:
+        return METHODS[self.method].smoothing
+
+    @property
+    def uses_gptq(self) -> bool:
+        return METHODS[self.method].gptq
 
     @property
     def needs_gram(self) -> bool:
-        return self.method == "gptq"
+        return self.uses_gptq or self.smoothing == "awq" or self.scale_search
+
+    @property
+    def needs_data(self) -> bool:
+        return self.needs_gram or self.smoothing is not None or self.scheme.has_input_scale
 
 
-_FP8_TENSOR = NumberFormat("float", 8, "tensor")
+@dataclass(frozen=True)
+class Candidate:
+    """One quantized model that a job makes."""
 
-ALGORITHMS = {
-    "fp8": Recipe(Scheme(_FP8_TENSOR, _FP8_TENSOR), "round"),
-    "int4_gptq": Recipe(Scheme(NumberFormat("int", 4, "group")), "gptq"),
-}
+    name: str
+    # Groups that are not here stay as they are.
+    recipes: dict[GroupId, Recipe]
+    kv_cache: NumberFormat | None
+
+    @property
+    def needs_data(self) -> bool:
+        return self.kv_cache is not None or any(recipe.needs_data for recipe in self.recipes.values())
+
+    @property
+    def needs_gram(self) -> bool:
+        return any(recipe.needs_gram for recipe in self.recipes.values())

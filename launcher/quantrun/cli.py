@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import typer
 
 from quantrun import __version__
-from quantrun.algorithms import ALGORITHMS
+from quantrun.algorithms import ALGORITHMS, DEFAULT_ALGORITHM
 from quantrun.errors import QuantrunError, Stopped
 from quantrun.job import FORMATS
 from quantrun.job_file import build_job, parse_assignments, read_settings
@@ -22,6 +22,8 @@ FLAG_KEYS = {
     "trust_remote_code": "model.trust_remote_code",
     "algorithm": "quantization.algorithm",
     "group_size": "quantization.group_size",
+    "kv_cache": "quantization.kv_cache",
+    "ignore": "quantization.ignore",
     "data": "data.source",
     "samples": "data.samples",
     "seq_len": "data.seq_len",
@@ -60,8 +62,14 @@ def run(
     model: Annotated[str | None, _flag("NAME|DIR", "A Hugging Face hub name or a model folder.")] = None,
     dtype: Annotated[str | None, _flag("DTYPE", "bfloat16, float16 or float32. Default: the model's.")] = None,
     trust_remote_code: Annotated[bool, _flag("", "Let the tokenizer run its own code.", "--trust-remote-code")] = False,
-    algorithm: Annotated[str | None, _flag("NAME", f"One of {', '.join(ALGORITHMS)}. Default: fp8.")] = None,
-    group_size: Annotated[str | None, _flag("N", "Weights per scale. Default: 128, 64 or 32, as fits.")] = None,
+    algorithm: Annotated[
+        str | None, _flag("A,B", f"From {', '.join(ALGORITHMS)}. Default: {DEFAULT_ALGORITHM}.")
+    ] = None,
+    group_size: Annotated[
+        str | None, _flag("N", "Weights per scale, or 'channel'. Default: 128, 64 or 32, as fits.")
+    ] = None,
+    kv_cache: Annotated[str | None, _flag("FORMAT", "Add KV cache scales: fp8, int8 or none.")] = None,
+    ignore: Annotated[list[str] | None, _flag("PATTERN", "Linears to leave as they are: a glob or re:REGEX.")] = None,
     data: Annotated[str | None, _flag("FILE", "Calibration data, as plain text or JSON Lines.")] = None,
     samples: Annotated[str | None, _flag("N", "Samples to calibrate on. Default: 512.")] = None,
     seq_len: Annotated[str | None, _flag("N", "Tokens in a sample, at most. Default: 512.")] = None,
@@ -79,9 +87,13 @@ def run(
 
     Starts as many ranks as the layout needs, or joins those that torchrun started.
     """
-    flags = {key: context.params[name] for name, key in FLAG_KEYS.items() if context.params[name] not in (None, False)}
+    flags = {
+        key: context.params[name] for name, key in FLAG_KEYS.items() if context.params[name] not in (None, False, ())
+    }
     try:
         overrides = {**parse_assignments(assignments or ()), **flags}
+        if algorithm:  # It names a scheme and a method, so it replaces those of the file.
+            overrides = {"quantization.scheme": None, "quantization.method": None, **overrides}
         start(build_job(read_settings(job_file) if job_file else {}, overrides))
     except QuantrunError as error:
         end_with(error)

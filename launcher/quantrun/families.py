@@ -1,7 +1,15 @@
 """Model families as data: where the layers are, and which linears share an input."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
+
+# Stands where a group's name would, for what belongs to a layer's KV cache.
+KV_CACHE = "kv"
+
+
+class GroupId(NamedTuple):
+    layer: int
+    group: str
 
 
 @dataclass(frozen=True)
@@ -11,13 +19,15 @@ class LinearGroup:
     name: str
     linears: tuple[str, ...]
     split: Literal["column", "row"]
+    # The norm or linear to whose output channels the input is proportional. Smoothing folds into it.
+    fed_by: str
 
 
 _DENSE_GROUPS = (
-    LinearGroup("qkv", ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"), "column"),
-    LinearGroup("o", ("self_attn.o_proj",), "row"),
-    LinearGroup("gate_up", ("mlp.gate_proj", "mlp.up_proj"), "column"),
-    LinearGroup("down", ("mlp.down_proj",), "row"),
+    LinearGroup("qkv", ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"), "column", "input_layernorm"),
+    LinearGroup("o", ("self_attn.o_proj",), "row", "self_attn.v_proj"),
+    LinearGroup("gate_up", ("mlp.gate_proj", "mlp.up_proj"), "column", "post_attention_layernorm"),
+    LinearGroup("down", ("mlp.down_proj",), "row", "mlp.up_proj"),
 )
 
 
@@ -36,6 +46,15 @@ class Family:
 
     def module_name(self, layer: int, path: str) -> str:
         return f"{self.layers}.{layer}.{path}"
+
+    def group(self, name: str) -> LinearGroup:
+        return next(group for group in self.groups if group.name == name)
+
+    def group_of(self, path: str) -> LinearGroup | None:
+        return next((group for group in self.groups if path in group.linears), None)
+
+    def linear_names(self, group: GroupId) -> list[str]:
+        return [self.module_name(group.layer, path) for path in self.group(group.group).linears]
 
 
 FAMILIES = {

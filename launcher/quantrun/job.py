@@ -1,8 +1,11 @@
 """The job: every setting of a run, typed and closed."""
 
 import codecs
+import re
 import unicodedata
-from typing import Annotated, Any, Literal
+from collections.abc import Collection
+from pathlib import Path
+from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import (
     AfterValidator,
@@ -14,8 +17,9 @@ from pydantic import (
     model_validator,
 )
 
-from quantrun.algorithms import ALGORITHMS
+from quantrun.algorithms import ALGORITHMS, METHODS
 from quantrun.errors import suggest
+from quantrun.schemes import KV_CACHE_FORMATS, SCHEMES
 
 FORMATS = ("hf",)
 MAX_RANKS = 65_536
@@ -27,16 +31,43 @@ def _printable(text: str) -> str:
     return text
 
 
-def _known_algorithm(name: str) -> str:
-    if name not in ALGORITHMS:
-        raise ValueError(f"there is no such algorithm. {suggest(name, ALGORITHMS)}")
-    return name
+def _one_of(noun: str, table: Collection[str]) -> AfterValidator:
+    def check(name: str) -> str:
+        if name not in table:
+            raise ValueError(f"there is no such {noun}. {suggest(name, table)}")
+        return name
+
+    return AfterValidator(check)
 
 
-def _known_format(name: str) -> str:
-    if name not in FORMATS:
-        raise ValueError(f"there is no such format. {suggest(name, FORMATS)}")
-    return name
+def _known_home(path: str) -> str:
+    try:
+        Path(path).expanduser()
+    except RuntimeError:
+        raise ValueError("it starts with ~ and no known user") from None
+    return path
+
+
+def _valid_pattern(pattern: str) -> str:
+    try:
+        re.compile(pattern.removeprefix("re:") if pattern.startswith("re:") else "")
+    except (re.error, RecursionError, OverflowError) as error:
+        raise ValueError(f"it is not a regular expression: {error}") from None
+    return pattern
+
+
+def _valid_group_size(size: int | str) -> int | str:
+    if size in ("channel", "-1", -1):
+        return "channel"
+    if not re.fullmatch("[1-9][0-9]{0,8}", str(size)):
+        raise ValueError("it should be a positive whole number, or 'channel'")
+    return int(size)
+
+
+def _valid_bits(bits: int) -> int:
+    if bits not in (2, 3, 4, 8):
+        raise ValueError("it should be 2, 3, 4 or 8")
+    return bits
 
 
 def _known_encoding(name: str) -> str:
@@ -52,7 +83,14 @@ def _lower_case(value: Any) -> Any:
 
 
 def _comma_separated(value: Any) -> Any:
-    return [part.strip() for part in value.split(",")] if isinstance(value, str) else value
+    """Lists may be given as `a,b`. A regular expression keeps its commas."""
+    if not isinstance(value, str | list | tuple):
+        return value
+    items: list[Any] = []
+    for item in [value] if isinstance(value, str) else value:
+        splits = isinstance(item, str) and not item.startswith("re:")
+        items += [part.strip() for part in item.split(",")] if splits else [item]
+    return items
 
 
 def _without_repeats(names: tuple[str, ...]) -> tuple[str, ...]:
@@ -61,11 +99,15 @@ def _without_repeats(names: tuple[str, ...]) -> tuple[str, ...]:
 
 _AnyCase = BeforeValidator(_lower_case)
 Text = Annotated[str, Field(min_length=1, max_length=4096), AfterValidator(_printable)]
+PathText = Annotated[Text, AfterValidator(_known_home)]
 Count = Annotated[int, Field(ge=1, le=2**24)]
 RankCount = Annotated[int, Field(ge=1, le=MAX_RANKS)]
 Dtype = Annotated[Literal["auto", "bfloat16", "float16", "float32"], _AnyCase]
-AlgorithmName = Annotated[str, _AnyCase, AfterValidator(_known_algorithm)]
-FormatName = Annotated[str, _AnyCase, AfterValidator(_known_format)]
+AlgorithmName = Annotated[str, _AnyCase, _one_of("algorithm", ALGORITHMS)]
+FormatName = Annotated[str, _AnyCase, _one_of("format", FORMATS)]
+Pattern = Annotated[Text, AfterValidator(_valid_pattern)]
+_Item = TypeVar("_Item")
+ListOf = Annotated[tuple[_Item, ...], BeforeValidator(_comma_separated), AfterValidator(_without_repeats)]
 
 
 class Section(BaseModel):
@@ -73,25 +115,44 @@ class Section(BaseModel):
 
 
 class ModelSection(Section):
-    source: Text
+    source: PathText
     revision: Text | None = None
     subfolder: Text | None = None
-    cache_dir: Text | None = None
+    cache_dir: PathText | None = None
     offline: bool = False
     trust_remote_code: bool = False
     dtype: Dtype = "auto"
 
 
-class QuantizationSection(Section):
-    algorithm: AlgorithmName = "fp8"
-    group_size: Count | None = None
-    damping: Annotated[float, Field(ge=0, le=10)] | None = None
+class RecipeSettings(Section):
+    """A key left at None takes the algorithm's default."""
+
+    scheme: Annotated[str, _AnyCase, _one_of("scheme", SCHEMES)] | None = None
+    method: Annotated[str, _AnyCase, _one_of("method", METHODS)] | None = None
+    bits: Annotated[int, AfterValidator(_valid_bits)] | None = None
+    symmetric: bool | None = None
+    group_size: Annotated[Any, _AnyCase, AfterValidator(_valid_group_size)] | None = None
     scale_search: bool | None = None
+    damping: Annotated[float, Field(ge=0, le=10)] | None = None
     activation_order: bool | None = None
+    alpha: Annotated[float, Field(ge=0, le=1)] | None = None
+
+
+class Override(RecipeSettings):
+    match: Annotated[ListOf[Pattern], Field(min_length=1)]
+    algorithm: AlgorithmName | None = None
+
+
+class QuantizationSection(RecipeSettings):
+    algorithm: Annotated[ListOf[AlgorithmName], Field(min_length=1)] | None = None
+    kv_cache: Annotated[str, _AnyCase, _one_of("KV cache format", KV_CACHE_FORMATS)] | None = None
+    ignore: ListOf[Pattern] = ()
+    overrides: tuple[Override, ...] = ()
+    propagate: bool = False
 
 
 class DataSection(Section):
-    source: Text | None = None
+    source: PathText | None = None
     column: Text | None = None
     encoding: Annotated[Text, AfterValidator(_known_encoding)] | None = None
     samples: Count = 512
@@ -114,17 +175,12 @@ class EngineSection(Section):
     compute_dtype: Dtype = "auto"
     window: Count | None = None
     boundary_memory: Annotated[ByteSize, Field(ge=0)] | None = None
-    spill_dir: Text | None = None
+    spill_dir: PathText | None = None
 
 
 class OutputSection(Section):
-    dir: Text
-    formats: Annotated[
-        tuple[FormatName, ...],
-        Field(min_length=1),
-        BeforeValidator(_comma_separated),
-        AfterValidator(_without_repeats),
-    ] = ("hf",)
+    dir: PathText
+    formats: Annotated[ListOf[FormatName], Field(min_length=1)] = ("hf",)
     shard_size: Annotated[ByteSize, Field(ge=1)] = ByteSize(5 * 10**9)
     overwrite: bool = False
 

@@ -11,7 +11,7 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from quantrun.errors import Refusal, first_line, suggest
-from quantrun.job import MAIN_KEYS, Job, expand_sections, job_keys
+from quantrun.job import MAIN_KEYS, Job, Override, expand_sections, job_keys
 
 MAX_JOB_FILE_BYTES = 256 * 1024
 _NULL = re.compile(r"^(~|null|Null|NULL|)$")
@@ -112,6 +112,11 @@ def _unknown_key(dotted: str) -> str:
 
 def _describe(problem: ErrorDetails) -> str:
     dotted = ".".join(part for part in problem["loc"] if isinstance(part, str))
+    if dotted.startswith("quantization.overrides"):
+        if problem["type"] == "extra_forbidden":
+            return f"unknown job key {dotted!r}. {suggest(str(problem['loc'][-1]), Override.model_fields)}"
+        if problem["type"] in ("missing", "model_type", "tuple_type"):
+            return "quantization.overrides is a list in the job file, and each entry needs a 'match' key."
     if problem["type"] == "extra_forbidden":
         return _unknown_key(dotted)
     if problem["type"] == "missing":

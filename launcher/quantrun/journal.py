@@ -8,7 +8,7 @@ import shutil
 import zlib
 from dataclasses import asdict, dataclass, fields
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -16,15 +16,11 @@ from safetensors.torch import save
 
 from quantrun.atomic import whole_file, write_json
 from quantrun.errors import Refusal, RunFailure
+from quantrun.families import GroupId
 from quantrun.quantized import LinearRecord, QuantizedLinear, SolvedGroup
 from quantrun.sources.architecture import read_json_object
 
 JOURNAL_VERSION = 1
-
-
-class GroupId(NamedTuple):
-    layer: int
-    group: str
 
 
 @dataclass(frozen=True)
@@ -35,26 +31,28 @@ class Journal:
     def _manifest(self) -> Path:
         return self.folder / "manifest.json"
 
-    def check_continues(self, identity: dict[str, Any]) -> None:
-        """Refuse to add to entries that were made from something else. `identity` is all that decides them."""
+    def differences(self, identity: dict[str, Any]) -> list[str] | None:
+        """In what the entries' job differs from this one, or None without entries. `identity` decides them."""
         if not self._manifest.exists() or not any(self.folder.glob("*/*.safetensors")):
-            return
-        advice = "Choose another output folder, or pass --overwrite to start again."
-        manifest = read_json_object(self._manifest)
+            return None
+        try:
+            manifest = read_json_object(self._manifest)
+        except Refusal:
+            return ["manifest, which is damaged"]
         if manifest.get("version") != JOURNAL_VERSION:
-            raise Refusal(f"{self._manifest} is of a version that this quantrun cannot read. {advice}")
+            return ["journal version"]
         stored = manifest.get("identity", {})
-        if changed := [key for key, value in json.loads(json.dumps(identity)).items() if stored.get(key) != value]:
-            raise Refusal(
-                f"{self.folder.parents[1]} holds unfinished work of a job that differs in its "
-                f"{' and '.join(changed)}. {advice}"
-            )
+        return [key for key, value in json.loads(json.dumps(identity)).items() if stored.get(key) != value]
 
-    def start(self, identity: dict[str, Any], keep_entries: bool) -> None:
-        if self.folder.exists() and not (keep_entries and self._manifest.exists()):
+    def start(self, identity: dict[str, Any], compute_dtype: str, keep_entries: bool) -> list[str]:
+        """Returns the dtypes that the runs which add to this journal compute in."""
+        earlier = read_json_object(self._manifest).get("computed_in", []) if keep_entries else []
+        if self.folder.exists() and not keep_entries:
             shutil.rmtree(self.folder)
         self.folder.mkdir(exist_ok=True)
-        write_json(self._manifest, {"version": JOURNAL_VERSION, "identity": identity})
+        computed_in = sorted({*earlier, compute_dtype})
+        write_json(self._manifest, {"version": JOURNAL_VERSION, "identity": identity, "computed_in": computed_in})
+        return computed_in
 
     def write(self, candidate: str, group: GroupId, solved: SolvedGroup) -> None:
         tensors = {
@@ -62,6 +60,7 @@ class Journal:
             for name, linear in solved.linears.items()
             for part, tensor in _stored_parts(linear).items()
         }
+        tensors |= {path: tensor.to("cpu", copy=True) for path, tensor in solved.tensors.items()}
         records = {name: asdict(record) for name, record in solved.records.items()}
         # One key, because safetensors writes several in a random order.
         metadata = {"quantrun": json.dumps({"records": records, "crc32": _checksum(tensors, records)})}
@@ -81,14 +80,24 @@ class Journal:
         except (OSError, SafetensorError, ValueError, KeyError, TypeError):
             intact = False
         if not intact:
-            raise RunFailure(f"the journal entry {path} is missing or damaged. Run the job again to redo it.")
+            raise _damaged(path)
         return SolvedGroup(
-            linears={name: _from_parts(name, tensors) for name in entry["records"]},
+            linears={name: _from_parts(name, tensors) for name in entry["records"] if f"{name}:scale" in tensors},
+            tensors={name: tensor for name, tensor in tensors.items() if ":" not in name},
             records={
                 name: LinearRecord(**{**record, "fallbacks": tuple(record["fallbacks"])})
                 for name, record in entry["records"].items()
             },
         )
+
+    def tensor_shapes(self, candidate: str, group: GroupId) -> dict[str, tuple[int, ...]]:
+        """Of the entry's `tensors`, from its header alone."""
+        try:
+            with safe_open(self.path(candidate, group), "pt") as opened:
+                names = opened.keys()
+                return {name: tuple(opened.get_slice(name).get_shape()) for name in names if ":" not in name}
+        except (OSError, SafetensorError):
+            raise _damaged(self.path(candidate, group)) from None
 
     def find(self, candidate: str, group: GroupId) -> SolvedGroup | None:
         """The entry, if it is there and intact."""
@@ -99,6 +108,10 @@ class Journal:
 
     def path(self, candidate: str, group: GroupId) -> Path:
         return self.folder / candidate / f"{group.layer:04d}.{group.group}.safetensors"
+
+
+def _damaged(path: Path) -> RunFailure:
+    return RunFailure(f"the journal entry {path} is missing or damaged. Run the job again to redo it.")
 
 
 def _stored_parts(linear: QuantizedLinear) -> dict[str, torch.Tensor]:

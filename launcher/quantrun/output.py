@@ -3,18 +3,21 @@
 import fcntl
 import logging
 import os
+import re
 import shutil
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from quantrun.atomic import write_text
 from quantrun.errors import Refusal
 from quantrun.job import FORMATS, Job
 
 log = logging.getLogger(__name__)
 
-_RESULT_NAMES = (*FORMATS, "report.json", "job.yaml")
+_JOB_HEADER = "# The resolved job. quantrun wrote this file, and rewrites it on each run in this folder.\n"
+_CHECKPOINT_NAME = re.compile(rf"(\w+/)?({'|'.join(FORMATS)})")
 
 
 @dataclass(frozen=True)
@@ -51,18 +54,25 @@ class OutputFolder:
         return self.work / "quantrun.lock"
 
     @property
-    def _replaced(self) -> Path:
+    def _checkpoint_list(self) -> Path:
+        return self.work / "checkpoints.txt"
+
+    @property
+    def replaced(self) -> Path:
         return self.work / "replaced"
 
-    def check(self, overwrite: bool, inputs: Iterable[Path] = ()) -> None:
+    def check(self, overwrite: bool) -> None:
         """Refuse a folder that cannot be written, or in which something would be lost."""
         existing = next(path for path in (self.root, *self.root.parents) if os.path.lexists(path))
         if not existing.is_dir():
             raise Refusal(f"cannot write to {self.root}: {existing} is not a folder.")
         if not os.access(existing, os.W_OK | os.X_OK):
             raise Refusal(f"cannot write to {self.root}: no permission for {existing}.")
-        for path in inputs:
-            self._check_input_is_safe(path)
+        if self.job_file.exists() and not self.job_file.read_bytes().startswith(_JOB_HEADER.encode()):
+            raise Refusal(
+                f"the output folder holds other work: {self.job_file}, which the resolved job would replace. "
+                "Choose another folder, or rename that file."
+            )
         if overwrite or not self.root.exists():
             return
         if not self._lock.exists():
@@ -77,11 +87,18 @@ class OutputFolder:
                 "Choose another, or pass --overwrite to replace it."
             )
 
-    def _check_input_is_safe(self, path: Path) -> None:
-        own = [self.root / name for name in (*_RESULT_NAMES, "work")]
-        resolved = path.resolve()
-        if resolved == self.root.resolve() or any(resolved.is_relative_to(entry.resolve()) for entry in own):
-            raise Refusal(f"writing to {self.root} would change the job's own input {path}. Choose another folder.")
+    def check_spares(self, inputs: Iterable[Path], checkpoints: Iterable[str]) -> None:
+        """Refuse to write over what the job reads."""
+        own = [(self.root / name).resolve() for name in (*self._result_names(checkpoints), "work")]
+        for path in inputs:
+            if path.resolve() == self.root.resolve() or any(map(path.resolve().is_relative_to, own)):
+                raise Refusal(f"writing to {self.root} would change the job's own input {path}. Choose another folder.")
+
+    def _result_names(self, checkpoints: Iterable[str]) -> list[str]:
+        """What this job writes, and what the one before it wrote. Nothing else in the folder is ever touched."""
+        earlier = self._checkpoint_list.read_text().split() if self._checkpoint_list.exists() else []
+        names = [name for name in (*checkpoints, *earlier) if _CHECKPOINT_NAME.fullmatch(name)]
+        return [*dict.fromkeys(names), self.report.name, self.job_file.name]
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -100,29 +117,39 @@ class OutputFolder:
                 log.warning("Cannot lock %s (%s), so start no other job in it.", self.root, error.strerror)
             yield
 
-    def set_results_aside(self) -> None:
-        """Keep earlier results until the new ones are whole, but not where they could be taken for them."""
-        for name in _RESULT_NAMES:
-            self._set_aside(name)
+    def claim(self, checkpoints: Collection[str], set_aside: bool) -> None:
+        """Earlier results are kept until the new ones are whole, but not where they could be taken for them."""
+        if set_aside:
+            for name in self._result_names(checkpoints):
+                self._set_aside(name)
+        write_text(self._checkpoint_list, "\n".join(checkpoints))
+        self.logs.mkdir(exist_ok=True)
+
+    def save_job(self, text: str) -> None:
+        write_text(self.job_file, _JOB_HEADER + text)
 
     def _set_aside(self, name: str) -> None:
-        if os.path.lexists(self.root / name):
-            self._replaced.mkdir(exist_ok=True)
-            shutil.rmtree(self._replaced / name, ignore_errors=True)
-            (self.root / name).replace(self._replaced / name)
+        old, kept = self.root / name, self.replaced / name
+        if os.path.lexists(old):
+            kept.parent.mkdir(parents=True, exist_ok=True)
+            shutil.rmtree(kept, ignore_errors=True)
+            old.replace(kept)
+            with suppress(OSError):  # An algorithm's folder goes with its last checkpoint.
+                old.parent.rmdir()
 
     def discard_replaced(self) -> None:
-        shutil.rmtree(self._replaced, ignore_errors=True)
+        shutil.rmtree(self.replaced, ignore_errors=True)
 
     @contextmanager
     def publishing(self, name: str) -> Iterator[Path]:
         """An empty folder that becomes `root/name` by one rename, if the block ends without an error."""
-        staging = self.work / f"{name}.partial"
+        staging = self.work / "checkpoint.partial"
         shutil.rmtree(staging, ignore_errors=True)
         staging.mkdir()
         try:
             yield staging
             self._set_aside(name)
+            (self.root / name).parent.mkdir(exist_ok=True)
             staging.rename(self.root / name)
         finally:
             shutil.rmtree(staging, ignore_errors=True)

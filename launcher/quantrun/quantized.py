@@ -1,22 +1,45 @@
 """A quantized linear in no file format: what solvers make, the journal keeps and exporters lay out."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 
 
-@dataclass(frozen=True)
-class QuantizedLinear:
-    # [outputs, inputs], int8 or float8_e4m3fn.
-    codes: torch.Tensor
-    # [row blocks, column blocks], in the dtype that checkpoints store it in.
+@dataclass(frozen=True, kw_only=True)
+class Grid:
+    """The values that a weight can take: (code - zero_point) * scale * global_scale."""
+
+    # [row blocks, column blocks], in a dtype that checkpoints hold exactly.
     scale: torch.Tensor
-    # [1], for schemes with static activations.
+    # int8, shaped like `scale` and in the range of the codes.
+    zero_point: torch.Tensor | None = None
+    # [1], float32.
+    global_scale: torch.Tensor | None = None
+
+    @property
+    def step(self) -> torch.Tensor:
+        return self.scale.float() if self.global_scale is None else self.scale.float() * self.global_scale
+
+    def values(self, codes: torch.Tensor) -> torch.Tensor:
+        """The float32 weight that a server computes with."""
+        blocks = as_blocks(codes.float(), self.scale.shape)
+        if self.zero_point is not None:
+            blocks = blocks - per_block(self.zero_point)
+        return (blocks * per_block(self.step)).view(codes.shape)
+
+
+@dataclass(frozen=True, kw_only=True)
+class QuantizedLinear(Grid):
+    # [outputs, inputs]: int8, or float8_e4m3fn, which holds every FP4 value too.
+    codes: torch.Tensor
+    # [1], a multiplier: the scale of static activations, or the global scale of NVFP4 ones.
     input_scale: torch.Tensor | None = None
 
     def decode(self) -> torch.Tensor:
-        """The float32 weight that a server computes with."""
-        return (as_blocks(self.codes.float(), self.scale.shape) * per_block(self.scale)).view(self.codes.shape)
+        return self.values(self.codes)
+
+    def to(self, device: torch.device) -> "QuantizedLinear":
+        return QuantizedLinear(**{name: part.to(device) for name, part in vars(self).items() if part is not None})
 
 
 @dataclass(frozen=True)
@@ -31,10 +54,12 @@ class LinearRecord:
 
 @dataclass(frozen=True)
 class SolvedGroup:
-    """The linears of one fused group, by their path within the layer."""
+    """One fused group, or a layer's KV cache. All keys are paths within the layer."""
 
     linears: dict[str, QuantizedLinear]
     records: dict[str, LinearRecord]
+    # Norms and biases that smoothing changed, or the KV scales.
+    tensors: dict[str, torch.Tensor] = field(default_factory=dict)
 
 
 def as_blocks(weight: torch.Tensor, blocks: tuple[int, ...]) -> torch.Tensor:

@@ -4,27 +4,76 @@ from dataclasses import dataclass
 from typing import Literal
 
 FP8_MAX = 448.0
+FP4_MAX = 6.0
 
 
 @dataclass(frozen=True)
 class NumberFormat:
+    # Floats are E4M3 at 8 bits and E2M1 at 4.
     kind: Literal["int", "float"]
     bits: int
-    granularity: Literal["tensor", "group"]
+    granularity: Literal["tensor", "channel", "token", "group", "block"]
+    # Inputs in a group, or the side of a square block. None until the model's widths decide it.
     group_size: int | None = None
+    symmetric: bool = True
+    # "model": the model's dtype. "e4m3": FP8 under one float32 global scale. "e8m0": a power of two.
+    scale_format: Literal["model", "e4m3", "e8m0"] = "model"
+
+    def __str__(self) -> str:
+        element = f"{'int' if self.kind == 'int' else 'fp'}{self.bits}{'' if self.symmetric else ' asymmetric'}"
+        return f"{element} per {self.granularity}" + (f" of {self.group_size}" if self.group_size else "")
 
     @property
     def code_range(self) -> tuple[float, float]:
         if self.kind == "float":
-            return -FP8_MAX, FP8_MAX
+            return (-FP8_MAX, FP8_MAX) if self.bits == 8 else (-FP4_MAX, FP4_MAX)
         return -(2 ** (self.bits - 1)), 2 ** (self.bits - 1) - 1
 
-    def block_shape(self, rows: int, columns: int) -> tuple[int, int]:
-        """The part of a weight that shares one scale."""
-        return (rows, columns) if self.granularity == "tensor" else (1, self.group_size or columns)
+    @property
+    def has_tensor_scale(self) -> bool:
+        """For activations, only such a scale is calibrated: servers compute the finer ones as they go."""
+        return self.granularity == "tensor" or self.scale_format == "e4m3"
+
+    def scale_shape(self, outputs: int, inputs: int) -> tuple[int, int]:
+        """How many blocks of a weight have a scale of their own, along each axis."""
+        side = self.group_size or inputs
+        rows = {"tensor": outputs, "block": side}.get(self.granularity, 1)
+        return outputs // rows, inputs // side
 
 
 @dataclass(frozen=True)
 class Scheme:
     weights: NumberFormat
     activations: NumberFormat | None = None
+
+    def __str__(self) -> str:
+        return f"weights {self.weights}" + (f", activations {self.activations}" if self.activations else "")
+
+    @property
+    def has_input_scale(self) -> bool:
+        return self.activations is not None and self.activations.has_tensor_scale
+
+
+_FP8_TENSOR = NumberFormat("float", 8, "tensor")
+_INT8_TENSOR = NumberFormat("int", 8, "tensor")
+_INT8_CHANNEL = NumberFormat("int", 8, "channel")
+_INT4_GROUP = NumberFormat("int", 4, "group")
+_NVFP4 = NumberFormat("float", 4, "group", 16, scale_format="e4m3")
+_MXFP4 = NumberFormat("float", 4, "group", 32, scale_format="e8m0")
+
+SCHEMES: dict[str, Scheme | None] = {
+    "none": None,
+    "fp8": Scheme(_FP8_TENSOR, _FP8_TENSOR),
+    "fp8_dynamic": Scheme(NumberFormat("float", 8, "channel"), NumberFormat("float", 8, "token")),
+    "block_fp8": Scheme(NumberFormat("float", 8, "block")),
+    "int8": Scheme(_INT8_CHANNEL, _INT8_TENSOR),
+    "int8_dynamic": Scheme(_INT8_CHANNEL, NumberFormat("int", 8, "token")),
+    "int8_weight": Scheme(_INT8_CHANNEL),
+    "int4": Scheme(_INT4_GROUP),
+    "w4a8": Scheme(_INT4_GROUP, _FP8_TENSOR),
+    "nvfp4": Scheme(_NVFP4, _NVFP4),
+    "nvfp4_weight": Scheme(_NVFP4),
+    "mxfp4": Scheme(_MXFP4, _MXFP4),
+}
+
+KV_CACHE_FORMATS: dict[str, NumberFormat | None] = {"none": None, "fp8": _FP8_TENSOR, "int8": _INT8_TENSOR}

@@ -7,11 +7,9 @@ import pytest
 import torch
 
 from quantrun.algorithms import ALGORITHMS
-from quantrun.data.samples import choose_samples
-from quantrun.data.tokenizer import load_tokenizer
-from quantrun.planning.plan import make_plan
-from tests.support.jobs import DEVICE, make_job, read_report, run_on_ranks
+from tests.support.jobs import DEVICE, make_job, read_report, run_on_ranks, samples_of
 from tests.support.models import VARIANTS, load_model, read_tensors
+from tests.support.served import TOKENS
 
 LAYERS = 5
 FIRST_LINEARS = {
@@ -31,6 +29,8 @@ class Case:
     algorithm: str = "int4_gptq"
     settings: tuple = ()
     samples: int = 11
+    # Settings that change the result, and so belong to the one-rank run too.
+    recipe: tuple = ()
 
     @property
     def ranks(self):
@@ -38,7 +38,7 @@ class Case:
 
     @property
     def alone(self):
-        return Case(variant=self.variant, algorithm=self.algorithm, samples=self.samples)
+        return Case(variant=self.variant, algorithm=self.algorithm, samples=self.samples, recipe=self.recipe)
 
 
 CASES = {
@@ -61,13 +61,23 @@ CASES = {
     "pipeline-without-samples": Case(pp=2, dp=2, samples=1, settings=("engine.window=2",)),
     "tp4-over-two-kv-heads": Case(tp=4),
     **{f"tp2-pp2-{variant}": Case(tp=2, pp=2, variant=variant, settings=("engine.window=2",)) for variant in VARIANTS},
-    **{f"tp2-pp2-{name}": Case(tp=2, pp=2, algorithm=name) for name in ALGORITHMS if name != "int4_gptq"},
+    "tp2-pp2-fp8": Case(tp=2, pp=2, algorithm="fp8"),
     "dp2-fp8": Case(dp=2, algorithm="fp8"),
     "tp2-pp2-dp2": Case(tp=2, pp=2, dp=2, settings=("engine.window=3",)),
 }
 BFLOAT16 = Case(tp=2, pp=2, settings=("engine.compute_dtype=bfloat16", "engine.window=2", "engine.boundary_memory=0"))
 REPEATED = Case(tp=2, pp=2, settings=("data.seed=0",))
-ALL_CASES = [*CASES.values(), *(case.alone for case in CASES.values()), BFLOAT16, REPEATED]
+EVERY_ALGORITHM = Case(
+    tp=2, pp=2, variant="llama-biased", algorithm=",".join(ALGORITHMS), recipe=("quantization.kv_cache=fp8",)
+)
+ASYMMETRIC = Case(tp=2, dp=2, algorithm="int4,int4_awq,int4_gptq", recipe=("quantization.symmetric=no",))
+WITHOUT_DATA = Case(tp=2, pp=2, algorithm="int4,mxfp4")
+PROPAGATED = [
+    Case(tp=2, pp=2, variant="qwen2", algorithm=name, recipe=("quantization.propagate=yes",))
+    for name in ("int4_gptq", "int8_gptq")
+]
+COMPARED = [*CASES.values(), EVERY_ALGORITHM, ASYMMETRIC, WITHOUT_DATA, *PROPAGATED]
+ALL_CASES = [*COMPARED, *(case.alone for case in COMPARED), BFLOAT16, REPEATED]
 
 each_case = pytest.mark.parametrize(
     "case",
@@ -79,8 +89,10 @@ class Run:
     def __init__(self, job, folder):
         self.job, self.folder = job, folder
         self.report = read_report(folder)
-        self.probes = [torch.load(file) for file in sorted((folder / "probes").iterdir())]
-        self.tensors = read_tensors(folder / "hf")
+        self.probes = [torch.load(file, map_location="cpu") for file in sorted((folder / "probes").iterdir())]
+
+    def tensors(self, algorithm=""):
+        return read_tensors(self.folder / algorithm / "hf")
 
 
 @pytest.fixture(scope="module")
@@ -89,7 +101,13 @@ def run_of(saved_model, ragged_data, tmp_path_factory):
     folders = {case: scratch / str(index) for index, case in enumerate(dict.fromkeys(ALL_CASES))}
 
     def job_of(case):
-        settings = [f"parallel.tp={case.tp}", f"parallel.pp={case.pp}", f"data.samples={case.samples}", *case.settings]
+        settings = [
+            f"parallel.tp={case.tp}",
+            f"parallel.pp={case.pp}",
+            f"data.samples={case.samples}",
+            *case.settings,
+            *case.recipe,
+        ]
         return make_job(saved_model(case.variant), folders[case], *settings, algorithm=case.algorithm, data=ragged_data)
 
     launched = set()
@@ -109,8 +127,7 @@ def run_of(saved_model, ragged_data, tmp_path_factory):
 @cache
 def plain_transformers(job):
     """Each sample's last hidden state, and each group's inputs, one unpadded sample at a time."""
-    plan = make_plan(job.changed(output={"overwrite": True}))
-    samples = choose_samples(job.data, plan.seq_len, load_tokenizer(plan.source, False)).sequences
+    samples = samples_of(job)
     decoder, inputs = load_model(job.model.source).model, {}
     decoder.norm = torch.nn.Identity()
     for index, layer in enumerate(decoder.layers):
@@ -126,8 +143,10 @@ def distance(got, expected):
     return float((got.double() - expected).norm() / expected.norm())
 
 
-def output_errors(run):
-    return [layer["relative_error"] for layer in run.report["layers"]]
+def output_errors(run, algorithm="int4_gptq"):
+    errors = [layer["relative_error"] for layer in run.report["layers"] if layer["algorithm"] == algorithm]
+    assert len(errors) == 7 * LAYERS
+    return errors
 
 
 @each_case
@@ -147,25 +166,52 @@ def test_merged_statistics_are_those_of_the_real_tokens(case, run_of):
         rows = inputs[group]
         assert statistics["tokens"] == len(rows)
         assert distance(statistics["channel_max"], rows.abs().amax(dim=0)) < 5e-5
-        if ALGORITHMS[case.algorithm].needs_gram:
+        if case.algorithm == "int4_gptq":
             assert distance(statistics["gram"], rows.T @ rows) < 5e-5
         else:
             assert statistics["gram"] is None
 
 
+def assert_agrees_with_one_rank(run, alone, algorithm, folder=""):
+    assert run.report["data"] == alone.report["data"]
+    tensors, expected = run.tensors(folder), alone.tensors(folder)
+    assert tensors.keys() == expected.keys()
+    method = ALGORITHMS[algorithm].method
+    if method not in ("round", "smoothquant"):
+        assert output_errors(run, algorithm) == pytest.approx(output_errors(alone, algorithm), rel=0.01)
+    for name, tensor in tensors.items():
+        if name.endswith(("input_scale", "input_global_scale", "k_scale", "v_scale")):
+            assert distance(tensor, expected[name]) < 1e-4, name
+        elif method == "round":
+            assert torch.equal(tensor.view(torch.uint8), expected[name].view(torch.uint8)), name
+        elif method == "smoothquant" and tensor.dtype == torch.int8:
+            assert (tensor == expected[name]).float().mean() >= 0.999, name
+        elif method == "smoothquant":
+            assert distance(tensor, expected[name]) < 1e-4, name
+
+
 @each_case
 def test_checkpoint_agrees_with_one_rank(case, run_of):
+    assert_agrees_with_one_rank(run_of(case), run_of(case.alone), case.algorithm)
+
+
+@pytest.mark.parametrize(
+    ("case", "algorithm"),
+    [(case, name) for case in (EVERY_ALGORITHM, ASYMMETRIC, WITHOUT_DATA) for name in case.algorithm.split(",")],
+)
+def test_every_algorithm_agrees_with_one_rank(case, algorithm, run_of):
+    assert_agrees_with_one_rank(run_of(case), run_of(case.alone), algorithm, folder=algorithm)
+
+
+@pytest.mark.parametrize("case", PROPAGATED, ids=lambda case: case.algorithm)
+def test_propagating_agrees_with_one_rank(case, run_of):
     run, alone = run_of(case), run_of(case.alone)
-    assert run.report["data"] == alone.report["data"]
-    assert run.tensors.keys() == alone.tensors.keys()
-    if ALGORITHMS[case.algorithm].needs_gram:
-        assert output_errors(run) == pytest.approx(output_errors(alone), rel=0.01)
-        return
-    for name, tensor in run.tensors.items():
-        if name.endswith("input_scale"):
-            assert distance(tensor, alone.tensors[name]) < 1e-4
-        else:
-            assert torch.equal(tensor.view(torch.uint8), alone.tensors[name].view(torch.uint8)), name
+    assert run.report["layout"] == {"tp": 2, "pp": 1, "dp": 2}
+    with torch.no_grad():
+        folders = run.job.model.source, run.folder / "hf", alone.folder / "hf"
+        original, *quantized = (load_model(folder)(TOKENS).logits[0].log_softmax(-1) for folder in folders)
+    divergences = [float((original.exp() * (original - scores)).sum()) for scores in quantized]
+    assert divergences[0] == pytest.approx(divergences[1], rel=0.05)
 
 
 @each_case

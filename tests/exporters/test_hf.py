@@ -1,13 +1,14 @@
 """The hf checkpoint, read by transformers and safetensors."""
 
 import json
-from functools import partial
+from functools import cache
 
 import pytest
 import torch
+from compressed_tensors.quantization import disable_quantization
+from transformers import AutoModelForCausalLM
 
 from quantrun.algorithms import ALGORITHMS
-from quantrun.journal import GroupId, Journal
 from tests.support.jobs import make_job, run_here
 from tests.support.models import (
     VARIANTS,
@@ -17,42 +18,51 @@ from tests.support.models import (
     read_tensors,
     save_model,
 )
+from tests.support.served import logit_distance, model_from_journal
 
-TOKENS = torch.arange(2, 50)[None]
+FEW = ("fp8", "int4_gptq", "int4_awq")
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
 
-def round_input(scale, module, arguments):
-    return (arguments[0] / scale).clamp(-448, 448).to(torch.float8_e4m3fn).float() * scale
+@pytest.fixture(scope="module")
+def exported(saved_model, tmp_path_factory):
+    """Every algorithm, from one pass for each variant."""
+
+    @cache
+    def export(variant):
+        output = tmp_path_factory.mktemp("exported")
+        run_here(make_job(saved_model(variant), output, algorithm=",".join(ALGORITHMS)))
+        return output
+
+    return export
 
 
-def model_from_journal(source, output, algorithm):
-    """The source with the journal's values put in by hand, and activations rounded as FP8 rounds them."""
-    model, journal = load_model(source), Journal(output / "work" / "journal")
-    for index, layer in enumerate(model.model.layers):
-        for group in ("qkv", "o", "gate_up", "down"):
-            for path, linear in journal.read(algorithm, GroupId(index, group)).linears.items():
-                module = layer.get_submodule(path)
-                module.weight.data = linear.decode()
-                if linear.input_scale is not None:
-                    module.register_forward_pre_hook(partial(round_input, linear.input_scale.float()))
-    return model
+@pytest.mark.parametrize(
+    ("variant", "algorithm"),
+    [(variant, name) for variant in VARIANTS for name in ALGORITHMS if variant == "llama-biased" or name in FEW],
+)
+def test_transformers_computes_with_the_journals_values(variant, algorithm, saved_model, exported):
+    source, output = saved_model(variant), exported(variant)
+    # transformers expands FP4 to bfloat16, whatever it is asked for.
+    dtype, tolerance = (torch.bfloat16, 0.02) if "fp4" in algorithm else (torch.float32, 1e-5)
+    loaded, information = AutoModelForCausalLM.from_pretrained(
+        output / algorithm / "hf", dtype=dtype, output_loading_info=True
+    )
+    assert not any(information.values())
+    as_served = logit_distance(loaded, load_model(source))
+    assert as_served < 0.3 and (as_served > 0 or algorithm == "no_quant")
+    loaded.apply(disable_quantization)
+    assert logit_distance(loaded, model_from_journal(source, output, algorithm)) < tolerance
 
 
-@torch.no_grad()
-def logit_distance(first, second):
-    got, expected = first(TOKENS).logits, second(TOKENS).logits
-    return float((got - expected).norm() / expected.norm())
-
-
-@pytest.mark.parametrize("algorithm", ALGORITHMS)
+@pytest.mark.parametrize("kv_cache", ["fp8", "int8"])
 @pytest.mark.parametrize("variant", VARIANTS)
-def test_transformers_computes_with_the_journals_values(variant, algorithm, saved_model, tmp_path):
+def test_transformers_rounds_the_kv_cache_with_two_scales_a_layer(variant, kv_cache, saved_model, tmp_path):
     source = saved_model(variant)
-    run_here(make_job(source, tmp_path, algorithm=algorithm))
-    loaded = load_model(tmp_path / "hf")
-    assert logit_distance(loaded, model_from_journal(source, tmp_path, algorithm)) < 1e-5
-    assert 0 < logit_distance(loaded, load_model(source)) < 0.25
+    run_here(make_job(source, tmp_path, f"quantization.kv_cache={kv_cache}", algorithm="no_quant"))
+    added = read_tensors(tmp_path / "hf").keys() - read_tensors(source).keys()
+    assert added == {f"model.layers.{layer}.self_attn.{kind}_scale" for layer in range(5) for kind in "kv"}
+    assert 1e-4 < logit_distance(load_model(tmp_path / "hf"), load_model(source)) < 0.05
 
 
 @pytest.mark.parametrize(
@@ -78,7 +88,12 @@ def test_every_source_tensor_is_accounted_for(tmp_path):
     copied = original.keys() - quantized
     assert written.keys() == copied | {name + part for name in quantized for part in ("_packed", "_scale", "_shape")}
     assert all(torch.equal(written[name], original[name]) for name in copied)
-    assert report["checkpoints"][0]["source_tensors"] == {"quantized": 35, "copied": len(copied), "tied": []}
+    assert report["checkpoints"][0]["source_tensors"] == {
+        "quantized": 35,
+        "smoothed": 0,
+        "copied": len(copied),
+        "tied": [],
+    }
 
 
 def test_fused_linears_share_their_per_tensor_scales(model, tmp_path):

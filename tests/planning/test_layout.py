@@ -5,11 +5,10 @@ import pytest
 
 from quantrun.errors import Refusal
 from quantrun.families import FAMILIES
-from quantrun.job import ParallelSection, QuantizationSection
+from quantrun.job import ParallelSection
 from quantrun.planning.host import cgroup_headroom
 from quantrun.planning.layout import Layout, check_split, layout_for_gpus, layout_for_ranks, plan_windows
 from quantrun.planning.memory import choose_window, memory_need
-from quantrun.planning.recipe import resolve_recipe
 from quantrun.sources.architecture import Architecture
 
 LLAMA_70B = Architecture(FAMILIES["llama"], 80, 8192, 28672, 64, 8, 128, 128256, 8192, tied=False)
@@ -70,17 +69,6 @@ def test_the_window_follows_from_free_memory():
     assert all(need.fixed + window * need.per_layer < size for window, size in zip(windows, free, strict=True))
     with pytest.raises(Refusal, match=r"8\.0 GB is free"):
         choose_window(need, 8 * 10**9, 80, Layout(1, 1, 1))
-
-
-@pytest.mark.parametrize(("width", "size"), [(28672, 128), (576, 64), (96, 32)])
-def test_the_default_group_size_is_the_largest_that_fits(width, size):
-    recipe = resolve_recipe(QuantizationSection(algorithm="int4_gptq"), replace(LLAMA_70B, intermediate=width))
-    assert recipe.scheme.weights.group_size == size
-
-
-def test_a_width_that_takes_no_usual_group_size_is_refused():
-    with pytest.raises(Refusal, match=r"mlp\.down_proj\. Use --group-size 16"):
-        resolve_recipe(QuantizationSection(algorithm="int4_gptq"), replace(LLAMA_70B, intermediate=48))
 
 
 def test_a_memory_limit_on_a_parent_cgroup_counts(tmp_path):

@@ -2,6 +2,7 @@
 
 import errno
 import json
+from contextlib import ExitStack
 from unittest import mock
 
 import pytest
@@ -12,6 +13,7 @@ from quantrun.engine.megatron import parallel_state
 from quantrun.errors import Refusal, RunFailure
 from quantrun.job_file import build_job, read_settings
 from quantrun.output import OutputFolder
+from quantrun.run.preparation import prepare
 from quantrun.run.progress import describe_progress
 from tests.support.jobs import make_job, run_here
 from tests.support.models import edit_config, edit_tensors, save_model
@@ -66,7 +68,15 @@ def test_the_saved_job_repeats_the_run(model, out, tmp_path):
     "setting",
     [
         *("quantization.group_size=32", "quantization.damping=1", "quantization.scale_search=no"),
-        *("quantization.activation_order=no", "data.samples=9", "data.seq_len=32", "data.seed=1"),
+        *(
+            "quantization.activation_order=no",
+            "quantization.bits=3",
+            "quantization.symmetric=no",
+            "quantization.propagate=yes",
+            "data.samples=9",
+            "data.seq_len=32",
+            "data.seed=1",
+        ),
     ],
 )
 def test_each_setting_changes_the_result(model, setting, tmp_path):
@@ -80,8 +90,8 @@ def test_short_data_and_fallbacks_are_said_and_reported(model, out, capsys):
     report = run_here(make_job(model, out, "data.samples=5000"))
     said = capsys.readouterr().err
     assert "of the 5000 samples" in report["warnings"][0] and f"warning: {report['warnings'][0]}" in said
-    assert "warning: model.layers.2.self_attn.q_proj: 3 of 64 input channels were dead" in said
-    assert [layer["name"][-6:] for layer in report["layers"] if layer["fallbacks"]] == ["q_proj", "k_proj", "v_proj"]
+    assert "warning: model.layers.2.self_attn.q_proj (int4_gptq): 3 of 64 input channels were dead" in said
+    assert [layer["name"][-6:] for layer in report["layers"] if layer["fallbacks"]] == ["k_proj", "q_proj", "v_proj"]
 
 
 @pytest.mark.parametrize("value", [float("nan"), float("inf")])
@@ -142,7 +152,7 @@ def test_a_tokenizers_own_code_needs_permission(model, out, tmp_path, monkeypatc
     assert marker.exists()
 
 
-def test_an_unfinished_job_continues_from_its_intact_entries(model, out, tmp_path):
+def test_an_unfinished_job_continues_from_its_intact_layers(model, out, tmp_path):
     run_here(make_job(model, tmp_path / "whole"))
     fail_in_export(make_job(model, out))
     assert sorted(path.name for path in out.iterdir()) == ["job.yaml", "logs", "work"]
@@ -151,7 +161,7 @@ def test_an_unfinished_job_continues_from_its_intact_entries(model, out, tmp_pat
     (entries / "0002.down.safetensors").write_bytes(b"torn")
     fail(make_job(model, out, "data.seed=1"), Refusal, "differs in its samples")
     report = run_here(make_job(model, out, "engine.window=2"))
-    assert (report["ranks"][0]["groups_solved"], report["ranks"][0]["groups_reused"]) == (2, 18)
+    assert (report["ranks"][0]["groups_solved"], report["ranks"][0]["groups_reused"]) == (8, 12)
     assert weights(out) == weights(tmp_path / "whole")
 
 
@@ -162,9 +172,22 @@ def test_overwriting_keeps_the_old_checkpoint_until_the_new_one_is_whole(model, 
     for _ in range(2):
         fail_in_export(make_job(model, out, "output.overwrite=true"))
         assert not (out / "hf").exists() and weights(out / "work" / "replaced") == old
-    run_here(make_job(model, out))
+    report = run_here(make_job(model, out, "output.overwrite=true"))
+    assert report["ranks"][0]["groups_reused"] == 20 and "work/replaced" in report["warnings"][0]
     assert weights(out) != old and not (out / "work" / "replaced").exists()
     assert (out / "notes.txt").read_text() == "mine"
+
+
+def test_a_checkpoint_that_the_job_did_not_make_is_not_replaced(model, out):
+    with OutputFolder(out).locked():
+        (out / "hf").mkdir()
+    fail(make_job(model, out), Refusal, "this job did not make it")
+
+
+def test_stage_counts_that_cannot_fit_are_refused(model, out):
+    job = make_job(model, out, "parallel.pp=2", "parallel.first_stage_layers=4")
+    with ExitStack() as held, pytest.raises(Refusal, match=r"engine\.window=2"):
+        prepare(job, ranks=2, device_type="cpu", free_bytes=1_500_000, held=held)
 
 
 def test_a_model_inside_the_results_is_never_replaced(model, out):

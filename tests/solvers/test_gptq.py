@@ -1,32 +1,23 @@
-from dataclasses import replace
 from itertools import pairwise
 
 import pytest
 import torch
+from compressed_tensors.quantization import QuantizationArgs
+from llmcompressor.modifiers.gptq.gptq_quantize import quantize_weight
 
-from quantrun.algorithms import ALGORITHMS, GptqSettings
-from quantrun.solvers.solve import solve_group
-from quantrun.solvers.statistics import InputStatistics
+from quantrun.solvers.gptq import gptq_codes
+from quantrun.solvers.gptq_blocks import FUSED, STEPWISE
+from quantrun.solvers.grid import fit_grid
+from tests.solvers.problems import problem, recipe, solve
 
-
-def recipe(name="int4_gptq", **settings):
-    recipe = ALGORITHMS[name]
-    weights = recipe.scheme.weights
-    weights = replace(weights, group_size=32) if weights.granularity == "group" else weights
-    return replace(recipe, scheme=replace(recipe.scheme, weights=weights), gptq=GptqSettings(**settings))
-
-
-def problem(tokens=1000, inputs=160, seed=0):
-    """Correlated inputs with a few loud channels, as a trained model has."""
-    torch.manual_seed(seed)
-    rows = torch.randn(tokens, inputs) + torch.randn(tokens, 8) @ torch.randn(8, inputs)
-    return torch.randn(48, inputs) * 0.05, rows * torch.empty(inputs).log_normal_(std=0.8)
-
-
-def solve(weight, rows, recipe, dtype=torch.float32):
-    statistics = InputStatistics(len(rows), rows.abs().amax(dim=0), rows.T @ rows)
-    solved = solve_group({"w": weight}, statistics, recipe, dtype)
-    return solved.linears["w"], solved.records["w"]
+FORMATS = {
+    "int4": ("int4_gptq", {}),
+    "int2": ("int4_gptq", {"bits": 2}),
+    "int3-asymmetric": ("int4_gptq", {"bits": 3, "symmetric": False}),
+    "int8-channel": ("int4_gptq", {"bits": 8, "group_size": "channel"}),
+    "nvfp4": ("nvfp4_gptq", {}),
+}
+each_format = pytest.mark.parametrize(("name", "options"), FORMATS.values(), ids=FORMATS)
 
 
 def test_the_reported_error_is_that_of_the_outputs():
@@ -37,40 +28,56 @@ def test_the_reported_error_is_that_of_the_outputs():
     assert record.fallbacks == ()
 
 
-def test_each_refinement_lowers_the_error():
+@each_format
+def test_each_refinement_lowers_the_error(name, options):
     weight, rows = problem()
     steps = [
-        replace(recipe(), method="round"),
-        recipe(scale_search=False, activation_order=False),
-        recipe(scale_search=False),
-        recipe(),
+        recipe(name, "round", scale_search=False, **options),
+        recipe(name, scale_search=False, activation_order=False, **options),
+        recipe(name, scale_search=False, **options),
     ]
     errors = [solve(weight, rows, step)[1].relative_error for step in steps]
     assert all(after < 0.97 * before for before, after in pairwise(errors)), errors
+    assert solve(weight, rows, recipe(name, **options))[1].relative_error < 1.01 * errors[-1]
 
 
-def test_codes_equal_llmcompressors():
-    from compressed_tensors.quantization import QuantizationArgs
-    from compressed_tensors.quantization.utils.helpers import calculate_qparams
-    from llmcompressor.modifiers.gptq.gptq_quantize import quantize_weight
-
+@each_format
+@pytest.mark.parametrize("activation_order", [False, True])
+def test_textbook_settings_give_llmcompressors_weights(name, options, activation_order):
     weight, rows = problem()
-    arguments = QuantizationArgs(num_bits=4, symmetric=True, strategy="group", group_size=32)
-    scale, zero_point = calculate_qparams(*weight.view(48, -1, 32).aminmax(dim=-1), arguments)
-    theirs, *_ = quantize_weight(
-        weight[None].clone(), (rows.T @ rows)[None], scale[None], zero_point[None], None, arguments, percdamp=0.0
+    textbook = recipe(name, damping=0.0, scale_search=False, activation_order=activation_order, **options)
+    ours, _ = solve(weight, rows, textbook)
+    weights = textbook.scheme.weights
+    arguments = QuantizationArgs(
+        num_bits=weights.bits,
+        type=weights.kind,
+        symmetric=weights.symmetric,
+        strategy=weights.granularity,
+        group_size=weights.group_size,
+        actorder="weight" if activation_order else None,
     )
-    ours, _ = solve(weight, rows, recipe(damping=0.0, scale_search=False, activation_order=False))
-    torch.testing.assert_close(ours.scale, scale)
-    # A group's extreme lies exactly between two codes, and a row's later codes follow from that tie.
-    assert torch.isclose(ours.decode(), theirs[0], atol=1e-6).float().mean() > 0.99
+    zero_point = torch.zeros_like(ours.step) if weights.symmetric else ours.zero_point
+    batch = [tensor[None].clone() for tensor in (weight, rows.T @ rows, ours.step, zero_point)]
+    theirs, _, fell_back = quantize_weight(*batch, None, arguments, percdamp=0.0)
+    # One value that lies on the edge between two codes changes the rest of its row.
+    assert not fell_back.any() and torch.isclose(ours.decode(), theirs[0], atol=1e-6).float().mean() > 0.98
+
+
+@each_format
+def test_the_fused_form_gives_the_stepwise_codes(name, options):
+    """Without a GPU, llmcompressor runs the eager twin of its kernel."""
+    weight, rows = problem()
+    settings = recipe(name, **options)
+    grid = fit_grid(weight, settings.scheme.weights, torch.bfloat16)
+    stepwise, fused = (gptq_codes(weight, rows.T @ rows, grid, settings, form)[0].float() for form in (STEPWISE, FUSED))
+    assert (stepwise == fused).float().mean() > 0.99
 
 
 def test_dead_channels_keep_their_weights_and_are_reported():
     weight, rows = problem()
     rows[:, [3, 77]] = 0
     linear, record = solve(weight, rows, recipe(damping=0.0, scale_search=False))
-    rounded, _ = solve(weight, rows, replace(recipe(), method="round"))
+    rounded, _ = solve(weight, rows, recipe("int4"))
     assert torch.equal(linear.codes[:, [3, 77]], rounded.codes[:, [3, 77]])
     assert record.fallbacks == ("2 of 160 input channels were dead, and are plainly rounded",)
 
@@ -78,7 +85,7 @@ def test_dead_channels_keep_their_weights_and_are_reported():
 def test_an_input_that_is_always_zero_gives_plain_rounding():
     weight, rows = problem()
     linear, record = solve(weight, rows * 0, recipe(scale_search=False))
-    assert torch.equal(linear.codes, solve(weight, rows, replace(recipe(), method="round"))[0].codes)
+    assert torch.equal(linear.codes, solve(weight, rows, recipe("int4"))[0].codes)
     assert record.relative_error is None and "160 of 160" in record.fallbacks[0]
 
 

@@ -83,5 +83,9 @@ def test_an_offline_job_finds_a_revision_and_subfolder_in_its_cache(model, tmp_p
     settings = {"cache_dir": str(tmp_path / "cache"), "offline": True, "subfolder": "final"}
     source = opened("org/name", revision="v2", **settings)
     assert source.commit == commit and source.tensors.keys() == read_tensors(model).keys()
+    shutil.copytree(model, repository / "snapshots" / commit / "earlier")
+    assert (
+        opened("org/name", revision="v2", **settings | {"subfolder": "earlier"}).fingerprint() != source.fingerprint()
+    )
     with pytest.raises(Refusal, match=r"not in the hub cache, and model\.offline is set"):
         opened("org/name", revision="v3", **settings)

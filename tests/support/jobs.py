@@ -9,9 +9,10 @@ from pathlib import Path
 import torch
 
 from quantrun.activity import Activity
+from quantrun.data.samples import choose_samples
 from quantrun.job_file import build_job, parse_assignments
 from quantrun.run.steps import run_rank
-from tests.support.models import CORPUS, ROOT
+from tests.support.models import CORPUS, ROOT, tokenizer
 
 # Tests of the CUDA path set this to cuda. All others stay on CPU, where any number of ranks can run.
 DEVICE = os.environ.get("QUANTRUN_TEST_DEVICE", "cpu")
@@ -31,6 +32,10 @@ def make_job(model, output, *assignments, algorithm="int4_gptq", data=CORPUS):
 def run_here(job):
     run_rank(job, torch.device("cuda", 0) if DEVICE == "cuda" else torch.device("cpu"), Activity())
     return read_report(job.output.dir)
+
+
+def samples_of(job):
+    return choose_samples(job.data, job.data.seq_len, tokenizer()).sequences
 
 
 def read_report(output):

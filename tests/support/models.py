@@ -16,7 +16,7 @@ VOCABULARY = 384
 # Each brings something that the others lack: biases, tying, sliding windows, a K norm, a single KV head.
 VARIANTS = {
     "llama": ("llama", {"tie_word_embeddings": True}),
-    "llama-biased": ("llama", {"attention_bias": True, "mlp_bias": True, "num_key_value_heads": 1}),
+    "llama-biased": ("llama", {"attention_bias": True, "mlp_bias": True, "num_key_value_heads": 1, "head_dim": 32}),
     "mistral": ("mistral", {"sliding_window": 8}),
     "qwen2": ("qwen2", {"use_sliding_window": True, "sliding_window": 8, "max_window_layers": 3}),
     "qwen3": ("qwen3", {"head_dim": 32}),

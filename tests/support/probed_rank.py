@@ -30,18 +30,14 @@ def run_probed(job, device):
             return outputs[-1]
 
         with mock.patch.object(stage, "forward", probed_forward):
-            count, dealt = measure(engine, window, *arguments)
+            measured = measure(engine, window, *arguments)
         if mesh.position.stage == mesh.layout.pp - 1:
             for batch, output in zip(engine.stream.batches, outputs, strict=True):
                 for ids, row in zip(batch, output, strict=True):
                     probes["outputs"][tuple(ids)] = row[: len(ids)].detach().cpu()
-        dealt = list(dealt)
-        for group, statistics in dealt:
-            probes["statistics"][tuple(group)] = {
-                name: value.cpu().clone() if torch.is_tensor(value) else value
-                for name, value in vars(statistics).items()
-            }
-        return count, iter(dealt)
+        for group, shares in measured.inputs.items():
+            probes["statistics"][tuple(group)] = vars(shares.assemble())
+        return measured
 
     with mock.patch.object(WindowEngine, "measure", probed_measure):
         run_rank(job, device, Activity())

@@ -33,8 +33,10 @@ class BoundaryStore:
         self._file.seek(self._places[batch][0])
         self._file.write(hidden.view(torch.uint8).numpy().data)
 
-    def take(self, batch: int) -> torch.Tensor:
+    def take(self, batch: int, leave: bool = False) -> torch.Tensor:
         if batch in self._in_memory:
+            if leave:
+                return self._in_memory[batch]
             self._room += self._in_memory[batch].nbytes
             return self._in_memory.pop(batch)
         assert self._file is not None

@@ -24,6 +24,7 @@ Value = TypeVar("Value")
 
 # Rank 0 may download for hours. A dead peer still shows at once, as a closed connection.
 _PREPARATION_TIMEOUT = timedelta(days=2)
+_REDUCTIONS = {"sum": dist.ReduceOp.SUM, "max": dist.ReduceOp.MAX}
 
 
 @dataclass(frozen=True)
@@ -137,10 +138,15 @@ class Mesh:
             source = self.rank_at(self.position._replace(shard=shard))
             dist.broadcast(self._ready(tensor), src=source, group=self._shards)
 
+    def broadcast(self, tensor: torch.Tensor, rank: int) -> None:
+        dist.broadcast(self._ready(tensor), src=rank)
+
     def merge_replicas(self, tensor: torch.Tensor, operation: Literal["sum", "max"]) -> None:
         if self.layout.dp > 1:
-            reduction = dist.ReduceOp.SUM if operation == "sum" else dist.ReduceOp.MAX
-            dist.all_reduce(self._ready(tensor), op=reduction, group=self._replicas)
+            dist.all_reduce(self._ready(tensor), op=_REDUCTIONS[operation], group=self._replicas)
+
+    def merge_world(self, tensor: torch.Tensor, operation: Literal["sum", "max"]) -> None:
+        dist.all_reduce(self._ready(tensor), op=_REDUCTIONS[operation])
 
     def send(self, tensor: torch.Tensor, rank: int) -> None:
         self._exchange(dist.isend, tensor, rank)

@@ -2,15 +2,18 @@
 
 from collections.abc import Collection
 from functools import partial
-from typing import NamedTuple
+from types import SimpleNamespace
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
 from quantrun.engine.collectives import Mesh
 from quantrun.engine.shares import Share, Sharing
-from quantrun.families import Family, LinearGroup
-from quantrun.journal import GroupId
+from quantrun.engine.stage import own_part
+from quantrun.families import GroupId, LinearGroup
+from quantrun.solvers.statistics import CacheStatistics
+from quantrun.sources.architecture import Architecture
 from quantrun.sources.weights import all_finite
 
 
@@ -23,28 +26,41 @@ class NonFinite(NamedTuple):
 
 
 class Meter:
-    """Measures the input of each wanted group once. Nothing here makes the host wait for a GPU."""
+    """Measures each wanted input once. Nothing here makes the host wait for a GPU."""
 
     def __init__(
         self,
         layers: dict[int, nn.Module],
-        family: Family,
-        sharings: dict[str, Sharing],
-        wanted: Collection[GroupId],
+        architecture: Architecture,
+        sharings: dict[GroupId, Sharing],
+        cached_layers: Collection[int],
         mesh: Mesh,
     ) -> None:
         self.shares: dict[GroupId, Share] = {}
+        # Full width, and zero outside this shard's KV heads.
+        self.caches: dict[int, CacheStatistics] = {}
         # Set before each batch: which of its rows are tokens, or None if it has no padding.
         self.real_rows: torch.Tensor | None = None
-        self._family, self._sharings, self._mesh = family, sharings, mesh
+        self._family, self._sharings, self._mesh = architecture.family, sharings, mesh
+        self._cache_channels = own_part(architecture.kv_width, architecture.kv_heads, mesh)
         self._finite_outputs = {index: torch.tensor(True, device=mesh.device) for index in layers}
+        self._hooks = []
         for index, layer in layers.items():
-            layer.register_forward_hook(partial(self._check_output, index))
-            for group in family.groups:
-                if (group_id := GroupId(index, group.name)) in wanted:
-                    self.shares[group_id] = Share(sharings[group.name], mesh.position.shard, mesh.device)
-                    first_linear = layer.get_submodule(group.linears[0])
-                    first_linear.register_forward_pre_hook(partial(self._measure, index, group))
+            self._hooks.append(layer.register_forward_hook(partial(self._check_output, index)))
+            for group in self._family.groups:
+                if (group_id := GroupId(index, group.name)) in sharings:
+                    self.shares[group_id] = Share(sharings[group_id], mesh.position.shard, mesh.device)
+                    linear = layer.get_submodule(group.linears[0])
+                    self._hooks.append(linear.register_forward_pre_hook(partial(self._measure, index, group)))
+            if index in cached_layers:
+                self.caches[index] = CacheStatistics(0, *torch.zeros(2, architecture.kv_width, device=mesh.device))
+                attention = layer.get_submodule(self._family.attention)
+                hook = partial(self._stand_in_for_cache, index)
+                self._hooks.append(attention.register_forward_pre_hook(hook, with_kwargs=True))
+
+    def detach(self) -> None:
+        while self._hooks:
+            self._hooks.pop().remove()
 
     def first_non_finite(self) -> NonFinite | None:
         for layer, finite_output in self._finite_outputs.items():
@@ -57,12 +73,27 @@ class Meter:
         return None
 
     def _measure(self, layer: int, group: LinearGroup, module: nn.Module, arguments: tuple[torch.Tensor]) -> None:
-        share = self.shares[GroupId(layer, group.name)]
-        tokens = self._real_tokens(arguments[0])
+        group_id = GroupId(layer, group.name)
+        share, tokens = self.shares[group_id], self._real_tokens(arguments[0])
         is_sharded = group.split == "row"
         share.add_channels(tokens if is_sharded else tokens[:, share.channels.start : share.channels.stop])
-        if self._sharings[group.name].with_gram:
+        if self._sharings[group_id].with_gram:
             share.add_gram(self._mesh.gather_channels(tokens) if is_sharded else tokens)
+
+    def _stand_in_for_cache(self, layer: int, module: nn.Module, arguments: Any, options: dict[str, Any]) -> Any:
+        """Attention hands its cache K and V as a server stores them: after RoPE and any K norm."""
+        return arguments, {**options, "past_key_values": SimpleNamespace(update=partial(self._measure_cache, layer))}
+
+    def _measure_cache(self, layer: int, keys: torch.Tensor, values: torch.Tensor, *_: Any, **__: Any) -> Any:
+        cache = self.caches[layer]
+        for states, maxima in ((keys, cache.key_max), (values, cache.value_max)):
+            # [samples, heads, positions, head_dim] -> [tokens, channels]
+            tokens = self._real_tokens(states.transpose(1, 2).flatten(2))
+            own = maxima[self._cache_channels]
+            torch.maximum(own, tokens.abs().amax(dim=0), out=own)
+        if self._mesh.position.shard == 0:
+            self.caches[layer] = cache._replace(tokens=cache.tokens + len(tokens))
+        return keys, values
 
     def _check_output(self, layer: int, module: nn.Module, arguments: object, output: torch.Tensor) -> None:
         self._finite_outputs[layer] &= all_finite(self._real_tokens(output))

@@ -5,9 +5,10 @@ from collections.abc import Callable
 import torch
 
 from quantrun.engine.collectives import Mesh, Position
-from quantrun.engine.shares import Share, Sharing
-from quantrun.journal import GroupId
+from quantrun.engine.shares import MergedShares, Share, Sharing
+from quantrun.families import GroupId
 from quantrun.planning.layout import Window
+from quantrun.solvers.statistics import CacheStatistics
 
 
 def deal(costs: dict[GroupId, int], rank_stages: list[int], stage_of_layer: Callable[[int], int]) -> dict[GroupId, int]:
@@ -24,35 +25,50 @@ def deal(costs: dict[GroupId, int], rank_stages: list[int], stage_of_layer: Call
 
 def merge_to_solvers(
     shares: dict[GroupId, Share],
+    sharings: dict[GroupId, Sharing],
     solvers: dict[GroupId, int],
-    sharings: dict[str, Sharing],
     window: Window,
     mesh: Mesh,
-) -> dict[GroupId, list[list[torch.Tensor]]]:
-    """Every shard's merged share of the groups that this rank solves. Empties `shares` as it goes.
+) -> dict[GroupId, MergedShares]:
+    """The statistics of the groups that this rank solves. Empties `shares` as it goes.
 
     All ranks walk the groups in one order, with or without samples, so no two can wait for each other.
     Replicas merge by all-reduce: unlike a reduce, its rounding does not depend on who solves.
     """
-    own_shard = mesh.position.shard
-    for group in solvers:
-        if group in shares:
-            for tensor, part in zip(shares[group].tensors, sharings[group.group].parts(own_shard), strict=True):
-                mesh.merge_replicas(tensor, part.merge)
+    for group in sorted(shares):
+        for tensor, part in zip(shares[group].tensors, sharings[group].parts(mesh.position.shard), strict=True):
+            mesh.merge_replicas(tensor, part.merge)
 
     merged = {}
-    for group, solver in solvers.items():
+    for group, sharing in sorted(sharings.items()):
         own = shares.pop(group).tensors if group in shares else []
+        solver = solvers[group]
         stage, replica = window.stage_of(group.layer), mesh.positions[solver].replica
         holders = [mesh.rank_at(Position(shard, stage, replica)) for shard in range(mesh.layout.tp)]
         if solver == mesh.world.rank:
-            merged[group] = [
+            received = [
                 own
                 if holder == solver
-                else [mesh.receive(part.shape, part.dtype, holder) for part in sharings[group.group].parts(shard)]
+                else [mesh.receive(part.shape, part.dtype, holder) for part in sharing.parts(shard)]
                 for shard, holder in enumerate(holders)
             ]
+            merged[group] = MergedShares(sharing, received)
         elif mesh.world.rank in holders:
             for tensor in own:
                 mesh.send(tensor, solver)
     return merged
+
+
+def merge_caches(
+    own: dict[int, CacheStatistics], layers: list[int], width: int, mesh: Mesh
+) -> dict[int, CacheStatistics]:
+    """They are small, so every rank gets them all."""
+    if not layers:
+        return {}
+    tokens = torch.tensor([own[layer].tokens if layer in own else 0 for layer in layers], device=mesh.device)
+    maxima = torch.zeros(len(layers), 2, width, device=mesh.device)
+    for layer, cache in own.items():
+        maxima[layers.index(layer)] = torch.stack([cache.key_max, cache.value_max])
+    mesh.merge_world(tokens, "sum")
+    mesh.merge_world(maxima, "max")
+    return {layer: CacheStatistics(int(tokens[index]), *maxima[index]) for index, layer in enumerate(layers)}

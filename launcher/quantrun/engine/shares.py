@@ -59,17 +59,31 @@ class Sharing:
             *(Part((len(rows), self.width - rows.start), torch.float32, "sum") for rows in self.panels(shard)),
         ]
 
-    def assemble(self, shares: list[list[torch.Tensor]]) -> InputStatistics:
-        """The whole statistics, from every shard's share."""
+
+class MergedShares(NamedTuple):
+    """Every shard's share, summed over the replicas. In this form H takes half the memory."""
+
+    sharing: Sharing
+    shares: list[list[torch.Tensor]]
+
+    def assemble(self) -> InputStatistics:
+        sharing, shares = self
         channel_max = torch.cat([share[1] for share in shares])
         gram = None
-        if self.with_gram:
-            gram = torch.empty(self.width, self.width, device=channel_max.device)
+        if sharing.with_gram:
+            gram = torch.empty(sharing.width, sharing.width, device=channel_max.device)
             for shard, share in enumerate(shares):
-                for rows, panel in zip(self.panels(shard), share[2:], strict=True):
+                for rows, panel in zip(sharing.panels(shard), share[2:], strict=True):
                     gram[rows.start :, rows.start : rows.stop] = panel.T
                     gram[rows.start : rows.stop, rows.start :] = panel
         return InputStatistics(int(shares[0][0]), channel_max, gram)
+
+
+def _sums_in_float32(tensor: torch.Tensor) -> bool:
+    """Whether tensor cores multiply this 16-bit tensor. For bfloat16 they came with compute capability 8."""
+    if not tensor.is_cuda or tensor.dtype == torch.float32:
+        return False
+    return tensor.dtype == torch.float16 or torch.cuda.get_device_capability(tensor.device) >= (8, 0)
 
 
 class Share:
@@ -88,7 +102,7 @@ class Share:
 
     def add_gram(self, whole: torch.Tensor) -> None:
         """`whole` is [tokens, all channels]: H includes the products of channels on different shards."""
-        on_tensor_cores = whole.is_cuda and whole.dtype != torch.float32
+        on_tensor_cores = _sums_in_float32(whole)
         whole = whole if on_tensor_cores else whole.float()
         for rows, panel in zip(self._panel_rows, self.tensors[2:], strict=True):
             left, right = whole[:, rows.start : rows.stop].T, whole[:, rows.start :]

@@ -13,6 +13,13 @@ from quantrun.families import LinearGroup
 from quantrun.sources.weights import WeightReader
 
 
+def own_part(length: int, units: int, mesh: Mesh) -> slice:
+    """This shard's part of an axis of indivisible `units`. With more shards than KV heads, neighbours share one."""
+    parts = min(mesh.layout.tp, units)
+    part = mesh.position.shard * parts // mesh.layout.tp
+    return slice(part * length // parts, (part + 1) * length // parts)
+
+
 class _Elsewhere(nn.Module):
     """Holds the place of an earlier layer, since a layer's index decides its attention mask."""
 
@@ -47,6 +54,9 @@ class Stage:
             )
         self._decoder.layers = nn.ModuleList([*[_Elsewhere()] * layers.start, *self.layers.values()])
 
+    def replace(self, layer: int, parameter: str, whole: torch.Tensor) -> None:
+        self.layers[layer].get_parameter(parameter).copy_(whole[self._own_slice(parameter)])
+
     def unload(self) -> None:
         self._decoder.layers = nn.ModuleList()
         self.layers = {}
@@ -75,23 +85,22 @@ class Stage:
         return layer.requires_grad_(False)
 
     def _load_linear(self, index: int, path: str, group: LinearGroup, empty: nn.Module) -> nn.Module:
-        name = self._family.module_name(index, path)
-        outputs, inputs = self._architecture.linear_shapes()[path]
-        rows = columns = slice(None)
-        if group.split == "row":
-            columns = self._own_part(inputs, self._mesh.layout.tp)
-        elif path in self._family.kv_linears:
-            # With more ranks than KV heads, neighbours each hold the one head that their queries use.
-            rows = self._own_part(outputs, min(self._mesh.layout.tp, self._architecture.kv_heads))
-        else:
-            rows = self._own_part(outputs, self._mesh.layout.tp)
-        weight = self._read(f"{name}.weight", (rows, columns))
-        bias = self._read(f"{name}.bias", (rows,)) if empty.bias is not None else None
-        return megatron.parallel_linear(group.split, weight, bias, self.megatron_config)
+        def read(parameter: str) -> torch.Tensor:
+            return self._read(self._family.module_name(index, parameter), self._own_slice(parameter))
 
-    def _own_part(self, length: int, parts: int) -> slice:
-        part = self._mesh.position.shard * parts // self._mesh.layout.tp
-        return slice(part * length // parts, (part + 1) * length // parts)
+        bias = read(f"{path}.bias") if empty.bias is not None else None
+        return megatron.parallel_linear(group.split, read(f"{path}.weight"), bias, self.megatron_config)
+
+    def _own_slice(self, parameter: str) -> tuple[slice, ...]:
+        path, _, kind = parameter.rpartition(".")
+        if (group := self._family.group_of(path)) is None:
+            return ()
+        outputs, inputs = self._architecture.linear_shapes()[path]
+        if group.split == "row":
+            return (slice(None), own_part(inputs, inputs, self._mesh)) if kind == "weight" else ()
+        return (
+            own_part(outputs, self._architecture.kv_heads if path in self._family.kv_linears else outputs, self._mesh),
+        )
 
     def _read(self, name: str, part: tuple[slice, ...] = ()) -> torch.Tensor:
         return self._reader.read(name, part).to(self._mesh.device).to(self.dtype)

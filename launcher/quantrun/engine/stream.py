@@ -1,6 +1,7 @@
 """One replica's batches on their way through the model, a window at a time."""
 
 from collections.abc import Callable
+from typing import Literal
 
 import torch
 
@@ -10,6 +11,9 @@ from quantrun.engine.boundary import BoundaryStore
 from quantrun.engine.collectives import Mesh
 from quantrun.engine.stage import Stage
 from quantrun.sources.weights import WeightReader
+
+# What a pass leaves in the store: the window's input, to run it again; its output, to go on; or nothing.
+Keep = Literal["input", "output"] | None
 
 
 class Stream:
@@ -38,20 +42,20 @@ class Stream:
                 row[: len(ids)] = table[torch.searchsorted(used, torch.tensor(ids))]
             self.store.put(index, hidden)
 
-    def advance(self, before_batch: Callable[[int], None], keep_output: bool) -> None:
+    def advance(self, before_batch: Callable[[int], None], keep: Keep) -> None:
         """Run all batches through the layers that the stages have loaded."""
 
         def forward(index: int, received: torch.Tensor | None) -> torch.Tensor:
             before_batch(index)
-            output = self._stage.forward(self._fetch(index) if received is None else received)
-            if self._is_last and keep_output and index in self._kept:
+            output = self._stage.forward(self._fetch(index, keep == "input") if received is None else received)
+            if self._is_last and keep == "output" and index in self._kept:
                 self.store.put(index, output)
             return output
 
         count = len(self.batches)
         with torch.no_grad(), megatron.running_on(self._mesh.device):
             megatron.run_schedule(self._stage.megatron_config, range(count), count, forward)
-        if keep_output and self._mesh.layout.pp > 1:
+        if keep == "output" and self._mesh.layout.pp > 1:
             self._return_to_first_stage()
 
     def real_rows(self, index: int) -> torch.Tensor | None:
@@ -65,9 +69,9 @@ class Stream:
     def _shape(self, index: int) -> tuple[int, int, int]:
         return len(self.batches[index]), max(map(len, self.batches[index])), self._width
 
-    def _fetch(self, index: int) -> torch.Tensor:
+    def _fetch(self, index: int, leave: bool) -> torch.Tensor:
         if index in self._kept:
-            hidden = self.store.take(index).to(self._mesh.device)
+            hidden = self.store.take(index, leave).to(self._mesh.device)
         else:
             hidden = torch.empty(self._shape(index), dtype=self._stage.dtype, device=self._mesh.device)
         self._mesh.broadcast_from_shard(hidden, index % self._mesh.layout.tp)

@@ -1,6 +1,7 @@
 """The engine's loop body: load a window, run the batches, merge the statistics."""
 
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable
+from dataclasses import dataclass, field
 
 import torch
 
@@ -10,15 +11,26 @@ from quantrun.engine import heap
 from quantrun.engine.boundary import BoundaryStore
 from quantrun.engine.collectives import Mesh
 from quantrun.engine.measuring import Meter
-from quantrun.engine.merging import deal, merge_to_solvers
-from quantrun.engine.shares import Sharing
+from quantrun.engine.merging import merge_caches, merge_to_solvers
+from quantrun.engine.shares import MergedShares, Sharing
 from quantrun.engine.stage import Stage
-from quantrun.engine.stream import Stream
+from quantrun.engine.stream import Keep, Stream
 from quantrun.errors import RunFailure
-from quantrun.journal import GroupId
+from quantrun.families import KV_CACHE, GroupId
 from quantrun.planning.layout import Window, describe_layers
-from quantrun.solvers.statistics import InputStatistics
+from quantrun.solvers.statistics import CacheStatistics
 from quantrun.sources.weights import WeightReader, torch_dtype
+
+# What to measure, and for each whether H is wanted.
+Needs = dict[GroupId, bool]
+
+
+@dataclass
+class Measured:
+    """The inputs of the groups that this rank solves, and the KV caches by layer."""
+
+    inputs: dict[GroupId, MergedShares] = field(default_factory=dict)
+    caches: dict[int, CacheStatistics] = field(default_factory=dict)
 
 
 class WindowEngine:
@@ -31,35 +43,37 @@ class WindowEngine:
         batches: list[list[Tokens]],
         store: BoundaryStore,
         compute_dtype: str,
-        with_gram: bool,
         activity: Activity,
     ) -> None:
         self._mesh, self._activity = mesh, activity
-        self._architecture = architecture = reader.source.architecture
-        self._shapes = {group.name: architecture.group_shape(group) for group in architecture.family.groups}
-        self._sharings = {
-            name: Sharing(inputs, mesh.layout.tp, with_gram, mesh.device.type)
-            for name, (_, inputs) in self._shapes.items()
-        }
+        self._architecture = reader.source.architecture
         heap.return_freed_tensors()
         self._stage = Stage(reader, mesh, torch_dtype(compute_dtype))
-        self.stream = Stream(batches, self._stage, mesh, store, architecture.hidden)
+        self.stream = Stream(batches, self._stage, mesh, store, self._architecture.hidden)
         activity.begin("embedding the samples")
         self.stream.embed(reader)
 
     def measure(
         self,
         window: Window,
-        wanted: Collection[GroupId],
+        needs: Needs,
+        solvers: dict[GroupId, int],
         on_progress: Callable[[float], None],
-        keep_output: bool,
-    ) -> tuple[int, Iterator[tuple[GroupId, InputStatistics]]]:
-        """How many of the `wanted` groups were dealt to this rank, and their statistics one at a time."""
-        mesh, activity = self._mesh, self._activity
+        keep: Keep,
+    ) -> Measured:
+        """`solvers` gives each group's rank. With `keep="input"` the layers stay loaded for `propagate`."""
+        mesh, activity, architecture = self._mesh, self._activity, self._architecture
         layers = window.stages[mesh.position.stage]
         with activity.timed("load"):
             self._stage.load(layers, activity)
-        meter = Meter(self._stage.layers, self._architecture.family, self._sharings, wanted, mesh)
+        widths = {group.name: architecture.group_shape(group)[1] for group in architecture.family.groups}
+        sharings = {
+            group: Sharing(widths[group.group], mesh.layout.tp, with_gram, mesh.device.type)
+            for group, with_gram in needs.items()
+            if group.group != KV_CACHE
+        }
+        cached_layers = [group.layer for group in needs if group.group == KV_CACHE]
+        meter = Meter(self._stage.layers, architecture, sharings, cached_layers, mesh)
 
         def before_batch(index: int) -> None:
             meter.real_rows = self.stream.real_rows(index)
@@ -67,21 +81,32 @@ class WindowEngine:
 
         activity.begin(f"running {describe_layers(layers or window.layers)}")
         with activity.timed("forward"), heap.reusing_freed_tensors():
-            self.stream.advance(before_batch, keep_output)
-            self._stage.unload()
+            self.stream.advance(before_batch, keep)
+            meter.detach()
+            if keep != "input":
+                self._stage.unload()
             self._stop_at_non_finite(meter)
 
         activity.begin(f"merging the statistics of {describe_layers(window.layers)}")
         with activity.timed("merge"):
-            costs = {group: self._solving_cost(group) for group in wanted}
-            solvers = deal(dict(sorted(costs.items())), [at.stage for at in mesh.positions], window.stage_of)
-            merged = merge_to_solvers(meter.shares, solvers, self._sharings, window, mesh)
-        dealt = list(merged)
-        return len(dealt), ((group, self._sharings[group.group].assemble(merged.pop(group))) for group in dealt)
+            inputs = merge_to_solvers(meter.shares, sharings, solvers, window, mesh)
+            return Measured(inputs, merge_caches(meter.caches, cached_layers, architecture.kv_width, mesh))
 
-    def _solving_cost(self, group: GroupId) -> int:
-        outputs, inputs = self._shapes[group.group]
-        return outputs * inputs * (inputs if self._sharings[group.group].with_gram else 1)
+    def propagate(self, window: Window, own_tensors: dict[str, torch.Tensor]) -> None:
+        """Advance through a one-layer window with its quantized tensors, of which each rank brings some."""
+        mesh, layer = self._mesh, window.layers.start
+        self._activity.begin(f"running the quantized layer {layer}")
+        with self._activity.timed("forward"):
+            for rank, shapes in enumerate(mesh.world.share({path: t.shape for path, t in own_tensors.items()})):
+                for path, shape in shapes.items():
+                    tensor = torch.empty(shape, dtype=self._stage.dtype, device=mesh.device)
+                    if rank == mesh.world.rank:
+                        tensor.copy_(own_tensors.pop(path))
+                    mesh.broadcast(tensor, rank)
+                    self._stage.replace(layer, path, tensor)
+            with heap.reusing_freed_tensors():
+                self.stream.advance(lambda index: None, "output")
+                self._stage.unload()
 
     def _stop_at_non_finite(self, meter: Meter) -> None:
         """NaN spreads to all later stages, so the ranks agree on where it began and that one fails."""

@@ -1,21 +1,19 @@
 """The `hf` format: a Hugging Face checkpoint in compressed-tensors' layout, for transformers and vLLM."""
 
-import math
 from collections.abc import Callable, Iterator
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 import torch
-from compressed_tensors.compressors.pack_quantized.helpers import pack_to_int32
 
+from quantrun.algorithms import Candidate
 from quantrun.atomic import write_json
+from quantrun.exporters.hf_layout import linear_specs, linear_tensors, quantization_config
 from quantrun.exporters.shards import Bundle, write_checkpoint
 from quantrun.exporters.unquantized import Accounting, account_for_tensors, copy_of, copy_side_files
-from quantrun.families import LinearGroup
-from quantrun.journal import GroupId, Journal
-from quantrun.quantized import QuantizedLinear
-from quantrun.schemes import NumberFormat, Scheme
+from quantrun.families import KV_CACHE, GroupId
+from quantrun.journal import Journal
+from quantrun.schemes import Scheme
 from quantrun.sources.headers import TensorSpec
 from quantrun.sources.source import Source
 from quantrun.sources.weights import WeightReader
@@ -25,113 +23,65 @@ def export_hf(
     folder: Path,
     source: Source,
     journal: Journal,
-    candidate: str,
-    scheme: Scheme,
+    candidate: Candidate,
     shard_bytes: int,
     on_progress: Callable[[float], None],
 ) -> Accounting:
-    architecture = source.architecture
-    family = architecture.family
-    groups = [(layer, group) for layer in range(architecture.layers) for group in family.groups]
+    family = source.architecture.family
+    entries = list(candidate.recipes)
+    if candidate.kv_cache:
+        entries += [GroupId(layer, KV_CACHE) for layer in range(source.architecture.layers)]
+    bundles = [_entry_bundle(source, journal, candidate, entry) for entry in sorted(entries)]
+    linears: dict[Scheme, list[str]] = {}
+    for group, recipe in candidate.recipes.items():
+        linears.setdefault(recipe.scheme, []).extend(family.linear_names(group))
+    quantized = {f"{name}.weight" for names in linears.values() for name in names}
+    smoothed = {name for bundle in bundles for name in bundle.specs if name in source.tensors} - quantized
+
     reader = WeightReader(source)
-    accounting = account_for_tensors(
-        reader,
-        [family.module_name(layer, f"{path}.weight") for layer, group in groups for path in group.linears],
+    accounting = account_for_tensors(reader, sorted(quantized), sorted(smoothed))
+    write_checkpoint(
+        folder, [*(copy_of(reader, name) for name in accounting.copied), *bundles], shard_bytes, on_progress
     )
-    bundles = [
-        *(copy_of(reader, name) for name in accounting.copied),
-        *(_group_bundle(source, journal, candidate, scheme, layer, group) for layer, group in groups),
-    ]
-    write_checkpoint(folder, bundles, shard_bytes, on_progress)
     copy_side_files(source.folder, folder)
-    write_json(folder / "config.json", _config(source, scheme, accounting))
+    write_json(folder / "config.json", _config(source, candidate, linears, accounting))
     return accounting
 
 
-def _group_bundle(
-    source: Source, journal: Journal, candidate: str, scheme: Scheme, layer: int, group: LinearGroup
-) -> Bundle:
+def _entry_bundle(source: Source, journal: Journal, candidate: Candidate, entry: GroupId) -> Bundle:
     family, shapes = source.architecture.family, source.architecture.linear_shapes()
+    specs = {
+        path: TensorSpec(source.dtype, shape) for path, shape in journal.tensor_shapes(candidate.name, entry).items()
+    }
+    if entry.group != KV_CACHE:
+        for path in family.group(entry.group).linears:
+            parts = linear_specs(shapes[path], candidate.recipes[entry].scheme, source.dtype)
+            specs |= {f"{path}.{part}": spec for part, spec in parts.items()}
 
     def produce() -> Iterator[tuple[str, torch.Tensor]]:
-        for path, linear in journal.read(candidate, GroupId(layer, group.name)).linears.items():
-            for part, tensor in _tensors(linear, scheme).items():
-                yield family.module_name(layer, f"{path}.{part}"), tensor
+        solved = journal.read(candidate.name, entry)
+        for path, tensor in solved.tensors.items():
+            yield family.module_name(entry.layer, path), tensor
+        for path, linear in solved.linears.items():
+            for part, tensor in linear_tensors(linear, candidate.recipes[entry].scheme).items():
+                yield family.module_name(entry.layer, f"{path}.{part}"), tensor
 
-    specs = {
-        family.module_name(layer, f"{path}.{part}"): spec
-        for path in group.linears
-        for part, spec in _specs(shapes[path], scheme, source.dtype).items()
-    }
-    return Bundle(specs, produce)
+    return Bundle({family.module_name(entry.layer, path): spec for path, spec in specs.items()}, produce)
 
 
-def _storage(scheme: Scheme) -> str:
-    return "pack-quantized" if scheme.weights.kind == "int" else "float-quantized"
-
-
-def _specs(shape: tuple[int, int], scheme: Scheme, dtype: str) -> dict[str, TensorSpec]:
-    outputs, inputs = shape
-    rows, columns = scheme.weights.block_shape(outputs, inputs)
-    scale_shape = (1,) if scheme.weights.granularity == "tensor" else (outputs // rows, inputs // columns)
-    specs = {"weight_scale": TensorSpec(dtype, scale_shape)}
-    if _storage(scheme) == "pack-quantized":
-        specs["weight_packed"] = TensorSpec("int32", (outputs, math.ceil(inputs * scheme.weights.bits / 32)))
-        specs["weight_shape"] = TensorSpec("int64", (2,))
-    else:
-        specs["weight"] = TensorSpec("float8_e4m3fn", shape)
-    if scheme.activations:
-        specs["input_scale"] = TensorSpec(dtype, (1,))
-    return specs
-
-
-def _tensors(linear: QuantizedLinear, scheme: Scheme) -> dict[str, torch.Tensor]:
-    tensors = {"weight_scale": linear.scale.view(1) if scheme.weights.granularity == "tensor" else linear.scale}
-    if _storage(scheme) == "pack-quantized":
-        tensors["weight_packed"] = pack_to_int32(linear.codes, scheme.weights.bits)
-        tensors["weight_shape"] = torch.tensor(linear.codes.shape)
-    else:
-        tensors["weight"] = linear.codes
-    if linear.input_scale is not None:
-        tensors["input_scale"] = linear.input_scale
-    return tensors
-
-
-def _config(source: Source, scheme: Scheme, accounting: Accounting) -> dict[str, Any]:
-    family = source.architecture.family
+def _config(
+    source: Source, candidate: Candidate, linears: dict[Scheme, list[str]], accounting: Accounting
+) -> dict[str, Any]:
+    architecture, family = source.architecture, source.architecture.family
     config = {**source.config, "architectures": [family.architecture], "dtype": source.dtype}
     if "torch_dtype" in config:
         config["torch_dtype"] = source.dtype
     head = f"{family.head}.weight"
-    if source.architecture.tied and head in accounting.copied and head != source.embedding_tensor:
+    if architecture.tied and head in accounting.copied and head != source.embedding_tensor:
         # vLLM would go by the flag and drop the head that transformers uses.
         config["tie_word_embeddings"] = False
-    config["quantization_config"] = {
-        "quant_method": "compressed-tensors",
-        "version": version("compressed-tensors"),
-        "format": _storage(scheme),
-        "quantization_status": "compressed",
-        "ignore": [family.head],
-        "kv_cache_scheme": None,
-        "config_groups": {
-            "group_0": {
-                "targets": ["Linear"],
-                "format": _storage(scheme),
-                "weights": _arguments(scheme.weights),
-                "input_activations": _arguments(scheme.activations) if scheme.activations else None,
-                "output_activations": None,
-            }
-        },
-    }
+    if linears or candidate.kv_cache:
+        left = [group for group in architecture.group_ids() if group not in candidate.recipes]
+        unquantized = [*(name for group in left for name in family.linear_names(group)), family.head]
+        config["quantization_config"] = quantization_config(linears, unquantized, candidate.kv_cache)
     return config
-
-
-def _arguments(number_format: NumberFormat) -> dict[str, Any]:
-    return {
-        "num_bits": number_format.bits,
-        "type": number_format.kind,
-        "strategy": number_format.granularity,
-        "group_size": number_format.group_size,
-        "symmetric": True,
-        "dynamic": False,
-    }

@@ -18,12 +18,14 @@ class Accounting:
     """What became of each of the source's tensors."""
 
     quantized: list[str]
+    # Norms and biases that took smoothing's scales.
+    smoothed: list[str]
     copied: list[str]
     # Stored copies of a tied matrix, which the checkpoint holds once.
     tied: list[str]
 
 
-def account_for_tensors(reader: WeightReader, quantized: list[str]) -> Accounting:
+def account_for_tensors(reader: WeightReader, quantized: list[str], smoothed: list[str]) -> Accounting:
     source = reader.source
     head = f"{source.architecture.family.head}.weight"
     tied = []
@@ -31,8 +33,8 @@ def account_for_tensors(reader: WeightReader, quantized: list[str]) -> Accountin
         # transformers keeps a head that differs, whatever the config says.
         pairs = zip(reader.row_chunks(head), reader.row_chunks(source.embedding_tensor), strict=False)
         tied = [head] if all(torch.equal(*pair) for pair in pairs) else []
-    taken = {*quantized, *tied}
-    return Accounting(quantized, sorted(name for name in source.tensors if name not in taken), tied)
+    taken = {*quantized, *smoothed, *tied}
+    return Accounting(quantized, smoothed, sorted(name for name in source.tensors if name not in taken), tied)
 
 
 def copy_of(reader: WeightReader, name: str) -> Bundle:

@@ -1,5 +1,6 @@
 """`quantrun run`: join the ranks that were started, start them, or be the only one."""
 
+import signal
 import sys
 
 from quantrun.environment import StartedRanks, started_ranks, usable_gpus
@@ -29,6 +30,8 @@ def start(job: Job) -> None:
     if gpus > layout.ranks:
         print(f"warning: {layout} uses {layout.ranks} of the {gpus} visible GPUs.", file=sys.stderr)
     if layout.ranks == 1:
+        # As with several ranks, where the launcher takes the signal.
+        signal.signal(signal.SIGTERM, signal.default_int_handler)
         work(job, StartedRanks(rank=0, size=1, local_rank=0, local_size=1))
     else:
         launch(job, layout.ranks)

@@ -45,7 +45,7 @@ def choose_window(need: MemoryNeed, free_bytes: int, layers: int, layout: Layout
         raise Refusal(
             f"one layer needs about {describe_bytes(need.fixed + need.per_layer)} on each rank, but "
             f"{describe_bytes(free_bytes)} is free. Raise --tp, or lower --batch-size or --seq-len; "
-            f"--set engine.window={layout.pp} tries anyway."
+            f"a job that sets engine.window={layout.pp} is not checked."
         )
     fitting = max(1, int(free_bytes * _USABLE_SHARE - need.fixed) // need.per_layer)
     # With a layer for each rank of a stage, all have an equal amount to solve.

@@ -1,15 +1,16 @@
 """Checking a job against its model, data and output folder, and filling in what it leaves open."""
 
-from dataclasses import asdict, dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
-from quantrun.algorithms import Recipe
+from quantrun.algorithms import Candidate
 from quantrun.data.records import data_path, read_texts
 from quantrun.errors import Refusal
 from quantrun.job import Job
 from quantrun.output import OutputFolder
-from quantrun.planning.layout import check_split
-from quantrun.planning.recipe import resolve_recipe
+from quantrun.planning.candidates import resolve_quantization
+from quantrun.planning.layout import check_split, has_stage_counts
 from quantrun.sources.architecture import Architecture
 from quantrun.sources.source import Source, find_model, open_source
 
@@ -21,35 +22,57 @@ class Plan:
     # With absolute paths, the hub commit and every default that can change the result.
     job: Job
     source: Source
-    recipe: Recipe
+    candidates: tuple[Candidate, ...]
     seq_len: int
     # Choices made for the user, who should hear of them.
     notes: tuple[str, ...]
+    warnings: tuple[str, ...]
 
     @property
     def output(self) -> OutputFolder:
         return OutputFolder.of(self.job)
 
+    @property
+    def needs_data(self) -> bool:
+        return any(candidate.needs_data for candidate in self.candidates)
+
+
+def checkpoint_names(candidates: Sequence[Candidate]) -> dict[str, str]:
+    """Where in the output folder each candidate's checkpoint goes."""
+    return {candidate.name: f"{candidate.name}/hf" if len(candidates) > 1 else "hf" for candidate in candidates}
+
 
 def make_plan(job: Job) -> Plan:
+    try:
+        return _plan(job)
+    except OSError as error:
+        raise Refusal(f"cannot use {error.filename!s:.300}: {error.strerror}.") from None
+
+
+def _plan(job: Job) -> Plan:
     """Refuses in order of cost: a hub model's weights are fetched last."""
     model = find_model(job.model)
-    check_split(job.parallel, job.engine.window, model.architecture)
-    recipe = resolve_recipe(job.quantization, model.architecture)
+    check_split(job.parallel, None if job.quantization.propagate else job.engine.window, model.architecture)
+    if job.quantization.propagate and (job.engine.window not in (None, 1) or has_stage_counts(job.parallel)):
+        raise Refusal("quantization.propagate takes one layer at a time. Leave out engine.window and the stage counts.")
+    quantization = resolve_quantization(job.quantization, model.architecture)
     seq_len = _seq_len(job.data.seq_len, model.architecture)
-    data = data_path(job.data)
-    next(read_texts(job.data, seq_len))
+    notes, inputs = list(quantization.notes), [model.folder]
+    if any(candidate.needs_data for candidate in quantization.candidates):
+        inputs.append(data_path(job.data))
+        next(read_texts(job.data, seq_len))
+    elif job.data.source:
+        notes.append(f"Nothing in this job is calibrated, so {job.data.source} is not read.")
+    if job.quantization.propagate and job.parallel.pp > 1:
+        notes.append("With propagate, one layer runs at a time, so the pipeline's ranks serve as replicas.")
     output = OutputFolder.of(job)
-    output.check(job.output.overwrite, inputs=[model.folder, data])
+    output.check(job.output.overwrite)
+    output.check_spares(inputs, checkpoint_names(quantization.candidates).values())
     spill_dir = _absolute(job.engine.spill_dir)
     if spill_dir and not Path(spill_dir).is_dir():
         raise Refusal(f"engine.spill_dir is {spill_dir}, which is not a folder.")
     source = open_source(job.model, model)
 
-    group_size = recipe.scheme.weights.group_size
-    notes = []
-    if group_size and job.quantization.group_size is None:
-        notes.append(f"Using group size {group_size}, the largest of 128, 64 and 32 that fits every layer.")
     resolved = job.changed(
         model={
             "source": job.model.source if source.commit else _absolute(job.model.source),
@@ -57,12 +80,13 @@ def make_plan(job: Job) -> Plan:
             "cache_dir": _absolute(job.model.cache_dir),
             "dtype": source.dtype,
         },
-        quantization={"group_size": group_size, **(asdict(recipe.gptq) if recipe.method == "gptq" else {})},
-        data={"source": str(data), "seq_len": seq_len},
+        quantization=quantization.settled,
+        data={"source": _absolute(job.data.source), "seq_len": seq_len},
         engine={"spill_dir": spill_dir},
         output={"dir": str(output.root)},
     )
-    return Plan(resolved, source, recipe, seq_len, tuple(notes))
+    warnings = (*quantization.warnings, *filter(None, [source.warning]))
+    return Plan(resolved, source, quantization.candidates, seq_len, tuple(notes), warnings)
 
 
 def _absolute(path: str | None) -> str | None:

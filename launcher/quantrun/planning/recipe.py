@@ -1,42 +1,94 @@
-"""Settling a job's quantization settings against the model's shape."""
+"""Settling one algorithm and its options against the model's shape."""
 
-from dataclasses import fields, replace
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from typing import Any
 
-from quantrun.algorithms import ALGORITHMS, GptqSettings, Recipe
+from quantrun.algorithms import METHODS, Algorithm, Recipe
 from quantrun.errors import Refusal
-from quantrun.job import QuantizationSection
+from quantrun.schemes import SCHEMES, NumberFormat
 from quantrun.sources.architecture import Architecture
 
 DEFAULT_GROUP_SIZES = (128, 64, 32)
 
+# When each option has an effect, given the recipe as its algorithm defines it.
+_APPLIES: dict[str, Callable[[Recipe], bool]] = {
+    "bits": lambda recipe: recipe.scheme == SCHEMES["int4"],
+    "symmetric": lambda recipe: recipe.scheme == SCHEMES["int4"],
+    "group_size": lambda recipe: _has_free_group_size(recipe.scheme.weights),
+    "scale_search": lambda recipe: recipe.scheme.weights.kind == "int" or recipe.scheme.weights.bits == 4,
+    "damping": lambda recipe: recipe.uses_gptq,
+    "activation_order": lambda recipe: recipe.uses_gptq,
+    "alpha": lambda recipe: recipe.smoothing == "smoothquant",
+}
+OPTIONS = tuple(_APPLIES)
 
-def resolve_recipe(settings: QuantizationSection, architecture: Architecture) -> Recipe:
-    recipe = ALGORITHMS[settings.algorithm]
-    gptq = settings.model_dump(include={field.name for field in fields(GptqSettings)}, exclude_none=True)
-    unused = [] if recipe.method == "gptq" else list(gptq)
+
+def _has_free_group_size(weights: NumberFormat) -> bool:
+    return weights.granularity in ("group", "block") and weights.group_size is None
+
+
+def _plain_recipe(algorithm: Algorithm) -> Recipe | None:
+    scheme, method = SCHEMES[algorithm.scheme], METHODS[algorithm.method]
+    if scheme is None:
+        if algorithm.method != "round":
+            raise Refusal(f"the method {algorithm.method} needs a scheme other than 'none'.")
+        return None
+    recipe = Recipe(scheme, algorithm.method)
+    # Where H is gathered anyway, the search is nearly free.
+    return replace(recipe, scale_search=(method.gptq or method.smoothing == "awq") and _APPLIES["scale_search"](recipe))
+
+
+def effective_options(algorithm: Algorithm) -> list[str]:
+    recipe = _plain_recipe(algorithm)
+    return [option for option, applies in _APPLIES.items() if recipe and applies(recipe)]
+
+
+def option_value(recipe: Recipe, option: str) -> Any:
+    """What a job would set to get this recipe."""
     weights = recipe.scheme.weights
-    if weights.granularity == "group":
-        weights = replace(weights, group_size=_group_size(settings.group_size, architecture))
-    elif settings.group_size is not None:
-        unused.append("group_size")
-    if unused:
-        raise Refusal(f"quantization.{unused[0]} has no effect on {settings.algorithm}. Leave it out.")
-    return replace(recipe, scheme=replace(recipe.scheme, weights=weights), gptq=replace(recipe.gptq, **gptq))
+    if option == "group_size" and weights.granularity == "channel":
+        return "channel"
+    return getattr(weights if hasattr(weights, option) else recipe, option)
 
 
-def _group_size(requested: int | None, architecture: Architecture) -> int:
-    widths = {linear: inputs for linear, (_, inputs) in architecture.linear_shapes().items()}
+def resolve_recipe(
+    algorithm: Algorithm, options: dict[str, Any], architecture: Architecture, linears: Iterable[str]
+) -> Recipe | None:
+    """The recipe for `linears`, with those of the `options` that have an effect on it."""
+    recipe = _plain_recipe(algorithm)
+    if recipe is None:
+        return None
+    options = {option: options[option] for option in effective_options(algorithm) if option in options}
+    requested = options.pop("group_size", None)
+    weights = replace(
+        recipe.scheme.weights, **{key: options.pop(key) for key in ("bits", "symmetric") if key in options}
+    )
+    if requested == "channel":
+        if weights.granularity == "block":
+            raise Refusal("block_fp8 takes a number as its group size. For a scale per channel, use fp8_dynamic.")
+        weights = replace(weights, granularity="channel")
+    elif weights.granularity in ("group", "block"):
+        shapes = architecture.linear_shapes()
+        lengths = {f"{shapes[linear][1]} inputs of {linear}": shapes[linear][1] for linear in linears}
+        if weights.granularity == "block":
+            lengths |= {f"{shapes[linear][0]} outputs of {linear}": shapes[linear][0] for linear in linears}
+        weights = replace(weights, group_size=_group_size(weights.group_size, requested, lengths))
+    return replace(recipe, scheme=replace(recipe.scheme, weights=weights), **options)
 
+
+def _group_size(fixed: int | None, requested: int | None, lengths: dict[str, int]) -> int:
     def fits(size: int) -> bool:
-        return all(width % size == 0 for width in widths.values())
+        return all(length % size == 0 for length in lengths.values())
 
-    for size in (requested,) if requested else DEFAULT_GROUP_SIZES:
+    given = fixed or requested
+    for size in (given,) if given else DEFAULT_GROUP_SIZES:
         if fits(size):
             return size
-    linear = next(linear for linear, width in widths.items() if width % size)
+    misfit = next(place for place, length in lengths.items() if length % size)
+    if fixed:
+        raise Refusal(f"the scheme's groups of {fixed} do not divide the {misfit}. Pass --ignore for it.")
     usual = [size for size in DEFAULT_GROUP_SIZES if fits(size)]
     working = usual or [max(size for size in range(1, DEFAULT_GROUP_SIZES[0]) if fits(size))]
     subject = f"--group-size {requested} does not divide" if requested else "no usual group size divides"
-    raise Refusal(
-        f"{subject} the {widths[linear]} inputs of {linear}. Use --group-size {' or '.join(map(str, working))}."
-    )
+    raise Refusal(f"{subject} the {misfit}. Use --group-size {' or '.join(map(str, working))}.")

@@ -1,8 +1,8 @@
-"""Calibrating and solving on one rank, until the journal holds every layer."""
+"""One rank's way through the windows, until the journal holds every layer of every candidate."""
 
 import logging
-from collections.abc import Callable
-from contextlib import closing
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -12,19 +12,25 @@ from quantrun.activity import Activity
 from quantrun.data.samples import replica_batches
 from quantrun.engine.boundary import BoundaryStore
 from quantrun.engine.collectives import Mesh
-from quantrun.engine.windows import WindowEngine
-from quantrun.journal import GroupId, Journal
+from quantrun.engine.merging import deal
+from quantrun.engine.stream import Keep
+from quantrun.engine.windows import Measured, Needs, WindowEngine
+from quantrun.families import KV_CACHE, GroupId
+from quantrun.journal import Journal
 from quantrun.planning.layout import Window
-from quantrun.quantized import LinearRecord
+from quantrun.quantized import LinearRecord, SolvedGroup
 from quantrun.run.preparation import Prepared
-from quantrun.solvers.solve import solve_group
+from quantrun.run.solving import CandidateSolver, Smoothings
 from quantrun.solvers.statistics import InputStatistics
-from quantrun.sources.weights import WeightReader, torch_dtype
+from quantrun.sources.weights import WeightReader
 
 log = logging.getLogger(__name__)
 
 # The part of a window's time that its forward passes take, roughly. It only shapes the ETA.
-_FORWARD_SHARE = 0.75
+_FORWARD_SHARE = 0.8
+
+# For each journal entry that is still to be made, the candidates that lack it.
+Tasks = dict[GroupId, list[CandidateSolver]]
 
 
 @dataclass
@@ -36,8 +42,8 @@ class RankWork:
     groups_solved: int = 0
     groups_reused: int = 0
     spilled_bytes: int = 0
-    # Of the linears that this rank solved, or found in the journal.
-    records: dict[str, LinearRecord] = field(default_factory=dict)
+    # By (candidate, layer, path): of what this rank solved, or found in the journal.
+    records: dict[tuple[str, int, str], LinearRecord] = field(default_factory=dict)
 
 
 class Calibration:
@@ -48,91 +54,166 @@ class Calibration:
         self._prepared, self._mesh, self._activity, self._on_progress = prepared, mesh, activity, on_progress
         self._plan = prepared.plan
         self._reader = WeightReader(self._plan.source)
-        self._family = self._plan.source.architecture.family
+        self._architecture = self._plan.source.architecture
         self._journal = Journal(self._plan.output.journal)
-        self._candidate = self._plan.job.quantization.algorithm
+        self._solvers = [CandidateSolver(candidate, self._reader, mesh.device) for candidate in self._plan.candidates]
         self._work = RankWork()
 
     def run(self, boundary_budget: int) -> RankWork:
-        prepared, mesh, job = self._prepared, self._mesh, self._plan.job
         self._check_tensors_outside_layers()
-        missing = self._missing_groups()
-        last_layer = max((group.layer for group in missing), default=-1)
-        windows = [window for window in prepared.windows if window.layers.start <= last_layer]
-        if not windows:
-            return self._work
+        tasks = self._missing_entries()
+        last_measured = max((group.layer for group in _needs(tasks)), default=-1)
+        with ExitStack() as held:
+            engine = self._engine(boundary_budget, held) if last_measured >= 0 else None
+            for window in self._prepared.windows:
+                own = {group: solvers for group, solvers in tasks.items() if group.layer in window.layers}
+                runs = window.layers.start <= last_measured
+                self._quantize_window(
+                    engine if runs else None, window, own, goes_on=window.layers.stop <= last_measured
+                )
+            self._work.spilled_bytes = engine.stream.store.spilled_bytes if engine else 0
+        return self._work
+
+    def _engine(self, boundary_budget: int, held: ExitStack) -> WindowEngine:
+        prepared, mesh, job = self._prepared, self._mesh, self._plan.job
         batches = replica_batches(prepared.samples, job.data.batch_size, mesh.position.replica, mesh.layout.dp)
         self._work.tokens = sum(len(ids) for batch in batches for ids in batch)
         spill_dir = Path(job.engine.spill_dir or self._plan.output.work)
-        with closing(BoundaryStore(boundary_budget, spill_dir)) as store:
-            with self._activity.timed("load"):
-                engine = WindowEngine(
-                    self._reader,
-                    mesh,
-                    batches,
-                    store,
-                    prepared.compute_dtype,
-                    self._plan.recipe.needs_gram,
-                    self._activity,
-                )
-            for window in windows:
-                wanted = {group for group in missing if group.layer in window.layers}
-                self._quantize_window(engine, window, wanted, is_last=window is windows[-1])
-        self._work.spilled_bytes = store.spilled_bytes
-        return self._work
+        store = held.enter_context(closing(BoundaryStore(boundary_budget, spill_dir)))
+        with self._activity.timed("load"):
+            return WindowEngine(self._reader, mesh, batches, store, prepared.compute_dtype, self._activity)
 
-    def _quantize_window(self, engine: WindowEngine, window: Window, wanted: set[GroupId], is_last: bool) -> None:
+    def _quantize_window(self, engine: WindowEngine | None, window: Window, tasks: Tasks, goes_on: bool) -> None:
+        """Without an engine, nothing in this window needs data."""
+        forward_share = _FORWARD_SHARE if engine else 0
+
         def report(done: float) -> None:
             self._on_progress(window.layers.start + done * len(window.layers))
 
-        count, dealt = engine.measure(window, wanted, lambda done: report(done * _FORWARD_SHARE), not is_last)
-        with self._activity.timed("solve"):
-            for number in range(count):
-                report(_FORWARD_SHARE + (1 - _FORWARD_SHARE) * number / count)
-                # Not a loop variable, which would keep the last H alive while the next is assembled.
-                self._solve(*next(dealt))
-        self._work.layers += window.stages[self._mesh.position.stage]
+        stages = [position.stage for position in self._mesh.positions]
+        ranks = deal({group: self._cost(group, solvers) for group, solvers in tasks.items()}, stages, window.stage_of)
+        own = {group: tasks[group] for group, rank in ranks.items() if rank == self._mesh.world.rank}
+        propagates = goes_on and self._plan.job.quantization.propagate
+        measured = Measured()
+        if engine:
+            keep: Keep = "input" if propagates else "output" if goes_on else None
+            measured = engine.measure(window, _needs(tasks), ranks, lambda done: report(done * forward_share), keep)
+            self._work.layers += window.stages[self._mesh.position.stage]
+        with self._activity.timed("solve"), torch.inference_mode():
+            smoothings = self._choose_smoothings(tasks, own, measured)
+            for number, (group, solvers) in enumerate(own.items()):
+                report(forward_share + (1 - forward_share) * number / len(own))
+                self._solve(group, solvers, measured, smoothings)
+        if engine and propagates:
+            engine.propagate(window, self._decoded_tensors(window.layers.start, ranks))
         report(1)
 
-    def _solve(self, group_id: GroupId, statistics: InputStatistics) -> None:
-        paths = next(group.linears for group in self._family.groups if group.name == group_id.group)
-        self._activity.begin(f"solving {', '.join(paths)} of layer {group_id.layer}")
-        weights = {
-            path: self._reader.read(self._family.module_name(group_id.layer, f"{path}.weight")).to(self._mesh.device)
-            for path in paths
-        }
-        with torch.inference_mode():
-            solved = solve_group(weights, statistics, self._plan.recipe, torch_dtype(self._plan.source.dtype))
-            self._journal.write(self._candidate, group_id, solved)
-        self._keep_records(group_id, solved.records)
-        self._work.groups_solved += 1
+    def _cost(self, group: GroupId, solvers: list[CandidateSolver]) -> int:
+        if group.group == KV_CACHE:
+            return 1
+        outputs, inputs = self._architecture.group_shape(self._architecture.family.group(group.group))
+        return sum(outputs * inputs * (inputs if s.candidate.recipes[group].needs_gram else 1) for s in solvers)
 
-    def _keep_records(self, group_id: GroupId, records: dict[str, LinearRecord]) -> None:
-        for path, record in records.items():
-            self._work.records[self._family.module_name(group_id.layer, path)] = record
+    def _choose_smoothings(self, tasks: Tasks, own: Tasks, measured: Measured) -> dict[str, Smoothings]:
+        """By candidate. Every rank learns all of them, since each changes a neighbour that another rank may solve."""
+        chosen: dict[tuple[str, GroupId], torch.Tensor] = {}
+        for group, solvers in own.items():
+            if smoothing := [solver for solver in solvers if solver.smooths(group)]:
+                self._activity.begin(f"smoothing {self._describe(group)}")
+                statistics = measured.inputs[group].assemble()
+                chosen |= {(s.candidate.name, group): s.smoothing(group, statistics).cpu() for s in smoothing}
+                del statistics
+        smoothings: dict[str, Smoothings] = {solver.candidate.name: {} for solver in self._solvers}
+        if any(solver.smooths(group) for group, solvers in tasks.items() for solver in solvers):
+            for of_rank in self._mesh.world.share(chosen):
+                for (name, group), vector in of_rank.items():
+                    smoothings[name][group] = vector
+        return smoothings
+
+    def _solve(
+        self, group: GroupId, solvers: list[CandidateSolver], measured: Measured, smoothings: dict[str, Smoothings]
+    ) -> None:
+        self._activity.begin(f"solving {self._describe(group)}")
+        statistics: InputStatistics | None = measured.inputs.pop(group).assemble() if group in measured.inputs else None
+        for solver in solvers:
+            name = solver.candidate.name
+            if group.group == KV_CACHE:
+                solved = solver.cache_scales(group.layer, measured.caches[group.layer], smoothings[name])
+            else:
+                solved = solver.solve(group, statistics, smoothings[name])
+            self._journal.write(name, group, solved)
+            self._keep_records(name, group.layer, solved)
+            self._work.groups_solved += 1
+
+    def _decoded_tensors(self, layer: int, ranks: dict[GroupId, int]) -> dict[str, torch.Tensor]:
+        """This rank's part of a layer as it will be served. A file that a rank wrote itself is sure to be visible."""
+        (candidate,) = self._plan.candidates
+        tensors: dict[str, torch.Tensor] = {}
+        for group in candidate.recipes:
+            if group.layer == layer and ranks.get(group, 0) == self._mesh.world.rank:
+                solved = self._journal.read(candidate.name, group)
+                tensors |= solved.tensors
+                tensors |= {
+                    f"{path}.weight": linear.to(self._mesh.device).decode() for path, linear in solved.linears.items()
+                }
+        return tensors
+
+    def _describe(self, group: GroupId) -> str:
+        parts = ["the KV cache"] if group.group == KV_CACHE else self._architecture.family.group(group.group).linears
+        return f"{', '.join(parts)} of layer {group.layer}"
+
+    def _keep_records(self, candidate: str, layer: int, solved: SolvedGroup) -> None:
+        self._work.records |= {(candidate, layer, path): record for path, record in solved.records.items()}
 
     def _check_tensors_outside_layers(self) -> None:
         """The head is never run, so a NaN in it would otherwise show only in the export."""
-        world = self._mesh.world
-        names = sorted(name for name in self._plan.source.tensors if not name.startswith(f"{self._family.layers}."))
+        world, prefix = self._mesh.world, f"{self._architecture.family.layers}."
+        names = sorted(name for name in self._plan.source.tensors if not name.startswith(prefix))
         for name in names[world.rank :: world.size]:
             self._activity.begin(f"checking {name}")
             for _ in self._reader.row_chunks(name):
                 pass
 
-    def _missing_groups(self) -> list[GroupId]:
-        """Those without an intact journal entry. The ranks share the reading."""
+    def _missing_entries(self) -> Tasks:
+        """The ranks share the reading. Smoothing ties a layer's entries together, so it is kept whole or not at all."""
         self._activity.begin("reading the journal")
-        world, layers = self._mesh.world, self._plan.source.architecture.layers
-        groups = [GroupId(layer, group.name) for layer in range(layers) for group in self._family.groups]
+        world = self._mesh.world
+        layers = [(solver, layer) for solver in self._solvers for layer in range(self._architecture.layers)]
         own_missing = []
-        for group in groups[world.rank :: world.size]:
-            if solved := self._journal.find(self._candidate, group):
-                self._keep_records(group, solved.records)
+        for index in range(world.rank, len(layers), world.size):
+            solver, layer = layers[index]
+            if not self._reuse(solver.candidate.name, self._entries(solver, layer)):
+                own_missing.append(index)
+        missing = sorted(index for found in world.share(own_missing) for index in found)
+        if reused := sum(bool(self._entries(*layer)) for layer in layers) - len(missing):
+            log.info("Continuing: the journal holds %d finished layers.", reused)
+        tasks: Tasks = {}
+        for solver, layer in (layers[index] for index in missing):
+            for group in self._entries(solver, layer):
+                tasks.setdefault(group, []).append(solver)
+        return dict(sorted(tasks.items()))
+
+    def _entries(self, solver: CandidateSolver, layer: int) -> list[GroupId]:
+        groups = [GroupId(layer, group.name) for group in self._architecture.family.groups]
+        cache = [GroupId(layer, KV_CACHE)] if solver.candidate.kv_cache else []
+        return [group for group in groups if group in solver.candidate.recipes] + cache
+
+    def _reuse(self, candidate: str, entries: Iterable[GroupId]) -> bool:
+        found = {group: self._journal.find(candidate, group) for group in entries}
+        whole = all(found.values())
+        for group, solved in found.items():
+            if whole and solved:
+                self._keep_records(candidate, group.layer, solved)
                 self._work.groups_reused += 1
             else:
-                own_missing.append(group)
-        missing = [group for found in world.share(own_missing) for group in found]
-        if len(missing) < len(groups):
-            log.info("Continuing: the journal holds %d of %d groups.", len(groups) - len(missing), len(groups))
-        return missing
+                self._journal.path(candidate, group).unlink(missing_ok=True)
+        return whole
+
+
+def _needs(tasks: Tasks) -> Needs:
+    needs = {}
+    for group, solvers in tasks.items():
+        recipes = [solver.candidate.recipes[group] for solver in solvers if group.group != KV_CACHE]
+        if group.group == KV_CACHE or any(recipe.needs_data for recipe in recipes):
+            needs[group] = any(recipe.needs_gram for recipe in recipes)
+    return needs

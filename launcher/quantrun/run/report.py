@@ -13,6 +13,7 @@ from quantrun import __version__
 from quantrun.activity import Activity
 from quantrun.engine.collectives import Mesh
 from quantrun.exporters.unquantized import Accounting
+from quantrun.families import GroupId
 from quantrun.planning.host import peak_host_memory
 from quantrun.quantized import LinearRecord
 from quantrun.run.calibration import RankWork
@@ -45,14 +46,16 @@ def rank_entry(mesh: Mesh, work: RankWork, activity: Activity, import_bytes: int
     }
 
 
-def checkpoint_entry(folder: Path, source: Source, accounting: Accounting) -> dict[str, Any]:
+def checkpoint_entry(folder: Path, algorithm: str, source: Source, accounting: Accounting) -> dict[str, Any]:
     return {
+        "algorithm": algorithm,
         "format": folder.name,
         "path": str(folder),
         "weight_bytes": sum(file.stat().st_size for file in folder.glob("*.safetensors")),
         "source_weight_bytes": sum(file.stat().st_size for file in source.weight_files),
         "source_tensors": {
             "quantized": len(accounting.quantized),
+            "smoothed": len(accounting.smoothed),
             "copied": len(accounting.copied),
             "tied": accounting.tied,
         },
@@ -62,16 +65,22 @@ def checkpoint_entry(folder: Path, source: Source, accounting: Accounting) -> di
 def build_report(
     prepared: Prepared,
     ranks: list[dict[str, Any]],
-    records: dict[str, LinearRecord],
+    records: dict[tuple[str, int, str], LinearRecord],
     checkpoints: list[dict[str, Any]],
 ) -> dict[str, Any]:
     plan, samples = prepared.plan, prepared.samples
-    architecture = plan.source.architecture
-    names = [
-        architecture.family.module_name(layer, path)
-        for layer in range(architecture.layers)
-        for path in architecture.linear_shapes()
-    ]
+    family = plan.source.architecture.family
+    layers, caches = [], []
+    for candidate in plan.candidates:
+        for (name, layer, path), record in sorted(records.items()):
+            if name != candidate.name:
+                continue
+            entry = {"name": family.module_name(layer, path), "algorithm": name}
+            if group := family.group_of(path):
+                recipe = candidate.recipes[GroupId(layer, group.name)]
+                layers.append({**entry, "format": str(recipe.scheme), "method": recipe.method, **asdict(record)})
+            else:
+                caches.append({**entry, "tokens": record.tokens, "fallbacks": record.fallbacks})
     return {
         "version": REPORT_VERSION,
         "job": plan.job.model_dump(mode="json"),
@@ -88,7 +97,6 @@ def build_report(
         "warnings": prepared.warnings,
         "checkpoints": checkpoints,
         "ranks": ranks,
-        "layers": [
-            {"name": name, "algorithm": plan.job.quantization.algorithm, **asdict(records[name])} for name in names
-        ],
+        "layers": layers,
+        "kv_cache": caches,
     }

@@ -3,11 +3,13 @@
 import logging
 import time
 from contextlib import ExitStack
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from quantrun.activity import Activity
+from quantrun.algorithms import Candidate
 from quantrun.atomic import write_json
 from quantrun.engine.collectives import Mesh, World, joined_world
 from quantrun.exporters.hf import export_hf
@@ -15,7 +17,7 @@ from quantrun.job import Job
 from quantrun.journal import Journal
 from quantrun.planning.host import free_host_memory, peak_host_memory
 from quantrun.planning.memory import describe_bytes
-from quantrun.quantized import LinearRecord
+from quantrun.planning.plan import Plan, checkpoint_names
 from quantrun.run.calibration import Calibration
 from quantrun.run.logs import rank_log
 from quantrun.run.preparation import Prepared, prepare
@@ -42,7 +44,7 @@ def run_rank(job: Job, device: torch.device, activity: Activity) -> None:
                 mesh = Mesh(world, prepared.layout)
 
             budget = job.engine.boundary_memory
-            with progress("Calibrating", prepared.plan.source.architecture.layers, world.rank == 0) as advance:
+            with progress("Quantizing", prepared.plan.source.architecture.layers, world.rank == 0) as advance:
                 calibration = Calibration(prepared, mesh, activity, advance)
                 work = calibration.run(int(host_bytes * _BOUNDARY_SHARE) if budget is None else budget)
                 activity.begin("waiting for the other ranks")
@@ -54,14 +56,15 @@ def run_rank(job: Job, device: torch.device, activity: Activity) -> None:
         if world.rank != 0:
             return
         with activity.timed("export"):
-            checkpoints = _export(prepared, activity)
+            checkpoints = [_export(prepared.plan, candidate, activity) for candidate in prepared.plan.candidates]
         activity.seconds["total"] = time.perf_counter() - started
         ranks[0] = rank_entry(mesh, work, activity, import_bytes)
         records = {name: record for of_rank in solved for name, record in of_rank.items()}
         output = prepared.plan.output
-        write_json(output.report, build_report(prepared, ranks, records, checkpoints))
+        report = build_report(prepared, ranks, records, checkpoints)
+        write_json(output.report, report)
         output.discard_replaced()
-        _summarize(prepared, records, checkpoints)
+        _summarize(report, output.report)
 
 
 def _free_memory(world: World) -> tuple[int, int]:
@@ -73,50 +76,42 @@ def _free_memory(world: World) -> tuple[int, int]:
 
 def _announce(prepared: Prepared, device: torch.device) -> None:
     plan, samples = prepared.plan, prepared.samples
+    algorithms = ", ".join(candidate.name for candidate in plan.candidates)
     log.info(
-        "Quantizing %s with %s on %s (%s), computing in %s.",
-        plan.job.model.source,
-        plan.job.quantization.algorithm,
-        device.type.upper(),
-        prepared.layout,
-        prepared.compute_dtype,
+        "Quantizing %s with %s on %s (%s).", plan.job.model.source, algorithms, device.type.upper(), prepared.layout
     )
     for note in plan.notes:
         log.info("%s", note)
-    log.info(
-        "Samples: %d (%d tokens). Layers: %d, loaded %d at a time.",
-        len(samples.sequences),
-        samples.tokens,
-        plan.source.architecture.layers,
-        len(prepared.windows[0].layers),
-    )
+    if plan.needs_data:
+        log.info(
+            "Samples: %d (%d tokens). Layers: %d, loaded %d at a time and computed in %s.",
+            len(samples.sequences),
+            samples.tokens,
+            plan.source.architecture.layers,
+            len(prepared.windows[0].layers),
+            prepared.compute_dtype,
+        )
     for warning in prepared.warnings:
         log.warning("%s", warning)
 
 
-def _export(prepared: Prepared, activity: Activity) -> list[dict[str, Any]]:
-    plan, output = prepared.plan, prepared.plan.output
-    activity.begin("exporting the hf checkpoint")
-    with output.publishing("hf") as folder, progress("Exporting", 1, shown=True) as advance:
-        accounting = export_hf(
-            folder,
-            plan.source,
-            Journal(output.journal),
-            plan.job.quantization.algorithm,
-            plan.recipe.scheme,
-            plan.job.output.shard_size,
-            advance,
-        )
-    return [checkpoint_entry(output.root / "hf", plan.source, accounting)]
+def _export(plan: Plan, candidate: Candidate, activity: Activity) -> dict[str, Any]:
+    output, name = plan.output, checkpoint_names(plan.candidates)[candidate.name]
+    activity.begin(f"exporting {name}")
+    with output.publishing(name) as folder, progress(f"Exporting {name}", 1, shown=True) as advance:
+        journal = Journal(output.journal)
+        accounting = export_hf(folder, plan.source, journal, candidate, plan.job.output.shard_size, advance)
+    return checkpoint_entry(output.root / name, candidate.name, plan.source, accounting)
 
 
-def _summarize(prepared: Prepared, records: dict[str, LinearRecord], checkpoints: list[dict[str, Any]]) -> None:
-    fallbacks = [f"{name}: {text}" for name, record in sorted(records.items()) for text in record.fallbacks]
+def _summarize(report: dict[str, Any], path: Path) -> None:
+    entries = [*report["layers"], *report["kv_cache"]]
+    fallbacks = [f"{entry['name']} ({entry['algorithm']}): {text}" for entry in entries for text in entry["fallbacks"]]
     for fallback in fallbacks[:_FALLBACKS_SHOWN]:
         log.warning("%s.", fallback)
     if len(fallbacks) > _FALLBACKS_SHOWN:
         log.warning("%d more fallbacks are listed in the report.", len(fallbacks) - _FALLBACKS_SHOWN)
-    for checkpoint in checkpoints:
+    for checkpoint in report["checkpoints"]:
         sizes = describe_bytes(checkpoint["weight_bytes"]), describe_bytes(checkpoint["source_weight_bytes"])
         log.info("Wrote %s (%s, from %s).", checkpoint["path"], *sizes)
-    log.info("Report: %s", prepared.plan.output.report)
+    log.info("Report: %s", path)

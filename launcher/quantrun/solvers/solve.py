@@ -1,72 +1,93 @@
-"""Quantizing one fused group as a recipe says."""
+"""Quantizing one fused group, or a KV cache, as a recipe says."""
 
 import torch
 
 from quantrun.algorithms import Recipe
-from quantrun.quantized import LinearRecord, QuantizedLinear, SolvedGroup
-from quantrun.solvers.gptq import channel_importance, gptq_codes
-from quantrun.solvers.grid import block_maxima, covering_scale, nearest_codes, search_scale, storable_scale
-from quantrun.solvers.statistics import InputStatistics, output_energy
+from quantrun.quantized import Grid, LinearRecord, QuantizedLinear, SolvedGroup
+from quantrun.schemes import NumberFormat
+from quantrun.solvers.gptq import gptq_codes
+from quantrun.solvers.grid import fit_grid, tensor_scale
+from quantrun.solvers.rounding import nearest_codes
+from quantrun.solvers.statistics import InputStatistics, channel_importance, output_energy
 
 
 def solve_group(
-    weights: dict[str, torch.Tensor], statistics: InputStatistics, recipe: Recipe, scale_dtype: torch.dtype
+    weights: dict[str, torch.Tensor],
+    statistics: InputStatistics | None,
+    recipe: Recipe,
+    scale_dtype: torch.dtype,
+    row_divisors: dict[str, torch.Tensor] | None = None,
 ) -> SolvedGroup:
-    """The weights are stacked as a server fuses them, so a per-tensor scale is one for all of them."""
-    stacked = torch.cat(list(weights.values())).float()
-    scale = _weight_scale(stacked, statistics, recipe, scale_dtype)
-    codes, fallbacks = _codes(stacked, scale, statistics, recipe)
-    input_scale = None
-    if recipe.scheme.activations:
-        largest = statistics.channel_max.max().view(1)
-        input_scale = storable_scale(covering_scale(largest, recipe.scheme.activations), scale_dtype)
-        if largest == 0:
-            input_scale = torch.ones_like(input_scale)
-            fallbacks.append("the input was zero throughout calibration, so its scale is 1")
+    """The weights are stacked as a server fuses them, so a per-tensor or global scale is one for all of them.
 
-    sizes = [weight.shape[0] for weight in weights.values()]
-    scales = scale.split(sizes) if scale.shape[0] > 1 else [scale] * len(sizes)
+    `row_divisors` are what smoothing has divided some weights' rows by. Errors are reported as before that.
+    """
+    stacked = torch.cat(list(weights.values())).float()
+    gram = statistics.gram if statistics else None
+    number_format = recipe.scheme.weights
+    importance = channel_importance(gram.diagonal()) if gram is not None and recipe.scale_search else None
+    grid = fit_grid(stacked, number_format, scale_dtype, importance)
+    codes, fallbacks = _codes(stacked, grid, gram, recipe)
+    input_scale = None
+    if recipe.scheme.has_input_scale:
+        assert statistics and recipe.scheme.activations
+        input_scale, fallback = activation_scale(statistics.channel_max, recipe.scheme.activations, scale_dtype)
+        fallbacks += fallback
+
+    sizes = [len(weight) for weight in weights.values()]
     linears, records = {}, {}
-    for name, weight, own_codes, own_scale in zip(
-        weights, stacked.split(sizes), codes.split(sizes), scales, strict=True
+    for name, weight, own_codes, own_grid in zip(
+        weights, stacked.split(sizes), codes.split(sizes), _split(grid, sizes), strict=True
     ):
-        linears[name] = QuantizedLinear(own_codes, own_scale, input_scale)
-        error = _relative_error(weight, linears[name], statistics.gram)
-        records[name] = LinearRecord(statistics.tokens, error, tuple(fallbacks))
+        linears[name] = QuantizedLinear(codes=own_codes, input_scale=input_scale, **vars(own_grid))
+        error = None if gram is None else _relative_error(weight, linears[name], gram, (row_divisors or {}).get(name))
+        records[name] = LinearRecord(statistics.tokens if statistics else 0, error, fallbacks)
     return SolvedGroup(linears, records)
 
 
-def _weight_scale(
-    weight: torch.Tensor, statistics: InputStatistics, recipe: Recipe, dtype: torch.dtype
-) -> torch.Tensor:
-    number_format = recipe.scheme.weights
-    if recipe.method == "gptq" and recipe.gptq.scale_search:
-        assert statistics.gram is not None
-        return search_scale(weight, channel_importance(statistics.gram), number_format, dtype)
-    return storable_scale(covering_scale(block_maxima(weight, number_format), number_format), dtype)
+def activation_scale(
+    channel_max: torch.Tensor, number_format: NumberFormat, dtype: torch.dtype
+) -> tuple[torch.Tensor, tuple[str, ...]]:
+    largest = channel_max.max()
+    if largest > 0:
+        return tensor_scale(largest, number_format, dtype), ()
+    fallback = "the activations were zero throughout calibration, so their scale covers -1 to 1"
+    return tensor_scale(largest + 1, number_format, dtype), (fallback,)
 
 
 def _codes(
-    weight: torch.Tensor, scale: torch.Tensor, statistics: InputStatistics, recipe: Recipe
-) -> tuple[torch.Tensor, list[str]]:
+    weight: torch.Tensor, grid: Grid, gram: torch.Tensor | None, recipe: Recipe
+) -> tuple[torch.Tensor, tuple[str, ...]]:
     """The codes, and a sentence for each way in which they are not what the recipe asked for."""
-    if recipe.method == "round":
-        return nearest_codes(weight, scale, recipe.scheme.weights), []
-    assert statistics.gram is not None
-    codes, damping = gptq_codes(weight, statistics.gram, scale, recipe.scheme.weights, recipe.gptq)
+    if not recipe.uses_gptq:
+        return nearest_codes(weight, grid, recipe.scheme.weights), ()
+    assert gram is not None
+    codes, damping = gptq_codes(weight, gram, grid, recipe)
     fallbacks = []
-    if dead := int((statistics.gram.diagonal() == 0).sum()):
+    if dead := int((gram.diagonal() == 0).sum()):
         fallbacks.append(f"{dead} of {weight.shape[1]} input channels were dead, and are plainly rounded")
-    if damping != recipe.gptq.damping:
-        fallbacks.append(
-            f"the Cholesky factorization failed, so damping rose from {recipe.gptq.damping:g} to {damping:g}"
-        )
-    return codes, fallbacks
+    if damping != recipe.damping:
+        fallbacks.append(f"the Cholesky factorization failed, so damping rose from {recipe.damping:g} to {damping:g}")
+    return codes, tuple(fallbacks)
 
 
-def _relative_error(weight: torch.Tensor, quantized: QuantizedLinear, gram: torch.Tensor | None) -> float | None:
-    if gram is None:
-        return None
-    signal = output_energy(weight, gram).double().sum()
-    ratio = output_energy(quantized.decode().sub_(weight), gram).double().sum() / signal
-    return float(ratio.sqrt()) if ratio.isfinite() else None
+def _split(grid: Grid, sizes: list[int]) -> list[Grid]:
+    if len(grid.scale) == 1:
+        return [grid] * len(sizes)
+    blocks = [size * len(grid.scale) // sum(sizes) for size in sizes]
+    zero_points = [None] * len(sizes) if grid.zero_point is None else grid.zero_point.split(blocks)
+    return [
+        Grid(scale=scale, zero_point=zero_point, global_scale=grid.global_scale)
+        for scale, zero_point in zip(grid.scale.split(blocks), zero_points, strict=True)
+    ]
+
+
+def _relative_error(
+    weight: torch.Tensor, quantized: QuantizedLinear, gram: torch.Tensor, row_divisor: torch.Tensor | None
+) -> float | None:
+    units = 1 if row_divisor is None else row_divisor.double() ** 2
+    noise, signal = (
+        (output_energy(part, gram).double() * units).sum() for part in (quantized.decode() - weight, weight)
+    )
+    ratio = (noise / signal).sqrt()
+    return float(ratio) if ratio.isfinite() else None

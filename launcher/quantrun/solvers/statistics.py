@@ -1,8 +1,12 @@
 """What solvers know of a linear's input X, which has a row per real token."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
+
+# No channel counts for less than this share of the mean, so that a quiet one is not given up entirely.
+_IMPORTANCE_FLOOR = 0.1
 
 
 @dataclass(frozen=True)
@@ -12,6 +16,18 @@ class InputStatistics:
     channel_max: torch.Tensor
     # [inputs, inputs]: H = XᵀX in float32, if the recipe asks for it.
     gram: torch.Tensor | None
+
+    def divided_by(self, smoothing: torch.Tensor) -> "InputStatistics":
+        """Those of X / s."""
+        gram = None if self.gram is None else (self.gram / smoothing).div_(smoothing[:, None])
+        return InputStatistics(self.tokens, self.channel_max / smoothing, gram)
+
+
+class CacheStatistics(NamedTuple):
+    tokens: int
+    # [KV heads * head_dim]: the largest magnitude that is cached in each channel.
+    key_max: torch.Tensor
+    value_max: torch.Tensor
 
 
 def output_energy(weight: torch.Tensor, gram: torch.Tensor) -> torch.Tensor:
@@ -25,3 +41,9 @@ def output_energy(weight: torch.Tensor, gram: torch.Tensor) -> torch.Tensor:
         product = (block @ gram[start:stop, start:stop]).addmm_(weight[:, stop:], gram[stop:, start:stop], alpha=2)
         energy += (product * block).sum(dim=1)
     return energy.clamp_(min=0)
+
+
+def channel_importance(diagonal: torch.Tensor) -> torch.Tensor:
+    """H's diagonal, floored. A dead channel keeps its weight, plainly rounded: other data may use it."""
+    mean = diagonal.mean()
+    return diagonal.clamp(min=_IMPORTANCE_FLOOR * mean) if mean > 0 else torch.ones_like(diagonal)

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from quantrun.errors import Refusal, first_line
-from quantrun.families import FAMILIES, Family, LinearGroup
+from quantrun.families import FAMILIES, Family, GroupId, LinearGroup
 
 
 @dataclass(frozen=True)
@@ -22,9 +22,13 @@ class Architecture:
     max_positions: int | None
     tied: bool
 
+    @property
+    def kv_width(self) -> int:
+        return self.kv_heads * self.head_dim
+
     def linear_shapes(self) -> dict[str, tuple[int, int]]:
         """(outputs, inputs) of each linear in a layer."""
-        query, key_value = self.heads * self.head_dim, self.kv_heads * self.head_dim
+        query, key_value = self.heads * self.head_dim, self.kv_width
         return {
             "self_attn.q_proj": (query, self.hidden),
             "self_attn.k_proj": (key_value, self.hidden),
@@ -34,6 +38,9 @@ class Architecture:
             "mlp.up_proj": (self.intermediate, self.hidden),
             "mlp.down_proj": (self.hidden, self.intermediate),
         }
+
+    def group_ids(self) -> list[GroupId]:
+        return [GroupId(layer, group.name) for layer in range(self.layers) for group in self.family.groups]
 
     def group_shape(self, group: LinearGroup) -> tuple[int, int]:
         """(outputs, inputs) of a group's weights stacked as a server fuses them."""

@@ -47,7 +47,11 @@ class Source(ModelConfig):
 
     def fingerprint(self) -> str:
         """Changes when the model does, without reading the weights."""
-        files = self.commit or [(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in self.weight_files]
+        subfolder = str(self.folder).rpartition(self.commit)[2] if self.commit else ""
+        files = [
+            (subfolder, file.name, file.stat().st_size, self.commit or file.stat().st_mtime_ns)
+            for file in self.weight_files
+        ]
         return hashlib.sha256(json.dumps([self.config, files], sort_keys=True).encode()).hexdigest()
 
 

@@ -1,0 +1,116 @@
+"""Solving a layer's groups for one candidate: where smoothing folds, and what it does to the neighbours."""
+
+from dataclasses import dataclass, replace
+
+import torch
+
+from quantrun.algorithms import Candidate
+from quantrun.families import KV_CACHE, GroupId, LinearGroup
+from quantrun.quantized import LinearRecord, SolvedGroup
+from quantrun.solvers.smoothing import choose_smoothing, fit_to_norm
+from quantrun.solvers.solve import activation_scale, solve_group
+from quantrun.solvers.statistics import CacheStatistics, InputStatistics
+from quantrun.sources.weights import WeightReader, torch_dtype
+
+# s for each smoothed group, with one entry per channel of the norm or linear that feeds it.
+Smoothings = dict[GroupId, torch.Tensor]
+
+
+@dataclass(frozen=True)
+class CandidateSolver:
+    """Reads whole weights from the source, never from shards, so groups may straddle shards."""
+
+    candidate: Candidate
+    reader: WeightReader
+    device: torch.device
+
+    @property
+    def _dtype(self) -> torch.dtype:
+        return torch_dtype(self.reader.source.dtype)
+
+    def smooths(self, group_id: GroupId) -> bool:
+        """A linear that is to stay as it is cannot take the scales of the group that it feeds."""
+        recipes, family = self.candidate.recipes, self.reader.source.architecture.family
+        if group_id not in recipes or not recipes[group_id].smoothing:
+            return False
+        feeding = family.group_of(family.group(group_id.group).fed_by)
+        return feeding is None or GroupId(group_id.layer, feeding.name) in recipes
+
+    def smoothing(self, group_id: GroupId, statistics: InputStatistics) -> torch.Tensor:
+        """The first phase. Scaling a weight's rows does not change its best s, so groups do not wait for each other."""
+        group = self._group(group_id)
+        weight = torch.cat([self._read(group_id, f"{path}.weight") for path in group.linears]).float()
+        return choose_smoothing(weight, statistics, self.candidate.recipes[group_id], self._feeders(group), self._dtype)
+
+    def solve(self, group_id: GroupId, statistics: InputStatistics | None, smoothings: Smoothings) -> SolvedGroup:
+        """The second phase, on weights and statistics as all of the layer's smoothing leaves them."""
+        group, recipe = self._group(group_id), self.candidate.recipes[group_id]
+        family = self.reader.source.architecture.family
+        weights = {path: self._read(group_id, f"{path}.weight").float() for path in group.linears}
+        changed = {}
+        if statistics and not recipe.needs_gram:
+            # H may be there for another candidate's sake, and must not show in this one.
+            statistics = replace(statistics, gram=None)
+        if statistics and group_id in smoothings:
+            smoothing = smoothings[group_id].to(self.device)
+            if family.group_of(group.fed_by) is None:
+                norm = f"{group.fed_by}.weight"
+                changed[norm], smoothing = fit_to_norm(smoothing, self._read(group_id, norm))
+            smoothing = smoothing[self._feeders(group)]
+            statistics = statistics.divided_by(smoothing)
+            for weight in weights.values():
+                weight *= smoothing
+        row_divisors = {path: s for path in weights if (s := self._row_divisor(group_id, path, smoothings)) is not None}
+        for path, divisor in row_divisors.items():
+            weights[path] /= divisor[:, None]
+            if family.module_name(group_id.layer, f"{path}.bias") in self.reader.source.tensors:
+                changed[f"{path}.bias"] = (self._read(group_id, f"{path}.bias") / divisor).to(self._dtype)
+
+        solved = solve_group(weights, statistics if recipe.needs_data else None, recipe, self._dtype, row_divisors)
+        records = solved.records
+        if recipe.smoothing and group_id not in smoothings:
+            skipped = f"not smoothed, since {group.fed_by} stays unquantized and cannot take the scales"
+            records = {
+                path: replace(record, fallbacks=(*record.fallbacks, skipped)) for path, record in records.items()
+            }
+        return SolvedGroup(solved.linears, records, changed)
+
+    def cache_scales(self, layer: int, statistics: CacheStatistics, smoothings: Smoothings) -> SolvedGroup:
+        """V is cached as smoothing leaves it. K is never smoothed."""
+        assert self.candidate.kv_cache
+        family = self.reader.source.architecture.family
+        divisor = self._row_divisor(GroupId(layer, KV_CACHE), family.kv_linears[1], smoothings)
+        maxima = {
+            "k": statistics.key_max,
+            "v": statistics.value_max if divisor is None else statistics.value_max / divisor,
+        }
+        scales, records = {}, {}
+        for kind, channel_max in maxima.items():
+            path = f"{family.attention}.{kind}_scale"
+            scales[path], fallbacks = activation_scale(channel_max, self.candidate.kv_cache, self._dtype)
+            records[path] = LinearRecord(statistics.tokens, fallbacks=fallbacks)
+        return SolvedGroup({}, records, scales)
+
+    def _row_divisor(self, group_id: GroupId, path: str, smoothings: Smoothings) -> torch.Tensor | None:
+        """The s of the group that the linear at `path` feeds."""
+        for group in self.reader.source.architecture.family.groups:
+            if group.fed_by == path and (fed := GroupId(group_id.layer, group.name)) in smoothings:
+                return smoothings[fed].to(self.device)
+        return None
+
+    def _feeders(self, group: LinearGroup) -> torch.Tensor:
+        """For each input, the channel that feeds it. Query heads that share a KV head share its channels."""
+        architecture = self.reader.source.architecture
+        if group.fed_by in architecture.family.kv_linears:
+            channels = torch.arange(architecture.kv_width, device=self.device)
+            per_head = channels.view(architecture.kv_heads, -1)
+            return per_head.repeat_interleave(architecture.heads // architecture.kv_heads, dim=0).flatten()
+        return torch.arange(architecture.group_shape(group)[1], device=self.device)
+
+    def _group(self, group_id: GroupId) -> LinearGroup:
+        return self.reader.source.architecture.family.group(group_id.group)
+
+    def _read(self, group_id: GroupId, path: str) -> torch.Tensor:
+        return self.reader.read(self.reader.source.architecture.family.module_name(group_id.layer, path)).to(
+            self.device
+        )

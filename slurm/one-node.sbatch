@@ -1,0 +1,13 @@
+#!/bin/bash
+# One job on the GPUs of one node. Site options go on the command line:
+#   sbatch --partition=PARTITION --account=ACCOUNT slurm/one-node.sbatch JOB.yaml [flags]
+#SBATCH --job-name=quantrun
+#SBATCH --nodes=1
+#SBATCH --ntasks=1
+#SBATCH --gpus-per-node=8
+#SBATCH --cpus-per-task=32
+#SBATCH --mem=0
+#SBATCH --time=02:00:00
+
+# quantrun starts a rank for each GPU itself.
+exec quantrun run "$@"

@@ -1,0 +1,38 @@
+"""Small problems for the solvers, with inputs like a trained model's."""
+
+from dataclasses import replace
+
+import torch
+
+from quantrun.algorithms import ALGORITHMS
+from quantrun.families import FAMILIES
+from quantrun.planning.recipe import resolve_recipe
+from quantrun.solvers.solve import solve_group
+from quantrun.solvers.statistics import InputStatistics
+from quantrun.sources.architecture import Architecture
+from tests.support.jobs import DEVICE
+
+_SHAPE = Architecture(FAMILIES["llama"], 1, 160, 64, 1, 1, 160, 1, None, tied=False)
+
+
+def recipe(name="int4_gptq", method=None, **options):
+    """For 160 inputs and 64 outputs, which take groups and blocks of 32."""
+    resolved = resolve_recipe(ALGORITHMS[name], options, _SHAPE, ["mlp.up_proj"])
+    return replace(resolved, method=method or resolved.method)
+
+
+def problem(tokens=1000, seed=0):
+    """A weight, and correlated inputs with a few loud channels."""
+    torch.manual_seed(seed)
+    rows = torch.randn(tokens, 160) + torch.randn(tokens, 8) @ torch.randn(8, 160)
+    rows *= torch.empty(160).log_normal_(mean=0, std=0.8)
+    return (torch.randn(64, 160) * 0.05).to(DEVICE), rows.to(DEVICE)
+
+
+def statistics(rows):
+    return InputStatistics(len(rows), rows.abs().amax(dim=0), rows.T @ rows)
+
+
+def solve(weight, rows, recipe, dtype=torch.float32):
+    solved = solve_group({"w": weight}, statistics(rows), recipe, dtype)
+    return solved.linears["w"], solved.records["w"]

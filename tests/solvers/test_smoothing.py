@@ -1,0 +1,31 @@
+import torch
+
+from quantrun.solvers.smoothing import choose_smoothing, fit_to_norm
+from tests.solvers.problems import problem, recipe, solve, statistics
+
+
+def smoothing_for(weight, rows, settings):
+    return choose_smoothing(weight, statistics(rows), settings, torch.arange(160, device=weight.device), torch.float32)
+
+
+def test_awq_lowers_the_error_where_a_few_channels_are_loud():
+    weight, rows = problem()
+    rows[:, ::32] *= 20
+    settings = recipe("int4_awq", scale_search=False)
+    smoothing = smoothing_for(weight, rows, settings)
+    plain, smoothed = (solve(weight * s, rows / s, settings)[1].relative_error for s in (1, smoothing))
+    assert smoothed < 0.7 * plain
+
+
+def test_alpha_moves_the_range_from_activations_to_weights():
+    weight, rows = problem()
+    all_moved, none_moved = (smoothing_for(weight, rows, recipe("int8_sq", alpha=alpha)) for alpha in (1, 0))
+    torch.testing.assert_close((rows / all_moved).abs().amax(dim=0), torch.ones_like(all_moved))
+    torch.testing.assert_close((weight * none_moved).abs().amax(dim=0), torch.ones_like(none_moved))
+
+
+def test_a_norm_takes_only_what_its_dtype_can_hold():
+    norm = torch.tensor([0.7, -0.3, 0.0, 1e-6, 100.0], dtype=torch.float16)
+    folded, smoothing = fit_to_norm(torch.tensor([3.1, 3.1, 3.1, 1e4, 1e-4]), norm)
+    torch.testing.assert_close(folded.float() * smoothing, norm.float(), rtol=1e-6, atol=0)
+    torch.testing.assert_close(smoothing, torch.tensor([3.1, 3.1, 1, 1, 1]), rtol=1e-3, atol=0)
