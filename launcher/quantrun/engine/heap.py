@@ -8,20 +8,22 @@ import ctypes
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_M_MXFAST, _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = 1, -1, -3
 _MIB = 2**20
 _libc = ctypes.CDLL(None)
 
 
 def _use_heap_up_to(size: int, kept_free: int) -> None:
     if hasattr(_libc, "malloc_trim"):  # Only glibc has it.
+        # Aligning a tensor leaves slivers beside it. In a fast bin they would keep its hole from closing.
+        _libc.mallopt(_M_MXFAST, 0)
         _libc.mallopt(_M_MMAP_THRESHOLD, size)
         _libc.mallopt(_M_TRIM_THRESHOLD, kept_free)
         _libc.malloc_trim(0)
 
 
 def return_freed_tensors() -> None:
-    """From here on a tensor has pages of its own, which go back to the system with it."""
+    """Give the heap's holes back to the system. A new tensor that fits none of them has pages of its own."""
     _use_heap_up_to(_MIB, kept_free=16 * _MIB)
 
 

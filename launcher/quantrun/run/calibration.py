@@ -10,6 +10,7 @@ import torch
 
 from quantrun.activity import Activity
 from quantrun.data.samples import replica_batches
+from quantrun.engine import heap
 from quantrun.engine.boundary import BoundaryStore
 from quantrun.engine.collectives import Mesh
 from quantrun.engine.merging import deal
@@ -104,6 +105,7 @@ class Calibration:
             for number, (group, solvers) in enumerate(own.items()):
                 report(forward_share + (1 - forward_share) * number / len(own))
                 self._solve(group, solvers, measured, smoothings)
+                heap.return_freed_tensors()
         if engine and propagates:
             engine.propagate(window, self._decoded_tensors(window.layers.start, ranks))
         report(1)
