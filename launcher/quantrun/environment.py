@@ -5,6 +5,9 @@ from dataclasses import dataclass
 
 from quantrun.errors import Refusal
 
+# glibc reads this only when a process starts. engine/heap.py says why ranks want it.
+NO_THREAD_CACHE = "glibc.malloc.tcache_count=0"
+
 
 @dataclass(frozen=True)
 class StartedRanks:

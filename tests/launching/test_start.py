@@ -1,4 +1,4 @@
-"""The three ways to start, and how each of them ends, with real processes."""
+"""Both ways to start, and how each of them ends, with real processes."""
 
 import signal
 import subprocess

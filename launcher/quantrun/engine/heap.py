@@ -2,11 +2,17 @@
 
 Left alone, glibc moves tensors of up to 32 MB to its heap once it has seen one freed. Weights and statistics
 then lie between short-lived tensors, and the holes add a third to the peak over a deep model.
+
+Aligning a tensor leaves slivers beside it. While those sit in a fast bin or in the thread cache, the tensor's hole
+is too small for the next one of its size. So the heap is used for tensors only where both are switched off.
 """
 
 import ctypes
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+
+from quantrun.environment import NO_THREAD_CACHE
 
 _M_MXFAST, _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = 1, -1, -3
 _MIB = 2**20
@@ -15,7 +21,6 @@ _libc = ctypes.CDLL(None)
 
 def _use_heap_up_to(size: int, kept_free: int) -> None:
     if hasattr(_libc, "malloc_trim"):  # Only glibc has it.
-        # Aligning a tensor leaves slivers beside it. In a fast bin they would keep its hole from closing.
         _libc.mallopt(_M_MXFAST, 0)
         _libc.mallopt(_M_MMAP_THRESHOLD, size)
         _libc.mallopt(_M_TRIM_THRESHOLD, kept_free)
@@ -29,8 +34,9 @@ def return_freed_tensors() -> None:
 
 @contextmanager
 def reusing_freed_tensors() -> Iterator[None]:
-    """For forward passes: each batch needs the same sizes again, and fresh pages cost a fault each."""
-    _use_heap_up_to(32 * _MIB, kept_free=1024 * _MIB)
+    """For forward passes: each batch needs the same sizes again, and fresh pages slow a CPU by a third."""
+    if NO_THREAD_CACHE in os.environ.get("GLIBC_TUNABLES", ""):
+        _use_heap_up_to(32 * _MIB, kept_free=1024 * _MIB)
     try:
         yield
     finally:

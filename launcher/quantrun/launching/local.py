@@ -7,6 +7,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+from quantrun.environment import NO_THREAD_CACHE
 from quantrun.errors import QuantrunError, RunFailure, UnexpectedFailure
 from quantrun.job import Job
 from quantrun.launching.status import StatusFolder
@@ -31,6 +32,7 @@ def launch(job: Job, ranks: int) -> None:
         os.environ.update(status.environment())
         os.environ.setdefault("OMP_NUM_THREADS", str(max(1, usable_cores() // ranks)))
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+        os.environ["GLIBC_TUNABLES"] = ":".join(filter(None, [NO_THREAD_CACHE, os.environ.get("GLIBC_TUNABLES")]))
         config = LaunchConfig(
             min_nodes=1,
             max_nodes=1,

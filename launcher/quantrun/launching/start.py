@@ -1,9 +1,8 @@
-"""`quantrun run`: join the ranks that were started, start them, or be the only one."""
+"""`quantrun run`: join the ranks that were started, or start them."""
 
-import signal
 import sys
 
-from quantrun.environment import StartedRanks, started_ranks, usable_gpus
+from quantrun.environment import started_ranks, usable_gpus
 from quantrun.errors import Refusal
 from quantrun.job import Job
 from quantrun.launching.local import launch
@@ -29,12 +28,8 @@ def start(job: Job) -> None:
     layout = layout_for_gpus(job.parallel, gpus)
     if gpus > layout.ranks:
         print(f"warning: {layout} uses {layout.ranks} of the {gpus} visible GPUs.", file=sys.stderr)
-    if layout.ranks == 1:
-        # As with several ranks, where the launcher takes the signal.
-        signal.signal(signal.SIGTERM, signal.default_int_handler)
-        work(job, StartedRanks(rank=0, size=1, local_rank=0, local_size=1))
-    else:
-        launch(job, layout.ranks)
+    # A lone rank is launched too, so that something is left to say why it was killed.
+    launch(job, layout.ranks)
 
 
 def _check_host_holds(layout: Layout) -> None:
