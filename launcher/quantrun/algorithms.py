@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from quantrun.families import GroupId
+from quantrun.families import KV_CACHE, GroupId
 from quantrun.schemes import NumberFormat, Scheme
 
 
@@ -87,6 +87,11 @@ class Candidate:
     # Groups that are not here stay as they are.
     recipes: dict[GroupId, Recipe]
     kv_cache: NumberFormat | None
+
+    def entries(self, layers: int) -> list[GroupId]:
+        """All that the journal holds of it, once it is finished."""
+        caches = [GroupId(layer, KV_CACHE) for layer in range(layers) if self.kv_cache]
+        return sorted([*self.recipes, *caches])
 
     @property
     def needs_data(self) -> bool:

@@ -37,7 +37,7 @@ def test_running_text_gives_full_samples_with_one_bos(choose):
 
 
 def test_a_short_file_is_used_whole_and_once(choose):
-    assert "".join(decoded(choose(TEXT[:900], samples=100))) == TEXT[:900]
+    assert "".join(decoded(choose(TEXT[:900], samples=100))) == TEXT[:900].rstrip() + "\n"
     assert decoded(choose(LINES, "data.jsonl", samples=100)) == TEXTS
 
 
@@ -79,6 +79,11 @@ def test_encoding_and_line_ends_do_not_matter(choose, content, name, encoding):
 )
 def test_records_in_other_forms_give_the_same_samples(choose, content, settings):
     assert choose(content, "data.jsonl", **settings) == choose(LINES, "data.jsonl")
+
+
+@pytest.mark.parametrize("ending", ["", "\n\n\n", "\n  \n"])
+def test_how_a_text_file_ends_does_not_matter(choose, ending):
+    assert choose(TEXT.rstrip() + ending, samples=1000) == choose(TEXT, samples=1000)
 
 
 def test_half_a_surrogate_pair_is_replaced(choose):

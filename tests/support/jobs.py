@@ -7,12 +7,13 @@ import sys
 from pathlib import Path
 
 import torch
+from transformers import AutoTokenizer
 
 from quantrun.activity import Activity
 from quantrun.data.samples import choose_samples
 from quantrun.job_file import build_job, parse_assignments
 from quantrun.run.steps import run_rank
-from tests.support.models import CORPUS, ROOT, tokenizer
+from tests.support.models import CORPUS, ROOT
 
 # Tests of the CUDA path set this to cuda. All others stay on CPU, where any number of ranks can run.
 DEVICE = os.environ.get("QUANTRUN_TEST_DEVICE", "cpu")
@@ -35,7 +36,7 @@ def run_here(job):
 
 
 def samples_of(job):
-    return choose_samples(job.data, job.data.seq_len, tokenizer()).sequences
+    return choose_samples(job.data, job.data.seq_len, AutoTokenizer.from_pretrained(job.model.source)).sequences
 
 
 def read_report(output):

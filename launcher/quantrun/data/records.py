@@ -60,10 +60,17 @@ def read_texts(data: DataSection, passage_characters: int) -> Iterator[str]:
 
 
 def _passages(file: TextIO, path: Path, characters: int) -> Iterator[str]:
+    held = ""
     while passage := file.read(characters):
         if "\0" in passage:
             raise Refusal(f"{path} holds binary data. Give a plain text or JSON Lines file.")
-        yield passage if passage.endswith("\n") else passage + file.readline(characters)
+        if not passage.endswith("\n"):
+            passage += file.readline(characters)
+        if passage.strip():
+            yield held
+            held = passage
+    # Editors differ in how they end a file.
+    yield held.rstrip() + "\n"
 
 
 def _json_records(file: TextIO, path: Path) -> Iterator[tuple[str, Any]]:

@@ -28,10 +28,8 @@ def export_hf(
     on_progress: Callable[[float], None],
 ) -> Accounting:
     family = source.architecture.family
-    entries = list(candidate.recipes)
-    if candidate.kv_cache:
-        entries += [GroupId(layer, KV_CACHE) for layer in range(source.architecture.layers)]
-    bundles = [_entry_bundle(source, journal, candidate, entry) for entry in sorted(entries)]
+    entries = candidate.entries(source.architecture.layers)
+    bundles = [_entry_bundle(source, journal, candidate, entry) for entry in entries]
     linears: dict[Scheme, list[str]] = {}
     for group, recipe in candidate.recipes.items():
         linears.setdefault(recipe.scheme, []).extend(family.linear_names(group))

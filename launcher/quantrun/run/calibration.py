@@ -1,7 +1,6 @@
 """One rank's way through the windows, until the journal holds every layer of every candidate."""
 
-import logging
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -19,13 +18,12 @@ from quantrun.engine.windows import Measured, Needs, WindowEngine
 from quantrun.families import KV_CACHE, GroupId
 from quantrun.journal import Journal
 from quantrun.planning.layout import Window
-from quantrun.quantized import LinearRecord, SolvedGroup
+from quantrun.quantized import LinearRecord
 from quantrun.run.preparation import Prepared
+from quantrun.run.resuming import survey_journal
 from quantrun.run.solving import CandidateSolver, Smoothings
 from quantrun.solvers.statistics import InputStatistics
 from quantrun.sources.weights import WeightReader
-
-log = logging.getLogger(__name__)
 
 # The part of a window's time that its forward passes take, roughly. It only shapes the ETA.
 _FORWARD_SHARE = 0.8
@@ -144,7 +142,7 @@ class Calibration:
             else:
                 solved = solver.solve(group, statistics, smoothings[name])
             self._journal.write(name, group, solved)
-            self._keep_records(name, group.layer, solved)
+            self._keep_records(name, group.layer, solved.records)
             self._work.groups_solved += 1
 
     def _decoded_tensors(self, layer: int, ranks: dict[GroupId, int]) -> dict[str, torch.Tensor]:
@@ -164,8 +162,8 @@ class Calibration:
         parts = ["the KV cache"] if group.group == KV_CACHE else self._architecture.family.group(group.group).linears
         return f"{', '.join(parts)} of layer {group.layer}"
 
-    def _keep_records(self, candidate: str, layer: int, solved: SolvedGroup) -> None:
-        self._work.records |= {(candidate, layer, path): record for path, record in solved.records.items()}
+    def _keep_records(self, candidate: str, layer: int, records: dict[str, LinearRecord]) -> None:
+        self._work.records |= {(candidate, layer, path): record for path, record in records.items()}
 
     def _check_tensors_outside_layers(self) -> None:
         """The head is never run, so a NaN in it would otherwise show only in the export."""
@@ -177,39 +175,15 @@ class Calibration:
                 pass
 
     def _missing_entries(self) -> Tasks:
-        """The ranks share the reading. Smoothing ties a layer's entries together, so it is kept whole or not at all."""
         self._activity.begin("reading the journal")
-        world = self._mesh.world
-        layers = [(solver, layer) for solver in self._solvers for layer in range(self._architecture.layers)]
-        own_missing = []
-        for index in range(world.rank, len(layers), world.size):
-            solver, layer = layers[index]
-            if not self._reuse(solver.candidate.name, self._entries(solver, layer)):
-                own_missing.append(index)
-        missing = sorted(index for found in world.share(own_missing) for index in found)
-        if reused := sum(bool(self._entries(*layer)) for layer in layers) - len(missing):
-            log.info("Continuing: the journal holds %d finished layers.", reused)
-        tasks: Tasks = {}
-        for solver, layer in (layers[index] for index in missing):
-            for group in self._entries(solver, layer):
-                tasks.setdefault(group, []).append(solver)
-        return dict(sorted(tasks.items()))
-
-    def _entries(self, solver: CandidateSolver, layer: int) -> list[GroupId]:
-        groups = [GroupId(layer, group.name) for group in self._architecture.family.groups]
-        cache = [GroupId(layer, KV_CACHE)] if solver.candidate.kv_cache else []
-        return [group for group in groups if group in solver.candidate.recipes] + cache
-
-    def _reuse(self, candidate: str, entries: Iterable[GroupId]) -> bool:
-        found = {group: self._journal.find(candidate, group) for group in entries}
-        whole = all(found.values())
-        for group, solved in found.items():
-            if whole and solved:
-                self._keep_records(candidate, group.layer, solved)
-                self._work.groups_reused += 1
-            else:
-                self._journal.path(candidate, group).unlink(missing_ok=True)
-        return whole
+        survey = survey_journal(self._journal, self._plan.candidates, self._architecture.layers, self._mesh.world)
+        for (name, group), records in survey.found.items():
+            self._keep_records(name, group.layer, records)
+        self._work.groups_reused = len(survey.found)
+        return {
+            group: [solver for solver in self._solvers if solver.candidate.name in names]
+            for group, names in survey.missing.items()
+        }
 
 
 def _needs(tasks: Tasks) -> Needs:
