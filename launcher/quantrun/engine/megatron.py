@@ -85,6 +85,7 @@ def parallel_linear(split: str, weight: torch.Tensor, bias: torch.Tensor | None,
     outputs, inputs = weight.shape
     tp = config.tensor_model_parallel_size
     shared = {"config": config, "init_method": None, "bias": bias is not None, "skip_bias_add": False}
+    shared["tp_group"] = parallel_state.get_tensor_model_parallel_group()
     linear: torch.nn.Module
     with torch.device("meta"):
         if split == "column":
