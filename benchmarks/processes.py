@@ -5,7 +5,7 @@ import os
 import subprocess
 import sys
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from benchmarks.workload import Workload
@@ -21,6 +21,8 @@ class Cost:
     process_seconds: float
     peak_bytes: int
     peak_gpu_bytes: int | None
+    # quantrun's seconds by phase, on its slowest rank.
+    phases: dict[str, float] = field(default_factory=dict)
 
 
 def run_quantrun(workload: Workload, folder: Path, *flags: str) -> Cost:
@@ -28,11 +30,14 @@ def run_quantrun(workload: Workload, folder: Path, *flags: str) -> Cost:
         ["quantrun", "run", *workload.flags(), f"--output={folder}", "--overwrite", *flags], workload, folder
     )
     ranks = json.loads((folder / "report.json").read_text())["ranks"]
+    by_rank = [{phase: rank["seconds"].get(phase, 0) for phase in _TIMED_PHASES} for rank in ranks]
+    slowest = max(by_rank, key=lambda phases: sum(phases.values()))
     return Cost(
-        max(sum(rank["seconds"].get(phase, 0) for phase in _TIMED_PHASES) for rank in ranks),
+        sum(slowest.values()),
         process_seconds,
         max(rank["peak_memory_bytes"] for rank in ranks),
         max(rank["peak_gpu_memory_bytes"] or 0 for rank in ranks) or None,
+        slowest,
     )
 
 

@@ -2,6 +2,7 @@
 
 import tempfile
 from pathlib import Path
+from statistics import median
 from typing import Annotated
 
 import torch
@@ -10,7 +11,6 @@ import typer
 from benchmarks.processes import Cost, run_quantrun
 from benchmarks.workload import Workload
 from quantrun.planning.host import usable_cores
-from quantrun.planning.memory import describe_bytes
 
 Data = Annotated[Path, typer.Option(help="Calibration text.")]
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -25,13 +25,20 @@ def _cost(model: str, data: Path, samples: int, threads: int, *flags: str) -> Co
         return run_quantrun(workload, Path(scratch), *flags)
 
 
-def ranks(data: Data, model: str = DEFAULT_MODEL, algorithm: str = "int4_gptq", samples: int = 32) -> None:
-    """One rank against DP 2 and PP 2, with one thread a rank."""
+def ranks(
+    data: Data, model: str = DEFAULT_MODEL, algorithm: str = "int4_gptq", samples: int = 32, rounds: int = 3
+) -> None:
+    """One rank against DP 2 and PP 2, with one thread a rank. Layouts take turns, as a machine's speed drifts."""
     layouts = {"one rank": ["--dp=1"], "DP 2": ["--dp=2"], "PP 2": ["--pp=2", "--dp=1"]}
-    seconds = {}
-    for name, flags in layouts.items():
-        seconds[name] = _cost(model, data, samples, 1, f"--algorithm={algorithm}", *flags).seconds
-        print(f"{name}: {seconds[name]:.1f} s, {seconds['one rank'] / seconds[name]:.2f} times as fast", flush=True)
+    seconds: dict[str, list[float]] = {name: [] for name in layouts}
+    for _ in range(rounds):
+        for name, flags in layouts.items():
+            cost = _cost(model, data, samples, 1, f"--algorithm={algorithm}", *flags)
+            seconds[name].append(cost.seconds)
+            phases = ", ".join(f"{phase} {spent:.1f}" for phase, spent in cost.phases.items())
+            print(f"{name}: {cost.seconds:.1f} s ({phases})", flush=True)
+    for name, spent in seconds.items():
+        print(f"{name}: median {median(spent):.1f} s, {median(seconds['one rank']) / median(spent):.2f} times as fast")
 
 
 def samples(data: Data, model: str = DEFAULT_MODEL, algorithm: str = "int4_gptq", fewer: int = 32) -> None:
@@ -39,4 +46,4 @@ def samples(data: Data, model: str = DEFAULT_MODEL, algorithm: str = "int4_gptq"
     flags = f"--algorithm={algorithm}", "--dp=1", "--set=engine.boundary_memory=0"
     for count in (fewer, 10 * fewer):
         cost = _cost(model, data, count, usable_cores(), *flags)
-        print(f"{count} samples: {cost.seconds:.1f} s, peak {describe_bytes(cost.peak_bytes)}", flush=True)
+        print(f"{count} samples: {cost.seconds:.1f} s, peak {cost.peak_bytes / 1e6:.0f} MB", flush=True)

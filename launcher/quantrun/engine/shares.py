@@ -29,7 +29,10 @@ class Part(NamedTuple):
 
 @dataclass(frozen=True)
 class Sharing:
-    """Who holds what of one input's statistics. A share is [tokens, channel maxima, *panels]."""
+    """Who holds what of one input's statistics. A share is [tokens, channel maxima], and with H its panels.
+
+    The panels lie end to end in one tensor, so that a single exchange moves them all.
+    """
 
     width: int
     shards: int
@@ -52,11 +55,20 @@ class Sharing:
             if stop > start and index % cycle in (shard, cycle - 1 - shard)
         ]
 
+    def panel_views(self, shard: int, share: list[torch.Tensor]) -> list[tuple[range, torch.Tensor]]:
+        sizes = self._panel_sizes(shard)
+        pieces = zip(self.panels(shard), share[2].split(sizes) if sizes else (), strict=True)
+        return [(rows, piece.view(len(rows), -1)) for rows, piece in pieces]
+
+    def _panel_sizes(self, shard: int) -> list[int]:
+        return [len(rows) * (self.width - rows.start) for rows in self.panels(shard)]
+
     def parts(self, shard: int) -> list[Part]:
+        panel_elements = sum(self._panel_sizes(shard))
         return [
             Part((1,), torch.int64, "sum"),
             Part((len(self.channels(shard)),), torch.float32, "max"),
-            *(Part((len(rows), self.width - rows.start), torch.float32, "sum") for rows in self.panels(shard)),
+            *([Part((panel_elements,), torch.float32, "sum")] if panel_elements else []),
         ]
 
 
@@ -73,7 +85,7 @@ class MergedShares(NamedTuple):
         if sharing.with_gram:
             gram = torch.empty(sharing.width, sharing.width, device=channel_max.device)
             for shard, share in enumerate(shares):
-                for rows, panel in zip(sharing.panels(shard), share[2:], strict=True):
+                for rows, panel in sharing.panel_views(shard, share):
                     gram[rows.start :, rows.start : rows.stop] = panel.T
                     gram[rows.start : rows.stop, rows.start :] = panel
         return InputStatistics(int(shares[0][0]), channel_max, gram)
@@ -92,7 +104,7 @@ class Share:
     def __init__(self, sharing: Sharing, shard: int, device: torch.device) -> None:
         self.tensors = [torch.zeros(part.shape, dtype=part.dtype, device=device) for part in sharing.parts(shard)]
         self.channels = sharing.channels(shard)
-        self._panel_rows = sharing.panels(shard)
+        self._panels = sharing.panel_views(shard, self.tensors)
 
     def add_channels(self, own: torch.Tensor) -> None:
         """`own` is [tokens, this shard's channels]."""
@@ -104,7 +116,7 @@ class Share:
         """`whole` is [tokens, all channels]: H includes the products of channels on different shards."""
         on_tensor_cores = _sums_in_float32(whole)
         whole = whole if on_tensor_cores else whole.float()
-        for rows, panel in zip(self._panel_rows, self.tensors[2:], strict=True):
+        for rows, panel in self._panels:
             left, right = whole[:, rows.start : rows.stop].T, whole[:, rows.start :]
             if on_tensor_cores:
                 panel += torch.mm(left, right, out_dtype=torch.float32)
