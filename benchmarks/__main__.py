@@ -1,11 +1,12 @@
 import typer
 
 from benchmarks.compare import compare
+from benchmarks.exporting import export
 from benchmarks.fidelity import fidelity
 from benchmarks.memory import memory
 from benchmarks.scaling import ranks, samples
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, rich_markup_mode=None, pretty_exceptions_enable=False)
-for command in (compare, ranks, samples, memory, fidelity):
+for command in (compare, ranks, samples, memory, export, fidelity):
     app.command()(command)
 app(prog_name="scripts/benchmark")

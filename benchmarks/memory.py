@@ -7,10 +7,9 @@ import tempfile
 from pathlib import Path
 from typing import Annotated, Any
 
-import torch
 import typer
-from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig
 
+from benchmarks.random_models import save_random_llama
 from quantrun.planning.memory import describe_bytes
 
 ALLOWED_GROWTH = 0.10
@@ -31,7 +30,7 @@ def memory(
     for depth in (layers, 10 * layers):
         with tempfile.TemporaryDirectory(prefix="quantrun-memory-") as scratch:
             model, output = Path(scratch, "model"), Path(scratch, "out")
-            _save_random_llama(model, tokenizer, depth)
+            save_random_llama(model, tokenizer, depth, hidden=1024, intermediate=3072)
             command = ["run", "--model", str(model), "--data", str(data), "--output", str(output), *flags.split()]
             subprocess.run([sys.executable, "-m", "quantrun", *command], check=True)
             report = json.loads((output / "report.json").read_text())
@@ -42,15 +41,6 @@ def memory(
     print("Growth:", {name: f"{share:+.1%}" for name, share in growth.items()})
     if max(growth.values()) >= ALLOWED_GROWTH:
         raise SystemExit(f"Peak memory grew by {ALLOWED_GROWTH:.0%} or more.")
-
-
-def _save_random_llama(folder: Path, tokenizer_name: str, layers: int) -> None:
-    tokenizer = AutoTokenizer.from_pretrained(tokenizer_name)
-    shape: dict[str, Any] = {"hidden_size": 1024, "intermediate_size": 3072, "num_attention_heads": 16}
-    config = LlamaConfig(vocab_size=len(tokenizer), num_hidden_layers=layers, tie_word_embeddings=True, **shape)
-    torch.manual_seed(0)
-    AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
-    tokenizer.save_pretrained(folder)
 
 
 def _peaks(report: dict[str, Any]) -> dict[str, int]:

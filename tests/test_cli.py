@@ -28,6 +28,9 @@ REFUSALS = {
     "too many ranks": (lambda model: ["--dp", 50_000], "needs 50000 ranks"),
     "group size": (lambda model: ["--group-size", 128], "Use --group-size 64 or 32"),
     "unused option": (lambda model: ["--algorithm", "fp8", "--group-size", 64], "no effect on fp8"),
+    "format": (lambda model: ["--algorithm", "fp8", "--format", "hf,gptq"], "Formats that work: hf, modelopt, trtllm"),
+    "serving tp": (lambda model: ["--inference-tp", 2, "--group-size", 64], "on each of 2 serving ranks"),
+    "unused decoder": (lambda model: ["--set", "output.decoder_type=llama"], "no effect without --format trtllm"),
     "long samples": (lambda model: ["--seq-len", 257], "Use 256 or less"),
     "unknown key": (lambda model: ["--set", "data.sample=3"], "Did you mean 'samples'"),
     "file as model": (lambda model: ["--model", written(model / "m.gguf", "GGUF")], "not a supported source"),
@@ -101,7 +104,7 @@ def test_every_flag_reaches_its_key_and_overrides_the_file(tmp_path, monkeypatch
     flags = (
         "--model m --dtype float16 --trust-remote-code --algorithm int4_gptq,fp8 --group-size 32 --data d --samples 3 "
         "--seq-len 4 --batch-size 5 --seed 0 --tp 6 --pp 7 --dp 8 --format hf --output o --overwrite "
-        "--kv-cache int8 --ignore a --ignore b --set engine.window=9"
+        "--kv-cache int8 --ignore a --ignore b --set engine.window=9 --inference-tp 2 --inference-pp 3"
     )
     assert CliRunner().invoke(cli.app, ["run", str(job_file), *flags.split()]).exit_code == 0
     assert started[0].model_dump(exclude_defaults=True) == {
@@ -110,5 +113,5 @@ def test_every_flag_reaches_its_key_and_overrides_the_file(tmp_path, monkeypatch
         "data": {"source": "d", "column": "body", "samples": 3, "seq_len": 4, "batch_size": 5},
         "parallel": {"tp": 6, "pp": 7, "dp": 8},
         "engine": {"window": 9},
-        "output": {"dir": "o", "overwrite": True},
+        "output": {"dir": "o", "overwrite": True, "inference_tp": 2, "inference_pp": 3},
     }

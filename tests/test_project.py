@@ -7,9 +7,11 @@ import pytest
 
 from quantrun.algorithms import ALGORITHMS
 from quantrun.families import FAMILIES
+from quantrun.formats import FORMATS
 from quantrun.job import QuantizationSection, job_keys
 from quantrun.job_file import build_job, read_settings
 from quantrun.planning.candidates import resolve_quantization
+from quantrun.schemes import SCHEMES
 from quantrun.sources.architecture import Architecture
 from tests.support.models import ROOT
 
@@ -20,10 +22,11 @@ LEVELS = [
     "__main__ cli",
     "launching",
     "run",
-    "engine exporters",
+    "engine exporters verification",
     "planning solvers",
-    "sources data journal output",
-    "job job_file algorithms schemes families quantized activity atomic errors environment __init__",
+    "sources data journal output staging",
+    "job job_file algorithms schemes formats trtllm_names families quantized packing "
+    "activity atomic errors environment __init__",
 ]
 LEVEL_OF = {name: level for level, names in enumerate(LEVELS) for name in names.split()}
 
@@ -69,6 +72,28 @@ def test_the_table_of_algorithms_says_what_the_code_does(name):
     scheme, method, _ = ALGORITHMS[name]
     row = f"| `{name}` | {scheme} | {method} | {'yes' if candidate.needs_data else 'no'} |"
     assert row in (ROOT / "docs" / "algorithms.md").read_text()
+
+
+def format_table():
+    def engine(name, takes):
+        limits = [f"{'/'.join(map(str, takes.bits))} bits"] if takes.bits else []
+        limits += [f"group {'/'.join(map(str, takes.group_sizes))}"] if takes.group_sizes else []
+        if takes.asymmetric_bits is not None:
+            limits.append(f"asymmetric at {takes.asymmetric_bits[0]} bits" if takes.asymmetric_bits else "symmetric")
+        return f"{name} ({', '.join(limits)})" if limits else name
+
+    tables = FORMATS.values()
+    rows = {"Scheme": [[f"`{name}`"] for name in FORMATS], "---": [["---"]] * len(FORMATS)}
+    rows |= {
+        name: [[engine(*row) for row in table.schemes.get(name, {}).items()] for table in tables] for name in SCHEMES
+    }
+    rows["several in one model"] = [table.mixes for table in tables]
+    rows |= {f"{name} KV cache": [table.kv_caches.get(name, ()) for table in tables] for name in ("fp8", "int8")}
+    return "\n".join(f"| {name} | {' | '.join(map(', '.join, cells))} |" for name, cells in rows.items())
+
+
+def test_the_table_of_formats_says_what_the_code_does():
+    assert format_table() in (ROOT / "docs" / "formats.md").read_text()
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -1,7 +1,7 @@
 """Methods, and the table of algorithms from which validation, help and docs derive."""
 
-from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from dataclasses import asdict, dataclass
+from typing import Any, Literal, NamedTuple
 
 from quantrun.families import KV_CACHE, GroupId
 from quantrun.schemes import NumberFormat, Scheme
@@ -92,6 +92,31 @@ class Candidate:
         """All that the journal holds of it, once it is finished."""
         caches = [GroupId(layer, KV_CACHE) for layer in range(layers) if self.kv_cache]
         return sorted([*self.recipes, *caches])
+
+    def describe(self) -> dict[str, Any]:
+        """As the journal's manifest holds it."""
+        groups: dict[Recipe, list[str]] = {}
+        for group, recipe in self.recipes.items():
+            groups.setdefault(recipe, []).append(f"{group.layer}.{group.group}")
+        return {
+            "kv_cache": asdict(self.kv_cache) if self.kv_cache else None,
+            "recipes": [{**asdict(recipe), "groups": names} for recipe, names in groups.items()],
+        }
+
+    @classmethod
+    def from_description(cls, name: str, description: dict[str, Any]) -> "Candidate":
+        recipes = {}
+        for stored in description["recipes"]:
+            scheme = Scheme(**{part: fields and NumberFormat(**fields) for part, fields in stored["scheme"].items()})
+            recipe = Recipe(scheme, **{key: value for key, value in stored.items() if key not in ("scheme", "groups")})
+            for layer, group in (group.split(".") for group in stored["groups"]):
+                recipes[GroupId(int(layer), group)] = recipe
+        kv_cache = description["kv_cache"]
+        return cls(name, dict(sorted(recipes.items())), NumberFormat(**kv_cache) if kv_cache else None)
+
+    @property
+    def schemes(self) -> list[Scheme]:
+        return list(dict.fromkeys(recipe.scheme for recipe in self.recipes.values()))
 
     @property
     def needs_data(self) -> bool:

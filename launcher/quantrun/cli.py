@@ -1,5 +1,10 @@
 """The command line. Imports no torch, so that help and refusals are instant."""
 
+import json
+import signal
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -7,11 +12,14 @@ import typer
 
 from quantrun import __version__
 from quantrun.algorithms import ALGORITHMS, DEFAULT_ALGORITHM
-from quantrun.errors import QuantrunError, Stopped
-from quantrun.job import FORMATS
+from quantrun.errors import QuantrunError, Refusal, RunFailure, Stopped
+from quantrun.formats import FORMATS
 from quantrun.job_file import build_job, parse_assignments, read_settings
 from quantrun.launching.ending import end_with
 from quantrun.launching.start import start
+from quantrun.output import OutputFolder
+from quantrun.planning.memory import describe_bytes
+from quantrun.sources.source import find_model, open_source
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, rich_markup_mode=None, pretty_exceptions_enable=False)
 
@@ -33,6 +41,8 @@ FLAG_KEYS = {
     "pp": "parallel.pp",
     "dp": "parallel.dp",
     "formats": "output.formats",
+    "inference_tp": "output.inference_tp",
+    "inference_pp": "output.inference_pp",
     "output": "output.dir",
     "overwrite": "output.overwrite",
 }
@@ -40,6 +50,30 @@ FLAG_KEYS = {
 
 def _flag(metavar: str, description: str, *names: str) -> Any:
     return typer.Option(*names, metavar=metavar, help=description, show_default=False)
+
+
+Formats = Annotated[str | None, _flag("A,B", f"Checkpoint formats: {', '.join(FORMATS)}.", "--format")]
+InferenceTp = Annotated[str | None, _flag("N", "The tensor-parallel size at which the result is served.")]
+InferencePp = Annotated[str | None, _flag("N", "The pipeline-parallel size at which the result is served.")]
+JobFolder = Annotated[Path, typer.Argument(metavar="DIR", help="A job's output folder.")]
+
+
+def _overrides(context: typer.Context) -> dict[str, Any]:
+    given = {name: value for name, value in context.params.items() if value not in (None, False, ())}
+    flags = {key: given[name] for name, key in FLAG_KEYS.items() if name in given}
+    return {**parse_assignments(given.get("assignments", ())), **flags}
+
+
+@contextmanager
+def _ending_on_errors(if_stopped: str) -> Iterator[None]:
+    try:
+        yield
+    except QuantrunError as error:
+        end_with(error)
+    except OSError as error:
+        end_with(RunFailure(f"cannot use {error.filename!s:.300}: {error.strerror}."))
+    except KeyboardInterrupt:
+        end_with(Stopped(if_stopped))
 
 
 def _show_version(wanted: bool) -> None:
@@ -78,7 +112,9 @@ def run(
     tp: Annotated[str | None, _flag("N", "Tensor-parallel size. Default: 1.")] = None,
     pp: Annotated[str | None, _flag("N", "Pipeline-parallel size. Default: 1.")] = None,
     dp: Annotated[str | None, _flag("N", "Data-parallel size. Default: all remaining GPUs.")] = None,
-    formats: Annotated[str | None, _flag("A,B", f"Checkpoint formats: {', '.join(FORMATS)}.", "--format")] = None,
+    formats: Formats = None,
+    inference_tp: InferenceTp = None,
+    inference_pp: InferencePp = None,
     output: Annotated[str | None, _flag("DIR", "The folder for checkpoints, report and logs.")] = None,
     overwrite: Annotated[bool, _flag("", "Replace the results in the output folder.", "--overwrite")] = False,
     assignments: Annotated[list[str] | None, _flag("SECTION.KEY=VALUE", "Set any job key.", "--set")] = None,
@@ -87,18 +123,70 @@ def run(
 
     Starts as many ranks as the layout needs, or joins those that torchrun started.
     """
-    flags = {
-        key: context.params[name] for name, key in FLAG_KEYS.items() if context.params[name] not in (None, False, ())
-    }
-    try:
-        overrides = {**parse_assignments(assignments or ()), **flags}
+    with _ending_on_errors("the job was stopped. Run it again to continue from its finished layers."):
+        overrides = _overrides(context)
         if algorithm:  # It names a scheme and a method, so it replaces those of the file.
             overrides = {"quantization.scheme": None, "quantization.method": None, **overrides}
         start(build_job(read_settings(job_file) if job_file else {}, overrides))
-    except QuantrunError as error:
-        end_with(error)
-    except KeyboardInterrupt:
-        end_with(Stopped("the job was stopped. Run it again to continue from its finished layers."))
+
+
+@app.command()
+def export(
+    context: typer.Context,
+    folder: JobFolder,
+    formats: Formats = None,
+    algorithm: Annotated[str | None, _flag("A,B", "Some of the job's algorithms. Default: all.")] = None,
+    inference_tp: InferenceTp = None,
+    inference_pp: InferencePp = None,
+    model: Annotated[str | None, _flag("DIR", "Where the job's model is now, if it has moved.")] = None,
+    overwrite: Annotated[bool, _flag("", "Replace a checkpoint that is there.", "--overwrite")] = False,
+    assignments: Annotated[list[str] | None, _flag("output.KEY=VALUE", "Set any output key.", "--set")] = None,
+) -> None:
+    """Write more formats from a job's journal, on the CPU and without calibrating again.
+
+    What is not given is as in the job.
+    """
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    with _ending_on_errors("the export was stopped. Run it again to continue from its finished shards."):
+        OutputFolder.existing(folder)
+        from quantrun.run.later import export_later
+
+        export_later(folder, _overrides(context))
+
+
+@app.command()
+def verify(
+    path: Annotated[Path, typer.Argument(metavar="PATH", help="A checkpoint folder, from any tool.")],
+    model: Annotated[
+        str | None, _flag("NAME|DIR", "Its source, to compare every weight with.", "--model", "--source")
+    ] = None,
+    as_json: Annotated[bool, _flag("", "Print the findings as JSON.", "--json")] = False,
+) -> None:
+    """Read a checkpoint as a server would. Exits with 1 if it has a fault."""
+    with _ending_on_errors("the verification was stopped."):
+        if not (path / "config.json").exists() and not any(path.glob("*.safetensors")):
+            inside = sorted(
+                str(config.parent) for depth in ("*", "*/*") for config in path.glob(f"{depth}/config.json")
+            )
+            hint = f" Give one of {', '.join(inside[:8])}." if inside else ""
+            raise Refusal(f"{path} is not a checkpoint folder: it has neither config.json nor weights.{hint}")
+        section = build_job({}, {"model.source": model, "output.dir": "."}).model if model is not None else None
+        source = open_source(section, find_model(section)) if section else None
+        from quantrun.verification.verify import verify_checkpoint
+
+        findings = verify_checkpoint(path, source)
+        if as_json:
+            print(json.dumps(findings.as_json(), indent=2))
+        else:
+            print(findings.describe(), file=sys.stderr)
+        raise typer.Exit(1 if findings.faults else 0)
+
+
+@app.command()
+def clean(folder: JobFolder) -> None:
+    """Remove a finished job's journal. Its checkpoints stay, but no more can be exported."""
+    with _ending_on_errors("cleaning was stopped. Run it again."):
+        print(f"Freed {describe_bytes(OutputFolder.existing(folder).clean())}.", file=sys.stderr)
 
 
 def main() -> None:

@@ -19,10 +19,12 @@ from pydantic import (
 
 from quantrun.algorithms import ALGORITHMS, METHODS
 from quantrun.errors import suggest
+from quantrun.formats import FORMATS
 from quantrun.schemes import KV_CACHE_FORMATS, SCHEMES
+from quantrun.trtllm_names import TRTLLM_DECODERS
 
-FORMATS = ("hf",)
 MAX_RANKS = 65_536
+_DECODER_TYPES = sorted({*TRTLLM_DECODERS, *TRTLLM_DECODERS.values()})
 
 
 def _printable(text: str) -> str:
@@ -181,6 +183,11 @@ class EngineSection(Section):
 class OutputSection(Section):
     dir: PathText
     formats: Annotated[ListOf[FormatName], Field(min_length=1)] = ("hf",)
+    inference_tp: RankCount = 1
+    inference_pp: RankCount = 1
+    decoder_type: Annotated[str, _AnyCase, _one_of("decoder type", _DECODER_TYPES)] | None = None
+    legacy_kv_scale: bool = False
+    verify: bool = True
     shard_size: Annotated[ByteSize, Field(ge=1)] = ByteSize(5 * 10**9)
     overwrite: bool = False
 

@@ -3,9 +3,12 @@
 docs/output.md describes the files. A candidate is one recipe's answer for a group.
 """
 
+import hashlib
 import json
 import shutil
 import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Any
@@ -14,9 +17,11 @@ import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 
+from quantrun.algorithms import Candidate
 from quantrun.atomic import whole_file, write_json
 from quantrun.errors import Refusal, RunFailure
 from quantrun.families import GroupId
+from quantrun.packing import pack_offset, unpack_nibbles
 from quantrun.quantized import LinearRecord, QuantizedLinear, SolvedGroup
 from quantrun.sources.architecture import read_json_object
 
@@ -43,6 +48,28 @@ class Journal:
             return ["journal version"]
         stored = manifest.get("identity", {})
         return [key for key, value in json.loads(json.dumps(identity)).items() if stored.get(key) != value]
+
+    def identity(self) -> dict[str, Any]:
+        manifest = read_json_object(self._manifest)
+        if manifest.get("version") != JOURNAL_VERSION:
+            raise Refusal(
+                f"{self._manifest} has the version {manifest.get('version')!r:.20}, which needs another quantrun."
+            )
+        identity: dict[str, Any] = manifest.get("identity", {})
+        return identity
+
+    def candidates(self) -> list[Candidate]:
+        """As they were solved, whatever the defaults are today."""
+        try:
+            return [Candidate.from_description(*stored) for stored in self.identity()["recipes"].items()]
+        except (KeyError, TypeError, ValueError, AttributeError):
+            raise Refusal(f"{self._manifest} is damaged. Run the job again with --overwrite.") from None
+
+    def stamp(self, candidate: str) -> str:
+        """Changes whenever one of the candidate's entries is written."""
+        files = sorted((self.folder / candidate).glob("*.safetensors"))
+        described = [self.identity(), [(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in files]]
+        return hashlib.sha256(json.dumps(described).encode()).hexdigest()
 
     def start(self, identity: dict[str, Any], compute_dtype: str, keep_entries: bool) -> list[str]:
         """Returns the dtypes that the runs which add to this journal compute in."""
@@ -92,10 +119,21 @@ class Journal:
 
     def tensor_shapes(self, candidate: str, group: GroupId) -> dict[str, tuple[int, ...]]:
         """Of the entry's `tensors`, from its header alone."""
+        with self._opened(candidate, group) as opened:
+            names = opened.keys()
+            return {name: tuple(opened.get_slice(name).get_shape()) for name in names if ":" not in name}
+
+    def scales(self, candidate: str, group: GroupId) -> dict[str, torch.Tensor]:
+        """Each linear's block scales, without reading its codes or checking the entry."""
+        with self._opened(candidate, group) as opened:
+            names = opened.keys()
+            return {name.removesuffix(":scale"): opened.get_tensor(name) for name in names if name.endswith(":scale")}
+
+    @contextmanager
+    def _opened(self, candidate: str, group: GroupId) -> Iterator[Any]:
         try:
             with safe_open(self.path(candidate, group), "pt") as opened:
-                names = opened.keys()
-                return {name: tuple(opened.get_slice(name).get_shape()) for name in names if ":" not in name}
+                yield opened
         except (OSError, SafetensorError):
             raise _damaged(self.path(candidate, group)) from None
 
@@ -118,8 +156,7 @@ def _stored_parts(linear: QuantizedLinear) -> dict[str, torch.Tensor]:
     parts = {field.name: getattr(linear, field.name) for field in fields(linear)}
     codes = linear.codes
     if codes.dtype == torch.int8 and codes.shape[1] % 2 == 0 and codes.min() >= -8 and codes.max() <= 7:
-        unsigned = (parts.pop("codes") + 8).view(torch.uint8)
-        parts["nibbles"] = unsigned[:, 0::2] | (unsigned[:, 1::2] << 4)
+        parts["nibbles"] = pack_offset(parts.pop("codes"), 4)
     # Copies, because safetensors refuses tensors that share memory, as the parts of a fused group do.
     return {
         name: tensor.to("cpu", copy=True, memory_format=torch.contiguous_format)
@@ -131,7 +168,7 @@ def _stored_parts(linear: QuantizedLinear) -> dict[str, torch.Tensor]:
 def _from_parts(linear: str, tensors: dict[str, torch.Tensor]) -> QuantizedLinear:
     parts = {key.partition(":")[2]: tensor for key, tensor in tensors.items() if key.startswith(f"{linear}:")}
     if (nibbles := parts.pop("nibbles", None)) is not None:
-        parts["codes"] = torch.stack([nibbles & 15, nibbles >> 4], dim=-1).flatten(1).view(torch.int8) - 8
+        parts["codes"] = unpack_nibbles(nibbles)
     return QuantizedLinear(**parts)
 
 

@@ -9,10 +9,12 @@ from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
-from quantrun.atomic import write_text
+from quantrun.atomic import write_json, write_text
 from quantrun.errors import Refusal
-from quantrun.job import FORMATS, Job
+from quantrun.formats import FORMATS
+from quantrun.job import Job
 
 log = logging.getLogger(__name__)
 
@@ -28,6 +30,14 @@ class OutputFolder:
     def of(cls, job: Job) -> "OutputFolder":
         return cls(Path(job.output.dir).expanduser().absolute())
 
+    @classmethod
+    def existing(cls, path: Path) -> "OutputFolder":
+        output = cls(path.expanduser().absolute())
+        if not output._lock.exists() or not output.job_file.exists():
+            hint = f" Give {output.root.parent}." if cls(output.root.parent)._lock.exists() else ""
+            raise Refusal(f"{output.root} is not the output folder of a job.{hint}")
+        return output
+
     @property
     def job_file(self) -> Path:
         return self.root / "job.yaml"
@@ -35,6 +45,15 @@ class OutputFolder:
     @property
     def report(self) -> Path:
         return self.root / "report.json"
+
+    @property
+    def report_draft(self) -> Path:
+        """The report from the end of calibration until the job's last checkpoint is published."""
+        return self.work / "report.json"
+
+    @property
+    def exports(self) -> Path:
+        return self.work / "exports"
 
     @property
     def logs(self) -> Path:
@@ -96,9 +115,11 @@ class OutputFolder:
 
     def _result_names(self, checkpoints: Iterable[str]) -> list[str]:
         """What this job writes, and what the one before it wrote. Nothing else in the folder is ever touched."""
+        return [*self._with_earlier(checkpoints), self.report.name, self.job_file.name]
+
+    def _with_earlier(self, checkpoints: Iterable[str]) -> list[str]:
         earlier = self._checkpoint_list.read_text().split() if self._checkpoint_list.exists() else []
-        names = [name for name in (*checkpoints, *earlier) if _CHECKPOINT_NAME.fullmatch(name)]
-        return [*dict.fromkeys(names), self.report.name, self.job_file.name]
+        return [name for name in dict.fromkeys((*checkpoints, *earlier)) if _CHECKPOINT_NAME.fullmatch(name)]
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -121,14 +142,19 @@ class OutputFolder:
         """Earlier results are kept until the new ones are whole, but not where they could be taken for them."""
         if set_aside:
             for name in self._result_names(checkpoints):
-                self._set_aside(name)
-        write_text(self._checkpoint_list, "\n".join(checkpoints))
-        self.logs.mkdir(exist_ok=True)
+                self.set_aside(name)
+            self._checkpoint_list.unlink(missing_ok=True)
+            self.report_draft.unlink(missing_ok=True)
+            shutil.rmtree(self.exports, ignore_errors=True)
+        self.add_checkpoints(checkpoints)
+
+    def add_checkpoints(self, checkpoints: Iterable[str]) -> None:
+        write_text(self._checkpoint_list, "\n".join(self._with_earlier(checkpoints)))
 
     def save_job(self, text: str) -> None:
         write_text(self.job_file, _JOB_HEADER + text)
 
-    def _set_aside(self, name: str) -> None:
+    def set_aside(self, name: str) -> None:
         old, kept = self.root / name, self.replaced / name
         if os.path.lexists(old):
             kept.parent.mkdir(parents=True, exist_ok=True)
@@ -137,19 +163,22 @@ class OutputFolder:
             with suppress(OSError):  # An algorithm's folder goes with its last checkpoint.
                 old.parent.rmdir()
 
-    def discard_replaced(self) -> None:
+    def finish(self, report: dict[str, Any]) -> None:
+        write_json(self.report, report)
+        self.report_draft.unlink(missing_ok=True)
         shutil.rmtree(self.replaced, ignore_errors=True)
 
-    @contextmanager
-    def publishing(self, name: str) -> Iterator[Path]:
-        """An empty folder that becomes `root/name` by one rename, if the block ends without an error."""
-        staging = self.work / "checkpoint.partial"
-        shutil.rmtree(staging, ignore_errors=True)
-        staging.mkdir()
-        try:
-            yield staging
-            self._set_aside(name)
-            (self.root / name).parent.mkdir(exist_ok=True)
-            staging.rename(self.root / name)
-        finally:
-            shutil.rmtree(staging, ignore_errors=True)
+    def clean(self) -> int:
+        """Remove what only a further export needs. Returns the bytes that this frees."""
+        with self.locked():
+            if not self.report.exists():
+                raise Refusal(
+                    f"the job in {self.root} is not finished, and its journal is all that it has done so far."
+                )
+            # The journal moves first, so that a clean that is stopped leaves none that looks whole.
+            self.exports.mkdir(exist_ok=True)
+            if self.journal.exists():
+                self.journal.rename(self.exports / "journal")
+            freed = sum(path.lstat().st_size for path in self.exports.rglob("*") if not path.is_dir())
+            shutil.rmtree(self.exports)
+        return freed

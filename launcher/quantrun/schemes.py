@@ -77,3 +77,17 @@ SCHEMES: dict[str, Scheme | None] = {
 }
 
 KV_CACHE_FORMATS: dict[str, NumberFormat | None] = {"none": None, "fp8": _FP8_TENSOR, "int8": _INT8_TENSOR}
+
+
+def scheme_name(scheme: Scheme) -> str:
+    """The row of SCHEMES from which options made this scheme."""
+    for name, known in SCHEMES.items():
+        if known == scheme:
+            return name
+    if scheme.weights.granularity == "block":
+        return "block_fp8"
+    return "w4a8" if scheme.activations else "int4"
+
+
+def kv_cache_name(number_format: NumberFormat | None) -> str:
+    return next(name for name, known in KV_CACHE_FORMATS.items() if known == number_format)

@@ -93,6 +93,7 @@ def test_every_source_tensor_is_accounted_for(tmp_path):
         "smoothed": 0,
         "copied": len(copied),
         "tied": [],
+        "dropped": [],
     }
 
 
@@ -130,14 +131,20 @@ def test_a_head_that_differs_from_its_embedding_is_kept(model, tmp_path):
 def test_side_files_arrive_unchanged_and_old_weights_do_not(tmp_path):
     source = save_model(tmp_path / "model", shard_size="200KB")
     (source / "additional_chat_templates").mkdir()
-    for name in ("LICENSE", "additional_chat_templates/tools.jinja", "consolidated.safetensors", "optimizer.pt"):
+    for name in (
+        "LICENSE",
+        "additional_chat_templates/tools.jinja",
+        "consolidated.safetensors",
+        "optimizer.pt",
+        "hf_quant_config.json",
+    ):
         (source / name).write_bytes(b"text\r\n")
     run_here(make_job(source, tmp_path / "out"))
     folder = tmp_path / "out" / "hf"
     side = {"LICENSE", "additional_chat_templates/tools.jinja", "chat_template.jinja", "generation_config.json"}
     side |= {"tokenizer.json", "tokenizer_config.json"}
     found = {str(file.relative_to(folder)) for file in folder.rglob("*") if file.is_file()}
-    assert found == {*side, "config.json", "model.safetensors"}
+    assert found == {*side, "config.json", "model.safetensors", "README.md"}
     assert all((folder / name).read_bytes() == (source / name).read_bytes() for name in side)
 
 

@@ -38,8 +38,8 @@ def fail(job, error, message):
 
 
 def fail_in_export(job):
-    with mock.patch("quantrun.exporters.hf.copy_side_files", side_effect=OSError(errno.ENOSPC, "disk full")):
-        fail(job, OSError, "disk full")
+    with mock.patch("quantrun.run.exporting.copy_side_files", side_effect=OSError(errno.ENOSPC, "disk full")):
+        fail(job, RunFailure, "disk full")
 
 
 def test_the_report_describes_the_run(model, out, capsys):

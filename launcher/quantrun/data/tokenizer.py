@@ -5,14 +5,13 @@ from typing import Any
 from transformers import AutoTokenizer
 
 from quantrun.errors import Refusal, first_line
+from quantrun.sources.side_files import has_vocabulary
 from quantrun.sources.source import Source
-
-_VOCABULARY_PATTERNS = ("tokenizer.json", "vocab.*", "*.model", "*.tiktoken", "tekken.json")
 
 
 def load_tokenizer(source: Source, trust_remote_code: bool) -> Any:
     # Given no vocabulary, transformers builds an empty tokenizer rather than fail.
-    if not any(any(source.folder.glob(pattern)) for pattern in _VOCABULARY_PATTERNS):
+    if not has_vocabulary(source.folder):
         raise Refusal(f"{source.folder} has no tokenizer. Copy the model's tokenizer files into it.")
     try:
         return AutoTokenizer.from_pretrained(source.folder, trust_remote_code=trust_remote_code)

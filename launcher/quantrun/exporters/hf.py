@@ -1,85 +1,133 @@
-"""The `hf` format: a Hugging Face checkpoint in compressed-tensors' layout, for transformers and vLLM."""
+"""The `hf` format: compressed-tensors' names, packing and config, for transformers and vLLM."""
 
-from collections.abc import Callable, Iterator
-from pathlib import Path
+from collections.abc import Iterator
+from importlib.metadata import version
 from typing import Any
 
 import torch
 
-from quantrun.algorithms import Candidate
-from quantrun.atomic import write_json
-from quantrun.exporters.hf_layout import linear_specs, linear_tensors, quantization_config
-from quantrun.exporters.shards import Bundle, write_checkpoint
-from quantrun.exporters.unquantized import Accounting, account_for_tensors, copy_of, copy_side_files
-from quantrun.families import KV_CACHE, GroupId
-from quantrun.journal import Journal
-from quantrun.schemes import Scheme
+from quantrun.exporters.hub_style import HubStyle
+from quantrun.packing import pack_fp4, pack_words, word_count
+from quantrun.quantized import QuantizedLinear
+from quantrun.schemes import NumberFormat, Scheme
 from quantrun.sources.headers import TensorSpec
-from quantrun.sources.source import Source
-from quantrun.sources.weights import WeightReader
+
+_FP4_STORAGE = {"e4m3": "nvfp4-pack-quantized", "e8m0": "mxfp4-pack-quantized"}
+_SCALE_DTYPES = {"e4m3": "float8_e4m3fn", "e8m0": "uint8"}
 
 
-def export_hf(
-    folder: Path,
-    source: Source,
-    journal: Journal,
-    candidate: Candidate,
-    shard_bytes: int,
-    on_progress: Callable[[float], None],
-) -> Accounting:
-    family = source.architecture.family
-    entries = candidate.entries(source.architecture.layers)
-    bundles = [_entry_bundle(source, journal, candidate, entry) for entry in entries]
-    linears: dict[Scheme, list[str]] = {}
-    for group, recipe in candidate.recipes.items():
-        linears.setdefault(recipe.scheme, []).extend(family.linear_names(group))
-    quantized = {f"{name}.weight" for names in linears.values() for name in names}
-    smoothed = {name for bundle in bundles for name in bundle.specs if name in source.tensors} - quantized
+class Hf(HubStyle):
+    def linear_specs(self, path: str, scheme: Scheme) -> dict[str, TensorSpec]:
+        (outputs, inputs), weights, dtype = self.architecture.linear_shapes()[path], scheme.weights, self.source.dtype
+        scale_shape = (1,) if weights.granularity == "tensor" else weights.scale_shape(outputs, inputs)
+        specs = {"weight_scale": TensorSpec(_SCALE_DTYPES.get(weights.scale_format, dtype), scale_shape)}
+        if _storage(scheme) == "pack-quantized":
+            specs["weight_packed"] = TensorSpec("int32", (outputs, word_count(inputs, weights.bits)))
+            specs["weight_shape"] = TensorSpec("int64", (2,))
+        elif weights.bits == 4:
+            specs["weight_packed"] = TensorSpec("uint8", (outputs, inputs // 2))
+        else:
+            specs["weight"] = TensorSpec("int8" if weights.kind == "int" else "float8_e4m3fn", (outputs, inputs))
+        if not weights.symmetric:
+            specs["weight_zero_point"] = TensorSpec("int32", (word_count(outputs, weights.bits), scale_shape[-1]))
+        if weights.scale_format == "e4m3":
+            specs["weight_global_scale"] = TensorSpec("float32", (1,))
+        if scheme.has_input_scale:
+            specs[_input_scale_name(scheme)] = specs.get("weight_global_scale", TensorSpec(dtype, (1,)))
+        return specs
 
-    reader = WeightReader(source)
-    accounting = account_for_tensors(reader, sorted(quantized), sorted(smoothed))
-    write_checkpoint(
-        folder, [*(copy_of(reader, name) for name in accounting.copied), *bundles], shard_bytes, on_progress
-    )
-    copy_side_files(source.folder, folder)
-    write_json(folder / "config.json", _config(source, candidate, linears, accounting))
-    return accounting
+    def group_tensors(
+        self, linears: dict[str, QuantizedLinear], scheme: Scheme
+    ) -> Iterator[tuple[str, dict[str, torch.Tensor]]]:
+        return ((path, _linear_tensors(linear, scheme)) for path, linear in linears.items())
+
+    def cache_tensors(self, key_scale: torch.Tensor, value_scale: torch.Tensor) -> dict[str, torch.Tensor]:
+        if self.export.target.legacy_kv_scale:
+            return {f"{self.family.attention}.kv_scale": torch.maximum(key_scale, value_scale).float()[0]}
+        return super().cache_tensors(key_scale, value_scale)
+
+    def documents(self, config: dict[str, Any]) -> dict[str, Any]:
+        if self.export.target.legacy_kv_scale:
+            config["kv_cache_dtype"] = "float8_e4m3fn"
+        elif self.candidate.recipes or self.candidate.kv_cache:
+            config["quantization_config"] = self._quantization_config()
+        return {"config.json": config}
+
+    def _quantization_config(self) -> dict[str, Any]:
+        # transformers fails on a config without groups, and vLLM on a group without weights. So with KV scales
+        # alone there is a group, of which the ignore list leaves no member.
+        linears = self.linears_by_scheme() or {Scheme(NumberFormat("float", 8, "tensor")): []}
+        storages, kv_cache = {_storage(scheme) for scheme in linears}, self.candidate.kv_cache
+        return {
+            "quant_method": "compressed-tensors",
+            "version": version("compressed-tensors"),
+            "format": storages.pop() if len(storages) == 1 else "mixed-precision",
+            "quantization_status": "compressed",
+            "ignore": [*self.export.unquantized_linears(), self.family.head],
+            "kv_cache_scheme": _arguments(kv_cache, False) if kv_cache else None,
+            "config_groups": {
+                f"group_{index}": {
+                    "targets": names if len(linears) > 1 else ["Linear"],
+                    "format": _storage(scheme),
+                    "weights": _arguments(scheme.weights, False),
+                    "input_activations": _activation_arguments(scheme.activations) if scheme.activations else None,
+                    "output_activations": None,
+                }
+                for index, (scheme, names) in enumerate(linears.items())
+            },
+        }
 
 
-def _entry_bundle(source: Source, journal: Journal, candidate: Candidate, entry: GroupId) -> Bundle:
-    family, shapes = source.architecture.family, source.architecture.linear_shapes()
-    specs = {
-        path: TensorSpec(source.dtype, shape) for path, shape in journal.tensor_shapes(candidate.name, entry).items()
+def _storage(scheme: Scheme) -> str:
+    weights = scheme.weights
+    if weights.kind == "float":
+        return _FP4_STORAGE.get(weights.scale_format, "float-quantized")
+    return "int-quantized" if scheme.activations and scheme.activations.kind == "int" else "pack-quantized"
+
+
+def _input_scale_name(scheme: Scheme) -> str:
+    return "input_global_scale" if scheme.weights.scale_format == "e4m3" else "input_scale"
+
+
+def _linear_tensors(linear: QuantizedLinear, scheme: Scheme) -> dict[str, torch.Tensor]:
+    weights, scale = scheme.weights, linear.scale
+    if weights.scale_format == "e8m0":  # A power of two's exponent field.
+        scale = (scale.float().view(torch.int32) >> 23).to(torch.uint8)
+    tensors = {"weight_scale": scale.view(1) if weights.granularity == "tensor" else scale}
+    if _storage(scheme) == "pack-quantized":
+        tensors["weight_packed"] = pack_words(linear.codes, weights.bits)
+        tensors["weight_shape"] = torch.tensor(linear.codes.shape)
+    elif weights.bits == 4:
+        tensors["weight_packed"] = pack_fp4(linear.codes)
+    else:
+        tensors["weight"] = linear.codes
+    if linear.zero_point is not None:
+        tensors["weight_zero_point"] = pack_words(linear.zero_point.T.contiguous(), weights.bits).T
+    # This format divides by its global scales.
+    if linear.global_scale is not None:
+        tensors["weight_global_scale"] = 1 / linear.global_scale
+    if linear.input_scale is not None:
+        tensors[_input_scale_name(scheme)] = (
+            linear.input_scale if linear.global_scale is None else 1 / linear.input_scale
+        )
+    return tensors
+
+
+def _activation_arguments(activations: NumberFormat) -> dict[str, Any]:
+    return _arguments(activations, "local" if activations.scale_format == "e4m3" else not activations.has_tensor_scale)
+
+
+def _arguments(number_format: NumberFormat, dynamic: bool | str) -> dict[str, Any]:
+    is_block = number_format.granularity == "block"
+    arguments = {
+        "num_bits": number_format.bits,
+        "type": number_format.kind,
+        "strategy": "tensor_group" if number_format.scale_format == "e4m3" else number_format.granularity,
+        "group_size": None if is_block else number_format.group_size,
+        "block_structure": [number_format.group_size] * 2 if is_block else None,
+        "symmetric": number_format.symmetric,
+        "dynamic": dynamic,
     }
-    if entry.group != KV_CACHE:
-        for path in family.group(entry.group).linears:
-            parts = linear_specs(shapes[path], candidate.recipes[entry].scheme, source.dtype)
-            specs |= {f"{path}.{part}": spec for part, spec in parts.items()}
-
-    def produce() -> Iterator[tuple[str, torch.Tensor]]:
-        solved = journal.read(candidate.name, entry)
-        for path, tensor in solved.tensors.items():
-            yield family.module_name(entry.layer, path), tensor
-        for path, linear in solved.linears.items():
-            for part, tensor in linear_tensors(linear, candidate.recipes[entry].scheme).items():
-                yield family.module_name(entry.layer, f"{path}.{part}"), tensor
-
-    return Bundle({family.module_name(entry.layer, path): spec for path, spec in specs.items()}, produce)
-
-
-def _config(
-    source: Source, candidate: Candidate, linears: dict[Scheme, list[str]], accounting: Accounting
-) -> dict[str, Any]:
-    architecture, family = source.architecture, source.architecture.family
-    config = {**source.config, "architectures": [family.architecture], "dtype": source.dtype}
-    if "torch_dtype" in config:
-        config["torch_dtype"] = source.dtype
-    head = f"{family.head}.weight"
-    if architecture.tied and head in accounting.copied and head != source.embedding_tensor:
-        # vLLM would go by the flag and drop the head that transformers uses.
-        config["tie_word_embeddings"] = False
-    if linears or candidate.kv_cache:
-        left = [group for group in architecture.group_ids() if group not in candidate.recipes]
-        unquantized = [*(name for group in left for name in family.linear_names(group)), family.head]
-        config["quantization_config"] = quantization_config(linears, unquantized, candidate.kv_cache)
-    return config
+    if number_format.scale_format in _SCALE_DTYPES:
+        arguments["scale_dtype"] = f"torch.{_SCALE_DTYPES[number_format.scale_format]}"
+    return arguments

@@ -1,18 +1,30 @@
-"""Writing sharded safetensors a piece at a time, so that memory depends on neither shard nor model size.
+"""Writing safetensors a piece at a time, so that memory depends on neither shard nor model size.
 
-The safetensors library writes a file only from tensors that are all in memory.
+The safetensors library writes a file only from tensors that are all in memory, and cannot continue one.
 """
 
 import json
+import os
 import struct
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import BinaryIO, NamedTuple
 
 import torch
 
-from quantrun.atomic import whole_file, write_json
+from quantrun.atomic import write_text
 from quantrun.sources.headers import DTYPES, TensorSpec
+
+
+class Piece(NamedTuple):
+    """A tensor, or the next run of its rows."""
+
+    name: str
+    values: torch.Tensor
+    # Which of the shard's files it is for.
+    file: int = 0
 
 
 @dataclass(frozen=True)
@@ -20,65 +32,92 @@ class Bundle:
     """Tensors that are made together and stored in one shard."""
 
     specs: dict[str, TensorSpec]
-    # Yields (name, piece). A tensor may come as several runs of rows, in order.
-    produce: Callable[[], Iterable[tuple[str, torch.Tensor]]]
+    produce: Callable[[], Iterable[Piece]]
+
+    @classmethod
+    def of(cls, tensors: dict[str, torch.Tensor], files: int = 1) -> "Bundle":
+        """Small tensors that are at hand, and the same in every file."""
+        specs = {name: TensorSpec(str(t.dtype).removeprefix("torch."), tuple(t.shape)) for name, t in tensors.items()}
+        return cls(specs, lambda: (Piece(name, t, file) for name, t in tensors.items() for file in range(files)))
 
     @property
     def bytes(self) -> int:
         return sum(spec.bytes for spec in self.specs.values())
 
 
-def write_checkpoint(
-    folder: Path, bundles: Iterable[Bundle], shard_bytes: int, on_progress: Callable[[float], None]
-) -> None:
-    shards = plan_shards(bundles, shard_bytes)
-    total = sum(bundle.bytes for shard in shards.values() for bundle in shard)
-    written = 0
+@dataclass(frozen=True)
+class Shard:
+    """One file, or several of the same names and shapes, such as those of a tensor-parallel group."""
 
-    def advance(count: int) -> None:
-        nonlocal written
-        written += count
-        on_progress(written / total)
+    files: Sequence[str]
+    bundles: Sequence[Bundle]
 
-    for name, shard in shards.items():
-        write_shard(folder / name, shard, advance)
-    if len(shards) > 1:
-        weight_map = {tensor: name for name, shard in shards.items() for bundle in shard for tensor in bundle.specs}
-        index = {"metadata": {"total_size": total}, "weight_map": dict(sorted(weight_map.items()))}
-        write_json(folder / "model.safetensors.index.json", index)
+    @property
+    def specs(self) -> dict[str, TensorSpec]:
+        return {name: spec for bundle in self.bundles for name, spec in bundle.specs.items()}
+
+    @property
+    def bytes(self) -> int:
+        return len(self.files) * sum(bundle.bytes for bundle in self.bundles)
 
 
-def plan_shards(bundles: Iterable[Bundle], shard_bytes: int) -> dict[str, list[Bundle]]:
-    shards: list[list[Bundle]] = []
-    room = 0
-    for bundle in bundles:
-        if not shards or bundle.bytes > room:
-            shards.append([])
-            room = shard_bytes
-        shards[-1].append(bundle)
-        room -= bundle.bytes
-    if len(shards) == 1:
-        return {"model.safetensors": shards[0]}
-    return {f"model-{number:05d}-of-{len(shards):05d}.safetensors": shard for number, shard in enumerate(shards, 1)}
-
-
-def write_shard(path: Path, bundles: Sequence[Bundle], on_written: Callable[[int], None]) -> None:
-    specs = {name: spec for bundle in bundles for name, spec in bundle.specs.items()}
+def write_shard(folder: Path, shard: Shard, save_bytes: int, on_done: Callable[[int], None]) -> None:
+    """Write what `folder` lacks of the shard. Of a file larger than `save_bytes`, progress is kept that often."""
+    specs = shard.specs
     header, spans = _header(specs)
-    cursors = {name: start for name, (start, _) in spans.items()}
-    with whole_file(path) as file:
-        file.write(header)
-        for bundle in bundles:
-            for name, piece in bundle.produce():
-                spec = specs[name]
-                if str(piece.dtype) != f"torch.{spec.dtype}" or piece.shape[1:] != spec.shape[1:]:
-                    raise ValueError(f"{name} was declared as {spec} and came as {piece.dtype} {list(piece.shape)}")
-                file.seek(len(header) + cursors[name])
-                file.write(piece.contiguous().flatten().view(torch.uint8).numpy().data)
-                cursors[name] += piece.nbytes
-            on_written(bundle.bytes)
-        if unfilled := [name for name, (_, stop) in spans.items() if cursors[name] != stop]:
-            raise ValueError(f"{unfilled[0]} did not come in the size that was declared for it")
+    size = len(header) + shard.bytes // len(shard.files)
+    if all(_has_size(folder / name, size) for name in shard.files):
+        on_done(shard.bytes)
+        return
+    partials = [folder / f".{name}.partial" for name in shard.files]
+    progress = folder / f".{shard.files[0]}.bundles"
+    done = int(progress.read_text()) if progress.exists() and all(_has_size(path, size) for path in partials) else 0
+    if not done:
+        progress.unlink(missing_ok=True)
+    with ExitStack() as held:
+        files = [held.enter_context(path.open("r+b" if done else "w+b")) for path in partials]
+        for file in files:
+            file.write(header)
+            file.truncate(size)
+        unsaved = 0
+        for number, bundle in enumerate(shard.bundles):
+            if number >= done:
+                if unsaved >= save_bytes:
+                    _sync(files)
+                    write_text(progress, str(number))
+                    unsaved = 0
+                _write_bundle(files, bundle, {name: len(header) + spans[name][0] for name in bundle.specs})
+                unsaved += len(files) * bundle.bytes
+            on_done(len(files) * bundle.bytes)
+        _sync(files)
+    progress.unlink(missing_ok=True)
+    for partial, name in zip(partials, shard.files, strict=True):
+        partial.replace(folder / name)
+
+
+def _has_size(path: Path, size: int) -> bool:
+    return path.exists() and path.stat().st_size == size
+
+
+def _sync(files: Iterable[BinaryIO]) -> None:
+    for file in files:
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def _write_bundle(files: Sequence[BinaryIO], bundle: Bundle, starts: dict[str, int]) -> None:
+    filled = {(name, number): 0 for name in bundle.specs for number in range(len(files))}
+    for name, values, number in bundle.produce():
+        spec, file = bundle.specs[name], files[number]
+        if str(values.dtype) != f"torch.{spec.dtype}" or values.shape[1:] != spec.shape[1:]:
+            raise ValueError(f"{name} was declared as {spec} and came as {values.dtype} {list(values.shape)}")
+        position = file.seek(starts[name] + filled[name, number])
+        file.write(values.contiguous().flatten().view(torch.uint8).numpy().data)
+        filled[name, number] += values.nbytes
+        with suppress(OSError):  # Starts the disk on these bytes now, which leaves the sync little to wait for.
+            os.posix_fadvise(file.fileno(), position, values.nbytes, os.POSIX_FADV_DONTNEED)
+    if wrong := [name for (name, _), count in filled.items() if count != bundle.specs[name].bytes]:
+        raise ValueError(f"{wrong[0]} did not come in the size that was declared for it")
 
 
 def _header(specs: dict[str, TensorSpec]) -> tuple[bytes, dict[str, tuple[int, int]]]:

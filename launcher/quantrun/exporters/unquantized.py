@@ -1,55 +1,45 @@
 """What every checkpoint takes over from the source: tensors that stay as they are, and side files."""
 
-import os
 import shutil
-from dataclasses import dataclass
 from pathlib import Path
 
 import torch
 
-from quantrun.exporters.shards import Bundle
-from quantrun.sources.headers import TensorSpec
+from quantrun.atomic import whole_file
+from quantrun.exporters.contents import Accounting, Export
 from quantrun.sources.side_files import side_files
 from quantrun.sources.weights import WeightReader
 
 
-@dataclass(frozen=True)
-class Accounting:
-    """What became of each of the source's tensors."""
-
-    quantized: list[str]
-    # Norms and biases that took smoothing's scales.
-    smoothed: list[str]
-    copied: list[str]
-    # Stored copies of a tied matrix, which the checkpoint holds once.
-    tied: list[str]
-
-
-def account_for_tensors(reader: WeightReader, quantized: list[str], smoothed: list[str]) -> Accounting:
-    source = reader.source
-    head = f"{source.architecture.family.head}.weight"
+def account_for_tensors(export: Export, reader: WeightReader) -> Accounting:
+    source, family = export.source, export.source.architecture.family
+    quantized = {f"{name}.weight" for name in export.quantized_linears()}
+    smoothed = {
+        family.module_name(group.layer, path)
+        for group in export.candidate.recipes
+        for path in export.journal.tensor_shapes(export.candidate.name, group)
+    }
+    head = f"{family.head}.weight"
     tied = []
     if source.architecture.tied and head in source.tensors and head != source.embedding_tensor:
         # transformers keeps a head that differs, whatever the config says.
         pairs = zip(reader.row_chunks(head), reader.row_chunks(source.embedding_tensor), strict=False)
         tied = [head] if all(torch.equal(*pair) for pair in pairs) else []
-    taken = {*quantized, *smoothed, *tied}
-    return Accounting(quantized, smoothed, sorted(name for name in source.tensors if name not in taken), tied)
+    return Accounting(
+        sorted(quantized), sorted(smoothed), sorted(source.tensors.keys() - quantized - smoothed - {*tied}), tied
+    )
 
 
-def copy_of(reader: WeightReader, name: str) -> Bundle:
-    source = reader.source
-    stored = source.tensors[name]
-    spec = TensorSpec(source.dtype if "float" in stored.dtype else stored.dtype, stored.shape)
-    # Servers look for a tied matrix under the embedding's name.
-    target = f"{source.architecture.family.embedding}.weight" if name == source.embedding_tensor else name
-    return Bundle({target: spec}, lambda: ((target, chunk) for chunk in reader.row_chunks(name)))
-
-
-def copy_side_files(source_folder: Path, folder: Path) -> None:
-    for name in side_files(source_folder):
-        (folder / name).parent.mkdir(exist_ok=True)
-        with (source_folder / name).open("rb") as original, (folder / name).open("wb") as copy:
+def copy_side_files(source_folder: Path, folder: Path) -> str | None:
+    """Returns the name that the source's model card has in `folder`, where it makes way for the checkpoint's own."""
+    names, card = side_files(source_folder), None
+    for name in names:
+        target = name
+        if str(name).lower() == "readme.md":
+            while target in names:
+                target = Path(f"SOURCE_{target}")
+            card = str(target)
+        (folder / target).parent.mkdir(exist_ok=True)
+        with (source_folder / name).open("rb") as original, whole_file(folder / target) as copy:
             shutil.copyfileobj(original, copy)
-            copy.flush()
-            os.fsync(copy.fileno())
+    return card

@@ -22,20 +22,21 @@ class Quantization:
     warnings: tuple[str, ...]
 
 
-def resolve_quantization(section: QuantizationSection, architecture: Architecture) -> Quantization:
+def resolve_quantization(section: QuantizationSection, architecture: Architecture, serving_tp: int = 1) -> Quantization:
     algorithms = _named_algorithms(section, section.algorithm, "quantization") or {
         DEFAULT_ALGORITHM: ALGORITHMS[DEFAULT_ALGORITHM]
     }
     _check_options(section, algorithms, "quantization")
     owners, warnings = _owners(section, architecture)
     candidates, notes = [], []
+    at_tp = f" at the serving TP {serving_tp}" if serving_tp > 1 else ""
     taken: dict[str, set[Any]] = {}
     for name, algorithm in algorithms.items():
         recipes: dict[GroupId, Recipe] = {}
         for owner, groups in owners.items():
             own, options = _choice(section, algorithms, algorithm, owner)
             linears = {path: None for group in groups for path in architecture.family.group(group.group).linears}
-            if not groups or not (recipe := resolve_recipe(own, options, architecture, list(linears))):
+            if not groups or not (recipe := resolve_recipe(own, options, architecture, list(linears), serving_tp)):
                 continue
             recipes |= dict.fromkeys(groups, recipe)
             for option in set(effective_options(own)) - options.keys():
@@ -44,7 +45,7 @@ def resolve_quantization(section: QuantizationSection, architecture: Architectur
                     where = name if owner is None else f"{_override_key(owner)} of {name}"
                     notes.append(
                         f"Using group size {option_value(recipe, option)} for {where}, "
-                        "the largest of 128, 64 and 32 that fits every layer."
+                        f"the largest of 128, 64 and 32 that fits every layer{at_tp}."
                     )
         candidates.append(
             Candidate(name, dict(sorted(recipes.items())), KV_CACHE_FORMATS[_kv_cache(section, algorithm)])
@@ -53,8 +54,6 @@ def resolve_quantization(section: QuantizationSection, architecture: Architectur
             raise Refusal(f"the ignore patterns and overrides leave {name} nothing to quantize.")
     if section.propagate and (len(candidates) > 1 or not candidates[0].needs_gram):
         raise Refusal("quantization.propagate takes a single algorithm that uses GPTQ or AWQ.")
-    if section.kv_cache == "int8":
-        warnings.append("vLLM refuses an int8 KV cache; transformers loads it.")
 
     usable = {option for algorithm in algorithms.values() for option in effective_options(algorithm)}
     settled = {

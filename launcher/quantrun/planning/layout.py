@@ -45,9 +45,7 @@ def describe_layers(layers: range) -> str:
 
 def check_split(parallel: ParallelSection, window: int | None, architecture: Architecture) -> None:
     """Refuse what cannot work on any number of ranks."""
-    if problem := _tp_problem(parallel.tp, architecture):
-        fitting = [str(tp) for tp in range(1, architecture.heads + 1) if not _tp_problem(tp, architecture)]
-        raise Refusal(f"--tp {parallel.tp} {problem}. This model takes --tp {', '.join(fitting)}.")
+    check_tp(parallel.tp, architecture, "--tp")
     if parallel.pp > architecture.layers:
         raise Refusal(
             f"--pp {parallel.pp} exceeds the model's {architecture.layers} layers. "
@@ -62,7 +60,18 @@ def check_split(parallel: ParallelSection, window: int | None, architecture: Arc
         _stage_sizes(min(window or architecture.layers, architecture.layers), parallel)
 
 
-def _tp_problem(tp: int, architecture: Architecture) -> str | None:
+def check_tp(tp: int, architecture: Architecture, flag: str) -> None:
+    if problem := tp_problem(tp, architecture):
+        raise Refusal(
+            f"{flag} {tp} {problem}. This model takes {flag} {', '.join(map(str, possible_tps(architecture)))}."
+        )
+
+
+def possible_tps(architecture: Architecture) -> list[int]:
+    return [tp for tp in range(1, architecture.heads + 1) if not tp_problem(tp, architecture)]
+
+
+def tp_problem(tp: int, architecture: Architecture) -> str | None:
     if architecture.heads % tp:
         return f"does not divide the model's {architecture.heads} attention heads"
     if architecture.kv_heads % tp and tp % architecture.kv_heads:

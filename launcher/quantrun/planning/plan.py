@@ -1,16 +1,16 @@
 """Checking a job against its model, data and output folder, and filling in what it leaves open."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from quantrun.algorithms import Candidate
 from quantrun.data.records import data_path, read_texts
 from quantrun.errors import Refusal
-from quantrun.job import Job
+from quantrun.job import Job, OutputSection
 from quantrun.output import OutputFolder
 from quantrun.planning.candidates import resolve_quantization
-from quantrun.planning.layout import check_split, has_stage_counts
+from quantrun.planning.layout import check_split, check_tp, has_stage_counts
+from quantrun.planning.targets import Target, check_options_have_effect, plan_targets
 from quantrun.sources.architecture import Architecture
 from quantrun.sources.source import Source, find_model, open_source
 
@@ -23,6 +23,7 @@ class Plan:
     job: Job
     source: Source
     candidates: tuple[Candidate, ...]
+    targets: tuple[Target, ...]
     seq_len: int
     # Choices made for the user, who should hear of them.
     notes: tuple[str, ...]
@@ -35,11 +36,6 @@ class Plan:
     @property
     def needs_data(self) -> bool:
         return any(candidate.needs_data for candidate in self.candidates)
-
-
-def checkpoint_names(candidates: Sequence[Candidate]) -> dict[str, str]:
-    """Where in the output folder each candidate's checkpoint goes."""
-    return {candidate.name: f"{candidate.name}/hf" if len(candidates) > 1 else "hf" for candidate in candidates}
 
 
 def make_plan(job: Job) -> Plan:
@@ -55,10 +51,14 @@ def _plan(job: Job) -> Plan:
     check_split(job.parallel, None if job.quantization.propagate else job.engine.window, model.architecture)
     if job.quantization.propagate and (job.engine.window not in (None, 1) or has_stage_counts(job.parallel)):
         raise Refusal("quantization.propagate takes one layer at a time. Leave out engine.window and the stage counts.")
-    quantization = resolve_quantization(job.quantization, model.architecture)
+    check_tp(job.output.inference_tp, model.architecture, "--inference-tp")
+    quantization = resolve_quantization(job.quantization, model.architecture, job.output.inference_tp)
+    candidates = quantization.candidates
+    targets = plan_targets(job.output, candidates, model, in_subfolders=len(candidates) > 1)
+    check_options_have_effect(job.output, targets.checkpoints, OutputSection.model_fields)
     seq_len = _seq_len(job.data.seq_len, model.architecture)
-    notes, inputs = list(quantization.notes), [model.folder]
-    if any(candidate.needs_data for candidate in quantization.candidates):
+    notes, inputs = [*quantization.notes, *targets.notes], [model.folder]
+    if any(candidate.needs_data for candidate in candidates):
         inputs.append(data_path(job.data))
         next(read_texts(job.data, seq_len))
     elif job.data.source:
@@ -67,7 +67,7 @@ def _plan(job: Job) -> Plan:
         notes.append("With propagate, one layer runs at a time, so the pipeline's ranks serve as replicas.")
     output = OutputFolder.of(job)
     output.check(job.output.overwrite)
-    output.check_spares(inputs, checkpoint_names(quantization.candidates).values())
+    output.check_spares(inputs, [target.name for target in targets.checkpoints])
     spill_dir = _absolute(job.engine.spill_dir)
     if spill_dir and not Path(spill_dir).is_dir():
         raise Refusal(f"engine.spill_dir is {spill_dir}, which is not a folder.")
@@ -85,8 +85,8 @@ def _plan(job: Job) -> Plan:
         engine={"spill_dir": spill_dir},
         output={"dir": str(output.root)},
     )
-    warnings = (*quantization.warnings, *filter(None, [source.warning]))
-    return Plan(resolved, source, quantization.candidates, seq_len, tuple(notes), warnings)
+    warnings = (*quantization.warnings, *targets.warnings, *filter(None, [source.warning]))
+    return Plan(resolved, source, candidates, targets.checkpoints, seq_len, tuple(notes), warnings)
 
 
 def _absolute(path: str | None) -> str | None:

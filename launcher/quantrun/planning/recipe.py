@@ -1,11 +1,13 @@
 """Settling one algorithm and its options against the model's shape."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
 from quantrun.algorithms import METHODS, Algorithm, Recipe
 from quantrun.errors import Refusal
+from quantrun.planning.layout import possible_tps
+from quantrun.planning.serving import blocked_lengths
 from quantrun.schemes import SCHEMES, NumberFormat
 from quantrun.sources.architecture import Architecture
 
@@ -53,7 +55,11 @@ def option_value(recipe: Recipe, option: str) -> Any:
 
 
 def resolve_recipe(
-    algorithm: Algorithm, options: dict[str, Any], architecture: Architecture, linears: Iterable[str]
+    algorithm: Algorithm,
+    options: dict[str, Any],
+    architecture: Architecture,
+    linears: Sequence[str],
+    serving_tp: int = 1,
 ) -> Recipe | None:
     """The recipe for `linears`, with those of the `options` that have an effect on it."""
     recipe = _plain_recipe(algorithm)
@@ -69,26 +75,29 @@ def resolve_recipe(
             raise Refusal("block_fp8 takes a number as its group size. For a scale per channel, use fp8_dynamic.")
         weights = replace(weights, granularity="channel")
     elif weights.granularity in ("group", "block"):
-        shapes = architecture.linear_shapes()
-        lengths = {f"{shapes[linear][1]} inputs of {linear}": shapes[linear][1] for linear in linears}
-        if weights.granularity == "block":
-            lengths |= {f"{shapes[linear][0]} outputs of {linear}": shapes[linear][0] for linear in linears}
-        weights = replace(weights, group_size=_group_size(weights.group_size, requested, lengths))
+        size = _group_size(weights, requested, architecture, linears, serving_tp)
+        weights = replace(weights, group_size=size)
     return replace(recipe, scheme=replace(recipe.scheme, weights=weights), **options)
 
 
-def _group_size(fixed: int | None, requested: int | None, lengths: dict[str, int]) -> int:
-    def fits(size: int) -> bool:
-        return all(length % size == 0 for length in lengths.values())
+def _group_size(
+    weights: NumberFormat, requested: int | None, architecture: Architecture, linears: Sequence[str], serving_tp: int
+) -> int:
+    def misfit(size: int, tp: int = serving_tp) -> str | None:
+        lengths = blocked_lengths(weights, linears, architecture, tp)
+        return next((place for place, length in lengths.items() if length % size), None)
 
-    given = fixed or requested
+    given = weights.group_size or requested
     for size in (given,) if given else DEFAULT_GROUP_SIZES:
-        if fits(size):
+        if not misfit(size):
             return size
-    misfit = next(place for place, length in lengths.items() if length % size)
-    if fixed:
-        raise Refusal(f"the scheme's groups of {fixed} do not divide the {misfit}. Pass --ignore for it.")
-    usual = [size for size in DEFAULT_GROUP_SIZES if fits(size)]
-    working = usual or [max(size for size in range(1, DEFAULT_GROUP_SIZES[0]) if fits(size))]
+    tps = [str(tp) for tp in possible_tps(architecture) if not misfit(size, tp)]
+    other_tp = f", or use --inference-tp {' or '.join(tps)}" if tps else ""
+    if weights.group_size:
+        raise Refusal(
+            f"the scheme's groups of {size} do not divide the {misfit(size)}. Pass --ignore for it{other_tp}."
+        )
+    usual = [size for size in DEFAULT_GROUP_SIZES if not misfit(size)]
+    working = usual or [max(size for size in range(1, DEFAULT_GROUP_SIZES[0]) if not misfit(size))]
     subject = f"--group-size {requested} does not divide" if requested else "no usual group size divides"
-    raise Refusal(f"{subject} the {misfit}. Use --group-size {' or '.join(map(str, working))}.")
+    raise Refusal(f"{subject} the {misfit(size)}. Use --group-size {' or '.join(map(str, working))}{other_tp}.")

@@ -1,4 +1,4 @@
-"""A log file for each rank, and rank 0's messages on the console."""
+"""A log file for each process, and one process's messages on the console."""
 
 import logging
 import sys
@@ -18,10 +18,11 @@ class _Console(logging.Handler):
 
 
 @contextmanager
-def rank_log(folder: Path, rank: int) -> Iterator[None]:
-    file = logging.FileHandler(folder / f"rank{rank}.log", encoding="utf-8", errors="backslashreplace")
+def logged_to(path: Path, on_console: bool) -> Iterator[None]:
+    path.parent.mkdir(exist_ok=True)
+    file = logging.FileHandler(path, encoding="utf-8", errors="backslashreplace")
     file.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
-    handlers = [file, _Console(logging.INFO)] if rank == 0 else [file]
+    handlers = [file, _Console(logging.INFO)] if on_console else [file]
     before = _package_log.level, _package_log.propagate
     _package_log.setLevel(logging.DEBUG)
     _package_log.propagate = False

@@ -1,10 +1,8 @@
 """Rank 0's work before the first weight is loaded: the last refusals, then claiming the output folder."""
 
 from contextlib import ExitStack
-from dataclasses import asdict, dataclass
-from typing import Any
+from dataclasses import dataclass
 
-from quantrun.algorithms import Candidate, Recipe
 from quantrun.data.samples import Samples, choose_samples
 from quantrun.data.tokenizer import load_tokenizer
 from quantrun.engine.model import check_tensors, empty_model
@@ -14,7 +12,7 @@ from quantrun.job_file import job_to_yaml
 from quantrun.journal import Journal
 from quantrun.planning.layout import Layout, Window, has_stage_counts, layout_for_ranks, plan_windows
 from quantrun.planning.memory import choose_window, memory_need
-from quantrun.planning.plan import Plan, checkpoint_names, make_plan
+from quantrun.planning.plan import Plan, make_plan
 from quantrun.sources.headers import DTYPES
 
 
@@ -88,7 +86,7 @@ def _window(plan: Plan, layout: Layout, compute_dtype: str, free_bytes: int) -> 
 def _claim_output(plan: Plan, samples: Samples, compute_dtype: str, held: ExitStack) -> list[str]:
     """Returns warnings."""
     output, overwrite = plan.output, plan.job.output.overwrite
-    checkpoints = checkpoint_names(plan.candidates).values()
+    checkpoints = [target.name for target in plan.targets]
     held.enter_context(output.locked())
     # Another job may have finished here since the plan looked.
     output.check(overwrite)
@@ -96,7 +94,7 @@ def _claim_output(plan: Plan, samples: Samples, compute_dtype: str, held: ExitSt
         "model": plan.source.fingerprint(),
         "dtype": plan.source.dtype,
         "samples": samples.digest,
-        "recipes": {candidate.name: _describe(candidate) for candidate in plan.candidates},
+        "recipes": {candidate.name: candidate.describe() for candidate in plan.candidates},
         "propagate": plan.job.quantization.propagate,
     }
     journal = Journal(output.journal)
@@ -121,13 +119,3 @@ def _claim_output(plan: Plan, samples: Samples, compute_dtype: str, held: ExitSt
     if output.replaced.exists():
         warnings.append(f"earlier results wait in {output.replaced}, and are deleted when this job finishes.")
     return warnings
-
-
-def _describe(candidate: Candidate) -> dict[str, Any]:
-    groups: dict[Recipe, list[str]] = {}
-    for group, recipe in candidate.recipes.items():
-        groups.setdefault(recipe, []).append(f"{group.layer}.{group.group}")
-    return {
-        "kv_cache": asdict(candidate.kv_cache) if candidate.kv_cache else None,
-        "recipes": [{**asdict(recipe), "groups": names} for recipe, names in groups.items()],
-    }

@@ -4,7 +4,6 @@ import platform
 import socket
 from dataclasses import asdict
 from importlib.metadata import version
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,13 +11,11 @@ import torch
 from quantrun import __version__
 from quantrun.activity import Activity
 from quantrun.engine.collectives import Mesh
-from quantrun.exporters.unquantized import Accounting
 from quantrun.families import GroupId
 from quantrun.planning.host import peak_host_memory
 from quantrun.quantized import LinearRecord
 from quantrun.run.calibration import RankWork
 from quantrun.run.preparation import Prepared
-from quantrun.sources.source import Source
 
 REPORT_VERSION = 1
 _LIBRARIES = ("torch", "megatron-core", "transformers", "compressed-tensors", "safetensors")
@@ -46,27 +43,10 @@ def rank_entry(mesh: Mesh, work: RankWork, activity: Activity, import_bytes: int
     }
 
 
-def checkpoint_entry(folder: Path, algorithm: str, source: Source, accounting: Accounting) -> dict[str, Any]:
-    return {
-        "algorithm": algorithm,
-        "format": folder.name,
-        "path": str(folder),
-        "weight_bytes": sum(file.stat().st_size for file in folder.glob("*.safetensors")),
-        "source_weight_bytes": sum(file.stat().st_size for file in source.weight_files),
-        "source_tensors": {
-            "quantized": len(accounting.quantized),
-            "smoothed": len(accounting.smoothed),
-            "copied": len(accounting.copied),
-            "tied": accounting.tied,
-        },
-    }
-
-
 def build_report(
     prepared: Prepared,
     ranks: list[dict[str, Any]],
     records: dict[tuple[str, int, str], LinearRecord],
-    checkpoints: list[dict[str, Any]],
 ) -> dict[str, Any]:
     plan, samples = prepared.plan, prepared.samples
     family = plan.source.architecture.family
@@ -95,7 +75,7 @@ def build_report(
         "data": {"samples": len(samples.sequences), "tokens": samples.tokens, "digest": samples.digest},
         "notes": plan.notes,
         "warnings": prepared.warnings,
-        "checkpoints": checkpoints,
+        "checkpoints": [],
         "ranks": ranks,
         "layers": layers,
         "kv_cache": caches,

@@ -99,13 +99,7 @@ class CandidateSolver:
         return None
 
     def _feeders(self, group: LinearGroup) -> torch.Tensor:
-        """For each input, the channel that feeds it. Query heads that share a KV head share its channels."""
-        architecture = self.reader.source.architecture
-        if group.fed_by in architecture.family.kv_linears:
-            channels = torch.arange(architecture.kv_width, device=self.device)
-            per_head = channels.view(architecture.kv_heads, -1)
-            return per_head.repeat_interleave(architecture.heads // architecture.kv_heads, dim=0).flatten()
-        return torch.arange(architecture.group_shape(group)[1], device=self.device)
+        return torch.tensor(self.reader.source.architecture.feeding_channels(group), device=self.device)
 
     def _group(self, group_id: GroupId) -> LinearGroup:
         return self.reader.source.architecture.family.group(group_id.group)

@@ -3,26 +3,24 @@
 import logging
 import time
 from contextlib import ExitStack
-from pathlib import Path
 from typing import Any
 
 import torch
 
 from quantrun.activity import Activity
-from quantrun.algorithms import Candidate
 from quantrun.atomic import write_json
 from quantrun.engine.collectives import Mesh, World, joined_world
-from quantrun.exporters.hf import export_hf
+from quantrun.exporters.contents import Export
 from quantrun.job import Job
 from quantrun.journal import Journal
 from quantrun.planning.host import free_host_memory, peak_host_memory
-from quantrun.planning.memory import describe_bytes
-from quantrun.planning.plan import Plan, checkpoint_names
+from quantrun.planning.plan import Plan
 from quantrun.run.calibration import Calibration
-from quantrun.run.logs import rank_log
+from quantrun.run.exporting import announce, publish, staging_of
+from quantrun.run.logs import logged_to
 from quantrun.run.preparation import Prepared, prepare
 from quantrun.run.progress import progress
-from quantrun.run.report import build_report, checkpoint_entry, rank_entry
+from quantrun.run.report import build_report, rank_entry
 
 log = logging.getLogger(__name__)
 
@@ -39,7 +37,7 @@ def run_rank(job: Job, device: torch.device, activity: Activity) -> None:
             with activity.timed("prepare"):
                 host_bytes, device_bytes = _free_memory(world)
                 prepared = world.from_rank_zero(lambda: prepare(job, world.size, device.type, device_bytes, held))
-                held.enter_context(rank_log(prepared.plan.output.logs, world.rank))
+                held.enter_context(logged_to(prepared.plan.output.logs / f"rank{world.rank}.log", world.rank == 0))
                 _announce(prepared, device)
                 mesh = Mesh(world, prepared.layout)
 
@@ -55,16 +53,14 @@ def run_rank(job: Job, device: torch.device, activity: Activity) -> None:
         # The groups are gone, so no rank waits on the export and none can time out during it.
         if world.rank != 0:
             return
-        with activity.timed("export"):
-            checkpoints = [_export(prepared.plan, candidate, activity) for candidate in prepared.plan.candidates]
-        activity.seconds["total"] = time.perf_counter() - started
-        ranks[0] = rank_entry(mesh, work, activity, import_bytes)
         records = {name: record for of_rank in solved for name, record in of_rank.items()}
-        output = prepared.plan.output
-        report = build_report(prepared, ranks, records, checkpoints)
-        write_json(output.report, report)
-        output.discard_replaced()
-        _summarize(report, output.report)
+        report, output = build_report(prepared, ranks, records), prepared.plan.output
+        _warn_of_fallbacks(report)
+        _export(prepared.plan, report, activity)
+        activity.seconds["total"] = time.perf_counter() - started
+        report["ranks"][0] = rank_entry(mesh, work, activity, import_bytes)
+        output.finish(report)
+        log.info("Report: %s", output.report)
 
 
 def _free_memory(world: World) -> tuple[int, int]:
@@ -95,23 +91,22 @@ def _announce(prepared: Prepared, device: torch.device) -> None:
         log.warning("%s", warning)
 
 
-def _export(plan: Plan, candidate: Candidate, activity: Activity) -> dict[str, Any]:
-    output, name = plan.output, checkpoint_names(plan.candidates)[candidate.name]
-    activity.begin(f"exporting {name}")
-    with output.publishing(name) as folder, progress(f"Exporting {name}", 1, shown=True) as advance:
-        journal = Journal(output.journal)
-        accounting = export_hf(folder, plan.source, journal, candidate, plan.job.output.shard_size, advance)
-    return checkpoint_entry(output.root / name, candidate.name, plan.source, accounting)
+def _export(plan: Plan, report: dict[str, Any], activity: Activity) -> None:
+    """The draft lets `quantrun export` finish the job, should this be stopped."""
+    output = plan.output
+    for target in plan.targets:
+        write_json(output.report_draft, report)
+        export = Export(plan.source, Journal(output.journal), target, plan.job.output)
+        staging = staging_of(export, output)
+        entry = staging.published() or publish(export, staging, report, activity)
+        report["checkpoints"].append(entry)
+        announce(entry)
 
 
-def _summarize(report: dict[str, Any], path: Path) -> None:
+def _warn_of_fallbacks(report: dict[str, Any]) -> None:
     entries = [*report["layers"], *report["kv_cache"]]
     fallbacks = [f"{entry['name']} ({entry['algorithm']}): {text}" for entry in entries for text in entry["fallbacks"]]
     for fallback in fallbacks[:_FALLBACKS_SHOWN]:
         log.warning("%s.", fallback)
     if len(fallbacks) > _FALLBACKS_SHOWN:
         log.warning("%d more fallbacks are listed in the report.", len(fallbacks) - _FALLBACKS_SHOWN)
-    for checkpoint in report["checkpoints"]:
-        sizes = describe_bytes(checkpoint["weight_bytes"]), describe_bytes(checkpoint["source_weight_bytes"])
-        log.info("Wrote %s (%s, from %s).", checkpoint["path"], *sizes)
-    log.info("Report: %s", path)

@@ -21,6 +21,8 @@ class Architecture:
     vocabulary: int
     max_positions: int | None
     tied: bool
+    # The linears of a layer that have a bias.
+    biased: tuple[str, ...] = ()
 
     @property
     def kv_width(self) -> int:
@@ -38,6 +40,28 @@ class Architecture:
             "mlp.up_proj": (self.intermediate, self.hidden),
             "mlp.down_proj": (self.hidden, self.intermediate),
         }
+
+    def norm_widths(self) -> dict[str, int]:
+        """Of each norm in a layer."""
+        before_groups = [group.fed_by for group in self.family.groups if not self.family.group_of(group.fed_by)]
+        return {**dict.fromkeys(before_groups, self.hidden), **dict.fromkeys(self.family.head_norms, self.head_dim)}
+
+    def rank_slice(self, path: str, tp: int, rank: int) -> tuple[range, range]:
+        """The rows and columns of a linear that one of `tp` ranks holds. Beyond the KV heads, ranks repeat them."""
+        outputs, inputs = self.linear_shapes()[path]
+        group = self.family.group_of(path)
+        if group and group.split == "row":
+            return range(outputs), range(inputs * rank // tp, inputs * (rank + 1) // tp)
+        parts = min(tp, self.kv_heads) if path in self.family.kv_linears else tp
+        part = rank * parts // tp
+        return range(outputs * part // parts, outputs * (part + 1) // parts), range(inputs)
+
+    def feeding_channels(self, group: LinearGroup) -> list[int]:
+        """For each input, the channel of `fed_by` that feeds it. Query heads share their KV head's channels."""
+        if group.fed_by not in self.family.kv_linears:
+            return list(range(self.group_shape(group)[1]))
+        starts = [head * self.kv_heads // self.heads * self.head_dim for head in range(self.heads)]
+        return [start + offset for start in starts for offset in range(self.head_dim)]
 
     def group_ids(self) -> list[GroupId]:
         return [GroupId(layer, group.name) for layer in range(self.layers) for group in self.family.groups]
@@ -82,6 +106,7 @@ def parse_architecture(config: dict[str, Any], path: Path) -> Architecture:
         vocabulary=size("vocab_size"),
         max_positions=size("max_position_embeddings") if "max_position_embeddings" in config else None,
         tied=bool(config.get("tie_word_embeddings")),
+        biased=tuple(path for flag, paths in family.biases if flag is None or config.get(flag) for path in paths),
     )
 
 

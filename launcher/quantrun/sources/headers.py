@@ -77,14 +77,14 @@ def read_headers(folder: Path) -> dict[str, StoredTensor]:
     for file in files:
         if not file.is_file():
             raise Refusal(f"the weight file {file} is missing. Copy or download it again.")
-        for name, tensor in _read_header(file).items():
+        for name, tensor in read_header(file).items():
             if name in tensors:
                 raise Refusal(f"{name} is stored twice, in {tensors[name].file} and {file}.")
             tensors[name] = tensor
     return tensors
 
 
-def _read_header(file: Path) -> dict[str, StoredTensor]:
+def read_header(file: Path) -> dict[str, StoredTensor]:
     try:
         return _safetensors_header(file) if file.suffix == ".safetensors" else _pickle_header(file)
     except OSError as error:

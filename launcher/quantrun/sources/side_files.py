@@ -10,17 +10,24 @@ _WEIGHT_PATTERNS = (
     *("*.safetensors", "*.bin", "*.pt", "*.pth", "*.ckpt", "*.gguf", "*.h5", "*.msgpack", "*.nemo"),
     *("*.onnx", "*.onnx_data", "*.ot", "*.tflite", "*.index.json"),
 )
+# Every exporter writes its own, and a server would believe one that came from the source.
+_CONFIGS = ("config.json", "hf_quant_config.json", "quantize_config.json", "quant_cfg.json")
+_VOCABULARY_PATTERNS = ("tokenizer.json", "vocab.*", "*.model", "*.tiktoken", "tekken.json")
 
 
 def is_side_file(name: str) -> bool:
-    """`name` is relative to the model's folder. config.json is none, since every exporter writes its own."""
+    """`name` is relative to the model's folder."""
     folder, _, file = name.rpartition("/")
     return (
         folder in ("", _TEMPLATE_FOLDER)
-        and name != "config.json"
+        and name not in _CONFIGS
         and not file.startswith(".")
         and not any(fnmatch(file, pattern) for pattern in _WEIGHT_PATTERNS)
     )
+
+
+def has_vocabulary(folder: Path) -> bool:
+    return any(any(folder.glob(pattern)) for pattern in _VOCABULARY_PATTERNS)
 
 
 def side_files(folder: Path) -> list[Path]:

@@ -48,14 +48,19 @@ class WeightReader:
             raise RunFailure(f"{name} in {self.source.tensors[name].file} holds NaN or infinite values.")
         return tensor
 
-    def row_chunks(self, name: str) -> Iterator[torch.Tensor]:
+    def pick_rows(self, name: str, rows: torch.Tensor) -> torch.Tensor:
+        """In float32, as stored and unchecked."""
+        return self._mapped(name, ())[rows].float()
+
+    def row_chunks(self, name: str, wanted: range | None = None) -> Iterator[torch.Tensor]:
         shape = self.source.tensors[name].shape
         if len(shape) < 2:
             yield self.read(name)
             return
         rows = max(1, _CHUNK_ELEMENTS // max(1, math.prod(shape[1:])))
-        for start in range(0, shape[0], rows):
-            yield self.read(name, (slice(start, min(start + rows, shape[0])),))
+        wanted = range(shape[0]) if wanted is None else wanted
+        for start in wanted[::rows]:
+            yield self.read(name, (slice(start, min(start + rows, wanted.stop)),))
 
     def _mapped(self, name: str, part: tuple[slice, ...]) -> torch.Tensor:
         file = self.source.tensors[name].file

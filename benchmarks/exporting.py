@@ -1,0 +1,88 @@
+"""How fast an export is against copying its source, and whether its memory follows the model's depth."""
+
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from statistics import median
+from typing import Annotated
+
+import typer
+
+from benchmarks.random_models import save_random_llama
+from quantrun.planning.memory import describe_bytes
+
+# Algorithms that need no data, in the formats that hold them. Others have the same layouts.
+_CASES = (
+    ("int4", "hf", 1),
+    ("int4", "modelopt", 1),
+    ("int4", "gptq", 1),
+    ("int4", "trtllm", 8),
+    ("fp8_dynamic", "hf", 1),
+    ("nvfp4_weight", "modelopt", 1),
+    ("no_quant", "trtllm", 8),
+)
+
+
+def export(
+    scratch: Annotated[Path | None, typer.Option(help="A folder on the disk to measure.")] = None,
+    tokenizer: str = "HuggingFaceTB/SmolLM2-135M-Instruct",
+    layers: int = 48,
+    rounds: int = 3,
+) -> None:
+    """The whole `quantrun export` process against cp and sync. Its memory also at a tenth of the depth."""
+    with tempfile.TemporaryDirectory(prefix="quantrun-export-", dir=scratch) as name:
+        folder = Path(name)
+        shallow, deep = (_journal(folder / str(depth), tokenizer, depth) for depth in (max(1, layers // 10), layers))
+        size = sum(file.stat().st_size for file in (deep / "model").iterdir())
+        print(
+            f"Source: {describe_bytes(size)}\n| Export | Seconds | Copy | Share of its speed | Peak memory | Shallow |"
+        )
+        print("|---|---|---|---|---|---|")
+        for case in _CASES:
+            copies, exports = zip(*((_copy(deep), _export(deep, *case)) for _ in range(rounds)), strict=True)
+            seconds, peak = median(seconds for seconds, _ in exports), max(peak for _, peak in exports)
+            times = f"{seconds:.1f} | {median(copies):.1f} | {median(copies) / seconds:.2f}"
+            peaks = f"{describe_bytes(peak)} | {describe_bytes(_export(shallow, *case)[1])}"
+            print("| {}, {}, TP {} | {} | {} |".format(*case, times, peaks), flush=True)
+
+
+def _journal(folder: Path, tokenizer: str, layers: int) -> Path:
+    save_random_llama(folder / "model", tokenizer, layers, hidden=2048, intermediate=8192)
+    algorithms = ",".join(dict.fromkeys(algorithm for algorithm, _, _ in _CASES))
+    _measured("run", f"--model={folder / 'model'}", f"--algorithm={algorithms}", f"--output={folder / 'out'}", "--dp=1")
+    for checkpoint in folder.glob("out/*/hf"):
+        shutil.rmtree(checkpoint)
+    return folder
+
+
+def _copy(folder: Path) -> float:
+    """An export ends with its bytes on the disk, so the copy does too."""
+    os.sync()
+    started = time.perf_counter()
+    subprocess.run(["cp", "-r", "--reflink=never", folder / "model", folder / "copy"], check=True)
+    os.sync()
+    seconds = time.perf_counter() - started
+    shutil.rmtree(folder / "copy")
+    return seconds
+
+
+def _export(folder: Path, algorithm: str, format_name: str, tp: int) -> tuple[float, int]:
+    flags = f"--algorithm={algorithm}", f"--format={format_name}", f"--inference-tp={tp}"
+    measured = _measured("export", str(folder / "out"), *flags)
+    shutil.rmtree(folder / "out" / algorithm / format_name)
+    return measured
+
+
+def _measured(*arguments: str) -> tuple[float, int]:
+    """Seconds and peak resident bytes. GNU time stands between, as a child's peak would start from this process's."""
+    os.sync()
+    command = ["time", "--format=%e %M", sys.executable, "-m", "quantrun", *arguments]
+    ended = subprocess.run(command, stderr=subprocess.PIPE, text=True)
+    if ended.returncode:
+        raise SystemExit(ended.stderr)
+    seconds, kibibytes = ended.stderr.splitlines()[-1].split()
+    return float(seconds), int(kibibytes) * 1024

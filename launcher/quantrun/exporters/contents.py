@@ -1,0 +1,60 @@
+"""What an exporter is given, and what it gives back. It opens no file for writing."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from quantrun.algorithms import Candidate
+from quantrun.exporters.shards import Shard
+from quantrun.families import GroupId
+from quantrun.job import OutputSection
+from quantrun.journal import Journal
+from quantrun.planning.targets import Target
+from quantrun.sources.source import Source
+
+
+@dataclass(frozen=True)
+class Export:
+    source: Source
+    journal: Journal
+    target: Target
+    options: OutputSection
+
+    @property
+    def candidate(self) -> Candidate:
+        return self.target.candidate
+
+    def quantized_linears(self) -> list[str]:
+        family = self.source.architecture.family
+        return [name for group in self.candidate.recipes for name in family.linear_names(group)]
+
+    def unquantized_groups(self) -> list[GroupId]:
+        return [group for group in self.source.architecture.group_ids() if group not in self.candidate.recipes]
+
+    def unquantized_linears(self) -> list[str]:
+        """Of the decoder layers, so without the head."""
+        family = self.source.architecture.family
+        return [name for group in self.unquantized_groups() for name in family.linear_names(group)]
+
+
+@dataclass(frozen=True)
+class Accounting:
+    """What became of each of the source's tensors."""
+
+    quantized: list[str]
+    # Norms and biases that took smoothing's scales.
+    smoothed: list[str]
+    copied: list[str]
+    # Stored copies of a tied matrix, which the checkpoint holds once.
+    tied: list[str]
+    # Tensors that are no parameter of the model, and for which the format has no place.
+    dropped: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Contents:
+    shards: list[Shard]
+    # JSON files by name, written after the shards and in this order.
+    documents: dict[str, Any]
+    accounting: Accounting
+    # Sentences on values that the format could not hold exactly.
+    casts: list[str] = field(default_factory=list)

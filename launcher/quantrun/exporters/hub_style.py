@@ -1,0 +1,126 @@
+"""Checkpoints that are a Hugging Face folder under the source's own names: `hf`, `modelopt` and `gptq`."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+
+from quantrun.exporters.contents import Accounting, Contents, Export
+from quantrun.exporters.shards import Bundle, Piece, Shard
+from quantrun.exporters.unquantized import account_for_tensors
+from quantrun.families import KV_CACHE, GroupId
+from quantrun.quantized import QuantizedLinear
+from quantrun.schemes import Scheme
+from quantrun.sources.headers import TensorSpec
+from quantrun.sources.weights import WeightReader
+
+
+class HubStyle(ABC):
+    """A format says how it stores a linear and KV scales, and how its config describes them."""
+
+    def __init__(self, export: Export) -> None:
+        self.export, self.source, self.candidate = export, export.source, export.candidate
+        self.architecture = export.source.architecture
+        self.family = self.architecture.family
+
+    @abstractmethod
+    def linear_specs(self, path: str, scheme: Scheme) -> dict[str, TensorSpec]:
+        """By the last part of each tensor's name."""
+
+    @abstractmethod
+    def group_tensors(
+        self, linears: dict[str, QuantizedLinear], scheme: Scheme
+    ) -> Iterable[tuple[str, dict[str, torch.Tensor]]]:
+        """For each linear of a fused group, its path and the tensors that `linear_specs` declares."""
+
+    @abstractmethod
+    def documents(self, config: dict[str, Any]) -> dict[str, Any]:
+        """The JSON files, given the config of the unquantized model."""
+
+    def cache_tensors(self, key_scale: torch.Tensor, value_scale: torch.Tensor) -> dict[str, torch.Tensor]:
+        """By path within the layer."""
+        return {f"{self.family.attention}.k_scale": key_scale, f"{self.family.attention}.v_scale": value_scale}
+
+    def casts(self) -> list[str]:
+        return []
+
+    def contents(self) -> Contents:
+        reader = WeightReader(self.source)
+        accounting = account_for_tensors(self.export, reader)
+        bundles = [_copy_of(reader, name) for name in accounting.copied]
+        for entry in self.candidate.entries(self.architecture.layers):
+            bundles.append(self._cache_bundle(entry) if entry.group == KV_CACHE else self._group_bundle(entry))
+        shards = _fill_shards(bundles, self.export.options.shard_size)
+        documents = {**_index(shards), **self.documents(self._plain_config(accounting))}
+        return Contents(shards, documents, accounting, self.casts())
+
+    def _group_bundle(self, group: GroupId) -> Bundle:
+        journal, scheme = self.export.journal, self.candidate.recipes[group].scheme
+        prefix = self.family.module_name(group.layer, "")
+        smoothed = journal.tensor_shapes(self.candidate.name, group)
+        specs = {prefix + path: TensorSpec(self.source.dtype, shape) for path, shape in smoothed.items()}
+        for path in self.family.group(group.group).linears:
+            specs |= {f"{prefix}{path}.{part}": spec for part, spec in self.linear_specs(path, scheme).items()}
+
+        def produce() -> Iterator[Piece]:
+            solved = journal.read(self.candidate.name, group)
+            yield from (Piece(prefix + path, tensor) for path, tensor in solved.tensors.items())
+            for path, parts in self.group_tensors(solved.linears, scheme):
+                yield from (Piece(f"{prefix}{path}.{part}", tensor) for part, tensor in parts.items())
+
+        return Bundle(specs, produce)
+
+    def _cache_bundle(self, entry: GroupId) -> Bundle:
+        scales = self.export.journal.read(self.candidate.name, entry).tensors
+        tensors = self.cache_tensors(*(scales[f"{self.family.attention}.{kind}_scale"] for kind in "kv"))
+        # Copies: a view would keep its journal file mapped.
+        return Bundle.of({self.family.module_name(entry.layer, path): t.clone() for path, t in tensors.items()})
+
+    def _plain_config(self, accounting: Accounting) -> dict[str, Any]:
+        source = self.source
+        config = {**source.config, "architectures": [self.family.architecture], "dtype": source.dtype}
+        if "torch_dtype" in config:
+            config["torch_dtype"] = source.dtype
+        head = f"{self.family.head}.weight"
+        if self.architecture.tied and head in accounting.copied and head != source.embedding_tensor:
+            # vLLM would go by the flag and drop the head that transformers uses.
+            config["tie_word_embeddings"] = False
+        return config
+
+    def linears_by_scheme(self) -> dict[Scheme, list[str]]:
+        linears: dict[Scheme, list[str]] = {}
+        for group, recipe in self.candidate.recipes.items():
+            linears.setdefault(recipe.scheme, []).extend(self.family.linear_names(group))
+        return linears
+
+
+def _copy_of(reader: WeightReader, name: str) -> Bundle:
+    source = reader.source
+    stored = source.tensors[name]
+    spec = TensorSpec(source.dtype if "float" in stored.dtype else stored.dtype, stored.shape)
+    # Servers look for a tied matrix under the embedding's name.
+    target = f"{source.architecture.family.embedding}.weight" if name == source.embedding_tensor else name
+    return Bundle({target: spec}, lambda: (Piece(target, chunk) for chunk in reader.row_chunks(name)))
+
+
+def _fill_shards(bundles: Iterable[Bundle], shard_bytes: int) -> list[Shard]:
+    shards: list[list[Bundle]] = []
+    room = 0
+    for bundle in bundles:
+        if not shards or bundle.bytes > room:
+            shards.append([])
+            room = shard_bytes
+        shards[-1].append(bundle)
+        room -= bundle.bytes
+    if len(shards) == 1:
+        return [Shard(["model.safetensors"], shards[0])]
+    return [Shard([f"model-{n:05d}-of-{len(shards):05d}.safetensors"], shard) for n, shard in enumerate(shards, 1)]
+
+
+def _index(shards: list[Shard]) -> dict[str, Any]:
+    if len(shards) == 1:
+        return {}
+    weight_map = dict(sorted((tensor, shard.files[0]) for shard in shards for tensor in shard.specs))
+    total = sum(shard.bytes for shard in shards)
+    return {"model.safetensors.index.json": {"metadata": {"total_size": total}, "weight_map": weight_map}}

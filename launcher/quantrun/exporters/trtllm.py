@@ -1,0 +1,159 @@
+"""The `trtllm` format: one file for each serving rank, from which TensorRT-LLM up to 1.2 builds its engines.
+
+A pipeline stage's files are written together, so that each journal entry is read once at any TP.
+"""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import torch
+
+from quantrun.exporters import nvidia
+from quantrun.exporters.contents import Contents, Export
+from quantrun.exporters.shards import Bundle, Piece, Shard
+from quantrun.exporters.trtllm_config import has_prequant_scale, trtllm_config
+from quantrun.exporters.unquantized import account_for_tensors
+from quantrun.families import KV_CACHE, GroupId
+from quantrun.schemes import Scheme
+from quantrun.sources.headers import TensorSpec
+from quantrun.sources.weights import WeightReader, torch_dtype
+from quantrun.trtllm_names import TRTLLM_LINEARS, TRTLLM_NORMS, TRTLLM_PARTS
+
+
+class Trtllm:
+    def __init__(self, export: Export) -> None:
+        self._casts = []
+        if export.source.dtype == "float32":
+            self._casts = [
+                "unquantized tensors were cast from float32 to float16, as the engine's kernels take 16 bits"
+            ]
+            export = replace(export, source=replace(export.source, dtype="float16"))
+        self._export, self._source, self._candidate = export, export.source, export.candidate
+        self._architecture = export.source.architecture
+        self._family = self._architecture.family
+        self._tp = export.options.inference_tp
+        self._reader = WeightReader(export.source)
+        self._has_prequant_scale = has_prequant_scale(export)
+        self._used: set[str] = set()
+
+    def contents(self) -> Contents:
+        accounting = account_for_tensors(self._export, self._reader)
+        head = f"{self._family.head}.weight"
+        pp = self._export.options.inference_pp
+        depth = self._architecture.layers // pp
+        shards = []
+        for stage in range(pp):
+            bundles = []
+            if stage == 0:
+                bundles.append(self._vocabulary("transformer.vocab_embedding.weight", self._source.embedding_tensor))
+            for local in range(depth):
+                bundles += self._layer(stage * depth + local, f"transformer.layers.{local}.")
+            if stage == pp - 1:
+                final_norm = self._read(f"{self._family.final_norm}.weight")
+                bundles.append(Bundle.of({"transformer.ln_f.weight": final_norm}, self._tp))
+                own_head = head in accounting.copied
+                bundles.append(self._vocabulary("lm_head.weight", head if own_head else self._source.embedding_tensor))
+            shards.append(Shard([f"rank{stage * self._tp + rank}.safetensors" for rank in range(self._tp)], bundles))
+        accounting = replace(
+            accounting,
+            copied=[name for name in accounting.copied if name in self._used],
+            dropped=[name for name in accounting.copied if name not in self._used],
+        )
+        return Contents(shards, {"config.json": trtllm_config(self._export)}, accounting, self._casts)
+
+    def _read(self, name: str) -> torch.Tensor:
+        self._used.add(name)
+        return self._reader.read(name)
+
+    def _vocabulary(self, name: str, stored: str) -> Bundle:
+        """Split by rows, with zeros to make the ranks equal. The config keeps the true size."""
+        self._used.add(stored)
+        vocabulary, hidden = self._architecture.vocabulary, self._architecture.hidden
+        share = -(-vocabulary // self._tp)
+
+        def produce() -> Iterator[Piece]:
+            for rank in range(self._tp):
+                rows = range(vocabulary)[rank * share : (rank + 1) * share]
+                yield from (Piece(name, chunk, rank) for chunk in self._reader.row_chunks(stored, rows))
+                if len(rows) < share:
+                    yield Piece(
+                        name, torch.zeros(share - len(rows), hidden, dtype=torch_dtype(self._source.dtype)), rank
+                    )
+
+        return Bundle({name: TensorSpec(self._source.dtype, (share, hidden))}, produce)
+
+    def _layer(self, layer: int, prefix: str) -> list[Bundle]:
+        bundles = [self._group(GroupId(layer, group.name), prefix) for group in self._family.groups]
+        small = {
+            f"{prefix}{TRTLLM_NORMS[path]}.weight": self._read(self._family.module_name(layer, f"{path}.weight"))
+            for path in self._family.head_norms
+        }
+        if self._candidate.kv_cache:
+            scales = self._export.journal.read(self._candidate.name, GroupId(layer, KV_CACHE)).tensors
+            key, value = (scales[f"{self._family.attention}.{kind}_scale"].float().clone() for kind in "kv")
+            for kind, scale in {"k": key, "v": value, "kv": torch.maximum(key, value)}.items():
+                small[f"{prefix}attention.{kind}_cache_scaling_factor"] = scale
+        return [*bundles, Bundle.of(small, self._tp)]
+
+    def _group(self, group_id: GroupId, prefix: str) -> Bundle:
+        """A fused group's linears, with the norm before them."""
+        group, recipe = self._family.group(group_id.group), self._candidate.recipes.get(group_id)
+        scheme = recipe.scheme if recipe else None
+        linears = {prefix + name: paths for name, paths in TRTLLM_LINEARS.items() if paths[0] in group.linears}
+        norms = {f"{prefix}{TRTLLM_NORMS[group.fed_by]}.weight": group.fed_by} if group.fed_by in TRTLLM_NORMS else {}
+        specs = dict.fromkeys(norms, TensorSpec(self._source.dtype, (self._architecture.hidden,)))
+        for name, paths in linears.items():
+            specs |= {f"{name}.{TRTLLM_PARTS[part]}": spec for part, spec in self._linear_specs(paths, scheme).items()}
+        plain = [
+            *(f"{norm}.weight" for norm in norms.values()),
+            *(f"{path}.bias" for path in group.linears if path in self._architecture.biased),
+            *(f"{path}.weight" for path in group.linears if not scheme),
+        ]
+        names = {path: self._family.module_name(group_id.layer, path) for path in plain}
+        self._used.update(names.values())
+
+        def produce() -> Iterator[Piece]:
+            whole = {path: self._reader.read(name) for path, name in names.items()}
+            if scheme:
+                solved = self._export.journal.read(self._candidate.name, group_id)
+                whole |= {path: tensor.to(whole[path].dtype) for path, tensor in solved.tensors.items()}
+                for path, parts in nvidia.group_tensors(solved.linears, scheme):
+                    whole |= {f"{path}.{part}": tensor for part, tensor in parts.items()}
+            for rank in range(self._tp):
+                yield from (Piece(name, whole[f"{norm}.weight"], rank) for name, norm in norms.items())
+                for name, paths in linears.items():
+                    for part, spec in self._linear_specs(paths, scheme).items():
+                        for values in self._pieces(whole, paths, part, spec, rank):
+                            yield Piece(f"{name}.{TRTLLM_PARTS[part]}", values, rank)
+
+        return Bundle(specs, produce)
+
+    def _linear_specs(self, paths: tuple[str, ...], scheme: Scheme | None) -> dict[str, TensorSpec]:
+        slices = [self._architecture.rank_slice(path, self._tp, 0) for path in paths]
+        shape, dtype = (sum(len(rows) for rows, _ in slices), len(slices[0][1])), self._source.dtype
+        specs = nvidia.linear_specs(shape, scheme) if scheme else {"weight": TensorSpec(dtype, shape)}
+        if scheme and nvidia.is_int4(scheme):
+            specs["weight"] = replace(specs["weight"], dtype="int8")
+        if scheme and scheme.weights.scale_format != "e4m3":  # Only NVFP4's scalars have no axis here.
+            specs = {part: replace(spec, shape=spec.shape or (1,)) for part, spec in specs.items()}
+        if scheme and self._has_prequant_scale:
+            specs["pre_quant_scale"] = TensorSpec(dtype, shape[1:])
+        if paths[0] in self._architecture.biased:
+            specs["bias"] = TensorSpec(dtype, shape[:1])
+        return specs
+
+    def _pieces(
+        self, whole: dict[str, torch.Tensor], paths: tuple[str, ...], part: str, spec: TensorSpec, rank: int
+    ) -> Iterator[torch.Tensor]:
+        """One rank's share of a stacked linear's tensor, as a run of rows from each member."""
+        if part == "pre_quant_scale":
+            yield torch.ones(spec.shape, dtype=torch_dtype(spec.dtype))
+        elif (first := whole[f"{paths[0]}.{part}"]).dim() == 0:
+            yield first.view(spec.shape)
+        else:
+            for path in paths:
+                tensor, shape = whole[f"{path}.{part}"], self._architecture.linear_shapes()[path]
+                # Packing and groups shorten an axis, and its share shrinks in proportion.
+                own = zip(self._architecture.rank_slice(path, self._tp, rank), tensor.shape, shape, strict=False)
+                index = tuple(slice(span.start * size // full, span.stop * size // full) for span, size, full in own)
+                yield tensor[index].view(torch_dtype(spec.dtype))

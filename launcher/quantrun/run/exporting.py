@@ -1,0 +1,138 @@
+"""From the journal to a published checkpoint: write, verify, describe, rename. It needs no GPU and no other rank."""
+
+import errno
+import hashlib
+import json
+import logging
+from pathlib import Path
+from typing import Any
+
+from quantrun import __version__
+from quantrun.activity import Activity
+from quantrun.atomic import write_json, write_text
+from quantrun.errors import RunFailure
+from quantrun.exporters.card import model_card
+from quantrun.exporters.contents import Contents, Export
+from quantrun.exporters.gptq import Gptq
+from quantrun.exporters.hf import Hf
+from quantrun.exporters.modelopt import Modelopt
+from quantrun.exporters.shards import write_shard
+from quantrun.exporters.trtllm import Trtllm
+from quantrun.exporters.unquantized import copy_side_files
+from quantrun.output import OutputFolder
+from quantrun.planning.memory import describe_bytes
+from quantrun.run.progress import progress
+from quantrun.staging import Staging
+from quantrun.verification.verify import verify_checkpoint
+
+log = logging.getLogger(__name__)
+
+_EXPORTERS: dict[str, type[Hf | Modelopt | Trtllm | Gptq]] = {
+    "hf": Hf,
+    "modelopt": Modelopt,
+    "trtllm": Trtllm,
+    "gptq": Gptq,
+}
+_FULL_DISK = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+
+
+def staging_of(export: Export, output: OutputFolder) -> Staging:
+    options = export.options.model_dump(include={"inference_tp", "inference_pp", "shard_size"})
+    decisive = [__version__, export.journal.stamp(export.candidate.name), options, export.target.legacy_kv_scale]
+    return Staging(output, export.target.name, hashlib.sha256(json.dumps(decisive).encode()).hexdigest())
+
+
+def publish(export: Export, staging: Staging, report: dict[str, Any], activity: Activity) -> dict[str, Any]:
+    """Returns the checkpoint's entry for the report."""
+    name = export.target.name
+    activity.begin(f"exporting {name}")
+    try:
+        with activity.timed("export"):
+            contents = _EXPORTERS[export.target.format](export).contents()
+            folder = staging.open()
+            source_card = _write(folder, export, contents)
+        entry = _entry(export, contents, folder, staging.destination)
+        if export.options.verify:
+            activity.begin(f"verifying {name}")
+            with activity.timed("verify"):
+                entry["verification"] = _verified(export, staging)
+        write_text(folder / "README.md", model_card(export, report, entry, source_card))
+        staging.publish(entry)
+    except OSError as error:
+        if error.errno not in _FULL_DISK:
+            raise
+        raise RunFailure(
+            f"cannot write {staging.destination}: {error.strerror}. Make room and run the same command again, "
+            "which keeps what is written."
+        ) from error
+    return entry
+
+
+def _write(folder: Path, export: Export, contents: Contents) -> str | None:
+    """config.json comes last, so that no loader takes a folder that is not whole."""
+    written = 0
+    with progress(f"Exporting {export.target.name}", sum(shard.bytes for shard in contents.shards), shown=True) as show:
+
+        def advance(count: int) -> None:
+            nonlocal written
+            written += count
+            show(written)
+
+        for shard in contents.shards:
+            write_shard(folder, shard, export.options.shard_size, advance)
+    source_card = copy_side_files(export.source.folder, folder)
+    for name, document in contents.documents.items():
+        write_json(folder / name, document)
+    return source_card
+
+
+def _verified(export: Export, staging: Staging) -> dict[str, Any]:
+    findings = verify_checkpoint(staging.folder, export.source, every_row=False)
+    if faults := findings.faults:
+        for fault in faults:
+            log.debug("%s", fault)
+        staging.discard()
+        more = f" The log lists {len(faults) - 1} more." if len(faults) > 1 else ""
+        raise RunFailure(
+            f"{export.target.name} failed verification and was not published: {faults[0]}{more} The journal is kept, "
+            "and --set output.verify=false writes the checkpoint for a closer look."
+        )
+    return {"tensors": findings.tensors, "largest_error": findings.largest_error, "warnings": findings.warnings}
+
+
+def _entry(export: Export, contents: Contents, folder: Path, destination: Path) -> dict[str, Any]:
+    target, accounting = export.target, contents.accounting
+    return {
+        "algorithm": target.candidate.name,
+        "format": target.format,
+        "path": str(destination),
+        "weight_bytes": sum(file.stat().st_size for file in folder.glob("*.safetensors")),
+        "source_weight_bytes": sum(file.stat().st_size for file in export.source.weight_files),
+        "source_tensors": {
+            "quantized": len(accounting.quantized),
+            "smoothed": len(accounting.smoothed),
+            "copied": len(accounting.copied),
+            "tied": accounting.tied,
+            "dropped": accounting.dropped,
+        },
+        "engines": list(target.engines),
+        "serving_tps": list(target.serving_tps),
+        "inference_tp": export.options.inference_tp,
+        "inference_pp": export.options.inference_pp,
+        "casts": contents.casts,
+        "verification": None,
+    }
+
+
+def announce(entry: dict[str, Any]) -> None:
+    said = [f"{cast}." for cast in entry["casts"]] + (entry["verification"] or {}).get("warnings", [])
+    if dropped := entry["source_tensors"]["dropped"]:
+        said.append(
+            f"{len(dropped)} of the source's tensors are no parameters and were left out, such as {dropped[0]}."
+        )
+    for sentence in said:
+        log.warning("%s: %s", entry["format"], sentence)
+    sizes = describe_bytes(entry["weight_bytes"]), describe_bytes(entry["source_weight_bytes"])
+    log.info(
+        "Wrote %s (%s, from %s; %s).", entry["path"], *sizes, "verified" if entry["verification"] else "not verified"
+    )

@@ -1,0 +1,102 @@
+"""`quantrun export`: more checkpoints from the journal of a job that has been calibrated."""
+
+import logging
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from quantrun.activity import Activity
+from quantrun.algorithms import Candidate
+from quantrun.atomic import write_json
+from quantrun.errors import Refusal, RunFailure, first_line, suggest
+from quantrun.exporters.contents import Export
+from quantrun.job import Job
+from quantrun.job_file import build_job, read_settings
+from quantrun.journal import Journal
+from quantrun.output import OutputFolder
+from quantrun.planning.targets import check_options_have_effect, plan_targets
+from quantrun.run.exporting import announce, publish, staging_of
+from quantrun.run.logs import logged_to
+from quantrun.sources.architecture import read_json_object
+from quantrun.sources.source import Source, find_model, open_source
+
+log = logging.getLogger(__name__)
+
+# The other keys decided the journal, or say where it is.
+_CHANGEABLE = ("output.", "model.source", "model.cache_dir", "model.offline", "quantization.algorithm")
+
+
+def export_later(folder: Path, overrides: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """`overrides` are keyed `section.key`. Returns the new checkpoints' entries in the report."""
+    output = OutputFolder.existing(folder)
+    if fixed := [key for key in overrides if not key.startswith(_CHANGEABLE) or key == "output.dir"]:
+        raise Refusal(f"{fixed[0]} cannot change in an export, which does not calibrate. Run a new job.")
+    with output.locked():
+        settings, journal = read_settings(output.job_file), Journal(output.journal)
+        report_file = output.report if output.report.exists() else output.report_draft
+        if not report_file.exists():
+            raise Refusal(f"the job in {output.root} has not finished calibrating. Run it again to continue.")
+        if not output.journal.exists():
+            raise Refusal(f"the journal in {output.root} was removed, so another format needs a new run.")
+        report = read_json_object(report_file)
+        job = build_job(settings, {key: value for key, value in overrides.items() if key != "quantization.algorithm"})
+        solved = journal.candidates()
+        source = _same_source(job, journal)
+        chosen = _chosen(solved, overrides.get("quantization.algorithm"))
+        targets = plan_targets(job.output, chosen, source, in_subfolders=len(solved) > 1)
+        check_options_have_effect(job.output, targets.checkpoints, [key.partition(".")[2] for key in overrides])
+        exports = [Export(source, journal, target, job.output) for target in targets.checkpoints]
+        stagings = [staging_of(export, output) for export in exports]
+        output.check_spares([source.folder], [staging.name for staging in stagings])
+        for staging in stagings:
+            if staging.destination.exists() and not staging.published() and not job.output.overwrite:
+                raise Refusal(f"{staging.destination} exists, and was made otherwise. Pass --overwrite to replace it.")
+
+        entries, activity = [], Activity()
+        try:
+            with logged_to(output.logs / "export.log", on_console=True):
+                for note in targets.notes:
+                    log.info("%s", note)
+                for warning in targets.warnings:
+                    log.warning("%s", warning)
+                output.add_checkpoints([staging.name for staging in stagings])
+                for export, staging in zip(exports, stagings, strict=True):
+                    if (entry := staging.published()) and not job.output.overwrite:
+                        log.info("%s is there already. Pass --overwrite to write it again.", staging.destination)
+                    else:
+                        announce(entry := publish(export, staging, report, activity))
+                    entries.append(entry)
+                    _add_to_report(report, entry, output, len(solved))
+        except OSError as error:
+            raise RunFailure(f"failed while {activity.current}: {first_line(error)}") from error
+        return entries
+
+
+def _same_source(job: Job, journal: Journal) -> Source:
+    source, identity = open_source(job.model, find_model(job.model)), journal.identity()
+    if source.fingerprint() != identity.get("model"):
+        raise Refusal(
+            f"the model in {source.folder} is not the one that was calibrated: its config differs, or the size or "
+            "modification time of a weight file. Pass --model with the original, or a copy made with cp -p."
+        )
+    return replace(source, dtype=identity["dtype"])
+
+
+def _chosen(solved: list[Candidate], names: str | None) -> list[Candidate]:
+    by_name = {candidate.name: candidate for candidate in solved}
+    wanted = dict.fromkeys(name.strip().lower() for name in names.split(",")) if names else by_name
+    if unknown := [name for name in wanted if name not in by_name]:
+        raise Refusal(f"the journal holds no algorithm {unknown[0]!r:.40}. {suggest(unknown[0], by_name)}")
+    return [by_name[name] for name in wanted]
+
+
+def _add_to_report(report: dict[str, Any], entry: dict[str, Any], output: OutputFolder, algorithms: int) -> None:
+    """The job is finished once every checkpoint that it asked for is there."""
+    by_pair = {(other["algorithm"], other["format"]): other for other in [*report["checkpoints"], entry]}
+    report["checkpoints"] = list(by_pair.values())
+    asked = report["job"]["output"]["formats"]
+    if sum(format_name in asked for _, format_name in by_pair) == algorithms * len(asked):
+        output.finish(report)
+    else:
+        write_json(output.report_draft, report)

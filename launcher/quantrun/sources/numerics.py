@@ -1,0 +1,29 @@
+"""The settings of config.json that change what a model computes without showing in any tensor."""
+
+from typing import Any, NamedTuple
+
+
+class Numerics(NamedTuple):
+    rope_base: float
+    # With its kind under "rope_type", or None for plain RoPE.
+    rope_scaling: dict[str, Any] | None
+    norm_epsilon: float
+    activation: str
+
+
+def read_numerics(config: dict[str, Any]) -> Numerics:
+    """transformers 5 keeps the base in `rope_parameters`, and version 4 beside `rope_scaling`."""
+    stored = config.get("rope_scaling") or config.get("rope_parameters")
+    rope = dict(stored) if isinstance(stored, dict) else {}
+    base = rope.pop("rope_theta", None) or config.get("rope_theta") or 10000.0
+    older_kind = rope.pop("type", "default")
+    scaling = None if rope.setdefault("rope_type", older_kind) == "default" else rope
+    return Numerics(base, scaling, config.get("rms_norm_eps", 1e-6), config.get("hidden_act", "silu"))
+
+
+def sliding_window(config: dict[str, Any]) -> int | None:
+    """How far back attention reaches in some or all layers, if the model limits that."""
+    if config.get("model_type") == "mistral" or config.get("use_sliding_window"):
+        window: int | None = config.get("sliding_window", 4096)
+        return window
+    return None

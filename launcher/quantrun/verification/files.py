@@ -1,0 +1,112 @@
+"""A checkpoint's files: weights, their index, and the tokenizer."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import safe_open
+
+from quantrun.errors import Refusal
+from quantrun.sources.architecture import read_json_object
+from quantrun.sources.headers import StoredTensor, read_header, shard_names
+from quantrun.sources.side_files import has_vocabulary, side_files
+from quantrun.verification.findings import Findings, Unreadable
+
+_INDEX = "model.safetensors.index.json"
+_JSON_SIDE_FILES = ("tokenizer.json", "tokenizer_config.json", "generation_config.json")
+# Side files whose absence changes what a served model answers.
+_BEHAVIOUR_PREFIXES = ("tokenizer_config", "chat_template", "preprocessor", "processor")
+
+
+@dataclass(frozen=True)
+class Tensors:
+    """All that one process of a server loads."""
+
+    stored: dict[str, StoredTensor]
+    # Where several files hold tensors of one name, this says which is meant.
+    label: str = ""
+
+    def subject(self, name: str) -> str:
+        return f"{name} in {self.label}" if self.label else name
+
+    def get(self, name: str) -> torch.Tensor:
+        """Mapped, so only what is indexed is read."""
+        with safe_open(self.stored[name].file, "pt") as opened:
+            tensor: torch.Tensor = opened.get_tensor(name)
+        return tensor
+
+
+def read_document(path: Path) -> dict[str, Any]:
+    try:
+        return read_json_object(path)
+    except Refusal:
+        raise Unreadable(path.name, "is not a JSON object" if path.exists() else "is missing") from None
+
+
+def open_files(files: Iterable[Path], label: str = "") -> Tensors:
+    stored: dict[str, StoredTensor] = {}
+    for file in files:
+        if not file.is_file():
+            raise Unreadable(file.name, "is missing")
+        try:
+            header = read_header(file)
+        except Refusal as error:
+            raise Unreadable(file.name, f"cannot be read: {str(error).rstrip('.')}") from None
+        if twice := sorted(header.keys() & stored.keys()):
+            raise Unreadable(twice[0], f"is stored twice, in {stored[twice[0]].file.name} and {file.name}")
+        stored |= header
+    return Tensors(stored, label)
+
+
+def open_indexed(folder: Path, findings: Findings) -> Tensors:
+    """The weights of a Hugging Face folder."""
+    present = sorted(file.name for file in folder.glob("*.safetensors"))
+    if not (folder / _INDEX).exists():
+        if len(present) != 1 or "-of-" in present[0]:
+            raise Unreadable(_INDEX if present else "model.safetensors", "is missing")
+        return open_files([folder / present[0]])
+    weight_map: Any = read_document(folder / _INDEX).get("weight_map")
+    try:
+        listed = shard_names(folder / _INDEX)
+    except Refusal:
+        raise Unreadable(_INDEX, "has no 'weight_map' that names files of this folder") from None
+    for name in sorted({*present} - {*listed}):
+        if name == "model.safetensors":
+            findings.fault(name, "is not in the index, and transformers would load it in place of the shards")
+        else:
+            findings.warnings.append(f"{name} is not in the index, so it was not checked.")
+    tensors = open_files(folder / name for name in listed)
+    for name in sorted(weight_map.keys() | tensors.stored.keys()):
+        if name not in tensors.stored:
+            findings.fault(name, f"is missing from {weight_map[name]}, where the index lists it")
+        elif weight_map.get(name) != tensors.stored[name].file.name:
+            findings.fault(name, f"is in {tensors.stored[name].file.name}, which the index does not say")
+    return tensors
+
+
+def check_side_files(folder: Path, source_folder: Path | None, findings: Findings) -> None:
+    """What the source itself lacks is no fault of the checkpoint."""
+    inherited = _side_file_problems(source_folder) if source_folder else {}
+    for subject, problem in _side_file_problems(folder).items():
+        if subject in inherited:
+            findings.warnings.append(f"{subject} {problem}, as in the source.")
+        else:
+            findings.fault(subject, problem)
+    needed = (*_BEHAVIOUR_PREFIXES, *(() if findings.format == "trtllm" else ("generation_config",)))
+    for name in side_files(source_folder) if source_folder else ():
+        if name.name.startswith(needed) and not (folder / name).exists():
+            findings.fault(str(name), "is missing, and the source has it")
+
+
+def _side_file_problems(folder: Path) -> dict[str, str]:
+    problems = (
+        {} if has_vocabulary(folder) else {"the tokenizer": "is missing: there is no tokenizer.json or vocabulary"}
+    )
+    for path in filter(Path.exists, (folder / name for name in _JSON_SIDE_FILES)):
+        try:
+            read_document(path)
+        except Unreadable as error:
+            problems[path.name] = error.fault.problem
+    return problems

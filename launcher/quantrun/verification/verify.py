@@ -1,0 +1,132 @@
+"""`quantrun verify`: every check of a checkpoint, from its files to its values."""
+
+import math
+import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from quantrun.errors import Refusal, first_line
+from quantrun.sources.architecture import Architecture
+from quantrun.sources.numerics import read_numerics
+from quantrun.sources.source import Source
+from quantrun.sources.weights import WeightReader
+from quantrun.verification.declared import DECLARED_BY, detect_format
+from quantrun.verification.files import Tensors, check_side_files, open_indexed, read_document
+from quantrun.verification.findings import Findings, Unreadable
+from quantrun.verification.nearness import Comparison, check_plausible
+from quantrun.verification.structure import check_groups, check_scales, check_tensors
+from quantrun.verification.views import (
+    View,
+    architecture_of,
+    hub_style_view,
+    open_ranks,
+    trtllm_as_hub_config,
+    trtllm_views,
+)
+
+
+def verify_checkpoint(folder: Path, source: Source | None = None, every_row: bool = True) -> Findings:
+    """Without `every_row`, values are decoded for a sample of each matrix's rows. All else is checked in full."""
+    findings = Findings()
+    try:
+        with torch.inference_mode():
+            _verify(folder, source, every_row, findings)
+    except Unreadable as error:
+        findings.faults.append(error.fault)
+    return findings
+
+
+@contextmanager
+def _reading_config() -> Iterator[None]:
+    try:
+        yield
+    except (KeyError, TypeError, ValueError, AttributeError, IndexError, ZeroDivisionError, re.error) as error:
+        reason = f"it lacks the key {error}" if isinstance(error, KeyError) else first_line(error)
+        raise Unreadable("the config", f"cannot be read as a server would: {reason}") from None
+
+
+def _verify(folder: Path, source: Source | None, every_row: bool, findings: Findings) -> None:
+    config = read_document(folder / "config.json")
+    findings.format = detect_format(folder, config)
+    is_trtllm = findings.format == "trtllm"
+    check_side_files(folder, source.folder if source else None, findings)
+    with _reading_config():
+        files = open_ranks(folder, config) if is_trtllm else [open_indexed(folder, findings)]
+        hub_config = trtllm_as_hub_config(config) if is_trtllm else config
+        try:
+            architecture = architecture_of(hub_config, folder)
+        except Refusal as error:
+            raise Unreadable("config.json", f"describes no model: {str(error).rstrip('.')}") from None
+    for tensors in files:
+        findings.tensors += len(tensors.stored)
+        check_scales(tensors, findings)
+    if architecture is None:
+        findings.warnings.append(
+            f"the family {hub_config.get('model_type')!r:.60} is unknown, so only files and scales were checked."
+        )
+        return
+    # Checked before a config's layer count is trusted to size anything.
+    if architecture.layers > findings.tensors:
+        raise Unreadable("config.json", f"has {architecture.layers} layers, but there are {findings.tensors} tensors")
+    with _reading_config():
+        if is_trtllm:
+            views = trtllm_views(files, config, architecture)
+        else:
+            views = [hub_style_view(files[0], architecture, DECLARED_BY[findings.format](folder, config, findings))]
+        for view in views:
+            _check_strays(check_tensors(view, findings), view.tensors, source, findings)
+    if source:
+        _check_same_model(hub_config, architecture, source, is_trtllm, findings)
+    elif is_trtllm and "rotary_base" not in config:
+        findings.warnings.append("config.json has no rotary_base, so the engine takes 10000.")
+    checks: list[Callable[[View], None]] = [
+        lambda view: check_groups(view, architecture, findings),
+        lambda view: (
+            Comparison(view, WeightReader(source), findings, every_row).run()
+            if source
+            else check_plausible(view, findings, every_row)
+        ),
+    ]
+    # Each step relies on those before it.
+    for check in checks:
+        for view in views if not findings.faults else ():
+            check(view)
+
+
+def _check_strays(names: set[str], tensors: Tensors, source: Source | None, findings: Findings) -> None:
+    for name in sorted(names):
+        if source and name in source.tensors:
+            findings.warnings.append(
+                f"{name} came from the source, and is no parameter of the model. vLLM refuses such."
+            )
+        else:
+            findings.fault(tensors.subject(name), "is stored, but the config gives it no place in the model")
+
+
+def _check_same_model(
+    config: dict[str, Any], architecture: Architecture, source: Source, is_trtllm: bool, findings: Findings
+) -> None:
+    original = source.architecture
+    # Tying shows in the comparison of the head, and rank files may pad the vocabulary.
+    stated = replace(architecture, tied=original.tied, max_positions=original.max_positions)
+    if is_trtllm:
+        stated = replace(stated, vocabulary=min(stated.vocabulary, original.vocabulary))
+    own, theirs = (
+        {**vars(a), "family": a.family.name, **read_numerics(c)._asdict()}
+        for a, c in ((stated, config), (original, source.config))
+    )
+    for key, value in own.items():
+        is_close = (
+            isinstance(value, float)
+            and isinstance(theirs[key], float)
+            and math.isclose(value, theirs[key], rel_tol=1e-6)
+        )
+        if value != theirs[key] and not is_close:
+            findings.fault("config.json", f"gives {value!r:.200} for {key}, where the source has {theirs[key]!r:.200}")
+    if architecture.tied and not original.tied:
+        findings.fault("config.json", "ties the head to the embedding, and the source does not")

@@ -1,0 +1,103 @@
+"""vLLM's loader and gptqmodel, each in an environment of its own."""
+
+import json
+import subprocess
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from tests.support.exports import WIDE, export_copy
+from tests.support.jobs import child_environment, make_job, run_here
+from tests.support.models import ROOT, save_model
+from tests.support.served import TOKENS, model_from_journal
+
+pytestmark = pytest.mark.slow
+
+IGNORING = "quantization.ignore=model.layers.0.mlp,*.1.self_attn.[qkv]_proj"
+KV = "quantization.kv_cache=fp8"
+# (format, variant, algorithm, *settings). Those that vLLM can build without a GPU.
+FOR_VLLM = [
+    *(
+        ("hf", "llama", name)
+        for name in ("no_quant", "kv_fp8", "fp8", "fp8_dynamic", "int8_sq", "int8_gptq", "int4_awq")
+    ),
+    ("hf", "qwen2", "int4_gptq", "quantization.symmetric=no"),
+    ("hf", "qwen3", "fp8", KV, IGNORING),
+    ("hf", "llama-biased", "int4_gptq", IGNORING),
+    ("modelopt", "llama", "fp8"),
+    ("modelopt", "mistral", "fp8_dynamic"),
+    ("modelopt", "qwen2", "fp8", KV),
+    ("modelopt", "qwen3", "fp8", KV, IGNORING),
+    ("gptq", "llama", "int4_gptq"),
+    ("gptq", "qwen2", "int4_awq"),
+    ("gptq", "qwen3", "int4_gptq", IGNORING),
+]
+FOR_GPTQMODEL = [
+    *(("gptqmodel", "llama", "int4_gptq", f"quantization.bits={bits}") for bits in (2, 3, 4, 8)),
+    ("gptqmodel", "qwen2", "int4_awq"),
+    ("gptqmodel", "qwen3", "int4_gptq", IGNORING),
+    ("gptqmodel", "mistral", "int8_weight"),
+    *(
+        ("transformers", "llama", "int4_gptq", f"quantization.bits={bits}", "quantization.symmetric=no")
+        for bits in (3, 4)
+    ),
+    ("transformers", "qwen3", "int4_gptq", IGNORING),
+]
+
+
+def make_checkpoint(scratch, format_name, variant, algorithm, *settings):
+    model = save_model(scratch / "model", variant, torch.bfloat16, **WIDE, head_dim=128, initializer_range=0.02)
+    run_here(make_job(model, scratch / "out", "data.samples=4", *settings, algorithm=algorithm))
+    return export_copy(scratch / "out", format_name, scratch / "checkpoint")
+
+
+def run_reader(name, script, *arguments):
+    python = subprocess.run([ROOT / "scripts" / "reader-env", name], check=True, stdout=subprocess.PIPE, text=True)
+    command = [python.stdout.strip(), "-P", ROOT / "tests" / "support" / script, *arguments]
+    result = subprocess.run(
+        command, env=child_environment(HF_HUB_OFFLINE="1"), capture_output=True, text=True, timeout=1800
+    )
+    assert result.returncode == 0, result.stderr[-6000:]
+
+
+@pytest.fixture(scope="module")
+def loaded_by_vllm(tmp_path_factory):
+    folders = {case: make_checkpoint(tmp_path_factory.mktemp("vllm"), *case) for case in FOR_VLLM}
+    results = tmp_path_factory.mktemp("vllm") / "results.json"
+    run_reader("vllm", "vllm_loader.py", results, *folders.values())
+    return {case: json.loads(results.read_text())[str(folder)] for case, folder in folders.items()}
+
+
+@pytest.mark.parametrize("case", FOR_VLLM, ids="-".join)
+def test_vllm_fills_every_parameter(case, loaded_by_vllm):
+    loaded, (_, _, algorithm, *settings) = loaded_by_vllm[case], case
+    assert "error" not in loaded, loaded["traceback"]
+    has_cache_scales = KV in settings or algorithm == "kv_fp8"
+    # vLLM makes room for these in any quantized model, and leaves them at their defaults.
+    optional = ("q_scale", "prob_scale", "q_zero_point", "k_zero_point", "v_zero_point")
+    optional += () if has_cache_scales else ("attn.k_scale", "attn.v_scale")
+    assert [name for name in loaded["unfilled"] if not name.endswith(optional)] == []
+    assert sum(name.endswith(("attn.k_scale", "attn.v_scale")) for name in loaded["filled"]) == 4 * has_cache_scales
+    plain = [name for name, dtype in loaded["dtypes"].items() if name.endswith("proj.weight") and "bfloat16" in dtype]
+    assert len(plain) == (8 if algorithm in ("no_quant", "kv_fp8") else 3 if IGNORING in settings else 0)
+
+
+@pytest.fixture(scope="module")
+def run_by_gptqmodel(tmp_path_factory):
+    folders = {case: make_checkpoint(tmp_path_factory.mktemp("gptq"), "gptq", *case[1:]) for case in FOR_GPTQMODEL}
+    results, names = (
+        tmp_path_factory.mktemp("gptq") / "logits",
+        {case: f"{case[0]}:{folders[case]}" for case in folders},
+    )
+    run_reader("gptqmodel", "gptqmodel_logits.py", results, json.dumps(TOKENS.tolist()), *names.values())
+    return {case: (folder.parent, load_file(results)[names[case]]) for case, folder in folders.items()}
+
+
+@pytest.mark.parametrize("case", FOR_GPTQMODEL, ids="-".join)
+def test_gptqmodel_gives_the_expected_logits(case, run_by_gptqmodel):
+    scratch, logits = run_by_gptqmodel[case]
+    with torch.no_grad():
+        expected = model_from_journal(scratch / "model", scratch / "out", case[2])(TOKENS).logits
+    # It computes in 16 bits.
+    assert (logits - expected).norm() / expected.norm() < 0.015

@@ -1,0 +1,118 @@
+"""What the table of formats and the serving layout allow, from a config alone."""
+
+from pathlib import Path
+
+import pytest
+from transformers import AutoConfig
+
+from quantrun.errors import Refusal
+from quantrun.families import FAMILIES
+from quantrun.job_file import build_job, parse_assignments
+from quantrun.planning.candidates import resolve_quantization
+from quantrun.planning.targets import plan_targets
+from quantrun.sources.architecture import parse_architecture
+from quantrun.sources.numerics import read_numerics
+from quantrun.sources.source import ModelConfig
+
+# The language model of Qwen2.5-VL-72B. Its MLP has 231 groups of 128.
+QWEN_72B = {
+    "model_type": "qwen2",
+    "hidden_size": 8192,
+    "intermediate_size": 29568,
+    "num_attention_heads": 64,
+    "num_key_value_heads": 8,
+    "num_hidden_layers": 80,
+    "vocab_size": 152064,
+}
+
+
+def plan(algorithm, format_name, *assignments, overrides=(), **config):
+    settings = {
+        "model": "m",
+        "quantization": {"algorithm": algorithm, "overrides": overrides},
+        "output": {"dir": "o", "formats": format_name},
+    }
+    job, config = build_job(settings, parse_assignments(assignments)), QWEN_72B | config
+    model = ModelConfig(Path("m"), None, config, parse_architecture(config, Path("m")))
+    candidates = resolve_quantization(job.quantization, model.architecture, job.output.inference_tp).candidates
+    return plan_targets(job.output, candidates, model, in_subfolders=False)
+
+
+@pytest.mark.parametrize("format_name", ["hf", "modelopt", "trtllm", "gptq"])
+@pytest.mark.parametrize(("tp", "group_size", "tps"), [(1, 128, (1,)), (2, 64, (1, 2)), (4, 32, (1, 2, 4))])
+def test_the_default_group_size_honours_the_serving_tp(tp, group_size, tps, format_name):
+    (target,) = plan("int4_awq", format_name, f"output.inference_tp={tp}").checkpoints
+    assert (target.candidate.schemes[0].weights.group_size, target.serving_tps) == (group_size, tps)
+
+
+MIXED = [{"match": "*.down_proj", "bits": 8}]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "keywords", "message"),
+    [
+        (("fp8", "gptq"), {}, "gptq cannot hold fp8: .* Formats that work: hf, modelopt, trtllm"),
+        (("no_quant", "gptq"), {}, "no layout for unquantized weights"),
+        (("int8_sq", "modelopt"), {}, "Formats that work: hf, trtllm"),
+        (("block_fp8", "trtllm"), {}, "Formats that work: hf, modelopt"),
+        (("int4_gptq", "trtllm", "quantization.bits=3"), {}, "only 4 bits. Formats that work: hf, gptq"),
+        (("int4_awq", "modelopt", "quantization.symmetric=no"), {}, "no asymmetric"),
+        (("int4", "modelopt", "quantization.group_size=channel"), {}, "only the group size"),
+        (
+            ("fp8", "modelopt", "quantization.kv_cache=int8"),
+            {},
+            "no int8 KV cache scales. Formats that work: hf, trtllm",
+        ),
+        (("int4", "gptq", "quantization.kv_cache=fp8"), {}, "no fp8 KV cache"),
+        (("int4", "gptq"), {"overrides": MIXED}, "one scheme for the whole model. Formats that work: hf\\."),
+        (("int8_weight", "gptq"), {"intermediate_size": 1000}, "packs 32 values"),
+        (("fp8", "trtllm", "output.inference_pp=3"), {}, "take --inference-pp 1, 2, 4, 5, 8"),
+        (("fp8", "hf", "output.inference_pp=81"), {}, "exceeds the model's 80 layers"),
+        (("fp8", "trtllm", "output.inference_pp=2", "quantization.ignore=*.0.mlp"), {}, "needs --inference-pp 1"),
+        (("fp8", "trtllm", "output.decoder_type=llama"), {}, "decoder type qwen, not llama"),
+        (("fp8", "trtllm"), {"rope_scaling": {"type": "yarn"}}, "no RoPE scaling of the type 'yarn'"),
+        (("fp8", "trtllm"), {"model_type": "qwen3", "attention_bias": True}, "no bias"),
+        (("fp8", "hf", "output.inference_tp=3"), {}, "does not divide the model's 64 attention heads"),
+        (
+            ("int4", "hf", "output.inference_tp=2", "quantization.group_size=128"),
+            {},
+            "14784 inputs .* on each of 2 serving ranks. Use --group-size 64 or 32, or use --inference-tp 1",
+        ),
+        (("int4", "gptq", "output.inference_tp=8"), {}, "no usual group size .* --inference-tp 1 or 2 or 4"),
+        (("nvfp4", "hf", "output.inference_tp=16"), {}, "groups of 16 do not divide the 1848 inputs"),
+        (
+            ("block_fp8", "hf", "output.inference_tp=2", "quantization.group_size=128"),
+            {},
+            "14784 outputs of mlp.gate_proj",
+        ),
+    ],
+)
+def test_what_cannot_be_served_is_refused(arguments, keywords, message):
+    with pytest.raises(Refusal, match=message):
+        plan(*arguments, **keywords)
+
+
+def test_engines_that_would_refuse_a_checkpoint_are_named():
+    targets = plan("int4_gptq", "gptq", "quantization.bits=3")
+    assert targets.checkpoints[0].engines == ("gptqmodel", "transformers")
+    assert "vLLM takes only 4 or 8 bits" in targets.notes[0] and not targets.warnings
+    (warning,) = plan("w4a8_awq", "modelopt", "output.inference_tp=2").warnings
+    assert warning == "no engine is known to load modelopt. TensorRT-LLM takes only the group size 128."
+    assert (
+        "sliding window of 4096" in plan("fp8", "trtllm", "output.decoder_type=llama", model_type="mistral").warnings[0]
+    )
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize(
+    "stored",
+    [
+        {},
+        {"rope_theta": 5e5, "rope_scaling": None},
+        {"rope_theta": 5e5, "rope_scaling": {"type": "linear", "factor": 2.0}},
+    ],
+)
+def test_numerics_are_read_as_transformers_reads_them(family, stored):
+    numerics, config = read_numerics(stored), AutoConfig.for_model(family, **stored)
+    assert numerics == read_numerics(config.to_dict())
+    assert (numerics.rope_base, numerics.norm_epsilon) == (config.rope_parameters["rope_theta"], config.rms_norm_eps)
