@@ -30,7 +30,7 @@ _CASES = (
 def export(
     scratch: Annotated[Path | None, typer.Option(help="A folder on the disk to measure.")] = None,
     tokenizer: str = "HuggingFaceTB/SmolLM2-135M-Instruct",
-    layers: int = 48,
+    layers: int = 32,
     rounds: int = 3,
 ) -> None:
     """The whole `quantrun export` process against cp and sync. Its memory also at a tenth of the depth."""

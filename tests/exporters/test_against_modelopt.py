@@ -19,6 +19,8 @@ from tests.support.jobs import make_job, run_here, samples_of
 from tests.support.models import load_model, read_tensors, save_model
 from tests.support.served import model_from_journal
 
+pytestmark = pytest.mark.slow
+
 PRESETS = {
     "none": None,
     "fp8": "FP8_DEFAULT_CFG",

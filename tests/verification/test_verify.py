@@ -289,6 +289,7 @@ def float_source(tmp_path_factory):
     "preset", ["FP8_DEFAULT_CFG", "INT4_AWQ_CFG", "W4A8_AWQ_BETA_CFG", "INT8_SMOOTHQUANT_CFG", "NVFP4_DEFAULT_CFG"]
 )
 @pytest.mark.parametrize("format_name", ["modelopt", "trtllm"])
+@pytest.mark.slow
 def test_modelopts_checkpoints_pass_but_for_its_lost_rope_base(preset, format_name, float_source, tmp_path):
     import modelopt.torch.quantization as mtq
     from modelopt.torch import export
@@ -309,6 +310,7 @@ def test_modelopts_checkpoints_pass_but_for_its_lost_rope_base(preset, format_na
 
 
 @pytest.mark.parametrize("scheme", ["W4A16_ASYM", "W8A8", "FP8", "FP8_BLOCK", "NVFP4", "MXFP4"])
+@pytest.mark.slow
 def test_llmcompressors_checkpoints_pass(scheme, float_source, tmp_path):
     from llmcompressor import oneshot
     from llmcompressor.modifiers.quantization import QuantizationModifier

@@ -71,7 +71,9 @@ class Gptq(HubStyle):
             "meta": {"quantizer": [f"quantrun:{__version__}"]},
         }
         if unquantized := self.export.unquantized_linears():
+            # gptqmodel reads the first. transformers reads the second, and matches it against the ends of names.
             settings["dynamic"] = {f"-:{re.escape(name)}$": {} for name in unquantized}
+            settings["modules_in_block_to_quantize"] = [self.export.quantized_linears()]
         return {"quantize_config.json": settings, "config.json": {**config, "quantization_config": settings}}
 
 
