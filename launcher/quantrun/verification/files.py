@@ -1,7 +1,7 @@
 """A checkpoint's files: weights, their index, and the tokenizer."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +18,26 @@ _INDEX = "model.safetensors.index.json"
 _JSON_SIDE_FILES = ("tokenizer.json", "tokenizer_config.json", "generation_config.json")
 # Side files whose absence changes what a served model answers.
 _BEHAVIOUR_PREFIXES = ("tokenizer_config", "chat_template", "preprocessor", "processor")
+_BYTES_PER_MAPPING = 2**25
+
+
+class Mapping:
+    """Opening a file parses its whole header, but pages of a mapping that stays open count as memory."""
+
+    def __init__(self) -> None:
+        self._file: Path | None = None
+        self._opened: Any = None
+        self._bytes_given = 0
+
+    def get(self, name: str, stored: StoredTensor) -> torch.Tensor:
+        if stored.file != self._file or self._bytes_given > _BYTES_PER_MAPPING:
+            self._file, self._opened, self._bytes_given = stored.file, safe_open(stored.file, "pt"), 0
+        self._bytes_given += stored.bytes
+        tensor: torch.Tensor = self._opened.get_tensor(name)
+        return tensor
+
+    def close(self) -> None:
+        self._file = self._opened = None
 
 
 @dataclass(frozen=True)
@@ -27,15 +47,14 @@ class Tensors:
     stored: dict[str, StoredTensor]
     # Where several files hold tensors of one name, this says which is meant.
     label: str = ""
+    mapping: Mapping = field(default_factory=Mapping)
 
     def subject(self, name: str) -> str:
         return f"{name} in {self.label}" if self.label else name
 
     def get(self, name: str) -> torch.Tensor:
         """Mapped, so only what is indexed is read."""
-        with safe_open(self.stored[name].file, "pt") as opened:
-            tensor: torch.Tensor = opened.get_tensor(name)
-        return tensor
+        return self.mapping.get(name, self.stored[name])
 
 
 def read_document(path: Path) -> dict[str, Any]:

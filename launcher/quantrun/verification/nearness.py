@@ -21,12 +21,13 @@ from quantrun.verification.views import Held, View
 # Room for a cast to 16 bits.
 _CAST_ERROR = 0.01
 _SAMPLED_ROWS = 64
+_BANDS = 4
 _RUN_ELEMENTS = 2**20
 # Without a source, a reciprocal scale shows in weights of a size that no model has.
 _PLAUSIBLE_RMS = (1e-7, 1e3)
 
 
-def _runs(held: Held, every_row: bool) -> Iterator[torch.Tensor]:
+def _runs(held: Held, every_row: bool, sampled: int = _SAMPLED_ROWS) -> Iterator[torch.Tensor]:
     """Row numbers within `held`. Each run has enough of them to fit a scale to every column."""
     count = len(held.rows)
     if every_row and count:
@@ -34,7 +35,10 @@ def _runs(held: Held, every_row: bool) -> Iterator[torch.Tensor]:
             max(1, count // max(_SAMPLED_ROWS, _RUN_ELEMENTS // len(held.columns)))
         )
     elif count:
-        yield torch.linspace(0, count - 1, min(count, _SAMPLED_ROWS)).round().long()
+        # In a few bands, as the kernel reads far around each row and scattered ones would read the whole source.
+        band = min(count, sampled // _BANDS)
+        starts = torch.linspace(0, count - band, _BANDS).round().long()
+        yield (starts[:, None] + torch.arange(band)).unique()
 
 
 def _subject(held: Held) -> str:
@@ -161,7 +165,9 @@ class Comparison:
             cause = "" if (original == stored).all() else f", given {self.view.norms[norm][0]}"
         gains, allowed = torch.full((architecture.linear_shapes()[path][0],), torch.nan), 0.0
         self.findings.compared += 1
-        for rows in _runs(held, self.every_row):
+        # Serving ranks that divide the rows also divide the sample.
+        sampled = max(4 * _BANDS, _SAMPLED_ROWS * len(held.rows) // len(gains))
+        for rows in _runs(held, self.every_row, sampled):
             got = held.module.decode(rows + held.first_row)
             wanted = self._original(held, f"{name}.weight", rows) * known
             fitted = _fit(got, wanted, dim=1 if feeds else 0) if feeds or group.fed_by in feeders else None

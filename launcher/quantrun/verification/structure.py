@@ -6,6 +6,7 @@ import re
 import torch
 
 from quantrun.sources.architecture import Architecture
+from quantrun.sources.weights import all_finite
 from quantrun.verification.encodings import FLOATS, Part
 from quantrun.verification.files import Tensors
 from quantrun.verification.findings import Findings
@@ -27,7 +28,7 @@ def check_scales(tensors: Tensors, findings: Findings) -> None:
         if scale.dtype == torch.float8_e4m3fn:
             is_finite = (scale.view(torch.uint8) & 127).max() < 127
         else:
-            is_finite = scale.max() < 255 if scale.dtype == torch.uint8 else scale.isfinite().all()
+            is_finite = scale.max() < 255 if scale.dtype == torch.uint8 else all_finite(scale)
         if not is_finite:
             findings.fault(tensors.subject(name), "holds NaN or infinite values")
         elif scale.numel() == 1 and scale.float() <= 0:

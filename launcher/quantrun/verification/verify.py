@@ -65,6 +65,7 @@ def _verify(folder: Path, source: Source | None, every_row: bool, findings: Find
     for tensors in files:
         findings.tensors += len(tensors.stored)
         check_scales(tensors, findings)
+        tensors.mapping.close()
     if architecture is None:
         findings.warnings.append(
             f"the family {hub_config.get('model_type')!r:.60} is unknown, so only files and scales were checked."
@@ -96,6 +97,7 @@ def _verify(folder: Path, source: Source | None, every_row: bool, findings: Find
     for check in checks:
         for view in views if not findings.faults else ():
             check(view)
+            view.tensors.mapping.close()
 
 
 def _check_strays(names: set[str], tensors: Tensors, source: Source | None, findings: Findings) -> None:
