@@ -15,7 +15,7 @@ from benchmarks.processes import run_peer, run_quantrun
 from benchmarks.workload import Workload
 from quantrun.atomic import write_json
 from quantrun.planning.host import usable_cores
-from quantrun.planning.memory import describe_bytes
+from quantrun.units import describe_bytes
 
 OURS = {f"quantrun-{algorithm}": algorithm for algorithm in ("fp8", "int4_gptq", "int4_awq")}
 _EVALUATED_SHAPE = (16, 512)

@@ -13,7 +13,7 @@ from typing import Annotated
 import typer
 
 from benchmarks.random_models import save_random_llama
-from quantrun.planning.memory import describe_bytes
+from quantrun.units import describe_bytes
 
 # Algorithms that need no data, in the formats that hold them. Others have the same layouts.
 _CASES = (

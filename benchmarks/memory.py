@@ -10,7 +10,7 @@ from typing import Annotated, Any
 import typer
 
 from benchmarks.random_models import save_random_llama
-from quantrun.planning.memory import describe_bytes
+from quantrun.units import describe_bytes
 
 ALLOWED_GROWTH = 0.10
 

@@ -4,6 +4,8 @@ from functools import cache
 
 import pytest
 
+from tests.support.jobs import make_job, run_here
+from tests.support.long_job import LAYERS, SETTINGS, LongJob
 from tests.support.models import CORPUS, save_model
 
 
@@ -17,6 +19,14 @@ def saved_model(tmp_path_factory):
 def model(saved_model, tmp_path):
     """A Llama that the test may change."""
     return shutil.copytree(saved_model(), tmp_path / "model")
+
+
+@pytest.fixture(scope="session")
+def long_job(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("long")
+    model = save_model(folder / "model", num_hidden_layers=LAYERS)
+    run_here(make_job(model, folder / "reference", *SETTINGS))
+    return LongJob(model, folder / "reference")
 
 
 @pytest.fixture(scope="session")

@@ -97,7 +97,7 @@ def test_help_imports_no_torch():
 
 def test_every_flag_reaches_its_key_and_overrides_the_file(tmp_path, monkeypatch):
     started = []
-    monkeypatch.setattr(cli, "start", started.append)
+    monkeypatch.setattr("quantrun.cli.starting.start", started.append)
     job_file = written(
         tmp_path / "job.yaml", "model: other\nquantization: {scheme: int4}\ndata: {seed: 9, column: body}\n"
     )

@@ -20,13 +20,13 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 # A module may import from its own line and from those below.
 LEVELS = [
     "__main__ cli",
-    "launching",
+    "launching slurm",
     "run",
     "engine exporters verification",
     "planning solvers",
-    "sources data journal output staging",
+    "sources data journal output staging snapshot",
     "job job_file algorithms schemes formats trtllm_names families quantized packing "
-    "activity atomic errors environment __init__",
+    "activity atomic errors environment redaction run_folder units __init__",
 ]
 LEVEL_OF = {name: level for level, names in enumerate(LEVELS) for name in names.split()}
 

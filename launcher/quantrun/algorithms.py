@@ -1,6 +1,7 @@
 """Methods, and the table of algorithms from which validation, help and docs derive."""
 
 from dataclasses import asdict, dataclass
+from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
 from quantrun.families import KV_CACHE, GroupId
@@ -114,14 +115,18 @@ class Candidate:
         kv_cache = description["kv_cache"]
         return cls(name, dict(sorted(recipes.items())), NumberFormat(**kv_cache) if kv_cache else None)
 
+    @cached_property
+    def distinct_recipes(self) -> list[Recipe]:
+        return list(dict.fromkeys(self.recipes.values()))
+
     @property
     def schemes(self) -> list[Scheme]:
-        return list(dict.fromkeys(recipe.scheme for recipe in self.recipes.values()))
+        return list(dict.fromkeys(recipe.scheme for recipe in self.distinct_recipes))
 
     @property
     def needs_data(self) -> bool:
-        return self.kv_cache is not None or any(recipe.needs_data for recipe in self.recipes.values())
+        return self.kv_cache is not None or any(recipe.needs_data for recipe in self.distinct_recipes)
 
     @property
     def needs_gram(self) -> bool:
-        return any(recipe.needs_gram for recipe in self.recipes.values())
+        return any(recipe.needs_gram for recipe in self.distinct_recipes)

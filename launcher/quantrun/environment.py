@@ -1,12 +1,18 @@
 """What a process can tell about how it was started, and which devices it has."""
 
 import os
+import re
+import zlib
 from dataclasses import dataclass
 
 from quantrun.errors import Refusal
 
 # glibc reads this only when a process starts. engine/heap.py says why ranks want it.
 NO_THREAD_CACHE = "glibc.malloc.tcache_count=0"
+# A launcher that shares its node with others tells its ranks where their GPUs begin.
+FIRST_GPU = "QUANTRUN_FIRST_GPU"
+# Below the ports that the kernel hands out by itself.
+_PORTS = range(20_000, 32_000)
 
 
 @dataclass(frozen=True)
@@ -30,6 +36,48 @@ def started_ranks() -> StartedRanks | None:
         return StartedRanks(int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]), local_rank, local_size)
     except ValueError:
         raise Refusal("RANK, WORLD_SIZE, LOCAL_RANK and LOCAL_WORLD_SIZE must be whole numbers.") from None
+
+
+@dataclass(frozen=True)
+class SrunTask:
+    number: int
+    count: int
+    local_number: int
+    nodes: int
+    # Unique to this attempt of this job step.
+    step: str
+    # Where task 0 waits for the others, as host:port.
+    endpoint: str
+
+    @property
+    def per_node(self) -> int:
+        return self.count // self.nodes
+
+
+def srun_task() -> SrunTask | None:
+    """This process's place among several tasks that srun started. A batch script has none, whatever --ntasks is."""
+    if os.environ.get("SLURM_STEP_NUM_TASKS", "1") == "1":
+        return None
+    try:
+        names = "PROCID", "STEP_NUM_TASKS", "LOCALID", "STEP_NUM_NODES"
+        number, count, local_number, nodes = (int(os.environ[f"SLURM_{name}"]) for name in names)
+        step = ".".join(os.environ.get(f"SLURM_{name}", "0") for name in ("JOB_ID", "STEP_ID", "RESTART_COUNT"))
+        host = os.environ.get("MASTER_ADDR") or first_host(os.environ["SLURM_STEP_NODELIST"])
+        port = int(os.environ.get("MASTER_PORT") or _PORTS[zlib.crc32(step.encode()) % len(_PORTS)])
+    except (KeyError, ValueError) as error:
+        raise Refusal(f"srun's variables or MASTER_PORT are missing or not numbers: {error}.") from None
+    if count % nodes or "," in os.environ.get("SLURM_STEP_TASKS_PER_NODE", ""):
+        raise Refusal(f"srun spread {count} tasks unevenly over {nodes} nodes. Give it --ntasks-per-node.")
+    return SrunTask(number, count, local_number, nodes, step, f"{host}:{port}")
+
+
+def first_host(host_list: str) -> str:
+    """Of a Slurm list such as a[08-10,12],b1. Containers often lack scontrol, which could expand it."""
+    return re.sub(r"\[(\d+)[^]]*]", r"\1", host_list).partition(",")[0]
+
+
+def first_gpu() -> int:
+    return int(os.environ.get(FIRST_GPU, 0))
 
 
 def usable_gpus(device: str) -> int:

@@ -6,6 +6,8 @@ from collections.abc import Iterable
 
 class QuantrunError(Exception):
     exit_code = 1
+    # Set on a copy of another rank's error.
+    said_elsewhere = False
 
 
 class Refusal(QuantrunError):
@@ -18,14 +20,15 @@ class RunFailure(QuantrunError):
     """The job started and could not finish. Finished layers are in the journal."""
 
 
-class UnexpectedFailure(RunFailure):
-    """An error from a library, which may only follow from another rank's death."""
-
-
 class Stopped(QuantrunError):
     """The job was told to stop, and continues when it is run again."""
 
     exit_code = 75
+
+    def __init__(
+        self, message: str = "the job was stopped. Run it again to continue from its finished layers."
+    ) -> None:
+        super().__init__(message)
 
 
 def suggest(unknown: str, known: Iterable[str]) -> str:

@@ -20,6 +20,7 @@ from pydantic import (
 from quantrun.algorithms import ALGORITHMS, METHODS
 from quantrun.errors import suggest
 from quantrun.formats import FORMATS
+from quantrun.redaction import holds_secret
 from quantrun.schemes import KV_CACHE_FORMATS, SCHEMES
 from quantrun.trtllm_names import TRTLLM_DECODERS
 
@@ -28,8 +29,10 @@ _DECODER_TYPES = sorted({*TRTLLM_DECODERS, *TRTLLM_DECODERS.values()})
 
 
 def _printable(text: str) -> str:
-    if any(unicodedata.category(character) == "Cc" for character in text):
+    if any(unicodedata.category(character) in ("Cc", "Cs") for character in text):
         raise ValueError("it holds a control character")
+    if holds_secret(text):
+        raise ValueError("it holds a token or password, which would be written down. Keep those in the environment")
     return text
 
 
@@ -80,6 +83,14 @@ def _known_encoding(name: str) -> str:
     return codecs.lookup(name).name
 
 
+def _with_unit(duration: Any) -> Any:
+    """A bare number would be minutes to some and seconds to others."""
+    parts = re.fullmatch(r"(\d{1,9}(?:\.\d+)?) *(s|m|min|h)", str(duration).strip().lower())
+    if not parts or not float(parts[1]):
+        raise ValueError("it should be a time with its unit, such as 90s, 10m or 1h")
+    return f"{parts[1]}{parts[2][0]}"
+
+
 def _lower_case(value: Any) -> Any:
     return value.strip().lower() if isinstance(value, str) else value
 
@@ -104,6 +115,8 @@ Text = Annotated[str, Field(min_length=1, max_length=4096), AfterValidator(_prin
 PathText = Annotated[Text, AfterValidator(_known_home)]
 Count = Annotated[int, Field(ge=1, le=2**24)]
 RankCount = Annotated[int, Field(ge=1, le=MAX_RANKS)]
+Minutes = Annotated[float, Field(gt=0, le=2**24)]
+Duration = Annotated[str, BeforeValidator(_with_unit)]
 Dtype = Annotated[Literal["auto", "bfloat16", "float16", "float32"], _AnyCase]
 AlgorithmName = Annotated[str, _AnyCase, _one_of("algorithm", ALGORITHMS)]
 FormatName = Annotated[str, _AnyCase, _one_of("format", FORMATS)]
@@ -164,12 +177,18 @@ class DataSection(Section):
 
 
 class ParallelSection(Section):
-    tp: RankCount = 1
-    pp: RankCount = 1
+    """With none of tp, pp and dp, the planner chooses all three."""
+
+    tp: RankCount | None = None
+    pp: RankCount | None = None
     dp: RankCount | None = None
     first_stage_layers: Count | None = None
     last_stage_layers: Count | None = None
-    timeout_minutes: Count = 60
+    timeout_minutes: Minutes = 60
+
+    @property
+    def is_open(self) -> bool:
+        return self.tp is None and self.pp is None and self.dp is None
 
 
 class EngineSection(Section):
@@ -178,6 +197,11 @@ class EngineSection(Section):
     window: Count | None = None
     boundary_memory: Annotated[ByteSize, Field(ge=0)] | None = None
     spill_dir: PathText | None = None
+    save_every: Duration = "10m"
+
+    @property
+    def save_seconds(self) -> float:
+        return float(self.save_every[:-1]) * {"s": 1, "m": 60, "h": 3600}[self.save_every[-1]]
 
 
 class OutputSection(Section):
@@ -188,6 +212,7 @@ class OutputSection(Section):
     decoder_type: Annotated[str, _AnyCase, _one_of("decoder type", _DECODER_TYPES)] | None = None
     legacy_kv_scale: bool = False
     verify: bool = True
+    export: bool = True
     shard_size: Annotated[ByteSize, Field(ge=1)] = ByteSize(5 * 10**9)
     overwrite: bool = False
 

@@ -12,6 +12,7 @@ from pydantic_core import ErrorDetails
 
 from quantrun.errors import Refusal, first_line, suggest
 from quantrun.job import MAIN_KEYS, Job, Override, expand_sections, job_keys
+from quantrun.redaction import redacted
 
 MAX_JOB_FILE_BYTES = 256 * 1024
 _NULL = re.compile(r"^(~|null|Null|NULL|)$")
@@ -39,14 +40,14 @@ _TextLoader.add_implicit_resolver("tag:yaml.org,2002:null", _NULL, None)
 _TextLoader.add_constructor("tag:yaml.org,2002:null", lambda loader, node: None)
 
 
-def read_settings(path: Path) -> dict[str, Any]:
+def read_settings(path: Path, kind: str = "job file") -> dict[str, Any]:
     try:
         with path.open("rb") as file:
             content = file.read(MAX_JOB_FILE_BYTES + 1)
     except OSError as error:
-        raise Refusal(f"cannot read the job file {path}: {error.strerror}.") from None
+        raise Refusal(f"cannot read the {kind} {path}: {error.strerror}.") from None
     if len(content) > MAX_JOB_FILE_BYTES:
-        raise Refusal(f"{path} is over {MAX_JOB_FILE_BYTES // 1024} KiB, too large for a job file.")
+        raise Refusal(f"{path} is over {MAX_JOB_FILE_BYTES // 1024} KiB, too large for a {kind}.")
     try:
         if path.suffix.lower() == ".json":
             settings = json.loads(content, object_pairs_hook=_unique_keys)
@@ -58,11 +59,12 @@ def read_settings(path: Path) -> dict[str, Any]:
     except (yaml.reader.ReaderError, UnicodeDecodeError):
         raise Refusal(f"{path} is not UTF-8 or UTF-16 text. Save it as UTF-8.") from None
     except RecursionError:
-        raise Refusal(f"{path} is nested too deeply for a job file.") from None
+        raise Refusal(f"{path} is nested too deeply for a {kind}.") from None
     except ValueError as error:
-        raise Refusal(f"{path} is not a valid job file: {first_line(error)}.") from None
+        raise Refusal(f"{path} is not a valid {kind}: {first_line(error)}.") from None
     if settings is not None and not isinstance(settings, dict):
-        raise Refusal(f"{path} must hold sections such as 'model:' and 'output:'.")
+        example = "sections such as 'model:' and 'output:'" if kind == "job file" else "lines of the form 'key: value'"
+        raise Refusal(f"{path} must hold {example}.")
     return settings or {}
 
 
@@ -125,7 +127,13 @@ def _describe(problem: ErrorDetails) -> str:
     if problem["type"] == "model_type":
         keys = ", ".join(key for key in job_keys() if key.startswith(dotted + "."))
         return f"'{dotted}' is a section, with the keys {keys}."
+    return describe_bad_value(dotted, problem)
+
+
+def describe_bad_value(dotted: str, problem: ErrorDetails) -> str:
     given = problem["input"]
-    shown = f" {given!r:.80}" if isinstance(given, str | int | float) else ""
+    shown = (
+        f" {redacted(given) if isinstance(given, str) else given!r:.80}" if isinstance(given, str | int | float) else ""
+    )
     reason = problem["msg"].removeprefix("Value error, ").replace("Input should", "it should")
     return f"bad value{shown} for {dotted}: {reason}" + ("" if reason.endswith((".", "?")) else ".")

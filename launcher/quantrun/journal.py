@@ -36,6 +36,10 @@ class Journal:
     def _manifest(self) -> Path:
         return self.folder / "manifest.json"
 
+    @property
+    def activations(self) -> Path:
+        return self.folder / "activations"
+
     def differences(self, identity: dict[str, Any]) -> list[str] | None:
         """In what the entries' job differs from this one, or None without entries. `identity` decides them."""
         if not self._manifest.exists() or not any(self.folder.glob("*/*.safetensors")):
@@ -90,7 +94,7 @@ class Journal:
         tensors |= {path: tensor.to("cpu", copy=True) for path, tensor in solved.tensors.items()}
         records = {name: asdict(record) for name, record in solved.records.items()}
         # One key, because safetensors writes several in a random order.
-        metadata = {"quantrun": json.dumps({"records": records, "crc32": _checksum(tensors, records)})}
+        metadata = {"quantrun": json.dumps({"records": records, "crc32": checksum_of(tensors, records)})}
         path = self.path(candidate, group)
         path.parent.mkdir(exist_ok=True)
         with whole_file(path) as file:
@@ -103,7 +107,7 @@ class Journal:
                 names = opened.keys()
                 tensors = {name: opened.get_tensor(name) for name in names}
                 entry = json.loads(opened.metadata()["quantrun"])
-            intact = entry["crc32"] == _checksum(tensors, entry["records"])
+            intact = entry["crc32"] == checksum_of(tensors, entry["records"])
         except (OSError, SafetensorError, ValueError, KeyError, TypeError):
             intact = False
         if not intact:
@@ -172,7 +176,7 @@ def _from_parts(linear: str, tensors: dict[str, torch.Tensor]) -> QuantizedLinea
     return QuantizedLinear(**parts)
 
 
-def _checksum(tensors: dict[str, torch.Tensor], records: dict[str, Any]) -> int:
+def checksum_of(tensors: dict[str, torch.Tensor], records: dict[str, Any]) -> int:
     checksum = zlib.crc32(json.dumps(records).encode())
     for name, tensor in sorted(tensors.items()):
         checksum = zlib.crc32(f"{name} {tensor.dtype} {tuple(tensor.shape)}".encode(), checksum)

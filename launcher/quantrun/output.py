@@ -15,6 +15,7 @@ from quantrun.atomic import write_json, write_text
 from quantrun.errors import Refusal
 from quantrun.formats import FORMATS
 from quantrun.job import Job
+from quantrun.run_folder import RunFolder
 
 log = logging.getLogger(__name__)
 
@@ -33,8 +34,8 @@ class OutputFolder:
     @classmethod
     def existing(cls, path: Path) -> "OutputFolder":
         output = cls(path.expanduser().absolute())
-        if not output._lock.exists() or not output.job_file.exists():
-            hint = f" Give {output.root.parent}." if cls(output.root.parent)._lock.exists() else ""
+        if not output.is_ours:
+            hint = f" Give {output.root.parent}." if cls(output.root.parent).is_ours else ""
             raise Refusal(f"{output.root} is not the output folder of a job.{hint}")
         return output
 
@@ -68,6 +69,27 @@ class OutputFolder:
         return self.work / "journal"
 
     @property
+    def samples(self) -> Path:
+        return self.work / "samples.json"
+
+    @property
+    def runs(self) -> Path:
+        return self.work / "runs"
+
+    def latest_run(self) -> RunFolder | None:
+        name = RunFolder(self.runs).read("latest").strip()
+        return RunFolder(self.runs / name) if re.fullmatch(r"[\w-]+", name) else None
+
+    def begin_run(self, name: str) -> RunFolder:
+        (self.runs / name).mkdir(parents=True, exist_ok=True)
+        write_text(self.runs / "latest", name)
+        return RunFolder(self.runs / name)
+
+    @property
+    def is_ours(self) -> bool:
+        return self._lock.exists()
+
+    @property
     def _lock(self) -> Path:
         """Made before anything else, so it also marks the folder as ours."""
         return self.work / "quantrun.lock"
@@ -94,7 +116,7 @@ class OutputFolder:
             )
         if overwrite or not self.root.exists():
             return
-        if not self._lock.exists():
+        if not self.is_ours:
             if others := sorted(path.name for path in self.root.iterdir()):
                 raise Refusal(
                     f"the output folder {self.root} holds other work ({', '.join(others[:3])}). "
@@ -122,8 +144,8 @@ class OutputFolder:
         return [name for name in dict.fromkeys((*checkpoints, *earlier)) if _CHECKPOINT_NAME.fullmatch(name)]
 
     @contextmanager
-    def locked(self) -> Iterator[None]:
-        """Keep other jobs out. The kernel frees the lock when its holder dies."""
+    def locked(self, own: RunFolder | None = None) -> Iterator[None]:
+        """Keep out all runs but `own`. The kernel frees the lock when its holder dies."""
         try:
             self.work.mkdir(parents=True, exist_ok=True)
             lock = self._lock.open("a")
@@ -136,6 +158,10 @@ class OutputFolder:
                 raise Refusal(f"another job is running in {self.root}. Choose another folder.") from None
             except OSError as error:
                 log.warning("Cannot lock %s (%s), so start no other job in it.", self.root, error.strerror)
+            # Some cluster file systems lock only within a node.
+            latest = self.latest_run()
+            if latest and latest != own and (other := latest.running_rank()) and not other.is_here:
+                raise Refusal(f"another job is running in {self.root}, on {other.host}. Choose another folder.")
             yield
 
     def claim(self, checkpoints: Collection[str], set_aside: bool) -> None:
@@ -179,6 +205,8 @@ class OutputFolder:
             self.exports.mkdir(exist_ok=True)
             if self.journal.exists():
                 self.journal.rename(self.exports / "journal")
+            if self.samples.exists():
+                self.samples.rename(self.exports / self.samples.name)
             freed = sum(path.lstat().st_size for path in self.exports.rglob("*") if not path.is_dir())
             shutil.rmtree(self.exports)
         return freed

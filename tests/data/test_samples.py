@@ -124,5 +124,5 @@ def test_batches_hold_every_sample_once(replicas, batch_size):
     batches = [
         batch for replica in range(replicas) for batch in replica_batches(samples, batch_size, replica, replicas)
     ]
-    assert sorted(ids for batch in batches for ids in batch) == samples.sequences
+    assert sorted(item for batch in batches for item in batch.items()) == list(enumerate(samples.sequences))
     assert all(0 < len(batch) <= batch_size for batch in batches)

@@ -8,7 +8,6 @@ from quantrun.families import FAMILIES
 from quantrun.job import ParallelSection
 from quantrun.planning.host import cgroup_headroom
 from quantrun.planning.layout import Layout, check_split, layout_for_gpus, layout_for_ranks, plan_windows
-from quantrun.planning.memory import choose_window, memory_need
 from quantrun.sources.architecture import Architecture
 
 LLAMA_70B = Architecture(FAMILIES["llama"], 80, 8192, 28672, 64, 8, 128, 128256, 8192, tied=False)
@@ -59,16 +58,6 @@ def test_windows_cover_every_layer_once_and_in_order():
         for window in windows:
             lengths = [len(stage) for stage in window.stages]
             assert len(lengths) == pp and sum(lengths) <= size and max(lengths) - min(lengths) <= 1
-
-
-def test_the_window_follows_from_free_memory():
-    need = memory_need(LLAMA_70B, tp=1, batch_tokens=2048, element_bytes=2, with_gram=True)
-    free = [20 * 10**9, 40 * 10**9, 80 * 10**9]
-    windows = [choose_window(need, size, 80, Layout(1, 1, 1)) for size in free]
-    assert windows[0] < windows[1] < windows[2]
-    assert all(need.fixed + window * need.per_layer < size for window, size in zip(windows, free, strict=True))
-    with pytest.raises(Refusal, match=r"8\.0 GB is free"):
-        choose_window(need, 8 * 10**9, 80, Layout(1, 1, 1))
 
 
 def test_a_memory_limit_on_a_parent_cgroup_counts(tmp_path):

@@ -7,34 +7,20 @@ from unittest import mock
 
 import pytest
 import torch
-import torch.distributed as dist
 
-from quantrun.engine.megatron import parallel_state
 from quantrun.errors import Refusal, RunFailure
 from quantrun.job_file import build_job, read_settings
 from quantrun.output import OutputFolder
+from quantrun.planning.workload import Machine
 from quantrun.run.preparation import prepare
 from quantrun.run.progress import describe_progress
-from tests.support.jobs import make_job, run_here
+from tests.support.jobs import fail, make_job, run_here, weights
 from tests.support.models import edit_config, edit_tensors, save_model
 
 
 @pytest.fixture
 def out(tmp_path):
     return tmp_path / "out"
-
-
-def weights(output):
-    return (output / "hf" / "model.safetensors").read_bytes()
-
-
-def fail(job, error, message):
-    """A failed rank leaves its groups for the end of the process to free, which does not come here."""
-    with pytest.raises(error, match=message):
-        run_here(job)
-    if dist.is_initialized():
-        parallel_state.destroy_model_parallel()
-        dist.destroy_process_group()
 
 
 def fail_in_export(job):
@@ -159,7 +145,7 @@ def test_an_unfinished_job_continues_from_its_intact_layers(model, out, tmp_path
     entries = out / "work" / "journal" / "int4_gptq"
     (entries / "0001.qkv.safetensors").unlink()
     (entries / "0002.down.safetensors").write_bytes(b"torn")
-    fail(make_job(model, out, "data.seed=1"), Refusal, "differs in its samples")
+    fail(make_job(model, out, "data.seed=1"), Refusal, r"differs in its samples \(data.seed was 0 and is now 1\)")
     report = run_here(make_job(model, out, "engine.window=2"))
     assert (report["ranks"][0]["groups_solved"], report["ranks"][0]["groups_reused"]) == (8, 12)
     assert weights(out) == weights(tmp_path / "whole")
@@ -187,7 +173,7 @@ def test_a_checkpoint_that_the_job_did_not_make_is_not_replaced(model, out):
 def test_stage_counts_that_cannot_fit_are_refused(model, out):
     job = make_job(model, out, "parallel.pp=2", "parallel.first_stage_layers=4")
     with ExitStack() as held, pytest.raises(Refusal, match=r"engine\.window=2"):
-        prepare(job, ranks=2, device_type="cpu", free_bytes=1_500_000, held=held)
+        prepare(job, Machine(1, 0, 2, 0, None), ranks=2, free_bytes=1_500_000, held=held)
 
 
 def test_a_model_inside_the_results_is_never_replaced(model, out):

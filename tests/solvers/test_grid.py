@@ -6,9 +6,9 @@ import pytest
 import torch
 from compressed_tensors.compressors import BaseCompressor
 from compressed_tensors.quantization import QuantizationScheme
-from quantrun.exporters.hf_layout import linear_specs, linear_tensors, quantization_config
 
 from quantrun.algorithms import ALGORITHMS
+from quantrun.exporters.hf import linear_specs, linear_tensors, quantization_config
 from quantrun.solvers.smoothing import choose_smoothing
 from tests.solvers.problems import problem, recipe, solve, statistics
 

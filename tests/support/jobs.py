@@ -6,12 +6,15 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 import torch
+import torch.distributed as dist
 from transformers import AutoTokenizer
 
 from quantrun.activity import Activity
 from quantrun.data.samples import choose_samples
-from quantrun.job_file import build_job, parse_assignments
+from quantrun.engine.megatron import parallel_state
+from quantrun.job_file import build_job, job_to_yaml, parse_assignments
 from quantrun.run.steps import run_rank
 from tests.support.models import CORPUS, ROOT
 
@@ -30,9 +33,32 @@ def make_job(model, output, *assignments, algorithm="int4_gptq", data=CORPUS):
     return build_job(settings, parse_assignments(assignments))
 
 
-def run_here(job):
-    run_rank(job, torch.device("cuda", 0) if DEVICE == "cuda" else torch.device("cpu"), Activity())
+def job_file(folder, model, *settings, output="out", **options):
+    path = folder / "job.yaml"
+    path.write_text(job_to_yaml(make_job(model, folder / output, *settings, **options)))
+    return path
+
+
+def errors(stderr):
+    return [line for line in stderr.splitlines() if line.startswith("error: ")]
+
+
+def run_here(job, activity=None):
+    run_rank(job, torch.device("cuda", 0) if DEVICE == "cuda" else torch.device("cpu"), activity or Activity())
     return read_report(job.output.dir)
+
+
+def fail(job, error, message, activity=None):
+    """A failed rank leaves its groups for the end of the process to free, which does not come here."""
+    with pytest.raises(error, match=message):
+        run_here(job, activity)
+    if dist.is_initialized():
+        parallel_state.destroy_model_parallel()
+        dist.destroy_process_group()
+
+
+def weights(output):
+    return (output / "hf" / "model.safetensors").read_bytes()
 
 
 def samples_of(job):

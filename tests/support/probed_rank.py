@@ -33,7 +33,7 @@ def run_probed(job, device):
             measured = measure(engine, window, *arguments)
         if mesh.position.stage == mesh.layout.pp - 1:
             for batch, output in zip(engine.stream.batches, outputs, strict=True):
-                for ids, row in zip(batch, output, strict=True):
+                for ids, row in zip(batch.values(), output, strict=True):
                     probes["outputs"][tuple(ids)] = row[: len(ids)].detach().cpu()
         for group, shares in measured.inputs.items():
             probes["statistics"][tuple(group)] = vars(shares.assemble())

@@ -13,6 +13,8 @@ from quantrun.errors import Refusal
 from quantrun.job import DataSection
 
 Tokens = list[int]
+# Samples by their number, which is the same on any layout.
+Batch = dict[int, Tokens]
 
 # A first guess, for sizing passages. A wrong one costs another reading of the file.
 _CHARACTERS_PER_TOKEN = 4
@@ -84,7 +86,7 @@ def _running_tokens(data: DataSection, room: int, encode: Callable[[str], Tokens
         count *= 4
 
 
-def replica_batches(samples: Samples, batch_size: int, replica: int, replicas: int) -> list[list[Tokens]]:
+def replica_batches(samples: Samples, batch_size: int, replica: int, replicas: int) -> list[Batch]:
     """One data-parallel replica's batches, longest first so that a lack of memory shows at once."""
-    share = sorted(samples.sequences, key=len, reverse=True)[replica::replicas]
-    return [share[start : start + batch_size] for start in range(0, len(share), batch_size)]
+    share = sorted(enumerate(samples.sequences), key=lambda numbered: -len(numbered[1]))[replica::replicas]
+    return [dict(share[start : start + batch_size]) for start in range(0, len(share), batch_size)]

@@ -8,7 +8,7 @@ import torch
 
 
 class BoundaryStore:
-    """A tensor per batch. Each batch keeps its shape for the whole run, so it reuses its place on disk."""
+    """Tensors in numbered slots. A slot keeps its shape for the whole run, so it reuses its place on disk."""
 
     def __init__(self, memory_budget: int, spill_dir: Path) -> None:
         self.spilled_bytes = 0
@@ -18,29 +18,30 @@ class BoundaryStore:
         self._places: dict[int, tuple[int, torch.Size, torch.dtype]] = {}
         self._file: IO[bytes] | None = None
 
-    def put(self, batch: int, hidden: torch.Tensor) -> None:
+    def put(self, slot: int, hidden: torch.Tensor) -> None:
         hidden = hidden.detach().cpu().contiguous()
         if hidden.nbytes <= self._room:
             self._room -= hidden.nbytes
-            self._in_memory[batch] = hidden
+            self._in_memory[slot] = hidden
             return
         if self._file is None:
             # It has no name, so even a killed job leaves nothing behind.
             self._file = tempfile.TemporaryFile(dir=self._spill_dir)  # noqa: SIM115
-        if batch not in self._places:
-            self._places[batch] = self.spilled_bytes, hidden.shape, hidden.dtype
+        if slot not in self._places:
+            self._places[slot] = self.spilled_bytes, hidden.shape, hidden.dtype
             self.spilled_bytes += hidden.nbytes
-        self._file.seek(self._places[batch][0])
+        self._file.seek(self._places[slot][0])
         self._file.write(hidden.view(torch.uint8).numpy().data)
 
-    def take(self, batch: int, leave: bool = False) -> torch.Tensor:
-        if batch in self._in_memory:
-            if leave:
-                return self._in_memory[batch]
-            self._room += self._in_memory[batch].nbytes
-            return self._in_memory.pop(batch)
+    def free(self, slot: int) -> None:
+        if slot in self._in_memory:
+            self._room += self._in_memory.pop(slot).nbytes
+
+    def get(self, slot: int) -> torch.Tensor:
+        if slot in self._in_memory:
+            return self._in_memory[slot]
         assert self._file is not None
-        offset, shape, dtype = self._places[batch]
+        offset, shape, dtype = self._places[slot]
         hidden = torch.empty(shape, dtype=dtype)
         self._file.seek(offset)
         if self._file.readinto(hidden.view(torch.uint8).numpy().data) != hidden.nbytes:  # type: ignore[attr-defined]

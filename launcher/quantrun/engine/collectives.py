@@ -5,7 +5,7 @@ device, objects travel over gloo, and all ranks make their calls in one agreed o
 """
 
 import os
-import socket
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -17,14 +17,23 @@ import torch.distributed as dist
 
 from quantrun.engine.megatron import parallel_state
 from quantrun.environment import started_ranks
-from quantrun.errors import Refusal
+from quantrun.errors import Refusal, Stopped
 from quantrun.planning.layout import Layout
 
 Value = TypeVar("Value")
 
 # Rank 0 may download for hours. A dead peer still shows at once, as a closed connection.
 _PREPARATION_TIMEOUT = timedelta(days=2)
+# A rank's watch ends a wait first, as it can name the rank that is late.
+_TIMEOUT_MARGIN_MINUTES = 1
+_LOST_PEER = re.compile(r"gloo|NCCL|Connection (closed|reset)|Broken pipe")
 _REDUCTIONS = {"sum": dist.ReduceOp.SUM, "max": dist.ReduceOp.MAX}
+
+
+def follows_from_a_peer(error: Exception) -> bool:
+    return isinstance(error, dist.DistError) or (
+        isinstance(error, RuntimeError) and bool(_LOST_PEER.search(str(error)))
+    )
 
 
 @dataclass(frozen=True)
@@ -32,7 +41,7 @@ class World:
     rank: int
     size: int
     device: torch.device
-    timeout_minutes: int
+    timeout_minutes: float
     _objects: dist.ProcessGroup
     _preparation: dist.ProcessGroup
 
@@ -41,6 +50,18 @@ class World:
         values: list[Any] = [None] * self.size
         dist.all_gather_object(values, value, group=self._objects)
         return values
+
+    def any(self, condition: bool) -> bool:
+        return any(self.share(condition))
+
+    def refuse_together(self, problem: str | None) -> None:
+        """If any rank has a problem, all raise the first."""
+        if first := next(filter(None, self.share(problem)), None):
+            raise self._refusal(Refusal(first))
+
+    def _refusal(self, shared: Refusal) -> Refusal:
+        shared.said_elsewhere = self.rank != 0
+        return shared
 
     def from_rank_zero(self, compute: Callable[[], Value]) -> Value:
         """Compute on rank 0 alone. Every rank gets its result, or its refusal."""
@@ -52,20 +73,18 @@ class World:
                 outcome[0] = refusal
         dist.broadcast_object_list(outcome, src=0, group=self._preparation)
         if isinstance(outcome[0], Refusal):
-            raise outcome[0]
+            raise self._refusal(outcome[0])
         return cast(Value, outcome[0])
-
-    def ranks_on_this_host(self) -> int:
-        return self.share(socket.gethostname()).count(socket.gethostname())
 
 
 @contextmanager
-def joined_world(device: torch.device, timeout_minutes: int) -> Iterator[World]:
+def joined_world(device: torch.device, timeout_minutes: float) -> Iterator[World]:
     """Join torchrun's ranks, or be the only one. A process group that the caller made is used and left.
 
     After a failure nothing is torn down: that could wait on dead peers, and would have the living ones
     report a lost connection before the cause is on record.
     """
+    timeout_minutes += _TIMEOUT_MARGIN_MINUTES
     timeout = timedelta(minutes=timeout_minutes)
     owned = not dist.is_initialized()
     if device.type == "cuda":
@@ -86,7 +105,7 @@ def joined_world(device: torch.device, timeout_minutes: int) -> Iterator[World]:
 
     try:
         yield World(dist.get_rank(), dist.get_world_size(), device, timeout_minutes, *groups)
-    except Refusal:  # Raised on all ranks alike.
+    except (Refusal, Stopped):  # Raised on all ranks alike.
         leave()
         raise
     leave()
@@ -137,6 +156,13 @@ class Mesh:
         if self.layout.tp > 1:
             source = self.rank_at(self.position._replace(shard=shard))
             dist.broadcast(self._ready(tensor), src=source, group=self._shards)
+
+    def any_shard(self, condition: bool) -> bool:
+        if self.layout.tp == 1:
+            return condition
+        flag = torch.tensor([int(condition)], device=self.device)
+        dist.all_reduce(flag, op=dist.ReduceOp.MAX, group=self._shards)
+        return bool(flag)
 
     def broadcast(self, tensor: torch.Tensor, rank: int) -> None:
         dist.broadcast(self._ready(tensor), src=rank)

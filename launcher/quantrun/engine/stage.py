@@ -45,8 +45,10 @@ class Stage:
         self._decoder.rotary_emb = type(self._decoder.rotary_emb)(self._decoder.config).to(mesh.device)
 
     def load(self, layers: range, activity: Activity) -> None:
-        """Each layer can be loaded once."""
+        """Each layer can be loaded once. A stop leaves the rest out."""
         for index in layers:
+            if activity.stop.is_set():
+                break
             activity.begin(f"loading layer {index}")
             self.layers[index] = self._load_layer(index)
             self.layers[index].register_forward_pre_hook(

@@ -1,87 +1,113 @@
 """One replica's batches on their way through the model, a window at a time."""
 
-from collections.abc import Callable
-from typing import Literal
+from collections.abc import Callable, Iterator
 
 import torch
 
-from quantrun.data.samples import Tokens
+from quantrun.data.samples import Batch
 from quantrun.engine import megatron
 from quantrun.engine.boundary import BoundaryStore
 from quantrun.engine.collectives import Mesh
 from quantrun.engine.stage import Stage
 from quantrun.sources.weights import WeightReader
 
-# What a pass leaves in the store: the window's input, to run it again; its output, to go on; or nothing.
-Keep = Literal["input", "output"] | None
-
 
 class Stream:
-    """Between windows the activations rest on the first stage. Its shards take turns in keeping a batch."""
+    """Between windows the activations rest on the first stage. Its shards take turns in keeping a batch.
 
-    def __init__(self, batches: list[list[Tokens]], stage: Stage, mesh: Mesh, store: BoundaryStore, width: int) -> None:
+    A window's input stays until the window is solved, so that a stop at any moment has something to save.
+    """
+
+    def __init__(self, batches: list[Batch], stage: Stage, mesh: Mesh, store: BoundaryStore, width: int) -> None:
         self.batches, self.store = batches, store
+        # The layer whose input is at rest.
+        self.layer = 0
         self._stage, self._mesh, self._width = stage, mesh, width
         self._is_first = mesh.position.stage == 0
         self._is_last = mesh.position.stage == mesh.layout.pp - 1
         self._kept = range(mesh.position.shard, len(batches), mesh.layout.tp)
+        self._resting = self._kept if self._is_first else range(0)
+        # Where each batch's slot lies in the store.
+        self._inputs, self._outputs = 0, len(batches)
 
     def embed(self, reader: WeightReader) -> None:
         """Start from the tokens, holding only the rows of the embedding that they use."""
-        if not self._is_first or not self._kept:
-            return
-        used = torch.tensor(sorted({token for index in self._kept for ids in self.batches[index] for token in ids}))
-        rows, start = [], 0
-        for chunk in reader.row_chunks(reader.source.embedding_tensor):
-            rows.append(chunk[used[(used >= start) & (used < start + len(chunk))] - start])
-            start += len(chunk)
-        table = torch.cat(rows)
-        for index in self._kept:
-            hidden = torch.zeros(self._shape(index), dtype=self._stage.dtype)
-            for row, ids in zip(hidden, self.batches[index], strict=True):
-                row[: len(ids)] = table[torch.searchsorted(used, torch.tensor(ids))]
-            self.store.put(index, hidden)
+        tokens = {number: ids for index in self._resting for number, ids in self.batches[index].items()}
+        if tokens:
+            used = torch.tensor(sorted({token for ids in tokens.values() for token in ids}))
+            rows, start = [], 0
+            for chunk in reader.row_chunks(reader.source.embedding_tensor):
+                rows.append(chunk[used[(used >= start) & (used < start + len(chunk))] - start])
+                start += len(chunk)
+            table = torch.cat(rows)
+        self.fill(0, lambda number: table[torch.searchsorted(used, torch.tensor(tokens[number]))])
 
-    def advance(self, before_batch: Callable[[int], None], keep: Keep) -> None:
-        """Run all batches through the layers that the stages have loaded."""
+    def fill(self, layer: int, rows_of: Callable[[int], torch.Tensor]) -> None:
+        """Start at `layer`. `rows_of` gives a sample's input to it, as [tokens, width]."""
+        self.layer = layer
+        for index in self._resting:
+            hidden = torch.zeros(self._shape(index), dtype=self._stage.dtype)
+            for row, (number, ids) in zip(hidden, self.batches[index].items(), strict=True):
+                row[: len(ids)] = rows_of(number)
+            self.store.free(self._inputs + index)
+            self.store.put(self._inputs + index, hidden)
+
+    def resting(self) -> Iterator[dict[int, torch.Tensor]]:
+        """What `fill` takes, a batch at a time. Over all ranks, each sample comes once."""
+        for index in self._resting:
+            rows = zip(self.batches[index].items(), self.store.get(self._inputs + index), strict=True)
+            yield {number: row[: len(ids)] for (number, ids), row in rows}
+
+    def run(self, before_batch: Callable[[int], None], keep_output: bool, stopping: Callable[[], bool]) -> None:
+        """Pass all batches through the layers that the stages have loaded. After a stop the pass is worthless."""
 
         def forward(index: int, received: torch.Tensor | None) -> torch.Tensor:
+            # A schedule cannot be left, so the first stage sends a single row in place of each remaining batch.
+            if received is None and self._mesh.any_shard(stopping()):
+                return torch.zeros(1, 1, self._width, dtype=self._stage.dtype, device=self._mesh.device)
+            if received is not None and received.shape != self._shape(index):
+                return received
             before_batch(index)
-            output = self._stage.forward(self._fetch(index, keep == "input") if received is None else received)
-            if self._is_last and keep == "output" and index in self._kept:
-                self.store.put(index, output)
+            output = self._stage.forward(self._fetch(index) if received is None else received)
+            if self._is_last and keep_output and index in self._kept:
+                self.store.put(self._outputs + index, output)
             return output
 
         count = len(self.batches)
         with torch.no_grad(), megatron.running_on(self._mesh.device):
             megatron.run_schedule(self._stage.megatron_config, range(count), count, forward)
-        if keep == "output" and self._mesh.layout.pp > 1:
-            self._return_to_first_stage()
+
+    def move_on(self, layer: int) -> None:
+        """The output that was kept becomes the input of `layer`."""
+        mesh = self._mesh
+        first, last = (mesh.rank_at(mesh.position._replace(stage=stage)) for stage in (0, mesh.layout.pp - 1))
+        for index in self._kept:
+            self.store.free(self._inputs + index)
+            slot = self._outputs + index
+            if self._is_last and not self._is_first:
+                mesh.send(self.store.get(slot).to(mesh.device), first)
+                self.store.free(slot)
+            elif self._is_first and not self._is_last:
+                self.store.put(self._inputs + index, mesh.receive(self._shape(index), self._stage.dtype, last))
+        if mesh.layout.pp == 1:
+            self._inputs, self._outputs = self._outputs, self._inputs
+        self.layer = layer
 
     def real_rows(self, index: int) -> torch.Tensor | None:
         """Which of a flattened batch's rows are tokens, or None if all are."""
-        lengths = [len(ids) for ids in self.batches[index]]
+        lengths = [len(ids) for ids in self.batches[index].values()]
         if min(lengths) == max(lengths):
             return None
         is_real = torch.arange(max(lengths)) < torch.tensor(lengths)[:, None]
         return is_real.flatten().nonzero()[:, 0].to(self._mesh.device)
 
     def _shape(self, index: int) -> tuple[int, int, int]:
-        return len(self.batches[index]), max(map(len, self.batches[index])), self._width
+        return len(self.batches[index]), max(map(len, self.batches[index].values())), self._width
 
-    def _fetch(self, index: int, leave: bool) -> torch.Tensor:
+    def _fetch(self, index: int) -> torch.Tensor:
         if index in self._kept:
-            hidden = self.store.take(index, leave).to(self._mesh.device)
+            hidden = self.store.get(self._inputs + index).to(self._mesh.device)
         else:
             hidden = torch.empty(self._shape(index), dtype=self._stage.dtype, device=self._mesh.device)
         self._mesh.broadcast_from_shard(hidden, index % self._mesh.layout.tp)
         return hidden
-
-    def _return_to_first_stage(self) -> None:
-        mesh = self._mesh
-        first, last = (mesh.rank_at(mesh.position._replace(stage=stage)) for stage in (0, mesh.layout.pp - 1))
-        for index in self._kept:
-            if self._is_last:
-                mesh.send(self.store.take(index).to(mesh.device), first)
-            elif self._is_first:
-                self.store.put(index, mesh.receive(self._shape(index), self._stage.dtype, last))

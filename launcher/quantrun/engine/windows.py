@@ -2,20 +2,21 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Literal
 
 import torch
 
 from quantrun.activity import Activity
-from quantrun.data.samples import Tokens
+from quantrun.data.samples import Batch
 from quantrun.engine import heap
 from quantrun.engine.boundary import BoundaryStore
-from quantrun.engine.collectives import Mesh
+from quantrun.engine.collectives import Mesh, World
 from quantrun.engine.measuring import Meter
 from quantrun.engine.merging import merge_caches, merge_to_solvers
 from quantrun.engine.shares import MergedShares, Sharing
 from quantrun.engine.stage import Stage
-from quantrun.engine.stream import Keep, Stream
-from quantrun.errors import RunFailure
+from quantrun.engine.stream import Stream
+from quantrun.errors import RunFailure, Stopped
 from quantrun.families import KV_CACHE, GroupId
 from quantrun.planning.layout import Window, describe_layers
 from quantrun.solvers.statistics import CacheStatistics
@@ -23,6 +24,8 @@ from quantrun.sources.weights import WeightReader, torch_dtype
 
 # What to measure, and for each whether H is wanted.
 Needs = dict[GroupId, bool]
+# What a pass leaves: the layers, to run them again; their output, to go on; or nothing.
+Keep = Literal["layers", "output"] | None
 
 
 @dataclass
@@ -33,6 +36,11 @@ class Measured:
     caches: dict[int, CacheStatistics] = field(default_factory=dict)
 
 
+def stop_together(world: World, activity: Activity) -> None:
+    if world.any(activity.stop.is_set()):
+        raise Stopped
+
+
 class WindowEngine:
     """One rank's part in calibrating. All ranks take the same windows, in the model's order."""
 
@@ -40,7 +48,7 @@ class WindowEngine:
         self,
         reader: WeightReader,
         mesh: Mesh,
-        batches: list[list[Tokens]],
+        batches: list[Batch],
         store: BoundaryStore,
         compute_dtype: str,
         activity: Activity,
@@ -50,8 +58,6 @@ class WindowEngine:
         heap.return_freed_tensors()
         self._stage = Stage(reader, mesh, torch_dtype(compute_dtype))
         self.stream = Stream(batches, self._stage, mesh, store, self._architecture.hidden)
-        activity.begin("embedding the samples")
-        self.stream.embed(reader)
 
     def measure(
         self,
@@ -61,11 +67,12 @@ class WindowEngine:
         on_progress: Callable[[float], None],
         keep: Keep,
     ) -> Measured:
-        """`solvers` gives each group's rank. With `keep="input"` the layers stay loaded for `propagate`."""
+        """`solvers` gives each group's rank. If any rank is told to stop, all raise Stopped."""
         mesh, activity, architecture = self._mesh, self._activity, self._architecture
         layers = window.stages[mesh.position.stage]
         with activity.timed("load"):
             self._stage.load(layers, activity)
+            stop_together(mesh.world, activity)
         widths = {group.name: architecture.group_shape(group)[1] for group in architecture.family.groups}
         sharings = {
             group: Sharing(widths[group.group], mesh.layout.tp, with_gram, mesh.device.type)
@@ -81,10 +88,11 @@ class WindowEngine:
 
         activity.begin(f"running {describe_layers(layers or window.layers)}")
         with activity.timed("forward"), heap.reusing_freed_tensors():
-            self.stream.advance(before_batch, keep)
+            self.stream.run(before_batch, keep == "output", activity.stop.is_set)
             meter.detach()
-            if keep != "input":
+            if keep != "layers":
                 self._stage.unload()
+            stop_together(mesh.world, activity)
             self._stop_at_non_finite(meter)
 
         activity.begin(f"merging the statistics of {describe_layers(window.layers)}")
@@ -105,8 +113,9 @@ class WindowEngine:
                     mesh.broadcast(tensor, rank)
                     self._stage.replace(layer, path, tensor)
             with heap.reusing_freed_tensors():
-                self.stream.advance(lambda index: None, "output")
+                self.stream.run(lambda index: None, True, self._activity.stop.is_set)
                 self._stage.unload()
+            stop_together(mesh.world, self._activity)
 
     def _stop_at_non_finite(self, meter: Meter) -> None:
         """NaN spreads to all later stages, so the ranks agree on where it began and that one fails."""

@@ -10,7 +10,7 @@ import yaml
 from quantrun import __version__
 from quantrun.exporters.contents import Export
 from quantrun.formats import GPTQMODEL, OLD_TRTLLM, TRANSFORMERS, TRTLLM, VLLM
-from quantrun.planning.memory import describe_bytes
+from quantrun.units import describe_bytes
 
 _LICENCE_KEYS = ("license", "license_name", "license_link")
 _FRONT_MATTER = re.compile(r"\s*---[ \t]*\n(.*?)\n---", re.DOTALL)

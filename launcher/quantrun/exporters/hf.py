@@ -18,28 +18,12 @@ _SCALE_DTYPES = {"e4m3": "float8_e4m3fn", "e8m0": "uint8"}
 
 class Hf(HubStyle):
     def linear_specs(self, path: str, scheme: Scheme) -> dict[str, TensorSpec]:
-        (outputs, inputs), weights, dtype = self.architecture.linear_shapes()[path], scheme.weights, self.source.dtype
-        scale_shape = (1,) if weights.granularity == "tensor" else weights.scale_shape(outputs, inputs)
-        specs = {"weight_scale": TensorSpec(_SCALE_DTYPES.get(weights.scale_format, dtype), scale_shape)}
-        if _storage(scheme) == "pack-quantized":
-            specs["weight_packed"] = TensorSpec("int32", (outputs, word_count(inputs, weights.bits)))
-            specs["weight_shape"] = TensorSpec("int64", (2,))
-        elif weights.bits == 4:
-            specs["weight_packed"] = TensorSpec("uint8", (outputs, inputs // 2))
-        else:
-            specs["weight"] = TensorSpec("int8" if weights.kind == "int" else "float8_e4m3fn", (outputs, inputs))
-        if not weights.symmetric:
-            specs["weight_zero_point"] = TensorSpec("int32", (word_count(outputs, weights.bits), scale_shape[-1]))
-        if weights.scale_format == "e4m3":
-            specs["weight_global_scale"] = TensorSpec("float32", (1,))
-        if scheme.has_input_scale:
-            specs[_input_scale_name(scheme)] = specs.get("weight_global_scale", TensorSpec(dtype, (1,)))
-        return specs
+        return linear_specs(self.architecture.linear_shapes()[path], scheme, self.source.dtype)
 
     def group_tensors(
         self, linears: dict[str, QuantizedLinear], scheme: Scheme
     ) -> Iterator[tuple[str, dict[str, torch.Tensor]]]:
-        return ((path, _linear_tensors(linear, scheme)) for path, linear in linears.items())
+        return ((path, linear_tensors(linear, scheme)) for path, linear in linears.items())
 
     def cache_tensors(self, key_scale: torch.Tensor, value_scale: torch.Tensor) -> dict[str, torch.Tensor]:
         if self.export.target.legacy_kv_scale:
@@ -50,32 +34,58 @@ class Hf(HubStyle):
         if self.export.target.legacy_kv_scale:
             config["kv_cache_dtype"] = "float8_e4m3fn"
         elif self.candidate.recipes or self.candidate.kv_cache:
-            config["quantization_config"] = self._quantization_config()
+            ignored = [*self.export.unquantized_linears(), self.family.head]
+            config["quantization_config"] = quantization_config(
+                self.linears_by_scheme(), ignored, self.candidate.kv_cache
+            )
         return {"config.json": config}
 
-    def _quantization_config(self) -> dict[str, Any]:
-        # transformers fails on a config without groups, and vLLM on a group without weights. So with KV scales
-        # alone there is a group, of which the ignore list leaves no member.
-        linears = self.linears_by_scheme() or {Scheme(NumberFormat("float", 8, "tensor")): []}
-        storages, kv_cache = {_storage(scheme) for scheme in linears}, self.candidate.kv_cache
-        return {
-            "quant_method": "compressed-tensors",
-            "version": version("compressed-tensors"),
-            "format": storages.pop() if len(storages) == 1 else "mixed-precision",
-            "quantization_status": "compressed",
-            "ignore": [*self.export.unquantized_linears(), self.family.head],
-            "kv_cache_scheme": _arguments(kv_cache, False) if kv_cache else None,
-            "config_groups": {
-                f"group_{index}": {
-                    "targets": names if len(linears) > 1 else ["Linear"],
-                    "format": _storage(scheme),
-                    "weights": _arguments(scheme.weights, False),
-                    "input_activations": _activation_arguments(scheme.activations) if scheme.activations else None,
-                    "output_activations": None,
-                }
-                for index, (scheme, names) in enumerate(linears.items())
-            },
-        }
+
+def quantization_config(
+    linears: dict[Scheme, list[str]], ignored: list[str], kv_cache: NumberFormat | None
+) -> dict[str, Any]:
+    # transformers fails on a config without groups, and vLLM on a group without weights. So with KV scales
+    # alone there is a group, of which the ignore list leaves no member.
+    linears = linears or {Scheme(NumberFormat("float", 8, "tensor")): []}
+    storages = {_storage(scheme) for scheme in linears}
+    return {
+        "quant_method": "compressed-tensors",
+        "version": version("compressed-tensors"),
+        "format": storages.pop() if len(storages) == 1 else "mixed-precision",
+        "quantization_status": "compressed",
+        "ignore": ignored,
+        "kv_cache_scheme": _arguments(kv_cache, False) if kv_cache else None,
+        "config_groups": {
+            f"group_{index}": {
+                "targets": names if len(linears) > 1 else ["Linear"],
+                "format": _storage(scheme),
+                "weights": _arguments(scheme.weights, False),
+                "input_activations": _activation_arguments(scheme.activations) if scheme.activations else None,
+                "output_activations": None,
+            }
+            for index, (scheme, names) in enumerate(linears.items())
+        },
+    }
+
+
+def linear_specs(shape: tuple[int, int], scheme: Scheme, dtype: str) -> dict[str, TensorSpec]:
+    (outputs, inputs), weights = shape, scheme.weights
+    scale_shape = (1,) if weights.granularity == "tensor" else weights.scale_shape(outputs, inputs)
+    specs = {"weight_scale": TensorSpec(_SCALE_DTYPES.get(weights.scale_format, dtype), scale_shape)}
+    if _storage(scheme) == "pack-quantized":
+        specs["weight_packed"] = TensorSpec("int32", (outputs, word_count(inputs, weights.bits)))
+        specs["weight_shape"] = TensorSpec("int64", (2,))
+    elif weights.bits == 4:
+        specs["weight_packed"] = TensorSpec("uint8", (outputs, inputs // 2))
+    else:
+        specs["weight"] = TensorSpec("int8" if weights.kind == "int" else "float8_e4m3fn", (outputs, inputs))
+    if not weights.symmetric:
+        specs["weight_zero_point"] = TensorSpec("int32", (word_count(outputs, weights.bits), scale_shape[-1]))
+    if weights.scale_format == "e4m3":
+        specs["weight_global_scale"] = TensorSpec("float32", (1,))
+    if scheme.has_input_scale:
+        specs[_input_scale_name(scheme)] = specs.get("weight_global_scale", TensorSpec(dtype, (1,)))
+    return specs
 
 
 def _storage(scheme: Scheme) -> str:
@@ -89,7 +99,7 @@ def _input_scale_name(scheme: Scheme) -> str:
     return "input_global_scale" if scheme.weights.scale_format == "e4m3" else "input_scale"
 
 
-def _linear_tensors(linear: QuantizedLinear, scheme: Scheme) -> dict[str, torch.Tensor]:
+def linear_tensors(linear: QuantizedLinear, scheme: Scheme) -> dict[str, torch.Tensor]:
     weights, scale = scheme.weights, linear.scale
     if weights.scale_format == "e8m0":  # A power of two's exponent field.
         scale = (scale.float().view(torch.int32) >> 23).to(torch.uint8)

@@ -1,37 +1,67 @@
 """Ending a process that failed, so that the user reads the cause once."""
 
 import os
+import signal
 import sys
+import threading
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import NoReturn
 
-from quantrun.environment import started_ranks
-from quantrun.errors import QuantrunError, Refusal
-from quantrun.launching.status import StatusFolder
+from quantrun.environment import srun_task, started_ranks
+from quantrun.errors import QuantrunError, Refusal, RunFailure, Stopped
+from quantrun.redaction import redacted
+from quantrun.run_folder import Ending, RunFolder
 
-# torchrun stops all ranks as soon as one exits, so those with nothing to say give the speaker this long.
+# torchrun and srun stop all processes once one exits, so those with nothing new to say give the speaker this long.
 _SECONDS_FOR_THE_SPEAKER = 3
+# Another process's progress bar may have the line, and have hidden the cursor.
+_CLEAN_LINE = "\r\x1b[K\x1b[?25h"
 
 
-def end_with(error: QuantrunError) -> NoReturn:
-    place = None
+@contextmanager
+def ending_on_errors(if_stopped: str = str(Stopped())) -> Iterator[None]:
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        yield
+    except QuantrunError as error:
+        end_with(error)
+    except OSError as error:
+        end_with(RunFailure(f"cannot use {error.filename!s:.300}: {error.strerror}."))
+    except KeyboardInterrupt:
+        end_with(Stopped(if_stopped))
+    finally:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+
+
+def interrupt_on_stop_request() -> None:
+    """For a command without ranks under the batch script, which asks for a stop by file."""
+
+    def wait(folder: RunFolder) -> None:
+        while not folder.stop_requested:
+            time.sleep(1)
+        os.kill(os.getpid(), signal.SIGTERM)
+
+    if folder := RunFolder.of_launcher():
+        threading.Thread(target=wait, args=(folder,), daemon=True).start()
+
+
+def end_with(error: QuantrunError, folder: RunFolder | None = None) -> NoReturn:
+    """Whoever is first to record a cause in the run's folder says it."""
+    place = task = None
     with suppress(Refusal):
-        place = started_ranks()
-    status = StatusFolder.of_launcher()
-    if place and status:
-        status.note_failure(place.rank, error)
-    elif place and place.local_rank != 0 and isinstance(error, Refusal):
+        place, task = started_ranks(), srun_task()
+    is_first = place.rank == 0 if place else task is None or task.number == 0
+    if isinstance(error, Refusal) and not is_first:
         time.sleep(_SECONDS_FOR_THE_SPEAKER)
-        # Still alive, so the first rank of this node did not refuse, or not yet.
-        _say(error)
-    else:
-        _say(error)
+    folder, message = folder or RunFolder.of_launcher(), redacted(str(error))
+    is_cause = folder is None or folder.current().note_ending(Ending(error.exit_code, message))
+    if is_cause and not error.said_elsewhere:
+        print(f"{_CLEAN_LINE if sys.stderr.isatty() else ''}error: {message}", file=sys.stderr, flush=True)
+    ending = folder.current().ending() if folder else None
+    exit_code = (ending.exit_code if ending else 0) or error.exit_code
     if place:
         # A normal exit would tear down process groups, which can wait on peers that are gone.
-        os._exit(error.exit_code)
-    sys.exit(error.exit_code)
-
-
-def _say(error: QuantrunError) -> None:
-    print(f"error: {error}", file=sys.stderr, flush=True)
+        os._exit(exit_code)
+    sys.exit(exit_code)

@@ -1,69 +1,138 @@
-"""Starting a job's ranks on this machine with torchrun's agent."""
+"""Starting a job's ranks on this machine with torchrun's agent, alone or as one of srun's tasks."""
 
 import logging
 import os
 import signal
+import socket
 import sys
 import tempfile
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
-from quantrun.environment import NO_THREAD_CACHE
-from quantrun.errors import QuantrunError, RunFailure, UnexpectedFailure
+from quantrun.environment import NO_THREAD_CACHE, SrunTask
+from quantrun.errors import QuantrunError, RunFailure, Stopped, first_line
 from quantrun.job import Job
-from quantrun.launching.status import StatusFolder
+from quantrun.launching.ending import end_with
+from quantrun.launching.watch import STOP_SIGNALS
+from quantrun.launching.worker import memory_advice
 from quantrun.planning.host import usable_cores
+from quantrun.run_folder import VARIABLE, RunFolder
 
-# Ranks die at once on SIGTERM. This only bounds the wait for one that is stuck in the kernel.
+# Ranks die at once when the agent tells them to. This only bounds the wait for one that is frozen.
 _SHUTDOWN_SECONDS = 5
+_RENDEZVOUS_SECONDS = 600
+# The agent ends its ranks on this, without letting them save.
+_ABORT = signal.SIGUSR2
 
 
-def launch(job: Job, ranks: int) -> None:
-    """Returns when the job is done. If it is not, raises the first cause."""
+def launch(job: Job, ranks: int, task: SrunTask | None = None) -> None:
+    """Starts `ranks` here, and returns when the job is done. If it is not, exits with the first cause."""
+    with tempfile.TemporaryDirectory(prefix="quantrun-") as scratch:
+        folder = RunFolder.of_launcher() or RunFolder(Path(scratch))
+        job_file = Path(scratch, "job.json")
+        job_file.write_text(job.model_dump_json(), encoding="utf-8")
+        os.environ[VARIABLE] = str(folder.path)
+        os.environ.setdefault("OMP_NUM_THREADS", str(max(1, _own_cores(task) // ranks)))
+        os.environ["GLIBC_TUNABLES"] = ":".join(filter(None, [NO_THREAD_CACHE, os.environ.get("GLIBC_TUNABLES")]))
+        if task is None or task.nodes == 1:
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+        with _passing_on_stops(folder):
+            failure = _run_agent(job_file, ranks, task, folder)
+        if failure:
+            end_with(failure, folder)
+
+
+def _own_cores(task: SrunTask | None) -> int:
+    """Where Slurm binds no task to its cores, each sees those of the whole node."""
+    granted = os.environ.get("SLURM_CPUS_ON_NODE", "")
+    share = int(granted) // task.per_node if task and granted.isdecimal() else usable_cores()
+    return min(share, usable_cores())
+
+
+def _run_agent(job_file: Path, ranks: int, task: SrunTask | None, folder: RunFolder) -> QuantrunError | None:
+    from torch.distributed import DistError
     from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, SignalException
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
     from torch.distributed.launcher.api import LaunchConfig, elastic_launch
 
     # The agent would print a page about every rank that it had to stop.
     logging.getLogger("torch.distributed").setLevel(logging.CRITICAL)
-    with tempfile.TemporaryDirectory(prefix="quantrun-") as folder:
-        status = StatusFolder(Path(folder))
-        job_file = status.path / "job.json"
-        job_file.write_text(job.model_dump_json(), encoding="utf-8")
-        os.environ.update(status.environment())
-        os.environ.setdefault("OMP_NUM_THREADS", str(max(1, usable_cores() // ranks)))
-        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
-        os.environ["GLIBC_TUNABLES"] = ":".join(filter(None, [NO_THREAD_CACHE, os.environ.get("GLIBC_TUNABLES")]))
-        config = LaunchConfig(
-            min_nodes=1,
-            max_nodes=1,
-            nproc_per_node=ranks,
-            run_id=status.path.name,
-            rdzv_backend="c10d",
-            rdzv_endpoint="127.0.0.1:0",
-            local_addr="127.0.0.1",
-            max_restarts=0,
-            shutdown_timeout=_SHUTDOWN_SECONDS,
-            logs_specs=DefaultLogsSpecs(log_dir=folder),
+    meeting: dict[str, Any] = {"rdzv_backend": "c10d", "rdzv_endpoint": "127.0.0.1:0", "local_addr": "127.0.0.1"}
+    if task:
+        # Static, since c10d would silently join another job that has the same port, and number the nodes anew.
+        meeting = {"rdzv_backend": "static", "rdzv_endpoint": task.endpoint, "rdzv_timeout": _RENDEZVOUS_SECONDS}
+        meeting["rdzv_configs"] = {"rank": task.number}
+    config = LaunchConfig(
+        min_nodes=task.count if task else 1,
+        max_nodes=task.count if task else 1,
+        nproc_per_node=ranks,
+        run_id=task.step if task else job_file.parent.name,
+        max_restarts=0,
+        shutdown_timeout=_SHUTDOWN_SECONDS,
+        signals_to_handle=f"{_ABORT.name},SIGQUIT",
+        logs_specs=DefaultLogsSpecs(log_dir=str(job_file.parent)),
+        **meeting,
+    )
+    try:
+        # -P: a file in the working directory must not stand in for a library.
+        elastic_launch(config, sys.executable)("-P", "-m", "quantrun", "run", str(job_file))
+    except SignalException:
+        return Stopped()
+    except DistError as error:
+        return RunFailure(
+            f"{socket.gethostname()} could not meet the other nodes at {config.rdzv_endpoint}: {first_line(error)}. "
+            "MASTER_ADDR and MASTER_PORT choose another place."
         )
-        try:
-            # -P: a file in the working directory must not stand in for a library.
-            elastic_launch(config, sys.executable)("-P", "-m", "quantrun", "run", str(job_file))
-        except SignalException:
-            raise KeyboardInterrupt from None
-        except ChildFailedError as error:
-            by_time = sorted(error.failures.items(), key=lambda failure: failure[1].timestamp)
-            raise first_cause({rank: failure.exitcode for rank, failure in by_time}, status) from None
+    except ChildFailedError as error:
+        # They are listed as the agent found them: first those that ended by themselves.
+        return _unsaid_cause({rank: failure.exitcode for rank, failure in error.failures.items()}, folder)
+    return None
 
 
-def first_cause(exit_codes: dict[int, int], status: StatusFolder) -> QuantrunError:
-    """A rank that was killed could record nothing, and its peers record only a lost connection."""
-    # SIGTERM is how the agent stops the survivors.
-    killed = [rank for rank, code in exit_codes.items() if code < 0 and code != -signal.SIGTERM]
-    reported = status.first_failure()
-    if reported and not (killed and isinstance(reported, UnexpectedFailure)):
-        return reported
-    rank = (killed or list(exit_codes))[0]
-    code = exit_codes[rank]
+def _unsaid_cause(exit_codes: dict[int, int], folder: RunFolder) -> QuantrunError:
+    """It counts only if no rank recorded one, which a rank that was killed cannot."""
+    rank, code = next(iter(exit_codes.items()))
+    if -code in STOP_SIGNALS:  # It had not got as far as taking its signals.
+        return Stopped()
+    state = folder.current().rank(rank)
+    doing = state.doing if state else "starting"
     how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with code {code}"
-    hint = " If memory ran out, lower engine.window or --batch-size." if code == -signal.SIGKILL else ""
-    return RunFailure(f"rank {rank} {how} while {status.activity(rank)}.{hint}")
+    hint = f" Memory may have run out. {memory_advice(doing)}." if code == -signal.SIGKILL else ""
+    return RunFailure(f"rank {rank} on {socket.gethostname()} {how} while {doing}.{hint}")
+
+
+@contextmanager
+def _passing_on_stops(folder: RunFolder) -> Iterator[None]:
+    """A signal becomes a file, which reaches the ranks of all nodes whichever processes Slurm signals."""
+    over = threading.Event()
+
+    def on_signal(number: int, frame: object) -> None:
+        if number == signal.SIGINT and folder.stop_requested:
+            os.kill(os.getpid(), _ABORT)
+        elif number == signal.SIGINT:
+            print("\nSaving, and then stopping. Ctrl-C again stops at once.", file=sys.stderr, flush=True)
+        folder.request_stop()
+
+    def end_frozen_ranks() -> None:
+        while not over.wait(1):
+            ending = folder.current().ending()
+            if ending and ending.exit_code and not over.wait(_SHUTDOWN_SECONDS):
+                os.kill(os.getpid(), _ABORT)
+                return
+
+    def abort(number: int, frame: object) -> None:
+        raise KeyboardInterrupt
+
+    hangup = [] if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else [signal.SIGHUP]  # nohup ignores it.
+    for number in (*STOP_SIGNALS, *hangup):
+        signal.signal(number, on_signal)
+    signal.signal(_ABORT, abort)
+    threading.Thread(target=end_frozen_ranks, daemon=True).start()
+    try:
+        yield
+    finally:
+        over.set()
+        signal.signal(_ABORT, signal.SIG_IGN)

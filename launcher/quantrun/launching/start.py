@@ -1,26 +1,34 @@
 """`quantrun run`: join the ranks that were started, or start them."""
 
+import os
+import socket
 import sys
 
-from quantrun.environment import started_ranks, usable_gpus
+from quantrun.environment import FIRST_GPU, SrunTask, srun_task, started_ranks, usable_gpus
 from quantrun.errors import Refusal
 from quantrun.job import Job
 from quantrun.launching.local import launch
 from quantrun.launching.worker import work
 from quantrun.planning.host import free_host_memory
-from quantrun.planning.layout import Layout, layout_for_gpus, layout_for_ranks
-from quantrun.planning.memory import describe_bytes
+from quantrun.planning.layout import Layout, layout_for_gpus, layout_for_nodes, layout_for_ranks
+from quantrun.planning.memory import IMPORT_BYTES
 from quantrun.planning.plan import make_plan
-
-# What torch, Megatron and transformers take of a process before it does anything.
-_IMPORT_BYTES = 500 * 10**6
+from quantrun.units import describe_bytes
 
 
 def start(job: Job) -> None:
     if place := started_ranks():
         layout_for_ranks(job.parallel, place.size)
         work(job, place)
-        return
+    elif task := srun_task():
+        # Nothing is planned here, so that rank 0 alone downloads a hub model.
+        launch(job, _ranks_of_task(job, task), task)
+    else:
+        # A lone rank is launched too, so that something is left to say why it was killed.
+        launch(job, _ranks_here(job))
+
+
+def _ranks_here(job: Job) -> int:
     # Rank 0 plans again. Doing it here first refuses a bad job before anything slow is imported.
     make_plan(job)
     _check_host_holds(layout_for_gpus(job.parallel, 0))
@@ -28,14 +36,32 @@ def start(job: Job) -> None:
     layout = layout_for_gpus(job.parallel, gpus)
     if gpus > layout.ranks:
         print(f"warning: {layout} uses {layout.ranks} of the {gpus} visible GPUs.", file=sys.stderr)
-    # A lone rank is launched too, so that something is left to say why it was killed.
-    launch(job, layout.ranks)
+    if os.environ.get("SLURM_JOB_NUM_NODES", "1") != "1" and "SLURM_STEP_NUM_TASKS" not in os.environ:
+        print("warning: only this node of the allocation is used. Start with 'srun quantrun run'.", file=sys.stderr)
+    return layout.ranks
+
+
+def _ranks_of_task(job: Job, task: SrunTask) -> int:
+    """A node's only task starts all its ranks. One of several starts one."""
+    gpus = usable_gpus(job.engine.device)
+    if task.per_node == 1:
+        return layout_for_nodes(job.parallel, task.nodes, gpus).ranks // task.nodes
+    layout_for_ranks(job.parallel, task.count)
+    is_bound = gpus == 1 and any(name in os.environ for name in ("SLURM_GPUS_PER_TASK", "SLURM_GPU_BIND"))
+    if gpus and not is_bound:
+        if gpus < task.per_node:
+            raise Refusal(
+                f"srun started {task.per_node} tasks on {socket.gethostname()}, which shows {gpus} GPUs. "
+                "Use --ntasks-per-node=1, and quantrun starts a rank for each GPU."
+            )
+        os.environ[FIRST_GPU] = str(task.local_number)
+    return 1
 
 
 def _check_host_holds(layout: Layout) -> None:
     free = free_host_memory()
-    if layout.ranks > 1 and layout.ranks * _IMPORT_BYTES > free:
+    if layout.ranks > 1 and layout.ranks * IMPORT_BYTES > free:
         raise Refusal(
             f"{layout} needs {layout.ranks} ranks, but the {describe_bytes(free)} of free memory here "
-            f"holds {max(1, free // _IMPORT_BYTES)} at most. Choose a smaller layout."
+            f"holds {max(1, free // IMPORT_BYTES)} at most. Choose a smaller layout."
         )

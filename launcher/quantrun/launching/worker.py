@@ -1,51 +1,68 @@
 """Being one rank: running the job, and turning whatever stops it into one message."""
 
-import os
 import socket
-import threading
-import time
-from functools import partial
 
 from quantrun.activity import Activity
-from quantrun.environment import StartedRanks, usable_gpus
-from quantrun.errors import Refusal, RunFailure, UnexpectedFailure, first_line
+from quantrun.environment import StartedRanks, first_gpu, usable_gpus
+from quantrun.errors import QuantrunError, Refusal, RunFailure, Stopped, first_line
 from quantrun.job import Job
-from quantrun.launching.status import StatusFolder
+from quantrun.launching.watch import Watch
 from quantrun.output import OutputFolder
+from quantrun.run_folder import RunFolder
+
+# By the first word of what the rank was doing.
+_MEMORY_ADVICE = {
+    "loading": "Lower engine.window, or raise --tp",
+    "running": "Lower --batch-size or engine.window, or raise --tp",
+    "embedding": "Lower engine.boundary_memory",
+    "restoring": "Lower engine.boundary_memory",
+    "preparing": "Lower --samples",
+    "exporting": "Finish with quantrun export, which needs less",
+    "verifying": "Finish with quantrun export, which needs less",
+}
+
+
+def memory_advice(doing: str) -> str:
+    return _MEMORY_ADVICE.get(doing.partition(" ")[0], "Lower engine.window")
 
 
 def work(job: Job, place: StartedRanks) -> None:
-    status = StatusFolder.of_launcher()
-    if status:
-        threading.Thread(target=_exit_with_parent, args=(os.getppid(),), daemon=True).start()
+    activity = Activity(RunFolder.of_launcher())
+    watch = Watch(activity, place, job.parallel.timeout_minutes)
+    watch.start()
+    try:
+        _run(job, place, activity, watch)
+    except QuantrunError as error:
+        watch.end(error)
+    watch.finish()
+
+
+def _run(job: Job, place: StartedRanks, activity: Activity, watch: Watch) -> None:
     gpus = usable_gpus(job.engine.device)
     if 0 < gpus < place.local_size:
         raise Refusal(
             f"{place.local_size} ranks were started on {socket.gethostname()}, which shows {gpus} GPUs. "
             f"Each rank needs its own: use --nproc-per-node {gpus}."
         )
+    watch.on_gpu = gpus > 0
     import torch
 
+    from quantrun.engine.collectives import follows_from_a_peer
     from quantrun.run.steps import run_rank
 
-    activity = Activity(partial(status.note_activity, place.rank) if status else None)
     try:
-        run_rank(job, torch.device("cuda", place.local_rank) if gpus else torch.device("cpu"), activity)
-    except Refusal:
+        run_rank(job, torch.device("cuda", first_gpu() + place.local_rank) if gpus else torch.device("cpu"), activity)
+    except (Refusal, Stopped):
         raise
     except Exception as error:
-        failed = f"rank {place.rank} failed while {activity.current}"
+        failed = f"rank {place.rank} on {socket.gethostname()} failed while {activity.current}"
         if isinstance(error, RunFailure):
             raise RunFailure(f"{failed}: {error}") from error
         if isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error):
-            raise RunFailure(f"{failed}: out of memory. Lower engine.window or --batch-size, or raise --tp.") from error
+            raise RunFailure(f"{failed}: out of memory. {memory_advice(activity.current)}.") from error
         log_file = OutputFolder.of(job).logs / f"rank{place.rank}.log"
         details = f" (see {log_file})" if log_file.exists() else ""
-        raise UnexpectedFailure(f"{failed}: {type(error).__name__}: {first_line(error)}{details}") from error
-
-
-def _exit_with_parent(parent: int) -> None:
-    """torchrun's ranks would outlive a launcher that is killed outright, and keep their GPUs."""
-    while os.getppid() == parent:
-        time.sleep(1)
-    os._exit(1)
+        failure = RunFailure(f"{failed}: {type(error).__name__}: {first_line(error)}{details}")
+        if follows_from_a_peer(error):
+            watch.end_with_the_cause(failure)
+        raise failure from error

@@ -1,6 +1,7 @@
 """What this machine offers a process, within the limits of its container or Slurm job."""
 
 import os
+import subprocess
 from pathlib import Path
 
 import psutil
@@ -13,6 +14,18 @@ _CGROUP_V2 = ("", "memory.max", "anon")
 
 def usable_cores() -> int:
     return len(os.sched_getaffinity(0))
+
+
+def visible_gpu_memory() -> list[int]:
+    """Free bytes on each GPU, from nvidia-smi, which answers sooner than torch is imported."""
+    query = ["nvidia-smi", "--query-gpu=index,uuid,memory.free", "--format=csv,noheader,nounits"]
+    listed = subprocess.run(query, capture_output=True, text=True, check=True, timeout=20).stdout
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    return [
+        int(mebibytes) * 2**20
+        for index, uuid, mebibytes in (line.split(", ") for line in listed.splitlines())
+        if visible is None or {index, uuid} & {*visible.split(",")}
+    ]
 
 
 def free_host_memory() -> int:

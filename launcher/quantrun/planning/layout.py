@@ -1,5 +1,6 @@
 """How ranks and layers are arranged: tensor, pipeline and data parallelism, and windows."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
@@ -45,19 +46,16 @@ def describe_layers(layers: range) -> str:
 
 def check_split(parallel: ParallelSection, window: int | None, architecture: Architecture) -> None:
     """Refuse what cannot work on any number of ranks."""
-    check_tp(parallel.tp, architecture, "--tp")
-    if parallel.pp > architecture.layers:
+    check_tp(parallel.tp or 1, architecture, "--tp")
+    pp, layers = parallel.pp or 1, architecture.layers
+    if pp > layers:
+        raise Refusal(f"--pp {pp} exceeds the model's {layers} layers. Use --pp {layers} or less.")
+    if window is not None and window < pp:
         raise Refusal(
-            f"--pp {parallel.pp} exceeds the model's {architecture.layers} layers. "
-            f"Use --pp {architecture.layers} or less."
-        )
-    if window is not None and window < parallel.pp:
-        raise Refusal(
-            f"engine.window={window} leaves some of the {parallel.pp} pipeline stages without a layer. "
-            f"Use {parallel.pp} or more."
+            f"engine.window={window} leaves some of the {pp} pipeline stages without a layer. Use {pp} or more."
         )
     if has_stage_counts(parallel):
-        _stage_sizes(min(window or architecture.layers, architecture.layers), parallel)
+        _stage_sizes(min(window or layers, layers), parallel)
 
 
 def check_tp(tp: int, architecture: Architecture, flag: str) -> None:
@@ -81,12 +79,16 @@ def tp_problem(tp: int, architecture: Architecture) -> str | None:
     return None
 
 
+def _filling(parallel: ParallelSection, ranks: int) -> Layout:
+    tp, pp = parallel.tp or 1, parallel.pp or 1
+    return Layout(tp, pp, parallel.dp or max(1, ranks // (tp * pp)))
+
+
 def layout_for_ranks(parallel: ParallelSection, ranks: int) -> Layout:
     """The layout for ranks that are already running. Those beyond TP x PP become replicas."""
-    replica = parallel.tp * parallel.pp
-    layout = Layout(parallel.tp, parallel.pp, parallel.dp or max(1, ranks // replica))
+    layout = _filling(parallel, ranks)
     if layout.ranks != ranks:
-        needed = layout.ranks if parallel.dp else f"a multiple of {replica}"
+        needed = layout.ranks if parallel.dp else f"a multiple of {layout.tp * layout.pp}"
         asked = layout if parallel.dp else f"TP {layout.tp} x PP {layout.pp}"
         raise Refusal(
             f"{asked} needs {needed} ranks, but the job was started with {ranks}. "
@@ -97,11 +99,29 @@ def layout_for_ranks(parallel: ParallelSection, ranks: int) -> Layout:
 
 def layout_for_gpus(parallel: ParallelSection, gpus: int) -> Layout:
     """The layout to start on this machine: as many replicas as its GPUs hold, or one on CPU."""
-    layout = Layout(parallel.tp, parallel.pp, parallel.dp or max(1, gpus // (parallel.tp * parallel.pp)))
+    layout = _filling(parallel, gpus)
     if 0 < gpus < layout.ranks:
         raise Refusal(
             f"{layout} needs {layout.ranks} ranks with a GPU each, but {gpus} can be seen. "
-            f"Keep tp x pp x dp at {gpus} or less, or start torchrun on several nodes."
+            f"Keep tp x pp x dp at {gpus} or less, or use several nodes."
+        )
+    return layout
+
+
+def layout_for_nodes(parallel: ParallelSection, nodes: int, gpus_per_node: int) -> Layout:
+    """Every node starts equally many ranks: one for each GPU, or on CPU as few as the layout allows."""
+    if nodes == 1:
+        return layout_for_gpus(parallel, gpus_per_node)
+    least = _filling(parallel, 0)
+    layout = _filling(parallel, nodes * gpus_per_node or math.lcm(nodes, least.tp * least.pp))
+    if 0 < nodes * gpus_per_node < layout.ranks:
+        raise Refusal(
+            f"{layout} needs {layout.ranks} ranks with a GPU each, but {nodes} nodes have {nodes * gpus_per_node}."
+        )
+    if layout.ranks % nodes:
+        raise Refusal(
+            f"the {layout.ranks} ranks of {layout} cannot be spread evenly over {nodes} nodes. "
+            "Change the layout or the number of nodes."
         )
     return layout
 
@@ -113,12 +133,14 @@ def has_stage_counts(parallel: ParallelSection) -> bool:
 def plan_windows(layers: int, window: int, parallel: ParallelSection) -> list[Window]:
     """Windows of `window` layers. A shorter last one is split evenly, and may leave stages idle."""
     window = min(window, layers)
-    windows = []
-    for start in range(0, layers, window):
-        size = min(window, layers - start)
-        sizes = _stage_sizes(size, parallel) if size == window else even_split(size, parallel.pp)
-        windows.append(Window(consecutive_ranges(sizes, start)))
-    return windows
+    return [split_window(range(layers)[start : start + window], window, parallel) for start in range(0, layers, window)]
+
+
+def split_window(layers: range, full_size: int, parallel: ParallelSection) -> Window:
+    """Stage counts apply to a window of the full size."""
+    size = len(layers)
+    sizes = _stage_sizes(size, parallel) if size == full_size else even_split(size, parallel.pp or 1)
+    return Window(consecutive_ranges(sizes, layers.start))
 
 
 def even_split(total: int, parts: int) -> list[int]:
@@ -132,11 +154,12 @@ def consecutive_ranges(sizes: Sequence[int], start: int = 0) -> tuple[range, ...
 def _stage_sizes(layers: int, parallel: ParallelSection) -> list[int]:
     first = [parallel.first_stage_layers] if parallel.first_stage_layers else []
     last = [parallel.last_stage_layers] if parallel.last_stage_layers else []
+    pp = parallel.pp or 1
     if not first + last:
-        return even_split(layers, parallel.pp)
-    if parallel.pp == 1:
+        return even_split(layers, pp)
+    if pp == 1:
         raise Refusal("parallel.first_stage_layers and last_stage_layers need --pp 2 or more.")
-    fixed, other_stages = sum(first + last), parallel.pp - len(first + last)
+    fixed, other_stages = sum(first + last), pp - len(first + last)
     if other_stages == 0 and fixed != layers:
         raise Refusal(
             f"parallel.first_stage_layers and last_stage_layers add up to {fixed}, "

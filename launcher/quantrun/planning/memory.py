@@ -1,63 +1,81 @@
-"""What a rank needs to hold, and how many layers that allows in a window."""
+"""What a rank needs to hold, and how many layers that allows in a window. `scripts/benchmark plan` checks it."""
 
 import math
 from dataclasses import dataclass
 
-from quantrun.errors import Refusal
 from quantrun.planning.layout import Layout
-from quantrun.sources.architecture import Architecture
+from quantrun.planning.workload import Group, Workload
 
+# What torch, Megatron and transformers take of a process before it does anything.
+IMPORT_BYTES = 500 * 10**6
+# Of a rank's free host memory. Windows take at most 70%, which matters when they are on CPU too.
+BOUNDARY_SHARE = 0.25
 # The rest is left to allocator slack and communication buffers.
 _USABLE_SHARE = 0.7
 # A deeper stage saves under 5% in boundary traffic, and puts more unsaved work at risk.
 _USEFUL_LAYERS_PER_STAGE = 8
 # An upper block triangle is a little more than half of its matrix.
-_TRIANGLE_SHARE = 0.6
+TRIANGLE_SHARE = 0.55
 
 
 @dataclass(frozen=True)
 class MemoryNeed:
     """Estimated bytes on one rank's device."""
 
-    per_layer: int
-    fixed: int
+    # For each layer of its stage.
+    weights: int
+    grams: int
+    forward: int
+    # For the largest group, which one rank solves whole on any layout.
+    solving: int
+    # The merged statistics of the largest group.
+    largest_gram: int
+    replicas: int
+
+    def peak(self, depth: int) -> int:
+        """With `depth` layers on each stage. Their weights are unloaded before the statistics are merged."""
+        running = depth * (self.weights + self.grams) + self.forward
+        merging = depth * self.grams + self.largest_gram
+        waiting_to_be_solved = max(0, depth * self.grams // self.replicas - self.largest_gram)
+        return max(running, merging, waiting_to_be_solved + self.solving)
 
 
-def memory_need(
-    architecture: Architecture, tp: int, batch_tokens: int, element_bytes: int, with_gram: bool
-) -> MemoryNeed:
-    shapes = [architecture.group_shape(group) for group in architecture.family.groups]
-    weights = sum(outputs * inputs for outputs, inputs in shapes) * element_bytes // tp
-    widest = max(inputs for _, inputs in shapes)
-    forward = batch_tokens * element_bytes * (6 * architecture.hidden + 3 * widest // tp + widest)
-    if not with_gram:
-        return MemoryNeed(weights, max(forward, max(3 * 4 * outputs * inputs for outputs, inputs in shapes)))
-    grams = int(sum(4 * inputs**2 for _, inputs in shapes) * _TRIANGLE_SHARE) // tp
-    # In float32: H, its damped copy and the factor; the weight, its errors, targets and codes.
-    solving = max(4 * (3 * inputs**2 + 4 * outputs * inputs) for outputs, inputs in shapes)
-    # Weights are unloaded before the merge, in which a rank holds its own share and those it will solve.
-    return MemoryNeed(grams + max(weights, grams), max(forward, solving))
+def memory_need(workload: Workload, layout: Layout) -> MemoryNeed:
+    groups, tp, element = workload.groups, layout.tp, workload.element_bytes
+    solving = max(_solving_bytes(group, workload.with_gram) for group in groups)
+    if not workload.samples:
+        return MemoryNeed(0, 0, 0, solving, 0, layout.dp)
+    grams = [int(4 * group.inputs**2 * TRIANGLE_SHARE) * workload.with_gram for group in groups]
+    widest = max(group.inputs for group in groups)
+    # The residual stream and attention, the MLP's three widths, and an input that is gathered for its H.
+    widths = 8 * workload.architecture.hidden + 3 * widest // tp + 2 * widest * (workload.with_gram and tp > 1)
+    return MemoryNeed(
+        weights=workload.layer_weights * element // tp,
+        grams=sum(size * group.copies for size, group in zip(grams, groups, strict=True)) // tp,
+        forward=workload.batch_tokens(layout.dp) * element * widths,
+        solving=solving,
+        largest_gram=max(grams),
+        replicas=layout.dp,
+    )
+
+
+def _solving_bytes(group: Group, with_gram: bool) -> int:
+    gram, weight = 4 * group.inputs**2 * with_gram, 4 * group.weights
+    # While H is factorized, while codes are chosen, and while the error is taken.
+    return int(max(3 * gram + 2 * weight, 2 * gram + 3.5 * weight, gram + 4.5 * weight * with_gram))
+
+
+def boundary_bytes(workload: Workload, layout: Layout, window: int) -> int:
+    """What a rank keeps of the activations between windows: a window's input, and on a lone stage its output."""
+    both = layout.pp == 1 and window < workload.architecture.layers
+    return (1 + both) * workload.activation_bytes // (layout.tp * layout.dp)
 
 
 def choose_window(need: MemoryNeed, free_bytes: int, layers: int, layout: Layout) -> int:
     """The window that free memory allows, evened out so that the last one is not a sliver."""
-    if need.fixed + need.per_layer > free_bytes:
-        raise Refusal(
-            f"one layer needs about {describe_bytes(need.fixed + need.per_layer)} on each rank, but "
-            f"{describe_bytes(free_bytes)} is free. Raise --tp, or lower --batch-size or --seq-len; "
-            f"a job that sets engine.window={layout.pp} is not checked."
-        )
-    fitting = max(1, int(free_bytes * _USABLE_SHARE - need.fixed) // need.per_layer)
     # With a layer for each rank of a stage, all have an equal amount to solve.
-    per_stage = min(fitting, max(_USEFUL_LAYERS_PER_STAGE, layout.tp * layout.dp))
-    windows = math.ceil(layers / (per_stage * layout.pp))
+    useful = min(layers, max(_USEFUL_LAYERS_PER_STAGE, layout.tp * layout.dp))
+    room = max(free_bytes * _USABLE_SHARE, need.peak(1))
+    depth = max(depth for depth in range(1, useful + 1) if need.peak(depth) <= room)
+    windows = math.ceil(layers / (depth * layout.pp))
     return min(layers, math.ceil(layers / (windows * layout.pp)) * layout.pp)
-
-
-def describe_bytes(count: float) -> str:
-    unit, size = next(
-        (unit, size)
-        for unit, size in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3))
-        if count >= size or unit == "kB"
-    )
-    return f"{count / size:.1f} {unit}"

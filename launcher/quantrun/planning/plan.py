@@ -2,19 +2,24 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 from quantrun.algorithms import Candidate
 from quantrun.data.records import data_path, read_texts
+from quantrun.data.stored import stored_samples
 from quantrun.errors import Refusal
 from quantrun.job import Job, OutputSection
+from quantrun.job_file import build_job
 from quantrun.output import OutputFolder
 from quantrun.planning.candidates import resolve_quantization
 from quantrun.planning.layout import check_split, check_tp, has_stage_counts
 from quantrun.planning.targets import Target, check_options_have_effect, plan_targets
 from quantrun.sources.architecture import Architecture
-from quantrun.sources.source import Source, find_model, open_source
+from quantrun.sources.source import Source, find_model, open_source, survey_source
 
 DEFAULT_SEQ_LEN = 512
+# "estimate" needs neither weights, data nor an output folder. "queue" checks all three, and downloads no weights.
+Purpose = Literal["estimate", "queue", "prefetch", "run"]
 
 
 @dataclass(frozen=True)
@@ -38,16 +43,16 @@ class Plan:
         return any(candidate.needs_data for candidate in self.candidates)
 
 
-def make_plan(job: Job) -> Plan:
+def make_plan(job: Job, purpose: Purpose = "run") -> Plan:
     try:
-        return _plan(job)
+        return _plan(job, purpose)
     except OSError as error:
         raise Refusal(f"cannot use {error.filename!s:.300}: {error.strerror}.") from None
 
 
-def _plan(job: Job) -> Plan:
+def _plan(job: Job, purpose: Purpose) -> Plan:
     """Refuses in order of cost: a hub model's weights are fetched last."""
-    model = find_model(job.model)
+    model = find_model(job.model, only_to_plan=purpose == "estimate")
     check_split(job.parallel, None if job.quantization.propagate else job.engine.window, model.architecture)
     if job.quantization.propagate and (job.engine.window not in (None, 1) or has_stage_counts(job.parallel)):
         raise Refusal("quantization.propagate takes one layer at a time. Leave out engine.window and the stage counts.")
@@ -57,40 +62,45 @@ def _plan(job: Job) -> Plan:
     targets = plan_targets(job.output, candidates, model, in_subfolders=len(candidates) > 1)
     check_options_have_effect(job.output, targets.checkpoints, OutputSection.model_fields)
     seq_len = _seq_len(job.data.seq_len, model.architecture)
+    job = with_absolute_paths(job, model_is_folder=not model.commit).changed(
+        model={"revision": model.commit}, quantization=quantization.settled, data={"seq_len": seq_len}
+    )
+    output = OutputFolder.of(job)
     notes, inputs = [*quantization.notes, *targets.notes], [model.folder]
-    if any(candidate.needs_data for candidate in candidates):
+    if not any(candidate.needs_data for candidate in candidates):
+        if job.data.source:
+            notes.append(f"Nothing in this job is calibrated, so {job.data.source} is not read.")
+    elif (job.data.source or purpose != "estimate") and not stored_samples(output.samples, job):
         inputs.append(data_path(job.data))
         next(read_texts(job.data, seq_len))
-    elif job.data.source:
-        notes.append(f"Nothing in this job is calibrated, so {job.data.source} is not read.")
-    if job.quantization.propagate and job.parallel.pp > 1:
+    if job.quantization.propagate and (job.parallel.pp or 1) > 1:
         notes.append("With propagate, one layer runs at a time, so the pipeline's ranks serve as replicas.")
-    output = OutputFolder.of(job)
-    output.check(job.output.overwrite)
-    output.check_spares(inputs, [target.name for target in targets.checkpoints])
-    spill_dir = _absolute(job.engine.spill_dir)
-    if spill_dir and not Path(spill_dir).is_dir():
-        raise Refusal(f"engine.spill_dir is {spill_dir}, which is not a folder.")
-    source = open_source(job.model, model)
-
-    resolved = job.changed(
-        model={
-            "source": job.model.source if source.commit else _absolute(job.model.source),
-            "revision": source.commit,
-            "cache_dir": _absolute(job.model.cache_dir),
-            "dtype": source.dtype,
-        },
-        quantization=quantization.settled,
-        data={"source": _absolute(job.data.source), "seq_len": seq_len},
-        engine={"spill_dir": spill_dir},
-        output={"dir": str(output.root)},
-    )
+    if purpose != "estimate":
+        output.check(job.output.overwrite)
+        output.check_spares(inputs, [target.name for target in targets.checkpoints])
+    # It is often on a node's own disk, which a login node lacks.
+    if purpose == "run" and job.engine.spill_dir and not Path(job.engine.spill_dir).is_dir():
+        raise Refusal(f"engine.spill_dir is {job.engine.spill_dir}, which is not a folder.")
+    if purpose in ("run", "prefetch"):
+        source = open_source(job.model, model)
+    else:
+        source = survey_source(job.model, model, may_lack_weights=purpose == "estimate")
     warnings = (*quantization.warnings, *targets.warnings, *filter(None, [source.warning]))
+    resolved = job.changed(model={"dtype": source.dtype}) if source.tensors else job
     return Plan(resolved, source, candidates, targets.checkpoints, seq_len, tuple(notes), warnings)
 
 
-def _absolute(path: str | None) -> str | None:
-    return str(Path(path).expanduser().absolute()) if path else None
+def with_absolute_paths(job: Job, model_is_folder: bool) -> Job:
+    """The working directory becomes part of them, and is held to the same rules."""
+    paths = {
+        "model.source": job.model.source if model_is_folder else None,
+        "model.cache_dir": job.model.cache_dir,
+        "data.source": job.data.source,
+        "engine.spill_dir": job.engine.spill_dir,
+        "output.dir": job.output.dir,
+    }
+    absolute = {key: str(Path(path).expanduser().absolute()) for key, path in paths.items() if path}
+    return build_job(job.model_dump(), absolute)
 
 
 def _seq_len(requested: int | None, architecture: Architecture) -> int:

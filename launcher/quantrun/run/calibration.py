@@ -1,5 +1,6 @@
 """One rank's way through the windows, until the journal holds every layer of every candidate."""
 
+import time
 from collections.abc import Callable
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
@@ -13,14 +14,16 @@ from quantrun.engine import heap
 from quantrun.engine.boundary import BoundaryStore
 from quantrun.engine.collectives import Mesh
 from quantrun.engine.merging import deal
-from quantrun.engine.stream import Keep
-from quantrun.engine.windows import Measured, Needs, WindowEngine
+from quantrun.engine.windows import Keep, Measured, Needs, WindowEngine
+from quantrun.errors import Stopped
 from quantrun.families import KV_CACHE, GroupId
 from quantrun.journal import Journal
-from quantrun.planning.layout import Window
+from quantrun.planning.layout import Window, describe_layers
+from quantrun.planning.pacing import Pacer
 from quantrun.quantized import LinearRecord
 from quantrun.run.preparation import Prepared
 from quantrun.run.resuming import survey_journal
+from quantrun.run.saving import Saver
 from quantrun.run.solving import CandidateSolver, Smoothings
 from quantrun.solvers.statistics import InputStatistics
 from quantrun.sources.weights import WeightReader
@@ -36,6 +39,7 @@ Tasks = dict[GroupId, list[CandidateSolver]]
 class RankWork:
     """What one rank did."""
 
+    windows: list[Window] = field(default_factory=list)
     layers: list[int] = field(default_factory=list)
     tokens: int = 0
     groups_solved: int = 0
@@ -47,9 +51,9 @@ class RankWork:
 
 class Calibration:
     def __init__(
-        self, prepared: Prepared, mesh: Mesh, activity: Activity, on_progress: Callable[[float], None]
+        self, prepared: Prepared, mesh: Mesh, activity: Activity, on_progress: Callable[[int, float], None]
     ) -> None:
-        """`on_progress` gets the number of layers done, with fractions."""
+        """`on_progress` gets the number of layers that are journalled, and the same with work under way."""
         self._prepared, self._mesh, self._activity, self._on_progress = prepared, mesh, activity, on_progress
         self._plan = prepared.plan
         self._reader = WeightReader(self._plan.source)
@@ -57,56 +61,98 @@ class Calibration:
         self._journal = Journal(self._plan.output.journal)
         self._solvers = [CandidateSolver(candidate, self._reader, mesh.device) for candidate in self._plan.candidates]
         self._work = RankWork()
+        self._layers_done = 0
 
     def run(self, boundary_budget: int) -> RankWork:
+        """If any rank is told to stop, all save and raise Stopped."""
         self._check_tensors_outside_layers()
-        tasks = self._missing_entries()
-        last_measured = max((group.layer for group in _needs(tasks)), default=-1)
+        tasks, layers = self._missing_entries(), self._architecture.layers
+        self._layers_done = min((group.layer for group in tasks), default=layers)
+        measured_layers = [group.layer for group in _needs(tasks)]
+        if not measured_layers:
+            self._take_windows(tasks, range(self._layers_done, layers), None, range(0))
+            return self._work
         with ExitStack() as held:
-            engine = self._engine(boundary_budget, held) if last_measured >= 0 else None
-            for window in self._prepared.windows:
-                own = {group: solvers for group, solvers in tasks.items() if group.layer in window.layers}
-                runs = window.layers.start <= last_measured
-                self._quantize_window(
-                    engine if runs else None, window, own, goes_on=window.layers.stop <= last_measured
-                )
-            self._work.spilled_bytes = engine.stream.store.spilled_bytes if engine else 0
+            engine = self._engine(boundary_budget, held)
+            saver = Saver(self._journal.activations, engine.stream, self._mesh.world, self._activity)
+            with self._activity.timed("load"):
+                saver.start(self._layers_done, self._reader)
+            first = engine.stream.layer
+            try:
+                self._take_windows(tasks, range(first, layers), (engine, saver), range(first, max(measured_layers) + 1))
+            except Stopped:
+                saver.save()
+                raise Stopped(
+                    f"the job was stopped with {self._layers_done} of {layers} layers saved. Run it again to continue."
+                ) from None
+            saver.discard()
+            self._work.spilled_bytes = engine.stream.store.spilled_bytes
         return self._work
 
     def _engine(self, boundary_budget: int, held: ExitStack) -> WindowEngine:
         prepared, mesh, job = self._prepared, self._mesh, self._plan.job
         batches = replica_batches(prepared.samples, job.data.batch_size, mesh.position.replica, mesh.layout.dp)
-        self._work.tokens = sum(len(ids) for batch in batches for ids in batch)
+        self._work.tokens = sum(len(ids) for batch in batches for ids in batch.values())
         spill_dir = Path(job.engine.spill_dir or self._plan.output.work)
         store = held.enter_context(closing(BoundaryStore(boundary_budget, spill_dir)))
         with self._activity.timed("load"):
             return WindowEngine(self._reader, mesh, batches, store, prepared.compute_dtype, self._activity)
 
+    def _take_windows(
+        self, tasks: Tasks, remaining: range, forward: tuple[WindowEngine, Saver] | None, run_layers: range
+    ) -> None:
+        """The samples pass through `run_layers`. Later layers need no data."""
+        job, proposal, world = self._plan.job, self._prepared.proposal, self._mesh.world
+        parallel = job.parallel.model_copy(update={"pp": proposal.layout.pp})
+        pacer = Pacer(proposal.window, parallel, job.engine.save_seconds, proposal.seconds_per_depth)
+        while remaining:
+            window, started = pacer.window(remaining), time.monotonic()
+            remaining, goes_on = remaining[len(window.layers) :], window.layers.stop in run_layers
+            own = {group: solvers for group, solvers in tasks.items() if group.layer in window.layers}
+            engine = forward[0] if forward and window.layers.start in run_layers else None
+            self._quantize_window(engine, window, own, goes_on)
+            self._work.windows.append(window)
+            self._layers_done = max(self._layers_done, window.layers.stop)
+            self._on_progress(self._layers_done, window.layers.stop)
+            is_typical = len({group.layer for group in own}) == len(window.layers)
+            pacer.passed(window, max(world.share(time.monotonic() - started)), is_typical)
+            if forward and goes_on and pacer.must_save_before(pacer.window(remaining)):
+                forward[1].save()
+                pacer.saved()
+
     def _quantize_window(self, engine: WindowEngine | None, window: Window, tasks: Tasks, goes_on: bool) -> None:
         """Without an engine, nothing in this window needs data."""
-        forward_share = _FORWARD_SHARE if engine else 0
+        forward_share, activity = _FORWARD_SHARE if engine else 0, self._activity
 
         def report(done: float) -> None:
-            self._on_progress(window.layers.start + done * len(window.layers))
+            self._on_progress(self._layers_done, window.layers.start + done * len(window.layers))
 
+        report(0)
         stages = [position.stage for position in self._mesh.positions]
         ranks = deal({group: self._cost(group, solvers) for group, solvers in tasks.items()}, stages, window.stage_of)
         own = {group: tasks[group] for group, rank in ranks.items() if rank == self._mesh.world.rank}
         propagates = goes_on and self._plan.job.quantization.propagate
         measured = Measured()
         if engine:
-            keep: Keep = "input" if propagates else "output" if goes_on else None
+            keep: Keep = "layers" if propagates else "output" if goes_on else None
             measured = engine.measure(window, _needs(tasks), ranks, lambda done: report(done * forward_share), keep)
             self._work.layers += window.stages[self._mesh.position.stage]
-        with self._activity.timed("solve"), torch.inference_mode():
-            smoothings = self._choose_smoothings(tasks, own, measured)
-            for number, (group, solvers) in enumerate(own.items()):
+        with activity.timed("solve"), torch.inference_mode():
+            smoothings, unsolved = self._choose_smoothings(tasks, own, measured), dict(own)
+            for number, group in enumerate(own):
+                if activity.stop.is_set():
+                    break
                 report(forward_share + (1 - forward_share) * number / len(own))
-                self._solve(group, solvers, measured, smoothings)
+                self._solve(group, unsolved.pop(group), measured, smoothings)
                 heap.return_freed_tensors()
+        activity.begin(f"waiting for the others to solve {describe_layers(window.layers)}")
+        if self._mesh.world.any(bool(unsolved)):
+            raise Stopped
         if engine and propagates:
             engine.propagate(window, self._decoded_tensors(window.layers.start, ranks))
-        report(1)
+        if engine and goes_on:
+            with activity.timed("forward"):
+                engine.stream.move_on(window.layers.stop)
 
     def _cost(self, group: GroupId, solvers: list[CandidateSolver]) -> int:
         if group.group == KV_CACHE:

@@ -20,9 +20,9 @@ from quantrun.exporters.shards import write_shard
 from quantrun.exporters.trtllm import Trtllm
 from quantrun.exporters.unquantized import copy_side_files
 from quantrun.output import OutputFolder
-from quantrun.planning.memory import describe_bytes
 from quantrun.run.progress import progress
 from quantrun.staging import Staging
+from quantrun.units import describe_bytes
 from quantrun.verification.verify import verify_checkpoint
 
 log = logging.getLogger(__name__)

@@ -33,13 +33,13 @@ def export_later(folder: Path, overrides: Mapping[str, Any]) -> list[dict[str, A
     if fixed := [key for key in overrides if not key.startswith(_CHANGEABLE) or key == "output.dir"]:
         raise Refusal(f"{fixed[0]} cannot change in an export, which does not calibrate. Run a new job.")
     with output.locked():
-        settings, journal = read_settings(output.job_file), Journal(output.journal)
+        journal = Journal(output.journal)
         report_file = output.report if output.report.exists() else output.report_draft
         if not report_file.exists():
             raise Refusal(f"the job in {output.root} has not finished calibrating. Run it again to continue.")
         if not output.journal.exists():
             raise Refusal(f"the journal in {output.root} was removed, so another format needs a new run.")
-        report = read_json_object(report_file)
+        settings, report = read_settings(output.job_file), read_json_object(report_file)
         job = build_job(settings, {key: value for key, value in overrides.items() if key != "quantization.algorithm"})
         solved = journal.candidates()
         source = _same_source(job, journal)

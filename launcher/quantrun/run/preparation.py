@@ -1,19 +1,24 @@
 """Rank 0's work before the first weight is loaded: the last refusals, then claiming the output folder."""
 
+import time
+import uuid
 from contextlib import ExitStack
 from dataclasses import dataclass
 
 from quantrun.data.samples import Samples, choose_samples
+from quantrun.data.stored import stored_samples
 from quantrun.data.tokenizer import load_tokenizer
 from quantrun.engine.model import check_tensors, empty_model
 from quantrun.errors import Refusal
 from quantrun.job import Job
 from quantrun.job_file import job_to_yaml
 from quantrun.journal import Journal
-from quantrun.planning.layout import Layout, Window, has_stage_counts, layout_for_ranks, plan_windows
-from quantrun.planning.memory import choose_window, memory_need
+from quantrun.planning.forecast import disk_warnings
 from quantrun.planning.plan import Plan, make_plan
-from quantrun.sources.headers import DTYPES
+from quantrun.planning.proposal import Proposal, propose
+from quantrun.planning.workload import Machine, Workload
+from quantrun.run.changes import describe_changes
+from quantrun.run_folder import RunFolder
 
 
 @dataclass(frozen=True)
@@ -21,38 +26,40 @@ class Prepared:
     """What all ranks work from."""
 
     plan: Plan
-    layout: Layout
-    windows: list[Window]
+    proposal: Proposal
     samples: Samples
     compute_dtype: str
+    folder: RunFolder
     warnings: tuple[str, ...]
 
 
-def prepare(job: Job, ranks: int, device_type: str, free_bytes: int, held: ExitStack) -> Prepared:
+def prepare(job: Job, machine: Machine, ranks: int, free_bytes: int, held: ExitStack) -> Prepared:
     """`free_bytes` is the least that any rank's device has. The folder stays locked until `held` closes."""
-    layout = layout_for_ranks(job.parallel, ranks)
     plan = make_plan(job)
-    check_tensors(plan.source, empty_model(plan.source))
-    samples = _samples(plan) if plan.needs_data else Samples([])
-    if job.quantization.propagate:
-        layout = Layout(layout.tp, 1, layout.pp * layout.dp)
-    compute_dtype: str = job.engine.compute_dtype
-    if compute_dtype == "auto":
-        # 16-bit matrix products are many times slower on CPUs without native support.
-        compute_dtype = plan.source.dtype if device_type == "cuda" else "float32"
-    window = _window(plan, layout, compute_dtype, free_bytes)
-    windows = plan_windows(plan.source.architecture.layers, window, job.parallel.model_copy(update={"pp": layout.pp}))
-    warnings = [*plan.warnings, *_claim_output(plan, samples, compute_dtype, held)]
+    samples = checked_samples(plan)
+    workload = Workload.of(plan, machine.gpus > 0, len(samples.sequences))
+    proposal = propose(job, workload, machine, ranks, free_bytes)
+    warnings = [*plan.warnings, *disk_warnings(plan)]
+    given, output = RunFolder.of_launcher(), plan.output
+    held.enter_context(output.locked(given))
+    warnings += _claim_output(plan, samples, workload.compute_dtype)
+    is_shared = given and given.path.parent == output.runs
+    folder = output.begin_run(given.path.name if given and is_shared else _new_name())
     if plan.needs_data and len(samples.sequences) < job.data.samples:
         warnings.append(
             f"{job.data.source} gives only {len(samples.sequences)} of the {job.data.samples} samples asked for."
         )
-    return Prepared(plan, layout, windows, samples, compute_dtype, tuple(warnings))
+    return Prepared(plan, proposal, samples, workload.compute_dtype, folder, tuple(warnings))
 
 
-def _samples(plan: Plan) -> Samples:
-    tokenizer = load_tokenizer(plan.source, plan.job.model.trust_remote_code)
-    samples = choose_samples(plan.job.data, plan.seq_len, tokenizer)
+def checked_samples(plan: Plan) -> Samples:
+    """With the refusals for which transformers is needed."""
+    check_tensors(plan.source, empty_model(plan.source))
+    if not plan.needs_data:
+        return Samples([])
+    samples = stored_samples(plan.output.samples, plan.job) or choose_samples(
+        plan.job.data, plan.seq_len, load_tokenizer(plan.source, plan.job.model.trust_remote_code)
+    )
     largest, vocabulary = max(map(max, samples.sequences)), plan.source.architecture.vocabulary
     if largest >= vocabulary:
         raise Refusal(
@@ -62,32 +69,14 @@ def _samples(plan: Plan) -> Samples:
     return samples
 
 
-def _window(plan: Plan, layout: Layout, compute_dtype: str, free_bytes: int) -> int:
-    job, architecture = plan.job, plan.source.architecture
-    if job.engine.window or not plan.needs_data:
-        return job.engine.window or architecture.layers
-    batch_tokens = min(job.data.batch_size, job.data.samples) * plan.seq_len
-    with_gram = any(candidate.needs_gram for candidate in plan.candidates)
-    need = memory_need(architecture, layout.tp, batch_tokens, DTYPES[compute_dtype][2], with_gram)
-    fitting = choose_window(need, free_bytes, architecture.layers, layout)
-    if job.quantization.propagate:
-        return 1
-    if not has_stage_counts(job.parallel):
-        return fitting
-    (whole,) = plan_windows(architecture.layers, architecture.layers, job.parallel)
-    if need.fixed + need.per_layer * max(map(len, whole.stages)) > free_bytes:
-        raise Refusal(
-            "with stage counts all layers are loaded at once, and they do not fit in memory. "
-            f"Leave the counts out, or give them for a window that fits, such as engine.window={fitting}."
-        )
-    return architecture.layers
+def _new_name() -> str:
+    return f"{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:6]}"
 
 
-def _claim_output(plan: Plan, samples: Samples, compute_dtype: str, held: ExitStack) -> list[str]:
+def _claim_output(plan: Plan, samples: Samples, compute_dtype: str) -> list[str]:
     """Returns warnings."""
     output, overwrite = plan.output, plan.job.output.overwrite
     checkpoints = [target.name for target in plan.targets]
-    held.enter_context(output.locked())
     # Another job may have finished here since the plan looked.
     output.check(overwrite)
     identity = {
@@ -104,14 +93,14 @@ def _claim_output(plan: Plan, samples: Samples, compute_dtype: str, held: ExitSt
     if not overwrite and not continues:
         advice = "Choose another output folder, or pass --overwrite to start again."
         if differences:
-            what = " and ".join(differences)
+            what = describe_changes(differences, plan.job, output)
             raise Refusal(f"{output.root} holds unfinished work of a job that differs in its {what}. {advice}")
         if taken := [name for name in checkpoints if (output.root / name).exists()]:
             raise Refusal(f"{output.root / taken[0]} exists, and this job did not make it. {advice}")
     output.claim(checkpoints, set_aside=overwrite and not continues)
     computed_in = journal.start(identity, compute_dtype, keep_entries=continues)
-    # Repeating the run from this file must not inherit the permission to overwrite.
-    output.save_job(job_to_yaml(plan.job.changed(output={"overwrite": False})))
+    # Repeating the run from this file must not inherit the permission to overwrite, and must finish the job.
+    output.save_job(job_to_yaml(plan.job.changed(output={"overwrite": False, "export": True})))
 
     warnings = []
     if len(computed_in) > 1:

@@ -9,25 +9,29 @@ from contextlib import contextmanager
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
+from quantrun.units import describe_seconds
+
 log = logging.getLogger(__name__)
 
 _SECONDS_BETWEEN_LINES = 10
 
 
-def describe_seconds(seconds: float) -> str:
-    minutes, seconds = divmod(round(seconds), 60)
-    hours, minutes = divmod(minutes, 60)
-    return f"{hours}:{minutes:02d}:{seconds:02d}" if hours else f"{minutes}:{seconds:02d}"
+def remaining_seconds(share: float, elapsed: float, first_share: float = 0) -> float | None:
+    return elapsed * (1 - share) / (share - first_share) if share > first_share else None
 
 
-def describe_progress(share: float, elapsed: float) -> str:
-    eta = describe_seconds(elapsed * (1 - share) / share) if share else "not yet known"
+def describe_progress(share: float, elapsed: float, first_share: float = 0) -> str:
+    remaining = remaining_seconds(share, elapsed, first_share)
+    eta = "not yet known" if remaining is None else describe_seconds(remaining)
     return f"{share:.0%}, {describe_seconds(elapsed)} elapsed, ETA {eta}"
 
 
 @contextmanager
-def progress(title: str, total: float, shown: bool) -> Iterator[Callable[[float], None]]:
-    """Yields a function to call with how much of `total` is done."""
+def progress(title: str, total: float, shown: bool) -> Iterator[Callable[[float], float | None]]:
+    """Yields a function to call with how much of `total` is done, which returns the seconds left.
+
+    What its first call gives was done by an earlier run.
+    """
     on_terminal = shown and sys.stderr.isatty()
     started = last_line = time.monotonic()
     bar = Progress(
@@ -41,14 +45,18 @@ def progress(title: str, total: float, shown: bool) -> Iterator[Callable[[float]
     task = bar.add_task("", total=total)
     line_level = logging.INFO if shown and not on_terminal else logging.DEBUG
 
-    def update(done: float) -> None:
-        nonlocal last_line
+    first_share: float | None = None
+
+    def update(done: float) -> float | None:
+        nonlocal last_line, first_share
         now = time.monotonic()
-        text = describe_progress(done / total, now - started)
+        first_share = done / total if first_share is None else first_share
+        text = describe_progress(done / total, now - started, first_share)
         bar.update(task, completed=done, description=text)
         if now - last_line >= _SECONDS_BETWEEN_LINES:
             last_line = now
             log.log(line_level, "%s: %s", title, text)
+        return remaining_seconds(done / total, now - started, first_share)
 
     with bar:
         yield update

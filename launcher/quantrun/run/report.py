@@ -13,6 +13,7 @@ from quantrun.activity import Activity
 from quantrun.engine.collectives import Mesh
 from quantrun.families import GroupId
 from quantrun.planning.host import peak_host_memory
+from quantrun.planning.layout import Window
 from quantrun.quantized import LinearRecord
 from quantrun.run.calibration import RankWork
 from quantrun.run.preparation import Prepared
@@ -46,6 +47,7 @@ def rank_entry(mesh: Mesh, work: RankWork, activity: Activity, import_bytes: int
 def build_report(
     prepared: Prepared,
     ranks: list[dict[str, Any]],
+    windows: list[Window],
     records: dict[tuple[str, int, str], LinearRecord],
 ) -> dict[str, Any]:
     plan, samples = prepared.plan, prepared.samples
@@ -69,8 +71,8 @@ def build_report(
             "python": platform.python_version(),
             **{library: version(library) for library in _LIBRARIES},
         },
-        "layout": asdict(prepared.layout),
-        "windows": [[list(stage) for stage in window.stages] for window in prepared.windows],
+        "layout": asdict(prepared.proposal.layout),
+        "windows": [[list(stage) for stage in window.stages] for window in windows],
         "compute_dtype": prepared.compute_dtype,
         "data": {"samples": len(samples.sequences), "tokens": samples.tokens, "digest": samples.digest},
         "notes": plan.notes,

@@ -1,6 +1,7 @@
 """A job from start to end, as each rank runs it."""
 
 import logging
+import socket
 import time
 from contextlib import ExitStack
 from typing import Any
@@ -13,19 +14,21 @@ from quantrun.engine.collectives import Mesh, World, joined_world
 from quantrun.exporters.contents import Export
 from quantrun.job import Job
 from quantrun.journal import Journal
-from quantrun.planning.host import free_host_memory, peak_host_memory
+from quantrun.planning.host import free_host_memory, peak_host_memory, usable_cores
+from quantrun.planning.memory import BOUNDARY_SHARE
 from quantrun.planning.plan import Plan
-from quantrun.run.calibration import Calibration
+from quantrun.planning.workload import Machine
+from quantrun.run.agreement import check_same_files, check_same_job
+from quantrun.run.calibration import Calibration, RankWork
 from quantrun.run.exporting import announce, publish, staging_of
 from quantrun.run.logs import logged_to
 from quantrun.run.preparation import Prepared, prepare
 from quantrun.run.progress import progress
 from quantrun.run.report import build_report, rank_entry
+from quantrun.run_folder import SECONDS_BETWEEN_BEATS, Ending, Progress
 
 log = logging.getLogger(__name__)
 
-# Of a rank's free host memory. Windows take at most 70%, which matters when they are on CPU too.
-_BOUNDARY_SHARE = 0.25
 _FALLBACKS_SHOWN = 5
 
 
@@ -35,18 +38,20 @@ def run_rank(job: Job, device: torch.device, activity: Activity) -> None:
         with joined_world(device, job.parallel.timeout_minutes) as world:
             activity.begin("preparing the job")
             with activity.timed("prepare"):
-                host_bytes, device_bytes = _free_memory(world)
-                prepared = world.from_rank_zero(lambda: prepare(job, world.size, device.type, device_bytes, held))
+                check_same_job(job, world)
+                machine, host_bytes, device_bytes = _survey(world)
+                prepared = world.from_rank_zero(lambda: prepare(job, machine, world.size, device_bytes, held))
+                check_same_files(prepared, world)
+                if activity.folder:
+                    activity.folder.move_to(prepared.folder)
+                activity.folder = prepared.folder
                 held.enter_context(logged_to(prepared.plan.output.logs / f"rank{world.rank}.log", world.rank == 0))
                 _announce(prepared, device)
-                mesh = Mesh(world, prepared.layout)
+                mesh = Mesh(world, prepared.proposal.layout)
 
             budget = job.engine.boundary_memory
-            with progress("Quantizing", prepared.plan.source.architecture.layers, world.rank == 0) as advance:
-                calibration = Calibration(prepared, mesh, activity, advance)
-                work = calibration.run(int(host_bytes * _BOUNDARY_SHARE) if budget is None else budget)
-                activity.begin("waiting for the other ranks")
-                solved = world.share(work.records)
+            work = _calibrate(prepared, mesh, activity, int(host_bytes * BOUNDARY_SHARE) if budget is None else budget)
+            solved = world.share(work.records)
             activity.seconds["total"] = time.perf_counter() - started
             ranks = world.share(rank_entry(mesh, work, activity, import_bytes))
             mesh.close()
@@ -54,37 +59,71 @@ def run_rank(job: Job, device: torch.device, activity: Activity) -> None:
         if world.rank != 0:
             return
         records = {name: record for of_rank in solved for name, record in of_rank.items()}
-        report, output = build_report(prepared, ranks, records), prepared.plan.output
+        report, output = build_report(prepared, ranks, work.windows, records), prepared.plan.output
         _warn_of_fallbacks(report)
-        _export(prepared.plan, report, activity)
+        if job.output.export:
+            _export(prepared.plan, report, activity)
         activity.seconds["total"] = time.perf_counter() - started
         report["ranks"][0] = rank_entry(mesh, work, activity, import_bytes)
-        output.finish(report)
-        log.info("Report: %s", output.report)
+        with activity.last_word:
+            if job.output.export:
+                output.finish(report)
+                log.info("Report: %s", output.report)
+            else:
+                write_json(output.report_draft, report)
+                log.info("Calibrated. 'quantrun export' on %s writes the checkpoints.", output.root)
+            prepared.folder.note_ending(Ending(0, ""))
 
 
-def _free_memory(world: World) -> tuple[int, int]:
-    """This rank's share of its host's free memory, and the least that any rank's device has."""
-    host_bytes = free_host_memory() // world.ranks_on_this_host()
-    device_bytes = torch.cuda.mem_get_info(world.device)[0] if world.device.type == "cuda" else host_bytes
-    return host_bytes, min(world.share(device_bytes))
+def _survey(world: World) -> tuple[Machine, int, int]:
+    """With this rank's share of its host's free memory, and the least that any rank's device has."""
+    hosts, on_gpu = world.share(socket.gethostname()), world.device.type == "cuda"
+    ranks_here = hosts.count(socket.gethostname())
+    host_bytes = free_host_memory() // ranks_here
+    device_bytes = min(world.share(torch.cuda.mem_get_info(world.device)[0] if on_gpu else host_bytes))
+    cores = min(usable_cores(), ranks_here * torch.get_num_threads())
+    machine = Machine(len(set(hosts)), ranks_here * on_gpu, cores, device_bytes * on_gpu, host_bytes * ranks_here)
+    return machine, host_bytes, device_bytes
+
+
+def _calibrate(prepared: Prepared, mesh: Mesh, activity: Activity, boundary_budget: int) -> RankWork:
+    layers, is_first = prepared.plan.source.architecture.layers, mesh.world.rank == 0
+    noted_at, noted_layers = 0.0, -1
+    with progress("Quantizing", layers, is_first) as advance:
+
+        def on_progress(layers_done: int, position: float) -> None:
+            nonlocal noted_at, noted_layers
+            remaining, now = advance(position), time.time()
+            if is_first and (layers_done != noted_layers or now - noted_at >= SECONDS_BETWEEN_BEATS):
+                noted_at, noted_layers = now, layers_done
+                prepared.folder.note_progress(Progress(layers_done, layers, remaining and now + remaining))
+
+        activity.calibrating = True
+        work = Calibration(prepared, mesh, activity, on_progress).run(boundary_budget)
+        activity.calibrating = False
+        on_progress(layers, layers)
+    return work
 
 
 def _announce(prepared: Prepared, device: torch.device) -> None:
     plan, samples = prepared.plan, prepared.samples
     algorithms = ", ".join(candidate.name for candidate in plan.candidates)
     log.info(
-        "Quantizing %s with %s on %s (%s).", plan.job.model.source, algorithms, device.type.upper(), prepared.layout
+        "Quantizing %s with %s on %s (%s).",
+        plan.job.model.source,
+        algorithms,
+        device.type.upper(),
+        prepared.proposal.layout,
     )
     for note in plan.notes:
         log.info("%s", note)
     if plan.needs_data:
         log.info(
-            "Samples: %d (%d tokens). Layers: %d, loaded %d at a time and computed in %s.",
+            "Samples: %d (%d tokens). Layers: %d, loaded up to %d at a time and computed in %s.",
             len(samples.sequences),
             samples.tokens,
             plan.source.architecture.layers,
-            len(prepared.windows[0].layers),
+            prepared.proposal.window,
             prepared.compute_dtype,
         )
     for warning in prepared.warnings:

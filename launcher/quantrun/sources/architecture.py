@@ -1,7 +1,7 @@
 """A model's shape, read from config.json alone."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +23,10 @@ class Architecture:
     tied: bool
     # The linears of a layer that have a bias.
     biased: tuple[str, ...] = ()
+    # Only for models that can be planned and not run: routed experts beside the shared one, and a vision tower.
+    experts: int = 0
+    experts_per_token: int = 0
+    other_parameters: int = 0
 
     @property
     def kv_width(self) -> int:
@@ -62,6 +66,11 @@ class Architecture:
             return list(range(self.group_shape(group)[1]))
         starts = [head * self.kv_heads // self.heads * self.head_dim for head in range(self.heads)]
         return [start + offset for start in starts for offset in range(self.head_dim)]
+
+    def copies_and_passes(self, group: LinearGroup) -> tuple[int, int]:
+        """How many groups of this shape a layer has, and through how many of them a token passes."""
+        in_attention = group.linears[0].startswith(self.family.attention)
+        return (1, 1) if in_attention else (1 + self.experts, 1 + self.experts_per_token)
 
     def group_ids(self) -> list[GroupId]:
         return [GroupId(layer, group.name) for layer in range(self.layers) for group in self.family.groups]
@@ -107,6 +116,24 @@ def parse_architecture(config: dict[str, Any], path: Path) -> Architecture:
         max_positions=size("max_position_embeddings") if "max_position_embeddings" in config else None,
         tied=bool(config.get("tie_word_embeddings")),
         biased=tuple(path for flag, paths in family.biases if flag is None or config.get(flag) for path in paths),
+    )
+
+
+def parse_for_planning(config: dict[str, Any], path: Path) -> Architecture:
+    """Also takes Llama 4 with experts in every layer, which is a Llama whose MLP comes many times."""
+    text, vision = config.get("text_config", config), config.get("vision_config") or {}
+    if config.get("model_type") not in ("llama4", "llama4_text") or not isinstance(text, dict):
+        return parse_architecture(config, path)
+    try:
+        experts, per_token = int(text["num_local_experts"]), int(text["num_experts_per_tok"])
+        width, mlp, depth = (int(vision.get(k, 0)) for k in ("hidden_size", "intermediate_size", "num_hidden_layers"))
+    except (KeyError, TypeError, ValueError, AttributeError):
+        return parse_architecture(config, path)
+    if text.get("interleave_moe_layer_step", 1) != 1 or experts < 1:
+        return parse_architecture(config, path)
+    dense = parse_architecture({**text, "model_type": "llama", "architectures": None}, path)
+    return replace(
+        dense, experts=experts, experts_per_token=per_token, other_parameters=depth * (4 * width + 2 * mlp) * width
     )
 
 

@@ -35,7 +35,7 @@ DTYPES = {
     "uint8": ("U8", "ByteStorage", 1),
     "bool": ("BOOL", "BoolStorage", 1),
 }
-_FROM_SAFETENSORS = {names[0]: dtype for dtype, names in DTYPES.items()}
+FROM_SAFETENSORS = {names[0]: dtype for dtype, names in DTYPES.items()}
 _FROM_STORAGE = {names[1]: dtype for dtype, names in DTYPES.items()}
 
 
@@ -107,9 +107,9 @@ def _safetensors_header(file: Path) -> dict[str, StoredTensor]:
         names = opened.keys()
         for name in names:
             stored = opened.get_slice(name)
-            if stored.get_dtype() not in _FROM_SAFETENSORS:
+            if stored.get_dtype() not in FROM_SAFETENSORS:
                 raise Refusal(f"{name} in {file} has the unsupported dtype {stored.get_dtype()}.")
-            tensors[name] = StoredTensor(_FROM_SAFETENSORS[stored.get_dtype()], tuple(stored.get_shape()), file)
+            tensors[name] = StoredTensor(FROM_SAFETENSORS[stored.get_dtype()], tuple(stored.get_shape()), file)
     return tensors
 
 

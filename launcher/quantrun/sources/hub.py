@@ -10,7 +10,7 @@ from pathlib import Path, PurePosixPath
 
 from quantrun.errors import Refusal, first_line
 from quantrun.job import ModelSection
-from quantrun.sources.headers import WEIGHT_ENTRY_POINTS, shard_names
+from quantrun.sources.headers import FROM_SAFETENSORS, WEIGHT_ENTRY_POINTS, StoredTensor, entry_point, shard_names
 from quantrun.sources.side_files import is_side_file
 
 
@@ -41,6 +41,40 @@ def fetch_files(model: ModelSection, commit: str, folder: Path) -> str | None:
     if entry and entry[0].endswith(".json"):
         fetch(shard_names(folder / entry[0]))
     return None
+
+
+def is_cached(folder: Path) -> bool:
+    entry = entry_point(folder)
+    return entry is not None and (
+        entry.suffix != ".json" or all((folder / name).exists() for name in shard_names(entry))
+    )
+
+
+def fetch_headers(model: ModelSection, commit: str, folder: Path) -> dict[str, StoredTensor] | None:
+    """By range requests, which not every mirror answers, and only for safetensors at the top of a repository."""
+    from huggingface_hub import get_safetensors_metadata, is_offline_mode
+    from huggingface_hub.utils.tqdm import disable_progress_bars
+
+    if model.offline or is_offline_mode():
+        raise Refusal(f"the weights of {model.source} are not in the hub cache, and the hub is set to be offline.")
+    if model.subfolder:
+        return None
+    try:
+        with disable_progress_bars():
+            files = get_safetensors_metadata(model.source, revision=commit).files_metadata
+        return {
+            name: StoredTensor(FROM_SAFETENSORS[tensor.dtype], tuple(tensor.shape), folder / file)
+            for file, header in files.items()
+            for name, tensor in header.tensors.items()
+        }
+    except Exception:  # The hub client passes on the errors of whichever HTTP library it uses.
+        return None
+
+
+def cache_folder(model: ModelSection) -> str:
+    from huggingface_hub.constants import HF_HUB_CACHE
+
+    return model.cache_dir or HF_HUB_CACHE
 
 
 def _subfolder(model: ModelSection) -> PurePosixPath:

@@ -10,8 +10,8 @@ from typing import Any
 from quantrun.errors import Refusal
 from quantrun.job import ModelSection
 from quantrun.sources import hub
-from quantrun.sources.architecture import Architecture, parse_architecture, read_json_object
-from quantrun.sources.headers import StoredTensor, read_headers
+from quantrun.sources.architecture import Architecture, parse_architecture, parse_for_planning, read_json_object
+from quantrun.sources.headers import StoredTensor, entry_point, read_headers
 
 MODEL_DTYPES = ("bfloat16", "float16", "float32")
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
@@ -55,7 +55,11 @@ class Source(ModelConfig):
         return hashlib.sha256(json.dumps([self.config, files], sort_keys=True).encode()).hexdigest()
 
 
-def find_model(model: ModelSection) -> ModelConfig:
+def is_hub_name(source: str) -> bool:
+    return bool(_HUB_NAME.fullmatch(source))
+
+
+def find_model(model: ModelSection, only_to_plan: bool = False) -> ModelConfig:
     path = Path(model.source).expanduser()
     commit = None
     if path.is_dir():
@@ -67,7 +71,7 @@ def find_model(model: ModelSection) -> ModelConfig:
             f"{path} is a file, which is not a supported source. "
             "Give a hub name, or a folder with config.json and safetensors or pytorch_model.bin weights."
         )
-    elif _HUB_NAME.fullmatch(model.source):
+    elif is_hub_name(model.source):
         folder, commit = hub.fetch_config(model)
     else:
         raise Refusal(f"the model folder {path} does not exist.")
@@ -79,12 +83,33 @@ def find_model(model: ModelSection) -> ModelConfig:
         where = f"{model.source}/{model.subfolder}" if model.subfolder else model.source
         raise Refusal(f"{where} has no config.json, so it is not a model in the Hugging Face format.")
     config = read_json_object(config_path)
-    return ModelConfig(folder, commit, config, parse_architecture(config, config_path))
+    parse = parse_for_planning if only_to_plan else parse_architecture
+    return ModelConfig(folder, commit, config, parse(config, config_path))
 
 
 def open_source(model: ModelSection, found: ModelConfig) -> Source:
     warning = hub.fetch_files(model, found.commit, found.folder) if found.commit else None
-    tensors = read_headers(found.folder)
+    return _checked(model, found, read_headers(found.folder), warning)
+
+
+def survey_source(model: ModelSection, found: ModelConfig, may_lack_weights: bool) -> Source:
+    """Like `open_source`, but downloads no weights. Where no headers can be had, it has no tensors and says so."""
+    if found.architecture.experts:
+        return _unchecked(model, found, "this family can be planned, but quantrun cannot run it yet.")
+    if found.commit and not hub.is_cached(found.folder):
+        tensors = hub.fetch_headers(model, found.commit, found.folder)
+        unknown = f"the hub did not give the file headers of {model.source}, so only its config was checked."
+        return _checked(model, found, tensors, None) if tensors else _unchecked(model, found, unknown)
+    if may_lack_weights and not entry_point(found.folder):
+        return _unchecked(model, found, f"{found.folder} holds no weights, so only its config was checked.")
+    return _checked(model, found, read_headers(found.folder), None)
+
+
+def _unchecked(model: ModelSection, found: ModelConfig, warning: str) -> Source:
+    return Source(found.folder, found.commit, found.config, found.architecture, {}, _dtype(model, found, {}), warning)
+
+
+def _checked(model: ModelSection, found: ModelConfig, tensors: dict[str, StoredTensor], warning: str | None) -> Source:
     architecture = found.architecture
     for layer in range(architecture.layers):
         for linear, shape in architecture.linear_shapes().items():
@@ -114,5 +139,5 @@ def _dtype(model: ModelSection, found: ModelConfig, tensors: dict[str, StoredTen
     # As in transformers, the config's word counts before that of the files.
     declared = found.config.get("dtype") or found.config.get("torch_dtype")
     family = found.architecture.family
-    stored = tensors[family.module_name(0, f"{family.groups[0].linears[0]}.weight")].dtype
+    stored = tensors[family.module_name(0, f"{family.groups[0].linears[0]}.weight")].dtype if tensors else "bfloat16"
     return next((str(dtype) for dtype in (declared, stored) if dtype in MODEL_DTYPES), "float32")

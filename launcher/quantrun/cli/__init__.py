@@ -1,0 +1,33 @@
+"""The command line. Imports no torch, so that help, plans and refusals are instant."""
+
+from typing import Annotated
+
+import typer
+
+from quantrun import __version__
+from quantrun.cli.results import clean, export, verify
+from quantrun.cli.starting import plan, run, submit
+from quantrun.cli.watching import cancel, logs, status
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, rich_markup_mode=None, pretty_exceptions_enable=False)
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        print(f"quantrun {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _commands(
+    version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version.")] = False,
+) -> None:
+    """Quantize a trained model on any number of GPUs."""
+
+
+for _command in (run, plan, submit, status, logs, cancel, export, verify, clean):
+    app.command()(_command)
+
+
+def main() -> None:
+    app(prog_name="quantrun")

@@ -1,0 +1,103 @@
+"""The flags that set job keys, which several commands share."""
+
+import inspect
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from quantrun.algorithms import ALGORITHMS, DEFAULT_ALGORITHM
+from quantrun.formats import FORMATS
+from quantrun.job import Job, expand_sections
+from quantrun.job_file import build_job, parse_assignments, read_settings
+
+# The job key that each flag sets. Values stay text until the job reads them, as they do in a file.
+FLAG_KEYS = {
+    "model": "model.source",
+    "dtype": "model.dtype",
+    "trust_remote_code": "model.trust_remote_code",
+    "algorithm": "quantization.algorithm",
+    "group_size": "quantization.group_size",
+    "kv_cache": "quantization.kv_cache",
+    "ignore": "quantization.ignore",
+    "data": "data.source",
+    "samples": "data.samples",
+    "seq_len": "data.seq_len",
+    "batch_size": "data.batch_size",
+    "seed": "data.seed",
+    "tp": "parallel.tp",
+    "pp": "parallel.pp",
+    "dp": "parallel.dp",
+    "formats": "output.formats",
+    "inference_tp": "output.inference_tp",
+    "inference_pp": "output.inference_pp",
+    "output": "output.dir",
+    "overwrite": "output.overwrite",
+}
+
+
+def flag(metavar: str, description: str, *names: str) -> Any:
+    return typer.Option(*names, metavar=metavar, help=description, show_default=False)
+
+
+Formats = Annotated[str | None, flag("A,B", f"Checkpoint formats: {', '.join(FORMATS)}.", "--format")]
+InferenceTp = Annotated[str | None, flag("N", "The tensor-parallel size at which the result is served.")]
+InferencePp = Annotated[str | None, flag("N", "The pipeline-parallel size at which the result is served.")]
+AsJson = Annotated[bool, flag("", "Print JSON.", "--json")]
+
+
+def _job_flags(
+    model: Annotated[str | None, flag("NAME|DIR", "A Hugging Face hub name or a model folder.")] = None,
+    dtype: Annotated[str | None, flag("DTYPE", "bfloat16, float16 or float32. Default: the model's.")] = None,
+    trust_remote_code: Annotated[bool, flag("", "Let the tokenizer run its own code.", "--trust-remote-code")] = False,
+    algorithm: Annotated[
+        str | None, flag("A,B", f"From {', '.join(ALGORITHMS)}. Default: {DEFAULT_ALGORITHM}.")
+    ] = None,
+    group_size: Annotated[
+        str | None, flag("N", "Weights per scale, or 'channel'. Default: 128, 64 or 32, as fits.")
+    ] = None,
+    kv_cache: Annotated[str | None, flag("FORMAT", "Add KV cache scales: fp8, int8 or none.")] = None,
+    ignore: Annotated[list[str] | None, flag("PATTERN", "Linears to leave as they are: a glob or re:REGEX.")] = None,
+    data: Annotated[str | None, flag("FILE", "Calibration data, as plain text or JSON Lines.")] = None,
+    samples: Annotated[str | None, flag("N", "Samples to calibrate on. Default: 512.")] = None,
+    seq_len: Annotated[str | None, flag("N", "Tokens in a sample, at most. Default: 512.")] = None,
+    batch_size: Annotated[str | None, flag("N", "Samples in a micro-batch. Default: 4.")] = None,
+    seed: Annotated[str | None, flag("N", "Decides which samples are drawn. Default: 0.")] = None,
+    tp: Annotated[str | None, flag("N", "Tensor-parallel size. Default: 1, or the planner's choice.")] = None,
+    pp: Annotated[str | None, flag("N", "Pipeline-parallel size. Default: as for --tp.")] = None,
+    dp: Annotated[str | None, flag("N", "Data-parallel size. Default: all remaining GPUs.")] = None,
+    formats: Formats = None,
+    inference_tp: InferenceTp = None,
+    inference_pp: InferencePp = None,
+    output: Annotated[str | None, flag("DIR", "The folder for checkpoints, report and logs.")] = None,
+    overwrite: Annotated[bool, flag("", "Replace the results in the output folder.", "--overwrite")] = False,
+    assignments: Annotated[list[str] | None, flag("SECTION.KEY=VALUE", "Set any job key.", "--set")] = None,
+) -> None:
+    """Only its signature is used."""
+
+
+def with_job_flags(command: Callable[..., None]) -> Callable[..., None]:
+    """Show typer these flags in place of the command's `**flags`."""
+    signature = inspect.signature(command)
+    *own, _ = signature.parameters.values()
+    command.__signature__ = signature.replace(  # type: ignore[attr-defined]
+        parameters=[*own, *inspect.signature(_job_flags).parameters.values()]
+    )
+    command.__annotations__.update(_job_flags.__annotations__)
+    return command
+
+
+def overrides_from(context: typer.Context) -> dict[str, Any]:
+    given = {name: value for name, value in context.params.items() if value not in (None, False, ())}
+    flags = {key: given[name] for name, key in FLAG_KEYS.items() if name in given}
+    return {**parse_assignments(given.get("assignments", ())), **flags}
+
+
+def job_from(file: Path | None, context: typer.Context, needs_output: bool = True) -> Job:
+    settings, overrides = expand_sections(read_settings(file)) if file else {}, overrides_from(context)
+    if context.params["algorithm"]:  # It names a scheme and a method, so it replaces those of the file.
+        overrides = {"quantization.scheme": None, "quantization.method": None, **overrides}
+    if not needs_output and isinstance(settings.setdefault("output", {}), dict):
+        settings["output"].setdefault("dir", "out")
+    return build_job(settings, overrides)

@@ -1,0 +1,93 @@
+"""The commands that take a job: run, plan and submit."""
+
+import json
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from quantrun.cli.flags import AsJson, flag, job_from, with_job_flags
+from quantrun.errors import Refusal
+from quantrun.launching.ending import ending_on_errors
+from quantrun.launching.start import start
+from quantrun.planning.forecast import forecast
+from quantrun.planning.plan import make_plan
+from quantrun.slurm import submit as submitting
+from quantrun.slurm.allocation import Request, machine_for
+from quantrun.slurm.profile import read_profile
+from quantrun.slurm.status import wait_for
+
+JobFile = Annotated[Path | None, typer.Argument(help="A YAML or JSON job. Flags override it.")]
+Gpus = Annotated[int | None, flag("N", "GPUs in all. Default: what the layout needs, or a whole node's.")]
+Nodes = Annotated[int | None, flag("N", "Nodes. Default: as few as hold the GPUs.")]
+
+
+def _say(text: str) -> None:
+    print(text, file=sys.stderr, flush=True)
+
+
+@with_job_flags
+def run(context: typer.Context, job_file: JobFile = None, **flags: Any) -> None:
+    """Calibrate, quantize and export a model.
+
+    Starts as many ranks as the layout needs, or joins those that torchrun or srun started.
+    """
+    with ending_on_errors():
+        start(job_from(job_file, context))
+
+
+@with_job_flags
+def plan(
+    context: typer.Context,
+    job_file: JobFile = None,
+    cluster: Annotated[Path | None, flag("PROFILE", "Plan for this cluster. Default: this machine.")] = None,
+    gpus: Gpus = None,
+    gpu_memory: Annotated[str | None, flag("SIZE", "Of each GPU, as in 80G.")] = None,
+    nodes: Nodes = None,
+    as_json: AsJson = False,
+    **flags: Any,
+) -> None:
+    """Show the layout, memory, disk and time that a job will need. Reads no weights."""
+    with ending_on_errors("planning was stopped."):
+        job = job_from(job_file, context, needs_output=False)
+        machine = machine_for(job, Request(gpus, nodes, gpu_memory), read_profile(cluster) if cluster else None)
+        expected = forecast(make_plan(job, "estimate"), machine)
+        print(json.dumps(expected.as_json(), indent=2) if as_json else expected.describe(), flush=True)
+        for warning in expected.warnings:
+            _say(f"warning: {warning}")
+
+
+@with_job_flags
+def submit(
+    context: typer.Context,
+    cluster: Annotated[Path, flag("PROFILE", "A YAML file with the facts of the site.")],
+    job_files: Annotated[list[Path] | None, typer.Argument(help="Several make an array. Flags override all.")] = None,
+    gpus: Gpus = None,
+    nodes: Nodes = None,
+    after: Annotated[list[str] | None, flag("ID|DIR", "Start once this job has succeeded.")] = None,
+    prefetch: Annotated[
+        bool, flag("", "Store the model and the samples now, for offline nodes.", "--prefetch")
+    ] = False,
+    dry_run: Annotated[bool, flag("", "Print a script for sbatch, and submit nothing.", "--dry-run")] = False,
+    wait: Annotated[bool, flag("", "Wait for the end, and exit with the job's code.", "--wait")] = False,
+    **flags: Any,
+) -> None:
+    """Check jobs and queue them on Slurm. Prints their ids."""
+    with ending_on_errors("submitting was stopped. See with 'quantrun status' whether the job is queued."):
+        if dry_run and (wait or prefetch):
+            raise Refusal("--dry-run writes and submits nothing, so it cannot go with --wait or --prefetch.")
+        profile = read_profile(cluster)
+        jobs = [job_from(file, context) for file in job_files] if job_files else [job_from(None, context)]
+        submission = submitting.prepare_submission(jobs, profile, Request(gpus, nodes), after or (), prefetch, _say)
+        if dry_run:
+            print(submission.batch.script(with_directives=True), end="")
+            if profile.export:
+                _say("This one script also exports. Only a real submission makes that a job of its own.")
+            return
+        print("\n".join(submitting.submit(submission)), flush=True)
+    if wait:
+        with ending_on_errors("waiting was stopped. The job goes on; 'quantrun cancel' ends it."):
+            ends = [(output, wait_for(output)) for output in submission.outputs]
+        _say("\n".join(status.describe(output) for output, status in ends))
+        raise typer.Exit(next((status.exit_code for _, status in ends if status.exit_code), 0))

@@ -1,0 +1,38 @@
+"""Samples that were chosen on a login node, for nodes that cannot reach the data."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from quantrun.atomic import write_text
+from quantrun.data.samples import Samples
+from quantrun.job import Job
+
+
+def store_samples(file: Path, job: Job, samples: Samples) -> None:
+    """`job` is resolved."""
+    stored = {"chosen_by": _chosen_by(job), "file": _stamp(job), "digest": samples.digest, "ids": samples.sequences}
+    write_text(file, json.dumps(stored))
+
+
+def stored_samples(file: Path, job: Job) -> Samples | None:
+    """None if they are damaged or were chosen otherwise, or if the data file is at hand and has changed."""
+    try:
+        stored = json.loads(file.read_bytes())
+        samples = Samples(stored["ids"])
+        is_current = stored["chosen_by"] == _chosen_by(job) and _stamp(job) in (None, stored["file"])
+        return samples if is_current and samples.digest == stored["digest"] else None
+    except (OSError, ValueError, KeyError, TypeError, OverflowError):
+        return None
+
+
+def _chosen_by(job: Job) -> dict[str, Any]:
+    return {
+        "model": job.model.model_dump(mode="json", include={"source", "revision", "subfolder"}),
+        "data": job.data.model_dump(mode="json", exclude={"batch_size"}),
+    }
+
+
+def _stamp(job: Job) -> list[int] | None:
+    path = Path(job.data.source or "")
+    return [path.stat().st_size, path.stat().st_mtime_ns] if path.is_file() else None

@@ -1,0 +1,96 @@
+"""What the estimates of memory and time need to know of a job and of the machine that it runs on."""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from quantrun.algorithms import Candidate
+from quantrun.planning.plan import Plan
+from quantrun.sources.architecture import Architecture
+from quantrun.sources.headers import DTYPES
+
+
+@dataclass(frozen=True)
+class Machine:
+    nodes: int
+    # On each node. Without GPUs, ranks run on its cores.
+    gpus: int
+    cores: int
+    # Free on each GPU and on each node. None is not known.
+    gpu_bytes: int
+    host_bytes: int | None
+
+
+class Group(NamedTuple):
+    """A kind of fused group in a layer."""
+
+    name: str
+    outputs: int
+    inputs: int
+    # With experts a layer has many, of which a token passes through a few.
+    copies: int
+    passes: int
+
+    @property
+    def weights(self) -> int:
+        return self.outputs * self.inputs
+
+
+@dataclass(frozen=True)
+class Workload:
+    architecture: Architecture
+    candidates: tuple[Candidate, ...]
+    # 0 if nothing is calibrated.
+    samples: int
+    seq_len: int
+    batch_size: int
+    compute_dtype: str
+    stored_dtype: str
+    propagate: bool
+
+    @classmethod
+    def of(cls, plan: Plan, on_gpu: bool, samples: int | None = None) -> "Workload":
+        """Every sample is taken to be of the full length."""
+        job = plan.job
+        compute_dtype: str = job.engine.compute_dtype
+        if compute_dtype == "auto":
+            # 16-bit matrix products are many times slower on CPUs without native support.
+            compute_dtype = plan.source.dtype if on_gpu else "float32"
+        return cls(
+            plan.source.architecture,
+            plan.candidates,
+            (samples or job.data.samples) if plan.needs_data else 0,
+            plan.seq_len,
+            job.data.batch_size,
+            compute_dtype,
+            plan.source.dtype,
+            job.quantization.propagate,
+        )
+
+    @property
+    def groups(self) -> list[Group]:
+        architecture = self.architecture
+        return [
+            Group(group.name, *architecture.group_shape(group), *architecture.copies_and_passes(group))
+            for group in architecture.family.groups
+        ]
+
+    @property
+    def layer_weights(self) -> int:
+        return sum(group.weights * group.copies for group in self.groups)
+
+    @property
+    def with_gram(self) -> bool:
+        return any(candidate.needs_gram for candidate in self.candidates)
+
+    @property
+    def element_bytes(self) -> int:
+        return DTYPES[self.compute_dtype][2]
+
+    @property
+    def activation_bytes(self) -> int:
+        """Of all samples between two layers."""
+        return self.samples * self.seq_len * self.architecture.hidden * self.element_bytes
+
+    def batch_tokens(self, dp: int) -> int:
+        return min(self.batch_size, math.ceil(self.samples / dp)) * self.seq_len

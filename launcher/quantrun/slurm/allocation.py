@@ -1,0 +1,63 @@
+"""From flags and a cluster profile to the machine that the planner plans for."""
+
+import math
+from dataclasses import dataclass, replace
+
+from quantrun.errors import Refusal
+from quantrun.job import MAX_RANKS, Job
+from quantrun.planning.forecast import this_machine
+from quantrun.planning.layout import layout_for_gpus
+from quantrun.planning.workload import Machine
+from quantrun.slurm.profile import Profile
+from quantrun.units import parse_memory
+
+_USUAL_GPUS_PER_NODE = 8
+
+
+@dataclass(frozen=True)
+class Request:
+    """What is left at None comes from the profile, or without one from this machine."""
+
+    gpus: int | None = None
+    nodes: int | None = None
+    gpu_memory: str | None = None
+
+
+def machine_for(job: Job, request: Request, profile: Profile | None) -> Machine:
+    for flag, count in (("--gpus", request.gpus), ("--nodes", request.nodes)):
+        if count is not None and not 1 <= count <= MAX_RANKS:
+            raise Refusal(f"{flag} should be from 1 to {MAX_RANKS}.")
+    if profile is None and request == Request():
+        return this_machine(job.engine.device)
+    gpu_bytes = _gpu_bytes(request.gpu_memory or (profile.gpu_memory if profile else None))
+    wants_gpus = bool(request.gpus or request.gpu_memory or job.engine.device == "cuda")
+    most = profile.gpus_per_node if profile else _USUAL_GPUS_PER_NODE * wants_gpus
+    if wants_gpus and (job.engine.device == "cpu" or not most):
+        why = "engine.device is cpu" if most else "the cluster profile has no gpus_per_node"
+        raise Refusal(f"GPUs are asked for, but {why}.")
+    host = Machine(1, 0, 1, 0, None) if profile else replace(this_machine("cpu"), host_bytes=None)
+    if profile:
+        host = replace(host, cores=profile.cpus_per_node or 1, host_bytes=parse_memory(profile.memory or "0") or None)
+    if job.engine.device == "cpu" or not most:
+        return replace(host, nodes=request.nodes or 1)
+    if not gpu_bytes:
+        raise Refusal("the planner needs to know the GPUs' size. Pass --gpu-memory, as in --gpu-memory 80G.")
+
+    least = layout_for_gpus(job.parallel, 0).ranks
+    filling = request.nodes * most if request.nodes else max(least, most // least * least)
+    gpus = request.gpus or (least if job.parallel.dp else filling)
+    nodes = request.nodes or math.ceil(gpus / most)
+    if gpus % nodes or (profile and gpus > nodes * most):
+        raise Refusal(
+            f"{gpus} GPUs cannot be spread evenly over {nodes} nodes with up to {most} each. Change --gpus or --nodes."
+        )
+    return replace(host, nodes=nodes, gpus=gpus // nodes, gpu_bytes=gpu_bytes)
+
+
+def _gpu_bytes(size: str | None) -> int:
+    if size and size.strip().isdecimal():
+        raise Refusal(f"a GPU's memory needs its unit, as in {size.strip()}G.")
+    try:
+        return parse_memory(size or "0")
+    except ValueError as error:
+        raise Refusal(f"bad value {size!r:.40} for --gpu-memory: {error}.") from None

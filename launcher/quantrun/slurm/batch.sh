@@ -1,0 +1,69 @@
+phase=${1:-run}
+task=${SLURM_ARRAY_TASK_ID:-0}
+id=${SLURM_ARRAY_JOB_ID:+${SLURM_ARRAY_JOB_ID}_$task}
+id=${id:-$SLURM_JOB_ID}
+out=${outputs[task]}
+run=$out/work/runs/slurm-$id
+mkdir -p "$run" "$out/logs" && touch "$out/work/quantrun.lock" || exit 2
+exec >>"$out/logs/slurm-$id.log" 2>&1
+[[ -e $out/work/runs/latest ]] || echo "slurm-$id" >"$out/work/runs/latest"
+
+# The first cause of the run's end is in this file: the exit code, and then the message.
+ending_code() { head -n 1 "$run/ending" 2>/dev/null; }
+note_ending() {
+    [[ -e $run/ending ]] && return
+    printf '%s\n%s\n' "$1" "$2" >"$run/ending"
+    [[ $1 == 0 ]] || echo "error: $2"
+}
+
+# Slurm may requeue a job that it pre-empted just as it finished.
+[[ ${SLURM_RESTART_COUNT:-0} != 0 && $(ending_code) == 0 ]] && exit 0
+rm -f "$run"/{ending,stop,rank*.json}
+echo "Job $id, attempt $((${SLURM_RESTART_COUNT:-0} + 1)), on $SLURM_JOB_NODELIST at $(date)."
+
+# Which processes a signal reaches depends on the site. A file reaches every rank.
+trap 'touch "$run/stop"' USR1 TERM
+
+trap 'note_ending 1 "a set-up line of the cluster profile failed. The log has its message."' EXIT
+set -e
+set_up
+set +euvx
+trap - EXIT
+export QUANTRUN_RUN_FOLDER=$run
+
+printf '%s\n' "${jobs[task]}" >"$run/job.json"
+case $phase in
+    export) arguments=(export "$out") ;;
+    calibrate) arguments=(run "$run/job.json" --set output.export=false) ;;
+    *) arguments=(run "$run/job.json") ;;
+esac
+
+# In the background, since bash runs no trap while it waits for a foreground command.
+start_tasks --kill-on-bad-exit=1 --export=ALL --ntasks-per-node=1 --nodes="$SLURM_JOB_NUM_NODES" \
+    ${SLURM_CPUS_PER_TASK:+"--cpus-per-task=$SLURM_CPUS_PER_TASK"} &
+step=$!
+while kill -0 $step 2>/dev/null; do wait $step; done
+wait $step
+status=$?
+
+# srun's exit code is often that of a task that it had to kill. Another node's file may be slow to show here.
+for _ in 1 2 3 4 5; do [[ $status == 0 || -e $run/ending ]] || sleep 1; done
+if [[ $status != 0 && -e $run/stop ]]; then
+    note_ending 75 "the job was stopped before it could save. Run it again to continue from its finished layers."
+elif [[ $status != 0 ]]; then
+    note_ending 1 "srun ended with code $status, and no rank said why. The log may."
+fi
+note_ending 0 ""
+
+# scontrol would also requeue a job that has just been cancelled, which is no longer RUNNING.
+if [[ $(ending_code) == 75 && ! -e $run/cancelled && $(squeue --noheader --jobs="$id" --format=%T) == RUNNING ]]; then
+    requeues=$(cat "$run/requeues" 2>/dev/null || echo 0)
+    if ((requeues < max_requeues)); then
+        echo $((requeues + 1)) >"$run/requeues"
+        echo "Requeueing ($((requeues + 1)) of at most $max_requeues)."
+        scontrol requeue "$id"
+    else
+        echo "Not requeued, as max_requeues is $max_requeues. Submit the job again to continue."
+    fi
+fi
+exit "$(ending_code)"

@@ -1,0 +1,145 @@
+"""A cluster profile: the facts of a site, and nothing of any job."""
+
+import re
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, BeforeValidator, Field, ValidationError, model_validator
+
+from quantrun.errors import Refusal, suggest
+from quantrun.job import PathText, Section, Text
+from quantrun.job_file import describe_bad_value, read_settings
+from quantrun.redaction import is_secret_name
+from quantrun.units import parse_memory
+
+# The script depends on these. --gpus-per-task would hide a node's GPUs from each other.
+_OWN_OPTIONS = (
+    *("array", "chdir", "clusters", "dependency", "error", "gpus-per-task", "no-requeue", "nodes", "ntasks"),
+    *("ntasks-per-node", "open-mode", "output", "parsable", "requeue", "signal", "test-only", "wait", "wrap"),
+)
+_TIME = re.compile(r"(?:(\d{1,4})-)?(\d{1,7})(?::(\d\d?))?(?::(\d\d?))?")
+_NO_SECRETS = "Export it in the shell that submits, from which Slurm passes it on, or read it from a file"
+
+
+def time_seconds(limit: str) -> int:
+    """Slurm's forms: M, M:S, H:M:S, D-H, D-H:M and D-H:M:S."""
+    if not (match := _TIME.fullmatch(limit)):
+        raise ValueError("it should be a time as Slurm writes it, such as 90, 04:00:00 or 1-12")
+    days, *clock = match.groups()
+    units = (3600, 60, 1) if days or clock[2] else (60, 1, 0)
+    return 86400 * int(days or 0) + sum(int(part or 0) * unit for part, unit in zip(clock, units, strict=True))
+
+
+def _valid_time(limit: str) -> str:
+    time_seconds(limit)
+    return limit
+
+
+def _valid_memory(size: str) -> str:
+    parse_memory(size)
+    return size
+
+
+def _valid_option(option: str) -> str:
+    if not (match := re.fullmatch(r"--([a-z][a-z-]*)(=.*)?", option)):
+        raise ValueError("it should be one long option, written as --name or --name=value")
+    if match[1] in _OWN_OPTIONS:
+        raise ValueError("quantrun sets that itself, or cannot work with it")
+    return option
+
+
+def _valid_variable(name: str) -> str:
+    if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):
+        raise ValueError("it is not the name of a variable")
+    if is_secret_name(name):
+        raise ValueError(f"a secret would be written into the script. {_NO_SECRETS}")
+    return name
+
+
+def _valid_mount(mount: str) -> str:
+    if not re.fullmatch(r"/[^,:]*(:/[^,:]*(:r[ow])?)?", mount):
+        raise ValueError("it should be /SOURCE, /SOURCE:/TARGET or /SOURCE:/TARGET:ro, without commas")
+    return mount
+
+
+def _as_lines(value: Any) -> Any:
+    lines = value.replace("\t", " ").splitlines() if isinstance(value, str) else value
+    return [line for line in lines if line != ""] if isinstance(lines, list) else lines
+
+
+Lines = BeforeValidator(_as_lines)
+Memory = Annotated[Text, AfterValidator(_valid_memory)]
+
+
+class Resources(Section):
+    partition: Text | None = None
+    account: Text | None = None
+    qos: Text | None = None
+    time: Annotated[Text, AfterValidator(_valid_time)] | None = None
+    cpus_per_node: Annotated[int, Field(ge=1, le=4096)] | None = None
+    memory: Memory | None = None
+    sbatch: Annotated[tuple[Annotated[Text, AfterValidator(_valid_option)], ...], Lines] = ()
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_empty_keys(cls, keys: Any) -> Any:
+        is_mapping = isinstance(keys, dict)
+        return {k: v for k, v in keys.items() if v is not None or k not in cls.model_fields} if is_mapping else keys
+
+
+class Container(Section):
+    runtime: Literal["pyxis", "apptainer"]
+    image: Annotated[Text, Field(pattern="^[^-]")]
+    mounts: Annotated[tuple[Annotated[Text, AfterValidator(_valid_mount)], ...], Lines] = ()
+
+
+class Profile(Resources):
+    gpus_per_node: Annotated[int, Field(ge=0, le=64)] = 0
+    gpu_memory: Memory | None = None
+    # Lines of shell, and so the one place where a profile holds code.
+    setup: Annotated[tuple[Text, ...], Lines] = ()
+    environment: dict[Annotated[str, AfterValidator(_valid_variable)], Text | Literal[""]] = Field(default={})
+    python: PathText | None = None
+    container: Container | None = None
+    export: Resources | None = None
+    max_requeues: Annotated[int, Field(ge=0, le=1000)] = 10
+    stop_seconds: Annotated[int, Field(ge=1, le=65535)] | None = None
+
+    def seconds_to_stop(self, resources: Resources) -> int:
+        """How long before its time limit a job is told to save."""
+        return self.stop_seconds or min(300, time_seconds(resources.time or "0") // 4) or 300
+
+
+_SECTIONS: dict[str, type[Section]] = {"container": Container, "export": Resources}
+
+
+def read_profile(path: Path) -> Profile:
+    settings = read_settings(path, "cluster profile")
+    _check_setup_holds_no_secret(settings.get("setup"), path)
+    try:
+        profile = Profile.model_validate(settings)
+    except ValidationError as error:
+        problem = min(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
+        *sections, key = map(str, problem["loc"])
+        if problem["type"] == "extra_forbidden":
+            known = _SECTIONS.get("".join(sections), Profile).model_fields
+            raise Refusal(f"{path}: unknown key {key!r:.60}. {suggest(key, known)}") from None
+        dotted = ".".join(part for part in problem["loc"][:2] if isinstance(part, str))
+        missing = problem["type"] == "missing"
+        raise Refusal(
+            f"{path}: {f'{dotted} is missing.' if missing else describe_bad_value(dotted, problem)}"
+        ) from None
+    if profile.gpus_per_node and not profile.gpu_memory:
+        raise Refusal(f"{path} gives gpus_per_node, so the planner needs gpu_memory too, as in 'gpu_memory: 80G'.")
+    for resources in filter(None, (profile, profile.export)):
+        if 0 < time_seconds(resources.time or "0") <= profile.seconds_to_stop(resources):
+            raise Refusal(f"{path}: with stop_seconds {profile.stop_seconds}, a job would stop as soon as it starts.")
+    return profile
+
+
+def _check_setup_holds_no_secret(setup: Any, path: Path) -> None:
+    lines = setup if isinstance(setup, list) else [setup]
+    for line in (line for line in lines if isinstance(line, str)):
+        for name in re.findall(r"""\b(\w+)=["']?[^\s"'$`]""", line):
+            if is_secret_name(name):
+                raise Refusal(f"{path}: setup would write the secret {name} into the script. {_NO_SECRETS}.")

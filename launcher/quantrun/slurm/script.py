@@ -1,0 +1,155 @@
+"""The batch script: a head with one submission's values, all quoted, above the fixed body in batch.sh."""
+
+import re
+import shlex
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from importlib.resources import files
+from pathlib import Path
+
+from quantrun import __version__
+from quantrun.errors import Refusal
+from quantrun.job import Job
+from quantrun.run_folder import VARIABLE
+from quantrun.slurm.profile import Container, Profile, Resources
+from quantrun.units import parse_memory
+
+_ALWAYS = ("--ntasks-per-node=1", "--requeue", "--open-mode=append")
+
+
+@dataclass(frozen=True)
+class Batch:
+    # With absolute paths. Several make an array.
+    jobs: Sequence[Job]
+    profile: Profile
+    nodes: int
+    gpus_per_node: int
+    # The ids of jobs that must succeed first.
+    after: Sequence[str] = ()
+
+    def options(self) -> list[str]:
+        extra = self.profile.sbatch
+        has_gpus = self.gpus_per_node and not any(option.startswith(("--gres=gpu", "--gpus")) for option in extra)
+        return [
+            *self._shared_options("", self.profile, self.nodes),
+            *([f"--gpus-per-node={self.gpus_per_node}"] if has_gpus else []),
+            *_waiting_for("afterok", self.after),
+        ]
+
+    def export_options(self, calibration_id: str | None) -> list[str]:
+        """The export job takes only the account from the profile's top: the rest was chosen for GPU nodes."""
+        assert self.profile.export
+        resources = self.profile.export.model_copy(
+            update={"account": self.profile.export.account or self.profile.account}
+        )
+        kind = "aftercorr" if len(self.jobs) > 1 else "afterok"
+        return [
+            *self._shared_options("-export", resources, 1),
+            *_waiting_for(kind, list(filter(None, [calibration_id]))),
+        ]
+
+    def _shared_options(self, suffix: str, resources: Resources, nodes: int) -> list[str]:
+        name = re.sub(r"[^A-Za-z0-9_.-]+", "_", Path(self.jobs[0].output.dir).name)[:40]
+        values = {
+            "job-name": f"quantrun-{name}{suffix}",
+            "nodes": nodes,
+            "partition": resources.partition,
+            "account": resources.account,
+            "qos": resources.qos,
+            "time": resources.time,
+            "cpus-per-task": resources.cpus_per_node,
+            "mem": resources.memory and f"{parse_memory(resources.memory) // 2**20}M",
+            "array": f"0-{len(self.jobs) - 1}" if len(self.jobs) > 1 else None,
+            "signal": f"B:USR1@{self.profile.seconds_to_stop(resources)}",
+        }
+        return [*(f"--{key}={value}" for key, value in values.items() if value), *_ALWAYS, *resources.sbatch]
+
+    def script(self, with_directives: bool) -> str:
+        """Directives are for plain sbatch. Arguments are safer: SBATCH_ variables cannot override them."""
+        profile = self.profile
+        lines = ["#!/bin/bash"]
+        if with_directives:
+            lines += [f"#SBATCH {_directive(option)}" for option in self.options()]
+        lines += [
+            f"# Written by quantrun {__version__}. It logs to logs/ in the job's output folder.",
+            "# With the argument 'calibrate' it leaves out the export, and with 'export' it does only that.",
+            "",
+            _array("outputs", [job.output.dir for job in self.jobs]),
+            _array("jobs", [job.model_dump_json(exclude_defaults=True) for job in self.jobs]),
+            f"max_requeues={profile.max_requeues}",
+            "",
+            "set_up() {",
+            f"cd {shlex.quote(str(Path.cwd()))}",
+            *profile.setup,
+            *(f"export {name}={shlex.quote(value)}" for name, value in self._environment().items()),
+            "}",
+            "",
+            "start_tasks() {",
+            f'exec srun "$@" {self._command()} "${{arguments[@]}}"',
+            "}",
+            "",
+        ]
+        return "\n".join([*lines, files(__package__).joinpath("batch.sh").read_text(encoding="utf-8")])
+
+    def _environment(self) -> dict[str, str]:
+        """In both runtimes the image's own variables win, unless they are told otherwise."""
+        own, container = self.profile.environment, self.profile.container
+        in_apptainer = container and container.runtime == "apptainer"
+        return {**own, **{f"APPTAINERENV_{name}": value for name, value in own.items() if in_apptainer}}
+
+    def _command(self) -> str:
+        container, python = self.profile.container, self.profile.python
+        python = str(Path(python).expanduser()) if python else "python3" if container else sys.executable
+        quantrun = shlex.join([python, "-P", "-m", "quantrun"])
+        if container is None:
+            return quantrun
+        mounts = self._mounts(container)
+        if container.runtime == "pyxis":
+            options = f"--container-image={container.image}", f"--container-mounts={','.join(mounts)}"
+            variables = ",".join([VARIABLE, *self.profile.environment])
+            return f"{shlex.join(options)} --container-env={variables} {quantrun}"
+        binds = shlex.join([part for mount in mounts for part in ("--bind", mount)])
+        gpus = " $([[ $phase == export ]] || echo --nv)" if self.gpus_per_node else ""
+        return f"apptainer exec{gpus} {binds} {shlex.quote(container.image)} {quantrun}"
+
+    def _mounts(self, container: Container) -> list[str]:
+        """The profile's, and those of the jobs' paths that they leave out."""
+        mounts = [mount if ":" in mount else f"{mount}:{mount}" for mount in container.mounts]
+        for job in self.jobs:
+            data = job.data.source if job.data.source and Path(job.data.source).exists() else None
+            for path in (job.output.dir, job.model.source, job.model.cache_dir, data, job.engine.spill_dir):
+                if (
+                    not path
+                    or not path.startswith("/")
+                    or any(Path(path).is_relative_to(m.split(":")[1]) for m in mounts)
+                ):
+                    continue
+                if "," in path or ":" in path:
+                    raise Refusal(
+                        f"a container cannot mount {path}, which has a comma or colon. Mount a folder above it."
+                    )
+                mounts.append(f"{path}:{path}")
+        return mounts
+
+
+def log_option(log: Path) -> str:
+    """Slurm reads % as a pattern, unless the name has a backslash."""
+    text = str(log)
+    return "--output=" + (text.replace("\\", "\\\\") if "\\" in text else text.replace("%", "%%"))
+
+
+def _waiting_for(kind: str, job_ids: Sequence[str]) -> list[str]:
+    """Without the second option, a job whose parent failed would be pending for ever."""
+    return [f"--dependency={kind}:{':'.join(job_ids)}", "--kill-on-invalid-dep=yes"] if job_ids else []
+
+
+def _directive(option: str) -> str:
+    """sbatch has its own quoting, not the shell's."""
+    if re.fullmatch(r"[\w@%+=:,./-]+", option):
+        return option
+    return '"' + re.sub(r'(["\\])', r"\\\1", option) + '"'
+
+
+def _array(name: str, values: Sequence[str]) -> str:
+    return "\n".join([f"{name}=(", *(f"    {shlex.quote(value)}" for value in values), ")"])

@@ -1,0 +1,173 @@
+"""`quantrun submit`: check jobs as far as a login node can, and queue them."""
+
+import os
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from quantrun.data.samples import Samples
+from quantrun.data.stored import store_samples
+from quantrun.errors import Refusal
+from quantrun.job import Job
+from quantrun.output import OutputFolder
+from quantrun.planning.forecast import disk_warnings, forecast
+from quantrun.planning.layout import layout_for_nodes
+from quantrun.planning.plan import make_plan, with_absolute_paths
+from quantrun.planning.workload import Machine
+from quantrun.slurm import index, scheduler
+from quantrun.slurm.allocation import Request, machine_for
+from quantrun.slurm.profile import Profile, time_seconds
+from quantrun.slurm.script import Batch, log_option
+from quantrun.slurm.status import job_status, latest_runs, run_name, slurm_id_of
+from quantrun.sources.hub import cache_folder
+from quantrun.sources.source import find_model, is_hub_name
+from quantrun.units import describe_seconds
+
+Say = Callable[[str], None]
+
+
+@dataclass(frozen=True)
+class Submission:
+    batch: Batch
+    # By output folder, of the jobs that were prefetched.
+    samples: dict[str, tuple[Job, Samples]]
+
+    @property
+    def outputs(self) -> list[OutputFolder]:
+        return [OutputFolder.of(job) for job in self.batch.jobs]
+
+
+def prepare_submission(
+    jobs: Sequence[Job], profile: Profile, request: Request, after: Sequence[str], prefetch: bool, say: Say
+) -> Submission:
+    """Writes nothing but the hub's cache."""
+    machines = [machine_for(job, request, profile) for job in jobs]
+    if len(set(machines)) > 1:
+        raise Refusal("the jobs of an array share one size, but these need different ones. Submit them separately.")
+    roots = [OutputFolder.of(job).root.resolve() for job in jobs]
+    if shared := [root for root in roots if roots.count(root) > 1]:
+        raise Refusal(f"two of the jobs write to {shared[0]}. Give each an output folder of its own.")
+    machine, waits_for = machines[0], [slurm_id for name in after for slurm_id in _unfinished_ids(name)]
+    checked, samples = [], {}
+    for job in jobs:
+        _check_no_job_is_in(OutputFolder.of(job))
+        # Without this, a node whose GPUs torch cannot see would compute on its CPUs.
+        job = job.changed(engine={"device": "cuda" if machine.gpus else "cpu"})
+        if waits_for and (missing := _input_to_come(job)):
+            checked.append(_unchecked(job, machine, missing, prefetch, say))
+            continue
+        job = _checked(job, machine, profile, prefetch, say)
+        if prefetch:
+            from quantrun.run.preparation import checked_samples
+
+            plan = make_plan(job, "prefetch")
+            samples[job.output.dir] = plan.job, checked_samples(plan)
+        checked.append(job)
+    return Submission(Batch(checked, profile, machine.nodes, machine.gpus, waits_for), samples)
+
+
+def _checked(job: Job, machine: Machine, profile: Profile, prefetch: bool, say: Say) -> Job:
+    plan = make_plan(job, "queue")
+    expected = forecast(plan, machine)
+    say(expected.describe())
+    for warning in (*expected.warnings, *disk_warnings(plan)):
+        say(f"warning: {warning}")
+    seconds = expected.proposal.total_seconds + (0 if profile.export else expected.export_seconds)
+    if profile.time and 0 < time_seconds(profile.time) < seconds:
+        say(f"warning: about {describe_seconds(seconds)} exceeds the time limit, so the job will stop and requeue.")
+    if not (prefetch and plan.source.commit):
+        return plan.job
+    # The nodes may have another home, or another idea of where the cache is.
+    cached = plan.job.changed(model={"cache_dir": cache_folder(plan.job.model)})
+    return make_plan(cached, "prefetch").job.changed(model={"offline": True})
+
+
+def _unchecked(job: Job, machine: Machine, missing: str, prefetch: bool, say: Say) -> Job:
+    if prefetch:
+        raise Refusal(f"--prefetch needs {missing}, which does not exist yet.")
+    layout_for_nodes(job.parallel, machine.nodes, machine.gpus)
+    OutputFolder.of(job).check(job.output.overwrite)
+    say(f"{missing} does not exist yet, so the job is checked when it starts.")
+    is_folder = missing == job.model.source or os.path.lexists(Path(job.model.source).expanduser())
+    return with_absolute_paths(job, model_is_folder=is_folder or not is_hub_name(job.model.source))
+
+
+def _input_to_come(job: Job) -> str | None:
+    source = job.model.source
+    if not (Path(source).expanduser() / (job.model.subfolder or "") / "config.json").exists():
+        # A relative path such as out/hf looks like a hub name.
+        if not is_hub_name(source) or Path(source.partition("/")[0]).exists():
+            return source
+        try:
+            find_model(job.model)
+        except Refusal:
+            return source
+    return job.data.source if job.data.source and not Path(job.data.source).expanduser().exists() else None
+
+
+def _unfinished_ids(name: str) -> list[str]:
+    """Slurm would accept an id that it does not know, and start the job at once."""
+    job = scheduler.find(name) if index.SLURM_ID.fullmatch(name) and not Path(name).exists() else None
+    if job and not job.has_ended:
+        outputs = []
+        with suppress(Refusal):  # It need not be one of ours. If it is, its export may follow.
+            outputs = index.find_outputs(name)
+        exports = [slurm_id_of(run) for output in outputs for run in latest_runs(output)[1:]]
+        return [name, *filter(None, exports)]
+    try:
+        outputs = index.find_outputs(name)
+    except Refusal:
+        if job and job.state == "COMPLETED":
+            return []
+        if not job and not index.SLURM_ID.fullmatch(name):
+            raise
+        raise Refusal(
+            f"--after {name}: " + (f"it ended as {job.state}." if job else "Slurm knows no such job.")
+        ) from None
+    ids = []
+    for output in outputs:
+        status = job_status(output)
+        if status.is_active and (slurm_id := slurm_id_of(latest_runs(output)[-1])):
+            ids.append(slurm_id)
+        elif status.state != "finished":
+            raise Refusal(f"--after {name}: that job is {status.state}, and is not in Slurm's queue.")
+    return ids
+
+
+def _check_no_job_is_in(output: OutputFolder) -> None:
+    if output.is_ours and (status := job_status(output)).state in ("pending", "running"):
+        which = f"job {status.slurm_id}" if status.slurm_id else "another job"
+        raise Refusal(f"{which} is {status.state} in {output.root}. Cancel it, or choose another folder.")
+
+
+def submit(submission: Submission) -> list[str]:
+    """Returns each job's Slurm id."""
+    batch, outputs = submission.batch, submission.outputs
+    script, exports_apart = batch.script(with_directives=False), batch.profile.export is not None
+    for options in [batch.options(), *([batch.export_options(None)] if exports_apart else [])]:
+        scheduler.try_out(script, options)
+    with ExitStack() as held:
+        for output in outputs:
+            held.enter_context(output.locked())
+            _check_no_job_is_in(output)
+            output.logs.mkdir(exist_ok=True)
+        for job, samples in submission.samples.values():
+            if samples.sequences:
+                store_samples(OutputFolder.of(job).samples, job, samples)
+        log = log_option(outputs[0].logs / "slurm.out")
+        main_id = scheduler.submit(script, [*batch.options(), log], ["calibrate" if exports_apart else "run"])
+        try:
+            export_id = exports_apart and scheduler.submit(script, [*batch.export_options(main_id), log], ["export"])
+        except scheduler.SlurmError:
+            scheduler.cancel([main_id])
+            raise
+        suffixes = [f"_{task}" for task in range(len(outputs))] if len(outputs) > 1 else [""]
+        for output, suffix in zip(outputs, suffixes, strict=True):
+            run = output.begin_run(run_name(main_id + suffix))
+            index.remember(main_id + suffix, output)
+            if export_id:
+                (output.runs / run_name(export_id + suffix)).mkdir(exist_ok=True)
+                run.write("export-job", export_id + suffix)
+                index.remember(export_id + suffix, output)
+    return [main_id + suffix for suffix in suffixes]

@@ -1,0 +1,25 @@
+"""Sizes and times as people read and write them."""
+
+import re
+
+
+def parse_memory(size: str) -> int:
+    """As Slurm and GPU makers count: 80G and 80GB are both 80 x 2^30 bytes, and a bare number is of MiB."""
+    if not (match := re.fullmatch(r"(\d{1,12}(?:\.\d+)?) *(?:([MGT])(?:I?B)?)?", size.strip().upper())):
+        raise ValueError("it should be a size such as 80G")
+    return int(float(match[1]) * {"M": 2**20, "G": 2**30, "T": 2**40}[match[2] or "M"])
+
+
+def describe_bytes(count: float) -> str:
+    unit, size = next(
+        (unit, size)
+        for unit, size in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3))
+        if count >= size or unit == "kB"
+    )
+    return f"{count / size:.1f} {unit}"
+
+
+def describe_seconds(seconds: float) -> str:
+    minutes, seconds = divmod(round(seconds), 60)
+    hours, minutes = divmod(minutes, 60)
+    return f"{hours}:{minutes:02d}:{seconds:02d}" if hours else f"{minutes}:{seconds:02d}"

@@ -1,0 +1,174 @@
+"""Real ranks that are stopped, killed or stuck on this machine, and the runs that continue after them."""
+
+import json
+import random
+import signal
+import socket
+import subprocess
+import sys
+import time
+from contextlib import contextmanager, suppress
+
+import psutil
+import pytest
+
+from quantrun.output import OutputFolder
+from quantrun.slurm.status import job_status
+from tests.support.jobs import child_environment, errors, make_job, quantrun, quantrun_command, read_report, run_here
+from tests.support.long_job import LAYERS, SETTINGS, journalled_layers, layers_run
+from tests.support.models import ROOT
+from tests.support.waiting import wait_until
+
+HOST = socket.gethostname()
+
+
+@contextmanager
+def started(command, **environment):
+    options = {"cwd": ROOT, "env": child_environment(**environment), "stderr": subprocess.PIPE, "text": True}
+    with subprocess.Popen(command, **options) as launcher:
+        try:
+            yield launcher
+        finally:
+            kill_all(launcher)
+
+
+def kill_all(launcher):
+    if launcher.poll() is None:
+        for process in [*psutil.Process(launcher.pid).children(recursive=True), launcher]:
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
+
+
+def ranks_at(layers, launcher, out):
+    """Waits until so many layers are journalled."""
+    wait_until(lambda: journalled_layers(out) >= layers or launcher.poll() is not None, pause=0.02)
+    assert launcher.poll() is None, launcher.stderr.read()
+    return {int(child.environ()["RANK"]): child for child in psutil.Process(launcher.pid).children()}
+
+
+def cause_of(launcher):
+    """The ranks hold the same pipe, so it closes only when they are gone."""
+    said = launcher.communicate(timeout=90)[1]
+    assert "Traceback" not in said
+    (message,) = errors(said)
+    return message
+
+
+def continue_here(long_job, out):
+    report = run_here(make_job(long_job.model, out, *SETTINGS, "engine.window=16"))
+    long_job.assert_matches(out)
+    return report
+
+
+def test_a_killed_rank_is_named_and_the_job_continues_on_another_layout(long_job, tmp_path):
+    out = tmp_path / "out"
+    with started(quantrun_command("run", long_job.file(tmp_path), "--pp", 2)) as launcher:
+        ranks = ranks_at(4, launcher, out)
+        assert job_status(OutputFolder(out)).state == "running"
+        ranks[1].kill()
+        message = cause_of(launcher)
+    assert launcher.returncode == 1 and f"rank 1 on {HOST} was killed by SIGKILL while" in message
+    assert "layer" in message and not ranks[0].is_running() and not (out / "hf").exists()
+    status = quantrun("status", out)
+    assert status.returncode == 1 and message.removeprefix("error: ") in status.stdout
+    assert continue_here(long_job, out)["ranks"][0]["groups_reused"] >= 8
+
+
+@pytest.mark.parametrize(
+    ("sent", "layout"),
+    [
+        (signal.SIGTERM, ["--pp", 2]),
+        pytest.param(signal.SIGINT, ["--tp", 2, "--dp", 2], marks=pytest.mark.slow),
+        pytest.param(signal.SIGUSR1, ["--tp", 2, "--pp", 2], marks=pytest.mark.slow),
+    ],
+)
+def test_a_signal_saves_and_nothing_is_replayed(sent, layout, long_job, tmp_path):
+    out = tmp_path / "out"
+    with started(quantrun_command("run", long_job.file(tmp_path), *layout)) as launcher:
+        ranks_at(6, launcher, out)
+        launcher.send_signal(sent)
+        message = cause_of(launcher)
+    status = job_status(OutputFolder(out))
+    assert (launcher.returncode, status.state) == (75, "stopped")
+    assert f"with {status.layers_done} of {LAYERS} layers saved" in message and status.layers_done >= 4
+    continue_here(long_job, out)
+    assert layers_run(out) == list(range(status.layers_done, LAYERS))
+
+
+def test_no_rank_outlives_a_launcher_that_is_killed(long_job, tmp_path):
+    with started(quantrun_command("run", long_job.file(tmp_path), "--pp", 2)) as launcher:
+        ranks_at(4, launcher, tmp_path / "out")
+        launcher.kill()
+        assert "the launcher of rank" in cause_of(launcher) and not (tmp_path / "out" / "hf").exists()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("victim", "cause"), [("torchrun", "layers saved"), (1, f"rank 1 on {HOST} died while")])
+def test_under_the_users_torchrun(victim, cause, long_job, tmp_path):
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+    command = [*torchrun, "--nproc-per-node=2", "-m", "quantrun", "run", long_job.file(tmp_path), "--pp=2"]
+    with started(command) as launcher:
+        ranks = ranks_at(4, launcher, tmp_path / "out")
+        launcher.terminate() if victim == "torchrun" else ranks[victim].kill()
+        (message,) = errors(launcher.communicate(timeout=90)[1])
+    assert cause in message
+
+
+@pytest.mark.slow
+def test_a_frozen_rank_ends_the_job_after_the_timeout(long_job, tmp_path):
+    job = long_job.file(tmp_path, "parallel.timeout_minutes=0.1")
+    with started(quantrun_command("run", job, "--pp", 2)) as launcher:
+        ranks = ranks_at(4, launcher, tmp_path / "out")
+        ranks[1].suspend()
+        assert f"rank 1 on {HOST} stopped responding while" in cause_of(launcher)
+    assert launcher.returncode == 1 and not ranks[1].is_running()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("fault", "cause"),
+    [
+        ("time.sleep(600)", f"rank 1 on {HOST} is stuck while running layer 3. The others waited 0.1 minutes"),
+        ("__import__('torch').empty(2**50)", "running layer 3: out of memory. Lower --batch-size or engine.window"),
+    ],
+    ids=["stuck", "out-of-memory"],
+)
+def test_a_fault_in_one_rank_is_named(fault, cause, long_job, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(
+        "import time\nfrom quantrun.activity import Activity\nbegin = Activity.begin\n"
+        f"Activity.begin = lambda self, doing: (begin(self, doing), doing == 'running layer 3' and {fault})\n"
+    )
+    job = long_job.file(tmp_path, "parallel.timeout_minutes=0.1")
+    with started(quantrun_command("run", job, "--pp", 2), PYTHONPATH=f"{tmp_path}:{ROOT / 'launcher'}") as launcher:
+        assert cause in cause_of(launcher)
+    assert launcher.returncode == 1
+
+
+LAYOUTS = [(1, 1, 1), (2, 1, 1), (1, 2, 1), (1, 1, 2), (1, 3, 1), (2, 2, 1)]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(4))
+def test_five_kills_at_random_moments_on_changing_layouts(seed, long_job, tmp_path):
+    """Four fall while calibrating, on one rank or on all processes, and the last falls in the export."""
+    generator, out = random.Random(seed), tmp_path / "out"
+    job = long_job.file(tmp_path, "output.shard_size=100KB")
+    for number, (tp, pp, dp) in enumerate(generator.sample(LAYOUTS, 5)):
+        settings = f"engine.window={generator.randint(pp, 5)}", f"engine.save_every={generator.choice(['0.3s', '10m'])}"
+        flags = "--tp", tp, "--pp", pp, "--dp", dp, "--batch-size", generator.randint(2, 5)
+        with started(quantrun_command("run", job, *flags, *(f"--set={each}" for each in settings))) as launcher:
+            if number < 4:
+                ranks = ranks_at(journalled_layers(out) + generator.randint(1, 12), launcher, out)
+                time.sleep(generator.uniform(0, 0.3))
+                generator.choice([lambda: kill_all(launcher), *(rank.kill for rank in ranks.values())])()
+            else:
+                shards = generator.randint(1, 10)
+                wait_until(lambda: len(list(out.glob("work/exports/**/*.safetensors"))) >= shards, pause=0.005)  # noqa: B023
+                kill_all(launcher)
+            launcher.communicate(timeout=90)
+        assert not (out / "report.json").exists() and not (out / "hf").exists()
+        assert job_status(OutputFolder(out)).state in ("failed", "vanished")
+    run_here(make_job(long_job.model, out, *SETTINGS, "output.shard_size=100KB"))
+    long_job.assert_matches(out)
+    assert read_report(out)["ranks"][0]["groups_reused"] == 4 * LAYERS
+    assert json.loads(quantrun("verify", out / "hf", "--model", long_job.model, "--json").stdout)["faults"] == []
