@@ -34,7 +34,7 @@ def memory(
             command = ["run", "--model", str(model), "--data", str(data), "--output", str(output), *flags.split()]
             subprocess.run([sys.executable, "-m", "quantrun", *command], check=True)
             report = json.loads((output / "report.json").read_text())
-        peaks.append(_peaks(report))
+        peaks.append(rank_peaks(report))
         size = describe_bytes(report["checkpoints"][0]["source_weight_bytes"])
         print(f"{depth} layers, {size} of weights:", {name: describe_bytes(peak) for name, peak in peaks[-1].items()})
     growth = {name: peaks[1][name] / peaks[0][name] - 1 for name in peaks[0]}
@@ -43,7 +43,7 @@ def memory(
         raise SystemExit(f"Peak memory grew by {ALLOWED_GROWTH:.0%} or more.")
 
 
-def _peaks(report: dict[str, Any]) -> dict[str, int]:
+def rank_peaks(report: dict[str, Any]) -> dict[str, int]:
     peaks = {}
     for rank in report["ranks"]:
         peaks[f"rank {rank['rank']}"] = rank["peak_memory_bytes"] - rank["import_memory_bytes"]

@@ -5,7 +5,7 @@ import torch
 from typer.testing import CliRunner
 
 from quantrun import cli
-from tests.support.jobs import quantrun
+from tests.support.jobs import imported, quantrun
 from tests.support.models import CORPUS, convert_to_pickle, edit_config, edit_tensors
 
 
@@ -72,10 +72,6 @@ def refused(model, flags, message):
     assert len(said) == 1 and said[0].startswith("error: ") and message in said[0], said
     assert "quantrun.cli" in imported(result) and "torch" not in imported(result)
     assert sorted(model.parent.rglob("*")) == before
-
-
-def imported(result):
-    return {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
 
 
 @pytest.mark.parametrize(("flags", "message"), REFUSALS.values(), ids=REFUSALS)

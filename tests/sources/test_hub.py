@@ -2,12 +2,14 @@
 
 import hashlib
 import json
+import shutil
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
 
 import pytest
 
+from tests.support.cluster import private_cluster, profile_file
 from tests.support.jobs import quantrun, read_report
 from tests.support.models import CORPUS, save_model
 
@@ -57,11 +59,11 @@ def hub(tmp_path):
         server.files, server.downloads = {**server.wanted, **dict.fromkeys(unwanted, b"unwanted")}, []
         threading.Thread(target=server.serve_forever, daemon=True).start()
 
-        def run(*flags):
+        def run(*flags, command="run", starter=quantrun):
             settings = ["model.revision=v2", "model.subfolder=final", f"model.cache_dir={tmp_path / 'cache'}"]
             job = ["--model", "org/name", "--data", CORPUS, "--samples", 2, "--output", tmp_path / "out"]
-            return quantrun(
-                *["run", *job, *(f"--set={setting}" for setting in settings), *flags],
+            return starter(
+                *[command, *job, *(f"--set={setting}" for setting in settings), *flags],
                 HF_ENDPOINT=f"http://127.0.0.1:{server.server_port}",
                 HF_HOME=str(tmp_path / "home"),
                 HF_HUB_OFFLINE="0",
@@ -92,3 +94,30 @@ def test_a_bad_job_downloads_no_weights(hub, flags, message):
     result = hub.run(*flags)
     assert result.returncode == 2 and message in result.stderr and result.stderr.count("\n") == 1
     assert set(hub.downloads) <= {"final/config.json"}
+
+
+def test_a_plan_downloads_only_the_config(hub):
+    result = hub.run(command="plan")
+    assert result.returncode == 0 and "Calibration" in result.stdout, result.stderr
+    assert hub.downloads == ["final/config.json"]
+
+
+@pytest.mark.slow
+def test_one_rank_downloads_for_all(hub):
+    result = hub.run("--dp", 3)
+    assert result.returncode == 0 and sorted(hub.downloads) == sorted(hub.wanted), result.stderr
+
+
+@pytest.mark.slow
+def test_a_prefetched_job_needs_neither_the_hub_nor_its_data(hub, tmp_path):
+    """The test cluster's nodes have networks of their own, so they cannot reach the hub."""
+    data = shutil.copy(CORPUS, tmp_path / "data.txt")
+    with private_cluster() as cluster:
+        flags = "--cluster", profile_file(tmp_path, sbatch="--hold"), "--nodes", 2, "--data", data, "--prefetch"
+        result = hub.run(*flags, command="submit", starter=cluster.quantrun)
+        assert result.returncode == 0 and sorted(hub.downloads) == sorted(hub.wanted), result.stderr
+        data.unlink()
+        cluster.ask("scontrol", "release", result.stdout.strip())
+        status = cluster.finish(result.stdout.strip())
+    assert status["state"] == "finished", status
+    assert read_report(tmp_path / "out")["job"]["model"]["revision"] == COMMIT

@@ -43,6 +43,11 @@ def errors(stderr):
     return [line for line in stderr.splitlines() if line.startswith("error: ")]
 
 
+def imported(result):
+    """Of a process that ran with PYTHONPROFILEIMPORTTIME."""
+    return {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
+
+
 def run_here(job, activity=None):
     run_rank(job, torch.device("cuda", 0) if DEVICE == "cuda" else torch.device("cpu"), activity or Activity())
     return read_report(job.output.dir)

@@ -1,0 +1,113 @@
+"""`quantrun plan` and the planner behind it. `scripts/benchmark plan` holds its memory against real runs."""
+
+import pytest
+import torch
+
+from quantrun.errors import Refusal
+from quantrun.job_file import build_job, parse_assignments
+from quantrun.planning.forecast import forecast
+from quantrun.planning.plan import make_plan
+from quantrun.slurm.allocation import Request, machine_for
+from quantrun.units import describe_bytes, describe_seconds
+from tests.support.jobs import imported, make_job, quantrun, run_here
+from tests.support.models import ROOT, save_model
+
+PAGE = (ROOT / "docs" / "planning.md").read_text()
+
+
+def planned(shape, gpus, *settings, memory="80G", nodes=None, algorithm="int4_gptq"):
+    keys = {"model": str(ROOT / "plans" / shape), "quantization": algorithm, "output": "unused"}
+    job = build_job(keys, parse_assignments(settings))
+    return forecast(make_plan(job, "estimate"), machine_for(job, Request(gpus, nodes, memory), None))
+
+
+@pytest.mark.parametrize("gpus", [8, 64])
+@pytest.mark.parametrize("shape", sorted(folder.name for folder in (ROOT / "plans").iterdir()))
+def test_the_examples_are_what_the_planner_says(shape, gpus):
+    expected = planned(shape, gpus)
+    sizes = map(describe_bytes, (expected.gpu_bytes, expected.node_bytes, expected.disk_bytes["hf"]))
+    times = map(describe_seconds, (expected.proposal.total_seconds, expected.export_seconds))
+    cells = f"`{shape}`", gpus, expected.proposal.layout, expected.proposal.window, *sizes, *times
+    assert f"| {' | '.join(map(str, cells))} |" in PAGE
+    ranks = expected.as_json()["ranks"]
+    assert len(ranks) == gpus and expected.gpu_bytes < 80 * 2**30
+    assert {layer for rank in ranks for layer in rank["layers"]} == set(range(expected.workload.architecture.layers))
+
+
+def test_the_command_prints_the_documented_plan_without_torch():
+    command = "plan --model plans/llama-3-405b --algorithm int4_gptq --gpus 8 --gpu-memory 80G"
+    result = quantrun(*command.split(), PYTHONPROFILEIMPORTTIME="1")
+    assert f"$ quantrun {command}\n{result.stdout.replace(f'{ROOT}/', '/src/quantrun/')}" in PAGE
+    assert "quantrun.cli" in imported(result) and "torch" not in imported(result) and result.returncode == 0
+
+
+def test_the_window_follows_from_the_memory():
+    plans = [planned("llama-3-70b", 1, memory=f"{size}G") for size in (24, 32, 80)]
+    assert plans[0].proposal.window < plans[1].proposal.window < plans[2].proposal.window
+    assert all(each.gpu_bytes < each.machine.gpu_bytes for each in plans)
+
+
+def test_the_window_is_no_longer_than_may_be_lost():
+    assert planned("llama-3-405b", 8, "engine.save_every=20s").proposal.depth == 1
+
+
+def test_layers_are_split_only_if_they_do_not_fit():
+    settings = "data.seq_len=8192", "data.batch_size=16"
+    assert planned("llama-3-70b", 8, *settings).proposal.layout.tp == 1
+    assert planned("llama-3-70b", 8, *settings, memory="36G").proposal.layout.tp > 1
+
+
+@pytest.mark.parametrize(
+    ("settings", "memory", "helps"),
+    [
+        (
+            ["parallel.dp=8", "data.seq_len=8192", "data.batch_size=16"],
+            "36G",
+            {"--tp 8": ["parallel.dp=1", "parallel.tp=8"], "--batch-size 8": ["data.batch_size=8"]},
+        ),
+        ([], "12G", {"such as fp8": ["quantization.algorithm=fp8"]}),
+    ],
+)
+def test_what_is_said_to_help_does(settings, memory, helps):
+    with pytest.raises(Refusal, match="one layer needs about") as refusal:
+        planned("llama-3-70b", 8, *settings, memory=memory)
+    for remedy, changes in helps.items():
+        assert remedy in str(refusal.value)
+        assert planned("llama-3-70b", 8, *settings, *changes, memory=memory).proposal.layout.ranks == 8
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ({"gpus": 8, "memory": None}, "Pass --gpu-memory"),
+        ({"gpus": 8, "memory": "80"}, "needs its unit, as in 80G"),
+        ({"gpus": 8, "memory": "lots"}, "bad value 'lots'"),
+        ({"gpus": 0}, "--gpus should be from 1"),
+        ({"gpus": 8, "nodes": 3}, "cannot be spread evenly"),
+    ],
+)
+def test_a_machine_that_makes_no_sense_is_refused(flags, message):
+    with pytest.raises(Refusal, match=message):
+        planned("llama-3-70b", **flags)
+
+
+@pytest.mark.parametrize(
+    ("variant", "algorithm", "settings"),
+    [
+        ("llama", "int4", ["output.formats=hf,modelopt,gptq,trtllm", "output.inference_tp=4"]),
+        ("qwen2", "nvfp4", ["output.formats=hf,modelopt,trtllm"]),
+        ("qwen3", "fp8_dynamic,mxfp4,int8_weight", ["quantization.ignore=*down_proj"]),
+    ],
+)
+def test_the_sizes_are_within_two_percent(variant, algorithm, settings, tmp_path):
+    shape = {"hidden_size": 512, "intermediate_size": 1024, "head_dim": 128, "num_hidden_layers": 2}
+    model = save_model(tmp_path / "model", variant, torch.bfloat16, **shape)
+    job = make_job(model, tmp_path / "out", "data.samples=2", *settings, algorithm=algorithm)
+    expected = forecast(make_plan(job, "estimate"), machine_for(job, Request(), None))
+    sizes = dict(expected.disk_bytes)
+    sizes.pop("saved activations", None)
+    report = run_here(job)
+    folders = {name: tmp_path / "out" / ("work/journal" if name == "journal" else name) for name in sizes}
+    written = {name: sum(f.stat().st_size for f in path.rglob("*") if f.is_file()) for name, path in folders.items()}
+    assert sizes == pytest.approx(written, rel=0.02) and len(sizes) == 1 + len(report["checkpoints"])
+    assert report["layout"] == expected.as_json()["layout"]

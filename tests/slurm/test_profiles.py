@@ -1,0 +1,131 @@
+"""Cluster profiles and the scripts that they give. None of this needs Slurm."""
+
+import os
+import subprocess
+
+import pytest
+
+from quantrun.environment import first_host
+from quantrun.errors import Refusal
+from quantrun.slurm.profile import Container, Profile, read_profile, time_seconds
+from quantrun.slurm.script import Batch
+from tests.support.jobs import errors, job_file, make_job, quantrun
+from tests.support.models import CORPUS, ROOT
+
+ODD = "a b $(touch x) 'q\" %j"
+
+
+def profile_of(text, folder):
+    (folder / "site.yaml").write_text(text)
+    return read_profile(folder / "site.yaml")
+
+
+@pytest.mark.parametrize("file", sorted((ROOT / "slurm").glob("*.yaml")), ids=lambda file: file.name)
+def test_a_shipped_profile_gives_a_script(file, model, tmp_path):
+    result = quantrun("submit", job_file(tmp_path, model, "engine.device=auto"), "--cluster", file, "--dry-run")
+    assert f"#SBATCH --gpus-per-node={read_profile(file).gpus_per_node}\n" in result.stdout, result.stderr
+    subprocess.run(["bash", "-n"], input=result.stdout, text=True, check=True)
+
+
+def test_every_key_is_documented():
+    page = (ROOT / "docs" / "slurm.md").read_text()
+    keys = [*Profile.model_fields, *(f"container.{key}" for key in Container.model_fields)]
+    assert [key for key in keys if f"| `{key}" not in page] == []
+
+
+@pytest.mark.parametrize(
+    ("written", "seconds"),
+    [("90", 5400), ("1:30", 90), ("04:00:00", 14400), ("4:00:00", 14400), ("1-12", 129600), ("1-0:01:01", 86461)],
+)
+def test_a_time_is_read_as_slurm_reads_it_and_not_as_yaml_does(written, seconds, tmp_path):
+    profile = profile_of(f"time: {written}\naccount: 0123\nenvironment: {{A: off, B: 1.10}}", tmp_path)
+    assert (profile.time, time_seconds(profile.time)) == (written, seconds)
+    assert (profile.account, profile.environment) == ("0123", {"A": "off", "B": "1.10"})
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("partiton: gpu", "unknown key 'partiton'. Did you mean 'partition'"),
+        ("export: {gpus_per_node: 1}", "unknown key 'gpus_per_node'"),
+        ("time: 2h", "a time as Slurm writes it"),
+        ("memory: plenty", "memory"),
+        ("gpus_per_node: 8", "needs gpu_memory too"),
+        ("{time: 5, stop_seconds: 300}", "would stop as soon as it starts"),
+        ("sbatch: [-N 2]", "one long option"),
+        ("sbatch: [--output=x]", "quantrun sets that itself"),
+        ("container: {runtime: pyxis}", "container.image is missing"),
+        ("container: {runtime: pyxis, image: a, mounts: ['/a,/b']}", "without commas"),
+        ("environment: {'A;B': c}", "not the name of a variable"),
+        ('partition: "a\\n#SBATCH --wrap=b"', "control character"),
+        ('environment: {A: "a\\u001b"}', "control character"),
+        ('sbatch: ["--comment=a\\nb"]', "control character"),
+    ],
+)
+def test_a_bad_profile_is_refused(text, message, tmp_path):
+    with pytest.raises(Refusal, match=message):
+        profile_of(text, tmp_path)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "environment: {HF_TOKEN: s3cr3t}",
+        "environment: {aws_secret_access_key: s3cr3t}",
+        "environment: {HTTPS_PROXY: 'http://me:s3cr3t@proxy.example'}",
+        "setup: export HF_TOKEN=s3cr3t",
+        f"setup: [hf auth login --token hf_{'s3cr3t' * 6}]",
+    ],
+)
+def test_a_secret_is_refused_and_not_repeated(text, tmp_path):
+    with pytest.raises(Refusal, match="secret") as refusal:
+        profile_of(text, tmp_path)
+    assert "s3cr3t" not in str(refusal.value)
+
+
+def test_a_secret_may_be_read_from_a_file(tmp_path):
+    profile = profile_of("setup: export HF_TOKEN=$(cat ~/.token)\nenvironment: {HF_TOKEN_PATH: /a}", tmp_path)
+    assert profile.setup == ("export HF_TOKEN=$(cat ~/.token)",)
+
+
+def test_a_control_character_in_a_path_is_refused(model, tmp_path):
+    flags = "--cluster", ROOT / "slurm" / "plain.yaml", "--dry-run", "--output", tmp_path / "a\nb"
+    result = quantrun("submit", job_file(tmp_path, model), *flags)
+    assert result.returncode == 2 and "control character" in errors(result.stderr)[0] and not result.stdout
+
+
+def srun_arguments(container, job, folder, phase="run"):
+    """Runs the script with an srun that only shows its arguments, since no container runtime is at hand."""
+    (folder / "srun").write_text('#!/bin/sh\nprintf "%s\\n" "$APPTAINERENV_A" "$@" >"$0.arguments"\n')
+    (folder / "srun").chmod(0o755)
+    profile = Profile(container=container, environment={"A": ODD})
+    slurm = {"SLURM_JOB_ID": "7", "SLURM_JOB_NUM_NODES": "1", "PATH": f"{folder}:{os.environ['PATH']}"}
+    script = Batch([job], profile, nodes=1, gpus_per_node=8).script(with_directives=False)
+    subprocess.run(["bash", "-c", script, "script", phase], env=slurm, check=True)
+    return (folder / "srun.arguments").read_text().splitlines()
+
+
+def test_pyxis_gets_the_jobs_paths_and_variables(tmp_path):
+    container = Container(runtime="pyxis", image=f"/images/{ODD}", mounts=["/models:/models:ro"])
+    arguments = srun_arguments(container, make_job("/models/a", tmp_path / ODD), tmp_path)
+    assert arguments[5:9] == [
+        f"--container-image=/images/{ODD}",
+        f"--container-mounts=/models:/models:ro,{tmp_path / ODD}:{tmp_path / ODD},{CORPUS}:{CORPUS}",
+        "--container-env=QUANTRUN_RUN_FOLDER,A",
+        "python3",
+    ]
+    with pytest.raises(Refusal, match="cannot mount /a,b"):
+        srun_arguments(container, make_job("/a,b", tmp_path / ODD), tmp_path)
+
+
+@pytest.mark.parametrize(("phase", "gpus"), [("run", ["--nv"]), ("export", [])])
+def test_apptainer_asks_for_gpus_only_to_calibrate(phase, gpus, tmp_path):
+    container = Container(runtime="apptainer", image=f"/images/{ODD}", mounts=["/"])
+    variable, *arguments = srun_arguments(container, make_job("/models/a", tmp_path / ODD), tmp_path, phase)
+    assert variable == ODD
+    assert arguments[4:-4] == ["apptainer", "exec", *gpus, "--bind", "/:/", f"/images/{ODD}", "python3", "-P"]
+
+
+@pytest.mark.parametrize("hosts", ["n1", "a[08-10,12],b1", "x,y[1-2]", "r[1-2]n[03-04]", "gpu-a-[7,9]"])
+def test_the_first_host_is_slurms(hosts, cluster):
+    assert first_host(hosts) == cluster.ask("scontrol", "show", "hostnames", hosts).split()[0]
