@@ -53,5 +53,6 @@ if __name__ == "__main__":
     dist.init_process_group("nccl" if on_gpu else "gloo")
     for job in jobs:
         run_probed(job, device)
+        assert len(dist.distributed_c10d._world.pg_map) == 1, "a job left groups open"
     dist.barrier()
     dist.destroy_process_group()

@@ -15,7 +15,7 @@ from typing import Any, Literal, NamedTuple, TypeVar, cast
 import torch
 import torch.distributed as dist
 
-from quantrun.engine.megatron import parallel_state
+from quantrun.engine.megatron import forget_groups, parallel_state
 from quantrun.environment import started_ranks
 from quantrun.errors import Refusal, Stopped
 from quantrun.planning.layout import Layout
@@ -139,7 +139,8 @@ class Mesh:
             dist.all_reduce(torch.zeros(1, device=self.device), group=group)
 
     def close(self) -> None:
-        parallel_state.destroy_model_parallel()
+        for group in reversed(forget_groups()):
+            dist.destroy_process_group(group)
 
     def rank_at(self, position: Position) -> int:
         return self._ranks[position]

@@ -33,6 +33,14 @@ __all__ = ["parallel_state"]
 Batch = TypeVar("Batch")
 
 
+def forget_groups() -> list[Any]:
+    """Returns the process groups that Megatron made. Before 0.21 it leaves them open, each with its threads."""
+    made = list(filter(None, parallel_state._global_process_group_list or []))
+    parallel_state._global_process_group_list = None
+    parallel_state.destroy_model_parallel()
+    return made
+
+
 class _CudaMeansCpu(TorchFunctionMode):
     def __torch_function__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
