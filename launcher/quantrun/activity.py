@@ -21,6 +21,8 @@ class Activity:
         self.folder = folder
         self.on_begin: Callable[[], object] = lambda: None
         self.stop = threading.Event()
+        # From when the ranks have met until they part, each must show that it lives.
+        self.has_peers = False
         # While ranks calibrate they wait for each other, and have something to save before they stop.
         self.calibrating = False
         # Held by whoever ends the process, and by steps that must not be cut short.

@@ -27,8 +27,9 @@ def started_ranks() -> StartedRanks | None:
     """This process's place among ranks that torchrun started, if it did."""
     if "RANK" not in os.environ or "WORLD_SIZE" not in os.environ:
         return None
-    # Some clusters set the two in every container, also for a job that has no peers to meet.
-    if os.environ["WORLD_SIZE"] == "1" and "TORCHELASTIC_RUN_ID" not in os.environ:
+    # Some clusters copy srun's task numbers into the two, in every container. A task may have many ranks to start.
+    tasks = "1", os.environ.get("SLURM_STEP_NUM_TASKS")
+    if os.environ["WORLD_SIZE"] in tasks and "TORCHELASTIC_RUN_ID" not in os.environ:
         return None
     try:
         local_rank = int(os.environ.get("LOCAL_RANK", 0))

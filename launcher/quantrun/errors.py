@@ -42,3 +42,8 @@ def first_line(error: BaseException) -> str:
     """A library's error without the pages of advice that some append."""
     lines = str(error).strip().splitlines()
     return lines[0] if lines else type(error).__name__
+
+
+def describe_os_error(error: OSError) -> str:
+    reason = error.strerror or first_line(error)
+    return f"cannot use {error.filename!s:.300}: {reason}." if error.filename else f"the system says: {reason}."

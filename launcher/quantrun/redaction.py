@@ -3,11 +3,16 @@
 import os
 import re
 
-_SECRET_NAME = re.compile(r"(^|_)(TOKEN|SECRET|PASSWORD|PASSWD|CREDENTIALS?|(API|ACCESS|PRIVATE)_?KEY|APIKEY)($|_)")
+_SECRET_NAME = re.compile(r"(TOKEN|SECRET|PASSWORD|PASSWD|CREDENTIALS?|(API|ACCESS|PRIVATE)_?KEY)($|_)|_(KEY|PAT)$")
 # Such a variable says where a secret is, or whether to use it.
 _HARMLESS_NAME = re.compile(r"_(PATH|FILE|DIR)$|DISABLE")
-# A Hugging Face token, and the password in a URL.
-_SECRET_SHAPE = re.compile(r"hf_[A-Za-z0-9]{30,}|(?<=://)[^/\s:@]{0,200}:[^/\s@$]{1,200}(?=@)")
+_SECRET_SHAPE = re.compile(
+    r"hf_[A-Za-z0-9]{30,}"
+    # The password in a URL, but not the tag before an image's digest.
+    r"|(?<=://)[^/\s:@]{0,200}:[^/\s@$]{1,200}(?=@(?!sha256:))"
+    # A token in place of the user's name.
+    r"|(?<=https://)[^/\s:@$]{30,200}(?=@)"
+)
 # Anything shorter would be found by chance in ordinary text.
 _SHORTEST_SECRET = 12
 

@@ -14,7 +14,16 @@ import pytest
 
 from quantrun.output import OutputFolder
 from quantrun.slurm.status import job_status
-from tests.support.jobs import child_environment, errors, make_job, quantrun, quantrun_command, read_report, run_here
+from tests.support.jobs import (
+    child_environment,
+    errors,
+    job_file,
+    make_job,
+    quantrun,
+    quantrun_command,
+    read_report,
+    run_here,
+)
 from tests.support.long_job import LAYERS, SETTINGS, journalled_layers, layers_run
 from tests.support.models import ROOT
 from tests.support.waiting import wait_until
@@ -122,6 +131,17 @@ def test_a_frozen_rank_ends_the_job_after_the_timeout(long_job, tmp_path):
         ranks[1].suspend()
         assert f"rank 1 on {HOST} stopped responding while" in cause_of(launcher)
     assert launcher.returncode == 1 and not ranks[1].is_running()
+
+
+@pytest.mark.slow
+def test_a_rank_that_freezes_while_it_prepares_ends_the_job(model, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(
+        "import os, signal\nfrom quantrun.launching import watch\nfrom quantrun.output import OutputFolder\n"
+        "watch._SILENT_SECONDS = 10\nOutputFolder.claim = lambda *_, **__: os.kill(os.getpid(), signal.SIGSTOP)\n"
+    )
+    command = quantrun_command("run", job_file(tmp_path, model), "--pp", 2)
+    with started(command, PYTHONPATH=f"{tmp_path}:{ROOT / 'launcher'}") as launcher:
+        assert f"rank 0 on {HOST} stopped responding while preparing the job" in cause_of(launcher)
 
 
 @pytest.mark.slow

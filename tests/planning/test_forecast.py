@@ -1,5 +1,8 @@
 """`quantrun plan` and the planner behind it. `scripts/benchmark plan` holds its memory against real runs."""
 
+import os
+import subprocess
+
 import pytest
 import torch
 
@@ -9,7 +12,7 @@ from quantrun.planning.forecast import forecast
 from quantrun.planning.plan import make_plan
 from quantrun.slurm.allocation import Request, machine_for
 from quantrun.units import describe_bytes, describe_seconds
-from tests.support.jobs import imported, make_job, quantrun, run_here
+from tests.support.jobs import child_environment, imported, make_job, quantrun, quantrun_command, run_here
 from tests.support.models import ROOT, save_model
 
 PAGE = (ROOT / "docs" / "planning.md").read_text()
@@ -111,3 +114,12 @@ def test_the_sizes_are_within_two_percent(variant, algorithm, settings, tmp_path
     written = {name: sum(f.stat().st_size for f in path.rglob("*") if f.is_file()) for name, path in folders.items()}
     assert sizes == pytest.approx(written, rel=0.02) and len(sizes) == 1 + len(report["checkpoints"])
     assert report["layout"] == expected.as_json()["layout"]
+
+
+def test_a_reader_that_leaves_early_gets_no_error(model):
+    reader, writer = os.pipe()
+    os.close(reader)
+    command = quantrun_command("plan", "--model", model, "--algorithm", "int4")
+    result = subprocess.run(command, stdout=writer, stderr=subprocess.PIPE, env=child_environment())
+    os.close(writer)
+    assert (result.returncode, result.stderr) == (141, b"")

@@ -69,6 +69,7 @@ def test_a_cancelled_job_saves_and_does_not_requeue(command, cluster, long_job, 
     cluster.ask(*command, job_id)
     status = cluster.finish(job_id, seconds=60)
     assert (status["state"], status["slurm_state"], status["requeues"]) == ("cancelled", "CANCELLED", 0)
+    assert status["exit_code"] == 75
     assert (tmp_path / f"out/work/journal/activations/{status['layers_done']:04d}/index.json").exists()
     assert "nothing to cancel" in cluster.quantrun("cancel", job_id).stderr
 

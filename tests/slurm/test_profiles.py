@@ -54,6 +54,12 @@ def test_a_time_is_read_as_slurm_reads_it_and_not_as_yaml_does(written, seconds,
         ("{time: 5, stop_seconds: 300}", "would stop as soon as it starts"),
         ("sbatch: [-N 2]", "one long option"),
         ("sbatch: [--output=x]", "quantrun sets that itself"),
+        ("sbatch: [--depend=afterany:1]", "quantrun sets that itself"),
+        ("sbatch: [--gpus=2]", "quantrun sets that itself"),
+        ("sbatch: [--time=4]", "use the key time"),
+        ("sbatch: ['--gres=gpu:8']", "needs gpus_per_node"),
+        ("setup: echo 'open", "setup is not valid bash"),
+        ("setup: cat <<END", "setup is not valid bash"),
         ("container: {runtime: pyxis}", "container.image is missing"),
         ("container: {runtime: pyxis, image: a, mounts: ['/a,/b']}", "without commas"),
         ("environment: {'A;B': c}", "not the name of a variable"),
@@ -73,6 +79,8 @@ def test_a_bad_profile_is_refused(text, message, tmp_path):
         "environment: {HF_TOKEN: s3cr3t}",
         "environment: {aws_secret_access_key: s3cr3t}",
         "environment: {HTTPS_PROXY: 'http://me:s3cr3t@proxy.example'}",
+        *(f"environment: {{{name}: s3cr3t}}" for name in ("PGPASSWORD", "WANDB_KEY", "GITHUB_PAT", "HFTOKEN")),
+        f"environment: {{REMOTE: 'https://{'s3cr3t' * 6}@git.example'}}",
         "setup: export HF_TOKEN=s3cr3t",
         f"setup: [hf auth login --token hf_{'s3cr3t' * 6}]",
     ],
@@ -88,17 +96,44 @@ def test_a_secret_may_be_read_from_a_file(tmp_path):
     assert profile.setup == ("export HF_TOKEN=$(cat ~/.token)",)
 
 
+def test_what_only_looks_like_a_secret_is_kept(tmp_path):
+    image = f"docker://python:3.11@sha256:{'0' * 64}"
+    keys = f"container: {{runtime: pyxis, image: '{image}'}}\nenvironment: {{TOKENIZERS_PARALLELISM: 'false'}}"
+    assert profile_of(keys, tmp_path).container.image == image
+
+
+@pytest.mark.parametrize(
+    ("gres", "gpus", "options"),
+    [
+        ("gpu", 2, ["--gres=gpu:2"]),
+        ("gpu:8", 2, ["--gres=gpu:2"]),
+        ("scratch:100,gpu:h100:8", 2, ["--gres=gpu:h100:2,scratch:100"]),
+        ("gpu:1g.5gb", 2, ["--gres=gpu:1g.5gb:2"]),
+        ("scratch:100", 2, ["--gres=scratch:100", "--gpus-per-node=2"]),
+        ("gpu:8", 0, []),
+    ],
+)
+def test_slurm_is_asked_for_the_gpus_that_were_planned(gres, gpus, options, tmp_path):
+    batch = Batch([make_job("/m", tmp_path)], Profile(sbatch=[f"--gres={gres}"]), nodes=1, gpus_per_node=gpus)
+    assert [option for option in batch.options() if option.startswith(("--gres", "--gpus"))] == options
+
+
+def test_a_job_that_does_not_export_gets_no_export_job(tmp_path):
+    jobs = [make_job("/m", tmp_path, f"output.export={exports}") for exports in ("true", "false")]
+    assert [Batch([job], Profile(export={}), 1, 0).exports_apart for job in jobs] == [True, False]
+
+
 def test_a_control_character_in_a_path_is_refused(model, tmp_path):
     flags = "--cluster", ROOT / "slurm" / "plain.yaml", "--dry-run", "--output", tmp_path / "a\nb"
     result = quantrun("submit", job_file(tmp_path, model), *flags)
     assert result.returncode == 2 and "control character" in errors(result.stderr)[0] and not result.stdout
 
 
-def srun_arguments(container, job, folder, phase="run"):
+def srun_arguments(container, job, folder, phase="run", setup=()):
     """Runs the script with an srun that only shows its arguments, since no container runtime is at hand."""
     (folder / "srun").write_text('#!/bin/sh\nprintf "%s\\n" "$APPTAINERENV_A" "$@" >"$0.arguments"\n')
     (folder / "srun").chmod(0o755)
-    profile = Profile(container=container, environment={"A": ODD})
+    profile = Profile(container=container, environment={"A": ODD}, setup=setup)
     slurm = {"SLURM_JOB_ID": "7", "SLURM_JOB_NUM_NODES": "1", "PATH": f"{folder}:{os.environ['PATH']}"}
     script = Batch([job], profile, nodes=1, gpus_per_node=8).script(with_directives=False)
     subprocess.run(["bash", "-c", script, "script", phase], env=slurm, check=True)
@@ -116,6 +151,24 @@ def test_pyxis_gets_the_jobs_paths_and_variables(tmp_path):
     ]
     with pytest.raises(Refusal, match="cannot mount /a,b"):
         srun_arguments(container, make_job("/a,b", tmp_path / ODD), tmp_path)
+
+
+@pytest.mark.parametrize("mount", ["{0}:{0}:ro", "/elsewhere:{0}"])
+def test_a_mount_that_cannot_serve_as_the_output_folder_does_not(mount, tmp_path):
+    container, out = Container(runtime="pyxis", image="a", mounts=[mount.format(tmp_path)]), tmp_path / "out"
+    assert f",{out}:{out}," in srun_arguments(container, make_job("/m", out), tmp_path)[6]
+
+
+def test_set_up_lines_neither_disturb_the_script_nor_trace_secrets(tmp_path):
+    (tmp_path / "token").write_text("s3cr3t")
+    setup = ["run=a out=b id=c task=9 phase=export jobs=d", "set -x", f"export HF_TOKEN=$(cat {tmp_path}/token)"]
+    arguments = srun_arguments(None, make_job("/m", tmp_path / "out"), tmp_path, setup=setup)
+    assert arguments[-2:] == ["run", str(tmp_path / "out/work/runs/slurm-7/job.json")]
+    assert "s3cr3t" not in (tmp_path / "out/logs/slurm-7.log").read_text()
+
+    with pytest.raises(subprocess.CalledProcessError):
+        srun_arguments(None, make_job("/m", tmp_path / "out"), tmp_path, setup=[*setup, "false"])
+    assert "set-up line" in (tmp_path / "out/work/runs/slurm-7/ending").read_text()
 
 
 @pytest.mark.parametrize(("phase", "gpus"), [("run", ["--nv"]), ("export", [])])

@@ -6,7 +6,16 @@ import sys
 import pytest
 
 from tests.support.cluster import private_cluster, profile_file
-from tests.support.jobs import errors, job_file, make_job, read_report, run_here, run_on_ranks, weights
+from tests.support.jobs import (
+    errors,
+    job_file,
+    make_job,
+    quantrun_command,
+    read_report,
+    run_here,
+    run_on_ranks,
+    weights,
+)
 from tests.support.long_job import assert_agrees
 from tests.support.models import CORPUS, ROOT, read_tensors
 from tests.support.waiting import wait_until
@@ -99,6 +108,28 @@ def test_a_failed_set_up_line_is_the_cause_and_ends_what_waits_for_it(cluster, m
         assert message in errors(cluster.quantrun("submit", *later, "--after", after).stderr)[0]
 
 
+def test_an_id_stands_for_its_own_job_and_not_for_a_later_one(cluster, model, tmp_path):
+    first = cluster.submit(job_file(tmp_path, model), "--cluster", profile_file(tmp_path, setup="false"))
+    cluster.finish(first)
+    second = cluster.submit(job_file(tmp_path, model), "--cluster", profile_file(tmp_path, sbatch="--hold"))
+    assert cluster.status(first)["state"] == "failed" and f"Job {first}," in cluster.quantrun("logs", first).stdout
+    assert "nothing to cancel" in cluster.quantrun("cancel", first).stderr and cluster.state(second) == "PENDING"
+    assert cluster.status(tmp_path / "out")["slurm_id"] == second
+
+
+def test_a_script_that_fails_early_hides_a_finished_job_but_not_a_live_one(cluster, model, tmp_path):
+    out, job = tmp_path / "out", job_file(tmp_path, model)
+    script = cluster.submit(job, "--cluster", profile_file(tmp_path, setup="false"), "--overwrite", "--dry-run")
+    (tmp_path / "job.sh").write_text(script)
+    run_here(make_job(model, out, algorithm="int4"))
+    failed = cluster.run("sbatch", "--parsable", "--wait", "job.sh", cwd=tmp_path).stdout.strip()
+    assert (cluster.status(out)["state"], cluster.status(out)["slurm_id"]) == ("failed", failed)
+
+    held = cluster.submit(job, "--cluster", profile_file(tmp_path, sbatch="--hold"), "--overwrite")
+    cluster.run("sbatch", "--wait", "job.sh", cwd=tmp_path)
+    assert cluster.status(out)["slurm_id"] == held
+
+
 @pytest.mark.slow
 def test_an_array_exports_in_jobs_of_its_own_and_a_later_job_takes_its_result(cluster, model, tmp_path):
     files = []
@@ -129,6 +160,16 @@ def test_plain_srun(tasks_per_node, cluster, model, tmp_path):
     assert read_report(tmp_path / "out")["layout"] == {"tp": 1, "pp": 2, "dp": tasks_per_node}
     run_here(make_job(model, tmp_path / "alone"))
     assert_agrees(tmp_path / "out", tmp_path / "alone")
+
+
+@pytest.mark.slow
+def test_a_task_starts_its_nodes_ranks_although_a_container_calls_it_one(cluster, model, tmp_path):
+    """Enroot has a hook that sets these variables."""
+    hook = "sh", "-c", 'RANK=$SLURM_PROCID WORLD_SIZE=$SLURM_NTASKS exec "$@"', "hook"
+    command = quantrun_command("run", job_file(tmp_path, model, algorithm="int4"), "--dp", 4)
+    result = cluster.run("srun", "--nodes=2", "--ntasks-per-node=1", "--kill-on-bad-exit=1", *hook, *command)
+    assert result.returncode == 0, result.stderr
+    assert [rank["host"] for rank in read_report(tmp_path / "out")["ranks"]] == ["n1", "n1", "n2", "n2"]
 
 
 @pytest.mark.slow

@@ -82,12 +82,13 @@ def submit(
         submission = submitting.prepare_submission(jobs, profile, Request(gpus, nodes), after or (), prefetch, _say)
         if dry_run:
             print(submission.batch.script(with_directives=True), end="")
-            if profile.export:
+            if submission.batch.exports_apart:
                 _say("This one script also exports. Only a real submission makes that a job of its own.")
             return
-        print("\n".join(submitting.submit(submission)), flush=True)
+        slurm_ids = submitting.submit(submission)
+        print("\n".join(slurm_ids), flush=True)
     if wait:
         with ending_on_errors("waiting was stopped. The job goes on; 'quantrun cancel' ends it."):
-            ends = [(output, wait_for(output)) for output in submission.outputs]
+            ends = [(out, wait_for(out, slurm_id)) for out, slurm_id in zip(submission.outputs, slurm_ids, strict=True)]
         _say("\n".join(status.describe(output) for output, status in ends))
         raise typer.Exit(next((status.exit_code for _, status in ends if status.exit_code), 0))

@@ -11,7 +11,7 @@ from quantrun.cli.flags import AsJson, flag
 from quantrun.errors import Refusal
 from quantrun.launching.ending import ending_on_errors
 from quantrun.slurm import status as asking
-from quantrun.slurm.index import find_outputs
+from quantrun.slurm.index import find_jobs
 from quantrun.slurm.logs import show_logs
 
 _HELP = "A job's output folder, or the id that submit printed."
@@ -21,7 +21,7 @@ Jobs = Annotated[list[str], typer.Argument(metavar="DIR|ID...", help=_HELP)]
 def status(jobs: Jobs, as_json: AsJson = False) -> None:
     """Show how far jobs are, or why they ended. Exits with the code of one that did not succeed."""
     with ending_on_errors("asking was stopped."):
-        found = [(output, asking.job_status(output)) for name in jobs for output in find_outputs(name)]
+        found = [(job.output, asking.job_status(*job)) for name in jobs for job in find_jobs(name)]
         if as_json:
             print(json.dumps([state.as_json(output) for output, state in found], indent=2))
         else:
@@ -37,19 +37,19 @@ def logs(
     """Print a job's messages."""
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)
     with ending_on_errors("following was stopped. The job goes on."):
-        output, *others = find_outputs(job)
+        named, *others = find_jobs(job)
         if others:
             raise Refusal(f"{job} is an array. Give one of its tasks, such as {job}_0.")
-        show_logs(output, rank, follow)
+        show_logs(named, rank, follow)
 
 
 def cancel(jobs: Jobs) -> None:
     """End jobs. Each keeps its finished layers, and continues if it is run or submitted again."""
     with ending_on_errors("cancelling was stopped. Run it again."):
-        outputs = [output for name in jobs for output in find_outputs(name)]
-        states = {output: asking.job_status(output) for output in outputs}
-        if not any(state.is_active for state in states.values()):
-            raise Refusal(f"there is nothing to cancel: the job in {outputs[0].root} is {states[outputs[0]].state}.")
-        for output in (output for output in outputs if states[output].is_active):
-            asking.cancel(output)
-            print(f"Cancelled the job in {output.root}.", file=sys.stderr)
+        states = {job: asking.job_status(*job) for name in jobs for job in find_jobs(name)}
+        if not (active := [job for job, state in states.items() if state.is_active]):
+            first = next(iter(states))
+            raise Refusal(f"there is nothing to cancel: the job in {first.output.root} is {states[first].state}.")
+        for job in active:
+            asking.cancel(*job)
+            print(f"Cancelled the job in {job.output.root}.", file=sys.stderr)

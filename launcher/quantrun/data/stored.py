@@ -7,12 +7,13 @@ from typing import Any
 from quantrun.atomic import write_text
 from quantrun.data.samples import Samples
 from quantrun.job import Job
+from quantrun.sources.side_files import tokenizer_files
 
 
 def store_samples(file: Path, job: Job, samples: Samples) -> None:
     """`job` is resolved."""
-    stored = {"chosen_by": _chosen_by(job), "file": _stamp(job), "digest": samples.digest, "ids": samples.sequences}
-    write_text(file, json.dumps(stored))
+    stored = {"chosen_by": _chosen_by(job), "file": _data_stamp(job), "digest": samples.digest}
+    write_text(file, json.dumps({**stored, "ids": samples.sequences}))
 
 
 def stored_samples(file: Path, job: Job) -> Samples | None:
@@ -20,19 +21,26 @@ def stored_samples(file: Path, job: Job) -> Samples | None:
     try:
         stored = json.loads(file.read_bytes())
         samples = Samples(stored["ids"])
-        is_current = stored["chosen_by"] == _chosen_by(job) and _stamp(job) in (None, stored["file"])
+        is_current = stored["chosen_by"] == _chosen_by(job) and _data_stamp(job) in (None, stored["file"])
         return samples if is_current and samples.digest == stored["digest"] else None
     except (OSError, ValueError, KeyError, TypeError, OverflowError):
         return None
 
 
 def _chosen_by(job: Job) -> dict[str, Any]:
+    # A hub model has no such folder. Its revision is a commit, which says as much.
+    folder = Path(job.model.source, job.model.subfolder or "")
     return {
+        "tokenizer": {file.name: _stamp(file) for file in tokenizer_files(folder)},
         "model": job.model.model_dump(mode="json", include={"source", "revision", "subfolder"}),
         "data": job.data.model_dump(mode="json", exclude={"batch_size"}),
     }
 
 
-def _stamp(job: Job) -> list[int] | None:
+def _data_stamp(job: Job) -> list[int] | None:
     path = Path(job.data.source or "")
-    return [path.stat().st_size, path.stat().st_mtime_ns] if path.is_file() else None
+    return _stamp(path) if path.is_file() else None
+
+
+def _stamp(file: Path) -> list[int]:
+    return [file.stat().st_size, file.stat().st_mtime_ns]

@@ -10,7 +10,7 @@ from contextlib import contextmanager, suppress
 from typing import NoReturn
 
 from quantrun.environment import srun_task, started_ranks
-from quantrun.errors import QuantrunError, Refusal, RunFailure, Stopped
+from quantrun.errors import QuantrunError, Refusal, RunFailure, Stopped, describe_os_error
 from quantrun.redaction import redacted
 from quantrun.run_folder import Ending, RunFolder
 
@@ -27,8 +27,10 @@ def ending_on_errors(if_stopped: str = str(Stopped())) -> Iterator[None]:
         yield
     except QuantrunError as error:
         end_with(error)
+    except BrokenPipeError:  # Whoever read the output, such as head, has had enough.
+        os._exit(128 + signal.SIGPIPE)
     except OSError as error:
-        end_with(RunFailure(f"cannot use {error.filename!s:.300}: {error.strerror}."))
+        end_with(RunFailure(describe_os_error(error)))
     except KeyboardInterrupt:
         end_with(Stopped(if_stopped))
     finally:

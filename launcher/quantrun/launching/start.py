@@ -13,6 +13,7 @@ from quantrun.planning.host import free_host_memory
 from quantrun.planning.layout import Layout, layout_for_gpus, layout_for_nodes, layout_for_ranks
 from quantrun.planning.memory import IMPORT_BYTES
 from quantrun.planning.plan import make_plan
+from quantrun.run_folder import RunFolder
 from quantrun.units import describe_bytes
 
 
@@ -30,7 +31,8 @@ def start(job: Job) -> None:
 
 def _ranks_here(job: Job) -> int:
     # Rank 0 plans again. Doing it here first refuses a bad job before anything slow is imported.
-    make_plan(job)
+    # Under the batch script the download is left to rank 0, which hears a request to stop.
+    make_plan(job, "queue" if RunFolder.of_launcher() else "run")
     _check_host_holds(layout_for_gpus(job.parallel, 0))
     gpus = usable_gpus(job.engine.device)
     layout = layout_for_gpus(job.parallel, gpus)

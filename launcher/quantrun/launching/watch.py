@@ -131,9 +131,9 @@ class Watch:
     def _check_neighbour(self) -> None:
         folder = self._activity.folder
         state = folder.rank((self._place.rank + 1) % self._place.size) if folder else None
-        if not state or not self._activity.calibrating or state.beat != self._neighbour_beat:
+        if not state or not self._activity.has_peers or state.beat != self._neighbour_beat:
             self._neighbour_beat, self._neighbour_beat_at = state.beat if state else 0, self._clock
-        elif self._place.size > 1 and self._clock - self._neighbour_beat_at >= _SILENT_SECONDS and self._beat():
+        elif self._clock - self._neighbour_beat_at >= _SILENT_SECONDS and self._beat():
             self.end(RunFailure(f"{state} stopped responding while {state.doing}."))
 
     def _dead_rank(self) -> RunFailure | None:

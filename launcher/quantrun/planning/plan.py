@@ -7,7 +7,7 @@ from typing import Literal
 from quantrun.algorithms import Candidate
 from quantrun.data.records import data_path, read_texts
 from quantrun.data.stored import stored_samples
-from quantrun.errors import Refusal
+from quantrun.errors import Refusal, describe_os_error
 from quantrun.job import Job, OutputSection
 from quantrun.job_file import build_job
 from quantrun.output import OutputFolder
@@ -47,7 +47,7 @@ def make_plan(job: Job, purpose: Purpose = "run") -> Plan:
     try:
         return _plan(job, purpose)
     except OSError as error:
-        raise Refusal(f"cannot use {error.filename!s:.300}: {error.strerror}.") from None
+        raise Refusal(describe_os_error(error)) from None
 
 
 def _plan(job: Job, purpose: Purpose) -> Plan:

@@ -37,6 +37,7 @@ def run_rank(job: Job, device: torch.device, activity: Activity) -> None:
     with ExitStack() as held:
         with joined_world(device, job.parallel.timeout_minutes) as world:
             activity.begin("preparing the job")
+            activity.has_peers = world.size > 1
             with activity.timed("prepare"):
                 check_same_job(job, world)
                 machine, host_bytes, device_bytes = _survey(world)
@@ -55,6 +56,7 @@ def run_rank(job: Job, device: torch.device, activity: Activity) -> None:
             activity.seconds["total"] = time.perf_counter() - started
             ranks = world.share(rank_entry(mesh, work, activity, import_bytes))
             mesh.close()
+            activity.has_peers = False
         # The groups are gone, so no rank waits on the export and none can time out during it.
         if world.rank != 0:
             return

@@ -6,7 +6,18 @@ out=${outputs[task]}
 run=$out/work/runs/slurm-$id
 mkdir -p "$run" "$out/logs" && touch "$out/work/quantrun.lock" || exit 2
 exec >>"$out/logs/slurm-$id.log" 2>&1
-[[ -e $out/work/runs/latest ]] || echo "slurm-$id" >"$out/work/runs/latest"
+
+# Status goes by the latest run. That is this one from now on, however early it fails, unless another is alive here.
+latest_is_alive() {
+    local latest other
+    latest=$(cat "$out/work/runs/latest" 2>/dev/null) || return 1
+    for other in "${latest#slurm-}" $(cat "$out/work/runs/$latest/export-job" 2>/dev/null); do
+        [[ $latest == slurm-* && $(squeue --noheader --jobs="$other" 2>/dev/null) ]] && return 0
+    done
+    flock --nonblock --conflict-exit-code 9 "$out/work/quantrun.lock" true 2>/dev/null
+    [[ $? == 9 ]]
+}
+[[ $phase == export && -e $out/work/runs/latest ]] || latest_is_alive || echo "slurm-$id" >"$out/work/runs/latest"
 
 # The first cause of the run's end is in this file: the exit code, and then the message.
 ending_code() { head -n 1 "$run/ending" 2>/dev/null; }
@@ -22,9 +33,16 @@ rm -f "$run"/{ending,stop,rank*.json}
 echo "Job $id, attempt $((${SLURM_RESTART_COUNT:-0} + 1)), on $SLURM_JOB_NODELIST at $(date)."
 
 # Which processes a signal reaches depends on the site. A file reaches every rank.
-trap 'touch "$run/stop"' USR1 TERM
+# The traps hold the folder itself, since set_up hides the variable.
+trap "touch $(printf %q "$run/stop")" USR1 TERM
 
-trap 'note_ending 1 "a set-up line of the cluster profile failed. The log has its message."' EXIT
+if ! cd "$submitted_in"; then
+    note_ending 1 "$HOSTNAME lacks $submitted_in, where the job was submitted. Submit from a folder that the nodes share."
+    exit 1
+fi
+trap "run=$(printf %q "$run"); note_ending 1 'a set-up line of the cluster profile failed. The log has its message.'" EXIT
+# A trace of the set-up would put the secrets that it reads into the log.
+exec {BASH_XTRACEFD}>/dev/null
 set -e
 set_up
 set +euvx

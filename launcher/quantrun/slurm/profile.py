@@ -1,6 +1,7 @@
 """A cluster profile: the facts of a site, and nothing of any job."""
 
 import re
+import subprocess
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -16,7 +17,12 @@ from quantrun.units import parse_memory
 _OWN_OPTIONS = (
     *("array", "chdir", "clusters", "dependency", "error", "gpus-per-task", "no-requeue", "nodes", "ntasks"),
     *("ntasks-per-node", "open-mode", "output", "parsable", "requeue", "signal", "test-only", "wait", "wrap"),
+    *("gpus-per-node", "gpus-per-socket"),
 )
+# The planner and the warning before the time limit go by the keys.
+_KEYS_OF_OPTIONS = {"time": "time", "mem": "memory", "cpus-per-task": "cpus_per_node"}
+# An entry of --gres that asks for GPUs, and what it says besides their count.
+GPU_GRES = re.compile(r"(gpu(?::(?!\d+$)[^:]+)?)(?::\d+)?")
 _TIME = re.compile(r"(?:(\d{1,4})-)?(\d{1,7})(?::(\d\d?))?(?::(\d\d?))?")
 _NO_SECRETS = "Export it in the shell that submits, from which Slurm passes it on, or read it from a file"
 
@@ -43,8 +49,11 @@ def _valid_memory(size: str) -> str:
 def _valid_option(option: str) -> str:
     if not (match := re.fullmatch(r"--([a-z][a-z-]*)(=.*)?", option)):
         raise ValueError("it should be one long option, written as --name or --name=value")
-    if match[1] in _OWN_OPTIONS:
+    # Slurm takes any unambiguous start of a name.
+    if any(name.startswith(match[1]) for name in _OWN_OPTIONS):
         raise ValueError("quantrun sets that itself, or cannot work with it")
+    if keys := [key for name, key in _KEYS_OF_OPTIONS.items() if name.startswith(match[1])]:
+        raise ValueError(f"use the key {keys[0]} for that")
     return option
 
 
@@ -79,6 +88,11 @@ class Resources(Section):
     cpus_per_node: Annotated[int, Field(ge=1, le=4096)] | None = None
     memory: Memory | None = None
     sbatch: Annotated[tuple[Annotated[Text, AfterValidator(_valid_option)], ...], Lines] = ()
+
+    @property
+    def gres(self) -> list[str]:
+        lists = [option.removeprefix("--gres=") for option in self.sbatch if option.startswith("--gres=")]
+        return [entry for entries in lists for entry in entries.split(",")]
 
     @model_validator(mode="before")
     @classmethod
@@ -131,10 +145,22 @@ def read_profile(path: Path) -> Profile:
         ) from None
     if profile.gpus_per_node and not profile.gpu_memory:
         raise Refusal(f"{path} gives gpus_per_node, so the planner needs gpu_memory too, as in 'gpu_memory: 80G'.")
+    if not profile.gpus_per_node and any(map(GPU_GRES.fullmatch, profile.gres)):
+        raise Refusal(f"{path} asks for GPUs with --gres, so the planner needs gpus_per_node and gpu_memory too.")
+    _check_setup_is_bash(profile.setup, path)
     for resources in filter(None, (profile, profile.export)):
         if 0 < time_seconds(resources.time or "0") <= profile.seconds_to_stop(resources):
             raise Refusal(f"{path}: with stop_seconds {profile.stop_seconds}, a job would stop as soon as it starts.")
     return profile
+
+
+def _check_setup_is_bash(setup: tuple[str, ...], path: Path) -> None:
+    """An open quote would swallow the rest of the script, and the job would end before it has a log."""
+    if not setup:
+        return
+    parsed = subprocess.run(["bash", "-n"], input="\n".join([*setup, ""]), capture_output=True, encoding="utf-8")
+    if parsed.stderr:
+        raise Refusal(f"{path}: setup is not valid bash: {parsed.stderr.splitlines()[0].partition(': ')[2]:.300}.")
 
 
 def _check_setup_holds_no_secret(setup: Any, path: Path) -> None:

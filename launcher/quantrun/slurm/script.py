@@ -12,7 +12,7 @@ from quantrun import __version__
 from quantrun.errors import Refusal
 from quantrun.job import Job
 from quantrun.run_folder import VARIABLE
-from quantrun.slurm.profile import Container, Profile, Resources
+from quantrun.slurm.profile import GPU_GRES, Container, Profile, Resources
 from quantrun.units import parse_memory
 
 _ALWAYS = ("--ntasks-per-node=1", "--requeue", "--open-mode=append")
@@ -28,14 +28,24 @@ class Batch:
     # The ids of jobs that must succeed first.
     after: Sequence[str] = ()
 
+    @property
+    def exports_apart(self) -> bool:
+        return self.profile.export is not None and all(job.output.export for job in self.jobs)
+
     def options(self) -> list[str]:
-        extra = self.profile.sbatch
-        has_gpus = self.gpus_per_node and not any(option.startswith(("--gres=gpu", "--gpus")) for option in extra)
         return [
             *self._shared_options("", self.profile, self.nodes),
-            *([f"--gpus-per-node={self.gpus_per_node}"] if has_gpus else []),
+            *self._gpu_options(),
             *_waiting_for("afterok", self.after),
         ]
+
+    def _gpu_options(self) -> list[str]:
+        """A profile's --gres says which GPUs, and how to ask for them. The job says how many."""
+        count, gres = self.gpus_per_node, self.profile.gres
+        kinds = [match[1] for match in map(GPU_GRES.fullmatch, gres) if match]
+        entries = [f"{kind}:{count}" for kind in kinds[:1] if count] + [e for e in gres if not GPU_GRES.fullmatch(e)]
+        values = {"gres": ",".join(entries), "gpus-per-node": not kinds and count}
+        return [f"--{key}={value}" for key, value in values.items() if value]
 
     def export_options(self, calibration_id: str | None) -> list[str]:
         """The export job takes only the account from the profile's top: the rest was chosen for GPU nodes."""
@@ -46,6 +56,7 @@ class Batch:
         kind = "aftercorr" if len(self.jobs) > 1 else "afterok"
         return [
             *self._shared_options("-export", resources, 1),
+            *([f"--gres={','.join(resources.gres)}"] if resources.gres else []),
             *_waiting_for(kind, list(filter(None, [calibration_id]))),
         ]
 
@@ -63,7 +74,8 @@ class Batch:
             "array": f"0-{len(self.jobs) - 1}" if len(self.jobs) > 1 else None,
             "signal": f"B:USR1@{self.profile.seconds_to_stop(resources)}",
         }
-        return [*(f"--{key}={value}" for key, value in values.items() if value), *_ALWAYS, *resources.sbatch]
+        extra = [option for option in resources.sbatch if not option.startswith("--gres=")]
+        return [*(f"--{key}={value}" for key, value in values.items() if value), *_ALWAYS, *extra]
 
     def script(self, with_directives: bool) -> str:
         """Directives are for plain sbatch. Arguments are safer: SBATCH_ variables cannot override them."""
@@ -78,9 +90,11 @@ class Batch:
             _array("outputs", [job.output.dir for job in self.jobs]),
             _array("jobs", [job.model_dump_json(exclude_defaults=True) for job in self.jobs]),
             f"max_requeues={profile.max_requeues}",
+            f"submitted_in={shlex.quote(str(Path.cwd()))}",
             "",
             "set_up() {",
-            f"cd {shlex.quote(str(Path.cwd()))}",
+            "# These lines may use any name, also those of this script.",
+            "local outputs jobs max_requeues phase task id out run",
             *profile.setup,
             *(f"export {name}={shlex.quote(value)}" for name, value in self._environment().items()),
             "}",
@@ -118,12 +132,9 @@ class Batch:
         mounts = [mount if ":" in mount else f"{mount}:{mount}" for mount in container.mounts]
         for job in self.jobs:
             data = job.data.source if job.data.source and Path(job.data.source).exists() else None
-            for path in (job.output.dir, job.model.source, job.model.cache_dir, data, job.engine.spill_dir):
-                if (
-                    not path
-                    or not path.startswith("/")
-                    or any(Path(path).is_relative_to(m.split(":")[1]) for m in mounts)
-                ):
+            read, written = (job.model.source, data), (job.output.dir, job.model.cache_dir, job.engine.spill_dir)
+            for path in filter(None, (*written, *read)):
+                if not path.startswith("/") or _is_mounted(Path(path), mounts, to_write=path in written):
                     continue
                 if "," in path or ":" in path:
                     raise Refusal(
@@ -131,6 +142,15 @@ class Batch:
                     )
                 mounts.append(f"{path}:{path}")
         return mounts
+
+
+def _is_mounted(path: Path, mounts: Sequence[str], to_write: bool) -> bool:
+    """Under its own name. Of the mounts above it, the deepest shows."""
+    above = [mount.split(":") for mount in reversed(mounts) if path.is_relative_to(mount.split(":")[1])]
+    if not above:
+        return False
+    source, target, *mode = max(above, key=lambda mount: len(Path(mount[1]).parts))
+    return Path(source) == Path(target) and not (to_write and mode == ["ro"])
 
 
 def log_option(log: Path) -> str:

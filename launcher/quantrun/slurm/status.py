@@ -56,23 +56,32 @@ def slurm_id_of(run: RunFolder) -> str | None:
     return run.path.name.removeprefix(_RUN_PREFIX) if run.path.name.startswith(_RUN_PREFIX) else None
 
 
-def latest_runs(output: OutputFolder) -> list[RunFolder]:
-    """The latest run, and its dependent export if it has one."""
-    run = output.latest_run()
-    export_id = run.read("export-job").strip() if run else ""
-    return [*filter(None, [run]), *([RunFolder(output.runs / run_name(export_id))] if export_id else [])]
+def runs_of(output: OutputFolder, slurm_id: str | None = None) -> list[RunFolder]:
+    """The latest run or the one with this id, and its dependent export if it has one."""
+    latest = _with_export(output.latest_run())
+    if slurm_id is None or slurm_id in map(slurm_id_of, latest):
+        return latest
+    return _with_export(RunFolder(output.runs / run_name(slurm_id)))
 
 
-def job_status(output: OutputFolder) -> Status:
-    runs = latest_runs(output)
+def _with_export(run: RunFolder | None) -> list[RunFolder]:
+    if run and (export_id := run.read("export-job").strip()):
+        return [run, RunFolder(run.path.with_name(run_name(export_id)))]
+    return [run] if run else []
+
+
+def job_status(output: OutputFolder, slurm_id: str | None = None) -> Status:
+    runs = runs_of(output, slurm_id)
     if not runs:
         return Status("finished") if output.report.exists() else Status("vanished", "No run has left a record.", 1)
     status = _run_status(runs[0])
     if status.state == "finished" and len(runs) > 1:
         export = _run_status(runs[1])
         status = replace(export, message=f"Export: {export.message or export.state}")
+    if runs[0] != output.latest_run():
+        status = replace(status, message=f"{status.message} A later run has used the folder since.".strip())
     # A run leaves its mark once an earlier report has been set aside, so this report is its own.
-    if not status.is_active and runs[0].read("mark") and output.report.exists():
+    elif not status.is_active and runs[0].read("mark") and output.report.exists():
         status = replace(status, state="finished", message="", exit_code=0)
     elif status.state == "finished" and output.report_draft.exists():
         status = replace(status, state="calibrated", message="'quantrun export' writes its checkpoints.")
@@ -96,6 +105,7 @@ def _run_status(run: RunFolder) -> Status:
     # In this order: a run that ends between the two has written its ending.
     rank = run.running_rank() if job is None else run.rank(0)
     ending = run.ending()
+    is_stopped = ending is not None and ending.exit_code == Stopped.exit_code
     if job and job.state.startswith(("PENDING", "REQUEUE")):
         return replace(known, state="pending", message=f"Slurm's reason: {job.reason}." if job.reason != "None" else "")
     if (job and not job.has_ended) or (rank and not job and not ending):
@@ -106,11 +116,9 @@ def _run_status(run: RunFolder) -> Status:
     if (job and job.state == "CANCELLED") or (run.path / "cancelled").exists():
         never_ran = "" if (run.path / "job.json").exists() else " It never started: a job before it may have failed."
         asked = (run.path / "cancelled").exists()
-        return replace(
-            known, state="cancelled", message="" if asked else f"Slurm cancelled it.{never_ran}", exit_code=1
-        )
+        said, code = "" if asked else f"Slurm cancelled it.{never_ran}", Stopped.exit_code if asked or is_stopped else 1
+        return replace(known, state="cancelled", message=said, exit_code=code)
     advice = f" {_ADVICE[job.state]}" if job and job.state in _ADVICE else ""
-    is_stopped = ending is not None and ending.exit_code == Stopped.exit_code
     # A job that stopped may have been requeued.
     if unreachable and (not ending or is_stopped):
         return replace(known, message=f"Slurm cannot be asked: {unreachable}")
@@ -124,19 +132,19 @@ def _run_status(run: RunFolder) -> Status:
     return replace(known, state="vanished", message=said, exit_code=1)
 
 
-def wait_for(output: OutputFolder, pause: float = 1) -> Status:
+def wait_for(output: OutputFolder, slurm_id: str, pause: float = 1) -> Status:
     """Asks less and less often, for the sake of Slurm's controller."""
-    while (status := job_status(output)).is_active:
+    while (status := job_status(output, slurm_id)).is_active:
         time.sleep(pause)
         pause = min(30, pause * 1.05)
     return status
 
 
-def cancel(output: OutputFolder) -> None:
+def cancel(output: OutputFolder, slurm_id: str | None = None) -> None:
     """The job saves if Slurm's KillWait gives it the time, and does not requeue."""
-    runs = latest_runs(output)
+    runs = runs_of(output, slurm_id)
     for run in runs:
         run.write("cancelled", "")
         run.request_stop()
-    if slurm_ids := [slurm_id for slurm_id in map(slurm_id_of, runs) if slurm_id]:
+    if slurm_ids := list(filter(None, map(slurm_id_of, runs))):
         scheduler.cancel(slurm_ids)

@@ -19,7 +19,7 @@ from quantrun.slurm import index, scheduler
 from quantrun.slurm.allocation import Request, machine_for
 from quantrun.slurm.profile import Profile, time_seconds
 from quantrun.slurm.script import Batch, log_option
-from quantrun.slurm.status import job_status, latest_runs, run_name, slurm_id_of
+from quantrun.slurm.status import job_status, run_name, runs_of, slurm_id_of
 from quantrun.sources.hub import cache_folder
 from quantrun.sources.source import find_model, is_hub_name
 from quantrun.units import describe_seconds
@@ -45,6 +45,8 @@ def prepare_submission(
     machines = [machine_for(job, request, profile) for job in jobs]
     if len(set(machines)) > 1:
         raise Refusal("the jobs of an array share one size, but these need different ones. Submit them separately.")
+    if profile.export and len({job.output.export for job in jobs}) > 1:
+        raise Refusal("the jobs of an array share one export job, but not all of these export. Submit them separately.")
     roots = [OutputFolder.of(job).root.resolve() for job in jobs]
     if shared := [root for root in roots if roots.count(root) > 1]:
         raise Refusal(f"two of the jobs write to {shared[0]}. Give each an output folder of its own.")
@@ -110,13 +112,13 @@ def _unfinished_ids(name: str) -> list[str]:
     """Slurm would accept an id that it does not know, and start the job at once."""
     job = scheduler.find(name) if index.SLURM_ID.fullmatch(name) and not Path(name).exists() else None
     if job and not job.has_ended:
-        outputs = []
+        ours = []
         with suppress(Refusal):  # It need not be one of ours. If it is, its export may follow.
-            outputs = index.find_outputs(name)
-        exports = [slurm_id_of(run) for output in outputs for run in latest_runs(output)[1:]]
+            ours = index.find_jobs(name)
+        exports = [slurm_id_of(run) for named in ours for run in runs_of(*named)[1:]]
         return [name, *filter(None, exports)]
     try:
-        outputs = index.find_outputs(name)
+        ours = index.find_jobs(name)
     except Refusal:
         if job and job.state == "COMPLETED":
             return []
@@ -126,9 +128,9 @@ def _unfinished_ids(name: str) -> list[str]:
             f"--after {name}: " + (f"it ended as {job.state}." if job else "Slurm knows no such job.")
         ) from None
     ids = []
-    for output in outputs:
-        status = job_status(output)
-        if status.is_active and (slurm_id := slurm_id_of(latest_runs(output)[-1])):
+    for named in ours:
+        status = job_status(*named)
+        if status.is_active and (slurm_id := slurm_id_of(runs_of(*named)[-1])):
             ids.append(slurm_id)
         elif status.state != "finished":
             raise Refusal(f"--after {name}: that job is {status.state}, and is not in Slurm's queue.")
@@ -144,7 +146,7 @@ def _check_no_job_is_in(output: OutputFolder) -> None:
 def submit(submission: Submission) -> list[str]:
     """Returns each job's Slurm id."""
     batch, outputs = submission.batch, submission.outputs
-    script, exports_apart = batch.script(with_directives=False), batch.profile.export is not None
+    script, exports_apart = batch.script(with_directives=False), batch.exports_apart
     for options in [batch.options(), *([batch.export_options(None)] if exports_apart else [])]:
         scheduler.try_out(script, options)
     with ExitStack() as held:

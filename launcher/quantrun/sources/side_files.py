@@ -13,6 +13,15 @@ _WEIGHT_PATTERNS = (
 # Every exporter writes its own, and a server would believe one that came from the source.
 _CONFIGS = ("config.json", "hf_quant_config.json", "quantize_config.json", "quant_cfg.json")
 _VOCABULARY_PATTERNS = ("tokenizer.json", "vocab.*", "*.model", "*.tiktoken", "tekken.json")
+# The config can name the tokenizer's class.
+_TOKENIZER_PATTERNS = (
+    *_VOCABULARY_PATTERNS,
+    "*token*.json",
+    "token*.py",
+    "merges.txt",
+    "chat_template.*",
+    "config.json",
+)
 
 
 def is_side_file(name: str) -> bool:
@@ -28,6 +37,11 @@ def is_side_file(name: str) -> bool:
 
 def has_vocabulary(folder: Path) -> bool:
     return any(any(folder.glob(pattern)) for pattern in _VOCABULARY_PATTERNS)
+
+
+def tokenizer_files(folder: Path) -> set[Path]:
+    """Those that decide which ids a text gets."""
+    return {file for pattern in _TOKENIZER_PATTERNS for file in folder.glob(pattern) if file.is_file()}
 
 
 def side_files(folder: Path) -> list[Path]:
