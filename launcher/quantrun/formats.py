@@ -68,7 +68,7 @@ FORMATS = {
             "int8": _any(TRANSFORMERS, VLLM),
             "int8_dynamic": _any(TRANSFORMERS, VLLM),
             "int8_weight": _any(TRANSFORMERS, VLLM),
-            "int4": {**_any(TRANSFORMERS), VLLM: Takes((4, 8), _MARLIN_GROUPS, asymmetric_bits=(4,))},
+            "int4": {**_any(TRANSFORMERS), VLLM: Takes(group_sizes=_MARLIN_GROUPS)},
             "w4a8": _any(TRANSFORMERS),
             "nvfp4": _any(TRANSFORMERS, VLLM, TRTLLM),
             "nvfp4_weight": _any(TRANSFORMERS, VLLM),
