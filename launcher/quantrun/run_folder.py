@@ -20,6 +20,7 @@ VARIABLE = "QUANTRUN_RUN_FOLDER"
 SECONDS_BETWEEN_BEATS = 2
 # Long enough for the clocks of two nodes to differ a little.
 _SILENT_SECONDS = 60
+_RESERVED_BYTES = 2**17
 
 
 class Ending(NamedTuple):
@@ -89,8 +90,14 @@ class RunFolder:
     def stop_requested(self) -> bool:
         return (self.path / "stop").exists()
 
+    def reserve_room(self) -> None:
+        """For the ending, which a full disk may be the cause of."""
+        self.write("reserve", os.urandom(_RESERVED_BYTES // 2).hex())
+
     def note_ending(self, ending: Ending) -> bool:
         """Only the first is kept, since the others follow from it. Returns False for those."""
+        with suppress(OSError):
+            (self.path / "reserve").unlink()
         own = f".ending.{uuid.uuid4().hex}"
         if not self.write(own, f"{ending.exit_code}\n{ending.message}\n"):
             return True

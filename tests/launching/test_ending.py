@@ -2,6 +2,7 @@
 
 import json
 import random
+import shlex
 import signal
 import socket
 import subprocess
@@ -162,6 +163,23 @@ def test_a_fault_in_one_rank_is_named(fault, cause, long_job, tmp_path):
     with started(quantrun_command("run", job, "--pp", 2), PYTHONPATH=f"{tmp_path}:{ROOT / 'launcher'}") as launcher:
         assert cause in cause_of(launcher)
     assert launcher.returncode == 1
+
+
+def test_a_disk_that_fills_is_the_one_cause_and_the_job_goes_on_with_more_room(model, tmp_path):
+    if subprocess.run(["unshare", "--mount", "true"], capture_output=True).returncode:
+        pytest.skip("mounting a small file system needs root")
+    disk, out = tmp_path / "disk", tmp_path / "disk" / "out"
+    disk.mkdir()
+    run_here(make_job(model, tmp_path / "whole", algorithm="no_quant"))
+    room = sum(file.stat().st_size for file in (tmp_path / "whole" / "hf").iterdir())
+    run = shlex.join(quantrun_command("run", job_file(tmp_path, model, algorithm="no_quant", output="disk/out")))
+    status = shlex.join(quantrun_command("status", out))
+    steps = f"mount -t tmpfs -o size={room} small $0; {run}; {status}; ls $0/out; mount -o remount,size=1g $0; {run}"
+    command = ["unshare", "--mount", "bash", "-c", steps, disk]
+    result = subprocess.run(command, env=child_environment(), capture_output=True, text=True)
+    (message,) = errors(result.stderr)
+    assert "No space left on device" in message and message.removeprefix("error: ") in result.stdout
+    assert result.returncode == 0 and "hf" not in result.stdout.splitlines()
 
 
 LAYOUTS = [(1, 1, 1), (2, 1, 1), (1, 2, 1), (1, 1, 2), (1, 3, 1), (2, 2, 1)]

@@ -188,8 +188,10 @@ def test_a_folder_that_one_node_does_not_share_is_refused(cluster, model, tmp_pa
     cluster.ask("slurm-on", "n2", "mount", "-t", "tmpfs", "own", tmp_path / "scratch")
     job = job_file(tmp_path, model, "parallel.timeout_minutes=0.5", output="scratch/out")
     result = cluster.quantrun("submit", job, "--cluster", profile_file(tmp_path), "--nodes", 2, "--wait")
+    plain = cluster.run("srun", "--nodes=2", "--ntasks-per-node=1", *quantrun_command("run", job))
     cluster.ask("slurm-on", "n2", "umount", "--lazy", tmp_path / "scratch")
-    assert result.returncode == 2 and "rank 1 on n2 does not share the output folder" in result.stderr
+    assert result.returncode == 2 and "n2 does not share the output folder" in result.stderr
+    assert plain.returncode == 2 and "rank 1 on n2 does not share the output folder" in plain.stderr
 
 
 @pytest.mark.slow

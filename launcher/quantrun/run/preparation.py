@@ -45,6 +45,7 @@ def prepare(job: Job, machine: Machine, ranks: int, free_bytes: int, held: ExitS
     warnings += _claim_output(plan, samples, workload.compute_dtype)
     is_shared = given and given.path.parent == output.runs
     folder = output.begin_run(given.path.name if given and is_shared else _new_name())
+    folder.reserve_room()
     if plan.needs_data and len(samples.sequences) < job.data.samples:
         warnings.append(
             f"{job.data.source} gives only {len(samples.sequences)} of the {job.data.samples} samples asked for."

@@ -23,6 +23,7 @@ latest_is_alive() {
 ending_code() { head -n 1 "$run/ending" 2>/dev/null; }
 note_ending() {
     [[ -e $run/ending ]] && return
+    rm -f "$run/reserve"
     printf '%s\n%s\n' "$1" "$2" >"$run/ending"
     [[ $1 == 0 ]] || echo "error: $2"
 }
@@ -50,6 +51,17 @@ trap - EXIT
 export QUANTRUN_RUN_FOLDER=$run
 
 printf '%s\n' "${jobs[task]}" >"$run/job.json"
+
+# A node that cannot read the job could not record why either. NFS may hide a new file for a minute.
+if ((SLURM_JOB_NUM_NODES > 1)); then
+    blind=$(srun --export=ALL --ntasks-per-node=1 --nodes="$SLURM_JOB_NUM_NODES" /bin/bash -c \
+        'until [[ -e $1 ]]; do ((SECONDS < 60)) || exec echo "$HOSTNAME"; sleep 1; done' - "$run/job.json" | head -n 1)
+    if [[ $blind ]]; then
+        note_ending 2 "$blind does not share the output folder $out. Put it on a file system that all nodes mount at the same path."
+        exit 2
+    fi
+fi
+
 case $phase in
     export) arguments=(export "$out") ;;
     calibrate) arguments=(run "$run/job.json" --set output.export=false) ;;
