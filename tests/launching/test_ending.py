@@ -44,9 +44,18 @@ def started(command, **environment):
 
 def kill_all(launcher):
     if launcher.poll() is None:
-        for process in [*psutil.Process(launcher.pid).children(recursive=True), launcher]:
+        ranks = psutil.Process(launcher.pid).children(recursive=True)
+        for process in [*ranks, launcher]:
             with suppress(psutil.NoSuchProcess):
                 process.kill()
+        # The kernel closes a killed process's pipes a moment before it is dead.
+        wait_until(lambda: all(map(is_dead, ranks)), pause=0.02)
+
+
+def is_dead(process):
+    with suppress(psutil.NoSuchProcess):
+        return process.status() == psutil.STATUS_ZOMBIE
+    return True
 
 
 def ranks_at(layers, launcher, out):
