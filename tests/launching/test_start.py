@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from tests.support.jobs import errors, job_file, quantrun, read_report, torchrun
+from tests.support.jobs import errors, job_file, make_job, quantrun, read_report, torchrun
 from tests.support.models import edit_tensors
 
 HOST = socket.gethostname()
@@ -23,6 +23,14 @@ def test_ranks_from_the_users_torchrun_become_replicas(model, tmp_path):
     result = torchrun(2, "-m", "quantrun", "run", job_file(tmp_path, model))
     assert result.returncode == 0, result.stderr
     assert read_report(tmp_path / "out")["layout"] == {"tp": 1, "pp": 1, "dp": 2}
+
+
+def test_no_matrix_waits_for_the_cycle_collector(model, tmp_path):
+    """It runs by the count of objects, not their size, so a few such H would fill a GPU."""
+    job = make_job(model, tmp_path / "out", "parallel.pp=2", "engine.window=2", algorithm="int4_awq,int8_gptq")
+    (tmp_path / "job.json").write_text(job.model_dump_json())
+    result = torchrun(2, "-m", "tests.support.uncollected_rank", tmp_path / "job.json")
+    assert result.returncode == 0, result.stderr
 
 
 def test_too_few_ranks_are_refused_once(model, tmp_path):

@@ -7,6 +7,7 @@ import sys
 import threading
 import time
 import traceback
+from types import FrameType
 from typing import NoReturn
 
 import psutil
@@ -22,6 +23,11 @@ _TICK_SECONDS = 0.5
 # A rank whose thread has not beaten for this long is frozen, or its node is gone.
 _SILENT_SECONDS = 300
 _WAITING_IN = ("/torch/distributed/", "/p2p_communication.py", "/engine/collectives.py")
+
+
+def _is_in_a_collective(innermost: FrameType | None) -> bool:
+    files = [frame.f_code.co_filename for frame, _ in traceback.walk_stack(innermost)] if innermost else []
+    return any(part in file for file in files for part in _WAITING_IN)
 
 
 class Watch:
@@ -142,9 +148,9 @@ class Watch:
         return RunFailure(f"{dead[0]} died while {dead[0].doing}.") if dead else None
 
     def _is_waiting(self) -> bool:
-        frame = sys._current_frames().get(threading.main_thread().ident or 0)
-        files = [frame.f_code.co_filename for frame, _ in traceback.walk_stack(frame)] if frame else []
-        return self._lost_its_peers or any(part in file for file in files for part in _WAITING_IN)
+        # No variable here may hold the frame, which can be this one: that cycle would keep every caller's tensors.
+        main = threading.main_thread().ident or 0
+        return self._lost_its_peers or _is_in_a_collective(sys._current_frames().get(main))
 
     def _beat(self) -> bool:
         """False if it cannot be written. A neighbour's silence then says nothing."""
