@@ -11,6 +11,7 @@ import torch
 from quantrun.activity import Activity
 from quantrun.atomic import write_json
 from quantrun.engine.collectives import Mesh, World, joined_world
+from quantrun.errors import Refusal, Stopped
 from quantrun.exporters.contents import Export
 from quantrun.job import Job
 from quantrun.journal import Journal
@@ -50,8 +51,13 @@ def run_rank(job: Job, device: torch.device, activity: Activity) -> None:
                 _announce(prepared, device)
                 mesh = Mesh(world, prepared.proposal.layout)
 
-            budget = job.engine.boundary_memory
-            work = _calibrate(prepared, mesh, activity, int(host_bytes * BOUNDARY_SHARE) if budget is None else budget)
+            given = job.engine.boundary_memory
+            budget = int(host_bytes * BOUNDARY_SHARE) if given is None else given
+            try:
+                work = _calibrate(prepared, mesh, activity, budget)
+            except (Refusal, Stopped):  # Raised on all ranks alike, and the process may go on to another job.
+                mesh.close()
+                raise
             solved = world.share(work.records)
             activity.seconds["total"] = time.perf_counter() - started
             ranks = world.share(rank_entry(mesh, work, activity, import_bytes))
