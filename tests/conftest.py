@@ -3,10 +3,14 @@ import shutil
 from functools import cache
 
 import pytest
+import torch
 
 from tests.support.jobs import make_job, run_here
 from tests.support.long_job import LAYERS, SETTINGS, LongJob
 from tests.support.models import CORPUS, save_model
+
+# The models are tiny. More threads gain nothing, and spin for each other when any core is busy.
+torch.set_num_threads(1)
 
 
 @pytest.fixture(scope="session")
