@@ -194,9 +194,10 @@ def test_export_follows_a_moved_model_and_folder_and_names_a_damaged_entry(model
 
 def test_clean_leaves_the_results_and_the_folder_still_counts_as_finished(model, out):
     run_here(make_job(model, out, algorithm="int4"))
-    results = {name: content for name, content in contents(out).items() if not name.startswith("work")}
+    results = {name: data for name, data in contents(out).items() if name.startswith("work/runs") or name[:4] != "work"}
     assert command("clean", out).exit_code == command("clean", out).exit_code == 0
     assert contents(out) == results | {"work/quantrun.lock": b"", "work/checkpoints.txt": b"hf"}
+    assert json.loads(command("status", out, "--json").stdout)[0]["state"] == "finished"
     assert "not the output folder of a job. Give" in command("clean", out / "hf").stderr
 
 
