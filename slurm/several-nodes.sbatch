@@ -12,4 +12,4 @@
 #SBATCH --signal=TERM@300
 
 # Each node's task starts a rank for each of its GPUs. Some versions of srun do not inherit --cpus-per-task.
-exec srun --kill-on-bad-exit=1 --cpus-per-task="$SLURM_CPUS_PER_TASK" quantrun run "$@"
+exec srun --kill-on-bad-exit=1 --wait=0 --cpus-per-task="$SLURM_CPUS_PER_TASK" quantrun run "$@"

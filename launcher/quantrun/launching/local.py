@@ -7,6 +7,7 @@ import socket
 import sys
 import tempfile
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -58,8 +59,10 @@ def _run_agent(job_file: Path, ranks: int, task: SrunTask | None, folder: RunFol
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
     from torch.distributed.launcher.api import LaunchConfig, elastic_launch
 
-    # The agent would print a page about every rank that it had to stop.
-    logging.getLogger("torch.distributed").setLevel(logging.CRITICAL)
+    # The agent would print a page about every rank that it had to stop, and about an export that outlasts its
+    # wait for the other nodes. Its modules set their own levels.
+    for name in [name for name in logging.root.manager.loggerDict if name.startswith("torch.distributed")]:
+        logging.getLogger(name).setLevel(logging.CRITICAL)
     meeting: dict[str, Any] = {"rdzv_backend": "c10d", "rdzv_endpoint": "127.0.0.1:0", "local_addr": "127.0.0.1"}
     if task:
         # Static, since c10d would silently join another job that has the same port, and number the nodes anew.
@@ -77,8 +80,9 @@ def _run_agent(job_file: Path, ranks: int, task: SrunTask | None, folder: RunFol
         **meeting,
     )
     try:
-        # -P: a file in the working directory must not stand in for a library.
-        elastic_launch(config, sys.executable)("-P", "-m", "quantrun", "run", str(job_file))
+        with _keeping_the_store_open(task):
+            # -P: a file in the working directory must not stand in for a library.
+            elastic_launch(config, sys.executable)("-P", "-m", "quantrun", "run", str(job_file))
     except SignalException:
         return Stopped()
     except DistError as error:
@@ -90,6 +94,21 @@ def _run_agent(job_file: Path, ranks: int, task: SrunTask | None, folder: RunFol
         # They are listed as the agent found them: first those that ended by themselves.
         return _unsaid_cause({rank: failure.exitcode for rank, failure in error.failures.items()}, folder)
     return None
+
+
+@contextmanager
+def _keeping_the_store_open(task: SrunTask | None) -> Iterator[None]:
+    """Task 0's agent closes it on passing the last barrier. Those still passing it would print a stack trace."""
+    from torch.distributed import TCPStore  # type: ignore[attr-defined]
+
+    if task is None or task.number:
+        yield
+        return
+    host, _, port = task.endpoint.rpartition(":")
+    store = TCPStore(host, int(port), is_master=True, wait_for_workers=False, multi_tenant=True)
+    yield
+    time.sleep(1)
+    del store
 
 
 def _unsaid_cause(exit_codes: dict[int, int], folder: RunFolder) -> QuantrunError:

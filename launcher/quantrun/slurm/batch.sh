@@ -53,9 +53,10 @@ export QUANTRUN_RUN_FOLDER=$run
 printf '%s\n' "${jobs[task]}" >"$run/job.json"
 
 # A node that cannot read the job could not record why either. NFS may hide a new file for a minute.
+# Its HOSTNAME would be this node's, which Slurm exports.
 if ((SLURM_JOB_NUM_NODES > 1)); then
     blind=$(srun --export=ALL --ntasks-per-node=1 --nodes="$SLURM_JOB_NUM_NODES" /bin/bash -c \
-        'until [[ -e $1 ]]; do ((SECONDS < 60)) || exec echo "$HOSTNAME"; sleep 1; done' - "$run/job.json" | head -n 1)
+        'until [[ -e $1 ]]; do ((SECONDS < 60)) || exec uname -n; sleep 1; done' - "$run/job.json" | head -n 1)
     if [[ $blind ]]; then
         note_ending 2 "$blind does not share the output folder $out. Put it on a file system that all nodes mount at the same path."
         exit 2
@@ -69,7 +70,8 @@ case $phase in
 esac
 
 # In the background, since bash runs no trap while it waits for a foreground command.
-start_tasks --kill-on-bad-exit=1 --export=ALL --ntasks-per-node=1 --nodes="$SLURM_JOB_NUM_NODES" \
+# --wait=0: a site's WaitTime would end rank 0's export soon after the other nodes are done.
+start_tasks --kill-on-bad-exit=1 --wait=0 --export=ALL --ntasks-per-node=1 --nodes="$SLURM_JOB_NUM_NODES" \
     ${SLURM_CPUS_PER_TASK:+"--cpus-per-task=$SLURM_CPUS_PER_TASK"} &
 step=$!
 while kill -0 $step 2>/dev/null; do wait $step; done
