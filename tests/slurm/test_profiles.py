@@ -143,7 +143,7 @@ def srun_arguments(container, job, folder, phase="run", setup=()):
 def test_pyxis_gets_the_jobs_paths_and_variables(tmp_path):
     container = Container(runtime="pyxis", image=f"/images/{ODD}", mounts=["/models:/models:ro"])
     arguments = srun_arguments(container, make_job("/models/a", tmp_path / ODD), tmp_path)
-    assert arguments[5:9] == [
+    assert "--wait=0" in arguments and arguments[6:10] == [
         f"--container-image=/images/{ODD}",
         f"--container-mounts=/models:/models:ro,{tmp_path / ODD}:{tmp_path / ODD},{CORPUS}:{CORPUS}",
         "--container-env=QUANTRUN_RUN_FOLDER,A",
@@ -156,7 +156,7 @@ def test_pyxis_gets_the_jobs_paths_and_variables(tmp_path):
 @pytest.mark.parametrize("mount", ["{0}:{0}:ro", "/elsewhere:{0}"])
 def test_a_mount_that_cannot_serve_as_the_output_folder_does_not(mount, tmp_path):
     container, out = Container(runtime="pyxis", image="a", mounts=[mount.format(tmp_path)]), tmp_path / "out"
-    assert f",{out}:{out}," in srun_arguments(container, make_job("/m", out), tmp_path)[6]
+    assert f",{out}:{out}," in srun_arguments(container, make_job("/m", out), tmp_path)[7]
 
 
 def test_set_up_lines_neither_disturb_the_script_nor_trace_secrets(tmp_path):
@@ -176,7 +176,7 @@ def test_apptainer_asks_for_gpus_only_to_calibrate(phase, gpus, tmp_path):
     container = Container(runtime="apptainer", image=f"/images/{ODD}", mounts=["/"])
     variable, *arguments = srun_arguments(container, make_job("/models/a", tmp_path / ODD), tmp_path, phase)
     assert variable == ODD
-    assert arguments[4:-4] == ["apptainer", "exec", *gpus, "--bind", "/:/", f"/images/{ODD}", "python3", "-P"]
+    assert arguments[5:-4] == ["apptainer", "exec", *gpus, "--bind", "/:/", f"/images/{ODD}", "python3", "-P"]
 
 
 @pytest.mark.parametrize("hosts", ["n1", "a[08-10,12],b1", "x,y[1-2]", "r[1-2]n[03-04]", "gpu-a-[7,9]"])
