@@ -1,11 +1,12 @@
 """Both ways to start, and how each of them fails, with real processes."""
 
 import socket
+import subprocess
 import sys
 
 import pytest
 
-from tests.support.jobs import errors, job_file, make_job, quantrun, read_report, torchrun
+from tests.support.jobs import child_environment, errors, job_file, make_job, quantrun, read_report, torchrun
 from tests.support.models import edit_tensors
 
 HOST = socket.gethostname()
@@ -38,6 +39,14 @@ def test_too_few_ranks_are_refused_once(model, tmp_path):
     assert result.returncode != 0 and not (tmp_path / "out").exists()
     (message,) = errors(result.stderr)
     assert "needs a multiple of 4 ranks, but the job was started with 2" in message
+
+
+@pytest.mark.parametrize(("rank", "messages"), [("0", 1), ("1", 0)])
+def test_a_stop_before_there_is_a_folder_is_said_by_rank_0(rank, messages):
+    code = "from quantrun.launching.ending import Stopped, end_with; end_with(Stopped())"
+    environment = child_environment(RANK=rank, WORLD_SIZE="2")
+    result = subprocess.run([sys.executable, "-c", code], env=environment, capture_output=True, text=True)
+    assert (result.returncode, len(errors(result.stderr))) == (75, messages)
 
 
 def test_a_refusal_from_the_ranks_is_one_line_and_exit_2(model, tmp_path):

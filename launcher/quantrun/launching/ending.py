@@ -58,7 +58,9 @@ def end_with(error: QuantrunError, folder: RunFolder | None = None) -> NoReturn:
     if isinstance(error, Refusal) and not is_first:
         time.sleep(_SECONDS_FOR_THE_SPEAKER)
     folder, message = folder or RunFolder.of_launcher(), redacted(str(error))
-    is_cause = folder is None or folder.current().note_ending(Ending(error.exit_code, message))
+    # Without a folder, a stop is rank 0's to report: it is also how torchrun ends the rest once rank 0 has refused.
+    speaks_alone = is_first or not isinstance(error, Stopped)
+    is_cause = folder.current().note_ending(Ending(error.exit_code, message)) if folder else speaks_alone
     if is_cause and not error.said_elsewhere:
         print(f"{_CLEAN_LINE if sys.stderr.isatty() else ''}error: {message}", file=sys.stderr, flush=True)
     ending = folder.current().ending() if folder else None
