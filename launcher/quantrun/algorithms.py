@@ -5,7 +5,7 @@ from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
 from quantrun.families import KV_CACHE, GroupId
-from quantrun.schemes import NumberFormat, Scheme
+from quantrun.schemes import NarrowFormat, NumberFormat, Scheme
 
 
 class Method(NamedTuple):
@@ -62,6 +62,12 @@ class Recipe:
     damping: float = 0.1
     activation_order: bool = True
     alpha: float = 0.5
+    narrow: bool = False
+
+    @property
+    def weight_format(self) -> NumberFormat:
+        """The codes that the solver may choose from."""
+        return NarrowFormat(**vars(self.scheme.weights)) if self.narrow else self.scheme.weights
 
     @property
     def smoothing(self) -> str | None:

@@ -12,6 +12,7 @@ from quantrun.trtllm_names import TRTLLM_DECODERS
 
 TRANSFORMERS, VLLM, GPTQMODEL = "transformers", "vLLM", "gptqmodel"
 TRTLLM, OLD_TRTLLM = "TensorRT-LLM", "TensorRT-LLM up to 1.2"
+NEMO = "NeMo 2.7"
 
 
 @dataclass(frozen=True)
@@ -118,5 +119,12 @@ FORMATS = {
         },
         kv_caches={},
         mixes=(),
+    ),
+    "nemo": Format(
+        {scheme: _any(NEMO) for scheme in ("none", "fp8", "block_fp8", "int8", "int4", "w4a8", "nvfp4")},
+        kv_caches={"fp8": (NEMO,), "nvfp4": (NEMO,)},
+        mixes=(),
+        families=("llama", "mistral", "qwen2", "qwen3"),
+        holds={"int4": Takes(asymmetric_bits=())},
     ),
 }

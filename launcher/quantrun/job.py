@@ -137,6 +137,8 @@ class ModelSection(Section):
     offline: bool = False
     trust_remote_code: bool = False
     dtype: Dtype = "auto"
+    tokenizer: PathText | None = None
+    legacy_ckpt: bool = False
 
 
 class RecipeSettings(Section):
@@ -211,6 +213,10 @@ class OutputSection(Section):
     inference_pp: RankCount = 1
     decoder_type: Annotated[str, _AnyCase, _one_of("decoder type", _DECODER_TYPES)] | None = None
     legacy_kv_scale: bool = False
+    nemo_tp: RankCount | None = None
+    checkpoint_dir: PathText | None = None
+    generate_sample: bool = False
+    prompt: Text | None = None
     verify: bool = True
     export: bool = True
     shard_size: Annotated[ByteSize, Field(ge=1)] = ByteSize(5 * 10**9)

@@ -21,15 +21,39 @@ log = logging.getLogger(__name__)
 
 _JOB_HEADER = "# The resolved job. quantrun wrote this file, and rewrites it on each run in this folder.\n"
 _CHECKPOINT_NAME = re.compile(rf"(\w+/)?({'|'.join(FORMATS)})")
+# Every model card has it.
+CARD_SIGNATURE = " by quantrun "
+
+
+def _writable_ancestor(folder: Path) -> Path:
+    existing = next(path for path in (folder, *folder.parents) if os.path.lexists(path))
+    if not existing.is_dir():
+        raise Refusal(f"cannot write to {folder}: {existing} is not a folder.")
+    if not os.access(existing, os.W_OK | os.X_OK):
+        raise Refusal(f"cannot write to {folder}: no permission for {existing}.")
+    return existing
 
 
 @dataclass(frozen=True)
 class OutputFolder:
     root: Path
+    # The name of a checkpoint that is published outside of `root`, and its place.
+    elsewhere: tuple[str, Path] | None = None
 
     @classmethod
     def of(cls, job: Job) -> "OutputFolder":
-        return cls(Path(job.output.dir).expanduser().absolute())
+        return cls(Path(job.output.dir).expanduser().absolute()).publishing_as(job)
+
+    def publishing_as(self, job: Job) -> "OutputFolder":
+        given = job.output.checkpoint_dir
+        return OutputFolder(self.root, (job.output.formats[0], Path(given).expanduser().resolve()) if given else None)
+
+    def place(self, name: str) -> Path:
+        return self.elsewhere[1] if self.elsewhere and self.elsewhere[0] == name else self.root / name
+
+    def holds(self, name: str) -> bool:
+        place = self.place(name)
+        return any(place.iterdir()) if place.is_dir() else place.exists()
 
     @classmethod
     def existing(cls, path: Path) -> "OutputFolder":
@@ -104,11 +128,8 @@ class OutputFolder:
 
     def check(self, overwrite: bool) -> None:
         """Refuse a folder that cannot be written, or in which something would be lost."""
-        existing = next(path for path in (self.root, *self.root.parents) if os.path.lexists(path))
-        if not existing.is_dir():
-            raise Refusal(f"cannot write to {self.root}: {existing} is not a folder.")
-        if not os.access(existing, os.W_OK | os.X_OK):
-            raise Refusal(f"cannot write to {self.root}: no permission for {existing}.")
+        self.check_elsewhere(overwrite)
+        _writable_ancestor(self.root)
         if self.job_file.exists() and not self.job_file.read_bytes().startswith(_JOB_HEADER.encode()):
             raise Refusal(
                 f"the output folder holds other work: {self.job_file}, which the resolved job would replace. "
@@ -128,9 +149,32 @@ class OutputFolder:
                 "Choose another, or pass --overwrite to replace it."
             )
 
+    def check_elsewhere(self, overwrite: bool) -> None:
+        """That folder is replaced as a whole, so it may hold nothing but an earlier checkpoint."""
+        if not self.elsewhere:
+            return
+        name, place = self.elsewhere
+        devices = {_writable_ancestor(path).stat().st_dev for path in (place, place.parent, self.root)}
+        if len(devices) > 1:
+            raise Refusal(
+                f"a checkpoint appears by renaming, so {place} must be on the file system of {self.root}, and cannot "
+                "be a mount point. Choose a folder inside of one."
+            )
+        if any(path.is_relative_to(place) for path in (self.root.resolve(), Path.cwd())):
+            raise Refusal(f"{place} holds the output folder or the working directory. Choose a new folder.")
+        if place.is_relative_to(self.root.resolve()):
+            raise Refusal(f"{place} is inside the output folder. Leave out output.checkpoint_dir.")
+        if not self.holds(name):
+            return
+        card = place / "README.md"
+        if not card.is_file() or CARD_SIGNATURE.encode() not in card.read_bytes():
+            raise Refusal(f"{place} holds other work, which quantrun never replaces. Choose a new or empty folder.")
+        if not overwrite and (not self.is_ours or self.report.exists()):
+            raise Refusal(f"{place} holds a checkpoint. Choose another folder, or pass --overwrite to replace it.")
+
     def check_spares(self, inputs: Iterable[Path], checkpoints: Iterable[str]) -> None:
         """Refuse to write over what the job reads."""
-        own = [(self.root / name).resolve() for name in (*self._result_names(checkpoints), "work")]
+        own = [self.place(name).resolve() for name in (*self._result_names(checkpoints), "work")]
         for path in inputs:
             if path.resolve() == self.root.resolve() or any(map(path.resolve().is_relative_to, own)):
                 raise Refusal(f"writing to {self.root} would change the job's own input {path}. Choose another folder.")
@@ -181,13 +225,13 @@ class OutputFolder:
         write_text(self.job_file, _JOB_HEADER + text)
 
     def set_aside(self, name: str) -> None:
-        old, kept = self.root / name, self.replaced / name
+        old, kept = self.place(name), self.replaced / name
         if os.path.lexists(old):
             kept.parent.mkdir(parents=True, exist_ok=True)
             shutil.rmtree(kept, ignore_errors=True)
             old.replace(kept)
             with suppress(OSError):  # An algorithm's folder goes with its last checkpoint.
-                old.parent.rmdir()
+                (self.root / name).parent.rmdir()
 
     def finish(self, report: dict[str, Any]) -> None:
         write_json(self.report, report)

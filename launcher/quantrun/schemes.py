@@ -41,6 +41,15 @@ class NumberFormat:
         return outputs // rows, inputs // side
 
 
+class NarrowFormat(NumberFormat):
+    """For solvers alone: without the lowest code, which has no positive twin."""
+
+    @property
+    def code_range(self) -> tuple[float, float]:
+        highest = super().code_range[1]
+        return -highest, highest
+
+
 @dataclass(frozen=True)
 class Scheme:
     weights: NumberFormat
@@ -76,7 +85,12 @@ SCHEMES: dict[str, Scheme | None] = {
     "mxfp4": Scheme(_MXFP4, _MXFP4),
 }
 
-KV_CACHE_FORMATS: dict[str, NumberFormat | None] = {"none": None, "fp8": _FP8_TENSOR, "int8": _INT8_TENSOR}
+KV_CACHE_FORMATS: dict[str, NumberFormat | None] = {
+    "none": None,
+    "fp8": _FP8_TENSOR,
+    "int8": _INT8_TENSOR,
+    "nvfp4": _NVFP4,
+}
 
 
 def scheme_name(scheme: Scheme) -> str:

@@ -20,7 +20,7 @@ class Staging:
 
     @property
     def destination(self) -> Path:
-        return self.output.root / self.name
+        return self.output.place(self.name)
 
     @property
     def folder(self) -> Path:
@@ -55,5 +55,5 @@ class Staging:
     def publish(self, entry: dict[str, Any]) -> None:
         write_json(self._record, {"stamp": self.stamp, "entry": entry})
         self.output.set_aside(self.name)
-        self.destination.parent.mkdir(exist_ok=True)
+        self.destination.parent.mkdir(parents=True, exist_ok=True)
         self.folder.rename(self.destination)

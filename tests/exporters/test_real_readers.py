@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file
 
 from tests.support.exports import WIDE, export_copy
-from tests.support.jobs import child_environment, make_job, run_here
+from tests.support.jobs import child_environment, make_job, reader_python, run_here
 from tests.support.models import ROOT, save_model
 from tests.support.served import TOKENS, model_from_journal
 
@@ -53,8 +53,7 @@ def make_checkpoint(scratch, format_name, variant, algorithm, *settings):
 
 
 def run_reader(name, script, *arguments):
-    python = subprocess.run([ROOT / "scripts" / "reader-env", name], check=True, stdout=subprocess.PIPE, text=True)
-    command = [python.stdout.strip(), "-P", ROOT / "tests" / "support" / script, *arguments]
+    command = [reader_python(name), "-P", ROOT / "tests" / "support" / script, *arguments]
     result = subprocess.run(
         command, env=child_environment(HF_HUB_OFFLINE="1"), capture_output=True, text=True, timeout=1800
     )

@@ -74,8 +74,12 @@ def read_report(output):
     return json.loads(Path(output, "report.json").read_text())
 
 
-def torchrun(ranks, *arguments):
-    command = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+def reader_python(name):
+    return subprocess.check_output([ROOT / "scripts" / "reader-env", name], text=True).strip()
+
+
+def torchrun(ranks, *arguments, python=sys.executable):
+    command = [python, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
     return _finish([*command, f"--nproc-per-node={ranks}", *map(str, arguments)])
 
 

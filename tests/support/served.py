@@ -1,6 +1,9 @@
 """What a server should compute from a journal, put together by hand on the source model."""
 
+from functools import partial
+
 import torch
+from transformers import DynamicCache
 
 from quantrun.families import GroupId
 from quantrun.journal import Journal
@@ -21,7 +24,37 @@ def model_from_journal(source, output, candidate):
     return model
 
 
+def _rounded(values, scale, scheme):
+    if scheme.kind == "int":
+        return (values / scale).round().clamp(-128, 127) * scale
+    return (values / scale).clamp(-448, 448).to(torch.float8_e4m3fn).float() * scale
+
+
+@torch.no_grad()
+def quantized_logits(source, output, algorithm, tokens):
+    """With activations and the KV cache rounded too, where their scales are static and 8 bits wide."""
+    model, journal = model_from_journal(source, output, algorithm), Journal(output / "work" / "journal")
+    (candidate,) = (candidate for candidate in journal.candidates() if candidate.name == algorithm)
+    for group, recipe in candidate.recipes.items():
+        for path, linear in journal.read(algorithm, group).linears.items() if recipe.scheme.activations else ():
+            rounding = partial(_rounded, scale=linear.input_scale.float(), scheme=recipe.scheme.activations)
+            module = model.model.layers[group.layer].get_submodule(path)
+            module.register_forward_pre_hook(lambda module, inputs, rounding=rounding: rounding(inputs[0]))
+
+    class RoundingCache(DynamicCache):
+        def update(self, keys, values, layer, *arguments, **options):
+            scales = journal.read(algorithm, GroupId(layer, "kv")).tensors
+            keys = _rounded(keys, scales["self_attn.k_scale"].float(), candidate.kv_cache)
+            values = _rounded(values, scales["self_attn.v_scale"].float(), candidate.kv_cache)
+            return super().update(keys, values, layer, *arguments, **options)
+
+    return model(tokens, past_key_values=RoundingCache() if candidate.kv_cache else None).logits
+
+
+def distance(got, expected):
+    return float((got - expected).norm() / expected.norm())
+
+
 @torch.no_grad()
 def logit_distance(first, second):
-    got, expected = first(TOKENS).logits.float(), second(TOKENS).logits.float()
-    return float((got - expected).norm() / expected.norm())
+    return distance(first(TOKENS).logits.float(), second(TOKENS).logits.float())

@@ -48,7 +48,7 @@ AsJson = Annotated[bool, flag("", "Print JSON.", "--json")]
 
 
 def _job_flags(
-    model: Annotated[str | None, flag("NAME|DIR", "A Hugging Face hub name or a model folder.")] = None,
+    model: Annotated[str | None, flag("NAME|DIR", "A hub name, a model folder or a NeMo checkpoint.")] = None,
     dtype: Annotated[str | None, flag("DTYPE", "bfloat16, float16 or float32. Default: the model's.")] = None,
     trust_remote_code: Annotated[bool, flag("", "Let the tokenizer run its own code.", "--trust-remote-code")] = False,
     algorithm: Annotated[
@@ -57,7 +57,7 @@ def _job_flags(
     group_size: Annotated[
         str | None, flag("N", "Weights per scale, or 'channel'. Default: 128, 64 or 32, as fits.")
     ] = None,
-    kv_cache: Annotated[str | None, flag("FORMAT", "Add KV cache scales: fp8, int8 or none.")] = None,
+    kv_cache: Annotated[str | None, flag("FORMAT", "Add KV cache scales: fp8, int8, nvfp4 or none.")] = None,
     ignore: Annotated[list[str] | None, flag("PATTERN", "Linears to leave as they are: a glob or re:REGEX.")] = None,
     data: Annotated[str | None, flag("FILE", "Calibration data, as plain text or JSON Lines.")] = None,
     samples: Annotated[str | None, flag("N", "Samples to calibrate on. Default: 512.")] = None,

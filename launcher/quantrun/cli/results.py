@@ -12,6 +12,7 @@ from quantrun.errors import Refusal
 from quantrun.job_file import build_job
 from quantrun.launching.ending import ending_on_errors, interrupt_on_stop_request
 from quantrun.output import OutputFolder
+from quantrun.sources.nemo.locating import is_nemo
 from quantrun.sources.source import find_model, open_source
 from quantrun.units import describe_bytes
 
@@ -50,7 +51,7 @@ def verify(
 ) -> None:
     """Read a checkpoint as a server would. Exits with 1 if it has a fault."""
     with ending_on_errors("the verification was stopped."):
-        if not (path / "config.json").exists() and not any(path.glob("*.safetensors")):
+        if not (path / "config.json").exists() and not any(path.glob("*.safetensors")) and not is_nemo(path):
             inside = sorted(
                 str(config.parent) for depth in ("*", "*/*") for config in path.glob(f"{depth}/config.json")
             )

@@ -29,9 +29,10 @@ def stored_samples(file: Path, job: Job) -> Samples | None:
 
 def _chosen_by(job: Job) -> dict[str, Any]:
     # A hub model has no such folder. Its revision is a commit, which says as much.
-    folder = Path(job.model.source, job.model.subfolder or "")
+    folder = Path(job.model.tokenizer or Path(job.model.source, job.model.subfolder or ""))
+    folders = (folder, folder / "tokenizer", *folder.glob("context/*"))
     return {
-        "tokenizer": {file.name: _stamp(file) for file in tokenizer_files(folder)},
+        "tokenizer": {file.name: _stamp(file) for own in folders for file in tokenizer_files(own)},
         "model": job.model.model_dump(mode="json", include={"source", "revision", "subfolder"}),
         "data": job.data.model_dump(mode="json", exclude={"batch_size"}),
     }

@@ -3,15 +3,16 @@
 from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoModelForCausalLM
 
+from quantrun.data.tokenizer import transformers_config
 from quantrun.errors import Refusal
 from quantrun.sources.source import Source, require_tensor
 
 
 def empty_model(source: Source) -> Any:
     try:
-        config = AutoConfig.from_pretrained(source.folder, trust_remote_code=False)
+        config = transformers_config(source)
         with torch.device("meta"):
             model = AutoModelForCausalLM.from_config(config, attn_implementation="sdpa", trust_remote_code=False)
     except Exception as error:  # transformers validates a config with errors of many types.

@@ -3,6 +3,7 @@
 import re
 import statistics
 from collections import Counter
+from pathlib import Path
 from typing import Any
 
 import yaml
@@ -10,6 +11,7 @@ import yaml
 from quantrun import __version__
 from quantrun.exporters.contents import Export
 from quantrun.formats import GPTQMODEL, OLD_TRTLLM, TRANSFORMERS, TRTLLM, VLLM
+from quantrun.output import CARD_SIGNATURE
 from quantrun.units import describe_bytes
 
 _LICENCE_KEYS = ("license", "license_name", "license_link")
@@ -37,7 +39,8 @@ def model_card(export: Export, report: dict[str, Any], entry: dict[str, Any], so
     lines = [
         f"---\n{yaml.safe_dump(metadata, sort_keys=False)}---\n",
         f"# {_code(hub_name or source.folder.name)} in {target.candidate.name}\n",
-        f"Made from {origin} by quantrun {__version__}, in the {target.format} format. The source's licence applies.",
+        f"Made from {origin}{CARD_SIGNATURE}{__version__}, in the {target.format} format. "
+        "The source's licence applies.",
         *([f"Its own card is [{source_card}]({source_card})."] if source_card else []),
         "\n| | |\n|---|---|",
         *(f"| {name} | {value} |" for name, value in [*_recipe(export, report), *_figures(export, report, entry)]),
@@ -57,7 +60,7 @@ def _code(text: str) -> str:
 def _licence(export: Export, source_card: str | None) -> dict[str, Any]:
     if not source_card:
         return {}
-    original = export.source.folder / source_card.replace("SOURCE_", "")
+    original = export.source.side_files()[Path(source_card.replace("SOURCE_", ""))]
     with original.open(encoding="utf-8-sig", errors="replace") as file:
         found = _FRONT_MATTER.match(file.read(2**16))
     try:
@@ -69,8 +72,9 @@ def _licence(export: Export, source_card: str | None) -> dict[str, Any]:
 
 def _recipe(export: Export, report: dict[str, Any]) -> list[tuple[str, str]]:
     candidate, family, data = export.candidate, export.source.architecture.family, report["data"]
-    counts = Counter(recipe for group, recipe in candidate.recipes.items() for _ in family.linear_names(group))
-    rows = [(f"{count} linears", f"{recipe.scheme}, by {recipe.method}") for recipe, count in counts.items()]
+    recipes = (recipe for group, recipe in candidate.recipes.items() for _ in family.linear_names(group))
+    counts = Counter(f"{recipe.scheme}, by {recipe.method}" for recipe in recipes)
+    rows = [(f"{count} linears", recipe) for recipe, count in counts.items()]
     left = len(export.unquantized_linears())
     rows.append((f"Left in {export.source.dtype}", "embedding, norms, head" + (f", {left} linears" if left else "")))
     rows.append(("KV cache", str(candidate.kv_cache or "unquantized")))

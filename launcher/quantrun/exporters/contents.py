@@ -1,10 +1,11 @@
 """What an exporter is given, and what it gives back. It opens no file for writing."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from pathlib import Path
+from typing import Any, Protocol
 
 from quantrun.algorithms import Candidate
-from quantrun.exporters.shards import Shard
 from quantrun.families import GroupId
 from quantrun.job import OutputSection
 from quantrun.journal import Journal
@@ -50,11 +51,22 @@ class Accounting:
     dropped: list[str] = field(default_factory=list)
 
 
+class Weights(Protocol):
+    @property
+    def bytes(self) -> int: ...
+
+    def write(self, folder: Path, save_bytes: int, on_done: Callable[[int], None], /) -> None:
+        """Write what `folder` lacks of them, and keep the progress every `save_bytes`."""
+
+
 @dataclass(frozen=True)
 class Contents:
-    shards: list[Shard]
-    # JSON files by name, written after the shards and in this order.
+    shards: Sequence[Weights]
+    # Text and JSON files by name, written after the shards and in this order.
     documents: dict[str, Any]
     accounting: Accounting
     # Sentences on values that the format could not hold exactly.
     casts: list[str] = field(default_factory=list)
+    place_side_file: Callable[[Path], Path] = lambda name: name
+    # Further files to copy, by their paths in the checkpoint.
+    copies: dict[Path, Path] = field(default_factory=dict)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from quantrun.exporters.contents import Accounting, Contents, Export
-from quantrun.exporters.shards import Bundle, Piece, Shard
+from quantrun.exporters.shards import Bundle, Piece, Shard, fill_files
 from quantrun.exporters.unquantized import account_for_tensors
 from quantrun.families import KV_CACHE, GroupId
 from quantrun.quantized import QuantizedLinear
@@ -105,14 +105,7 @@ def _copy_of(reader: WeightReader, name: str) -> Bundle:
 
 
 def _fill_shards(bundles: Iterable[Bundle], shard_bytes: int) -> list[Shard]:
-    shards: list[list[Bundle]] = []
-    room = 0
-    for bundle in bundles:
-        if not shards or bundle.bytes > room:
-            shards.append([])
-            room = shard_bytes
-        shards[-1].append(bundle)
-        room -= bundle.bytes
+    shards = fill_files(bundles, shard_bytes)
     if len(shards) == 1:
         return [Shard(["model.safetensors"], shards[0])]
     return [Shard([f"model-{n:05d}-of-{len(shards):05d}.safetensors"], shard) for n, shard in enumerate(shards, 1)]

@@ -60,6 +60,21 @@ class Shard:
     def bytes(self) -> int:
         return len(self.files) * sum(bundle.bytes for bundle in self.bundles)
 
+    def write(self, folder: Path, save_bytes: int, on_done: Callable[[int], None]) -> None:
+        write_shard(folder, self, save_bytes, on_done)
+
+
+def fill_files(bundles: Iterable[Bundle], file_bytes: int) -> list[list[Bundle]]:
+    files: list[list[Bundle]] = []
+    room = 0
+    for bundle in bundles:
+        if not files or bundle.bytes > room:
+            files.append([])
+            room = file_bytes
+        files[-1].append(bundle)
+        room -= bundle.bytes
+    return files
+
 
 def write_shard(folder: Path, shard: Shard, save_bytes: int, on_done: Callable[[int], None]) -> None:
     """Write what `folder` lacks of the shard. Of a file larger than `save_bytes`, progress is kept that often."""

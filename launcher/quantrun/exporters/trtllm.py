@@ -5,6 +5,7 @@ A pipeline stage's files are written together, so that each journal entry is rea
 
 from collections.abc import Iterator
 from dataclasses import replace
+from pathlib import Path
 
 import torch
 
@@ -12,7 +13,7 @@ from quantrun.exporters import nvidia
 from quantrun.exporters.contents import Contents, Export
 from quantrun.exporters.shards import Bundle, Piece, Shard
 from quantrun.exporters.trtllm_config import has_prequant_scale, trtllm_config
-from quantrun.exporters.unquantized import account_for_tensors
+from quantrun.exporters.unquantized import account_for_tensors, without_unused
 from quantrun.families import KV_CACHE, GroupId
 from quantrun.schemes import Scheme
 from quantrun.sources.headers import TensorSpec
@@ -54,12 +55,16 @@ class Trtllm:
                 own_head = head in accounting.copied
                 bundles.append(self._vocabulary("lm_head.weight", head if own_head else self._source.embedding_tensor))
             shards.append(Shard([f"rank{stage * self._tp + rank}.safetensors" for rank in range(self._tp)], bundles))
-        accounting = replace(
-            accounting,
-            copied=[name for name in accounting.copied if name in self._used],
-            dropped=[name for name in accounting.copied if name not in self._used],
+        # TensorRT-LLM's NeMo front end takes the tokenizer and the model's class from there.
+        context = self._source.nemo_context
+        files = filter(Path.is_file, sorted(context.rglob("*"))) if context else ()
+        return Contents(
+            shards,
+            {"config.json": trtllm_config(self._export)},
+            without_unused(accounting, self._used),
+            self._casts,
+            copies={Path("nemo_context", file.relative_to(self._source.folder / "context")): file for file in files},
         )
-        return Contents(shards, {"config.json": trtllm_config(self._export)}, accounting, self._casts)
 
     def _read(self, name: str) -> torch.Tensor:
         self._used.add(name)

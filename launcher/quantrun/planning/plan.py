@@ -13,9 +13,10 @@ from quantrun.job_file import build_job
 from quantrun.output import OutputFolder
 from quantrun.planning.candidates import resolve_quantization
 from quantrun.planning.layout import check_split, check_tp, has_stage_counts
+from quantrun.planning.nemo_limits import fitted_to_nemo
 from quantrun.planning.targets import Target, check_options_have_effect, plan_targets
 from quantrun.sources.architecture import Architecture
-from quantrun.sources.source import Source, find_model, open_source, survey_source
+from quantrun.sources.source import ModelConfig, Source, find_model, open_source, survey_source
 
 DEFAULT_SEQ_LEN = 512
 # "estimate" needs neither weights, data nor an output folder. "queue" checks all three, and downloads no weights.
@@ -58,15 +59,16 @@ def _plan(job: Job, purpose: Purpose) -> Plan:
         raise Refusal("quantization.propagate takes one layer at a time. Leave out engine.window and the stage counts.")
     check_tp(job.output.inference_tp, model.architecture, "--inference-tp")
     quantization = resolve_quantization(job.quantization, model.architecture, job.output.inference_tp)
-    candidates = quantization.candidates
+    candidates = fitted_to_nemo(quantization.candidates, job.output)
     targets = plan_targets(job.output, candidates, model, in_subfolders=len(candidates) > 1)
     check_options_have_effect(job.output, targets.checkpoints, OutputSection.model_fields)
     seq_len = _seq_len(job.data.seq_len, model.architecture)
-    job = with_absolute_paths(job, model_is_folder=not model.commit).changed(
-        model={"revision": model.commit}, quantization=quantization.settled, data={"seq_len": seq_len}
-    )
+    job = with_absolute_paths(job, model_is_folder=not model.commit)
+    notes, inputs = [*quantization.notes, *targets.notes], [model.folder, model.tokenizer_folder]
+    if model.index and model.folder != Path(job.model.source, job.model.subfolder or ""):
+        notes.append(f"Using the checkpoint {model.folder}.")
+    job = job.changed(model=_pinned(model), quantization=quantization.settled, data={"seq_len": seq_len})
     output = OutputFolder.of(job)
-    notes, inputs = [*quantization.notes, *targets.notes], [model.folder]
     if not any(candidate.needs_data for candidate in candidates):
         if job.data.source:
             notes.append(f"Nothing in this job is calibrated, so {job.data.source} is not read.")
@@ -90,14 +92,24 @@ def _plan(job: Job, purpose: Purpose) -> Plan:
     return Plan(resolved, source, candidates, targets.checkpoints, seq_len, tuple(notes), warnings)
 
 
+def _pinned(model: ModelConfig) -> dict[str, str | None]:
+    """A branch moves on, and so does a training run."""
+    pinned = {"source": str(model.folder), "subfolder": None} if model.index else {"revision": model.commit}
+    if not model.tokenizer_folder.is_relative_to(model.folder):
+        pinned["tokenizer"] = str(model.tokenizer_folder)
+    return pinned
+
+
 def with_absolute_paths(job: Job, model_is_folder: bool) -> Job:
     """The working directory becomes part of them, and is held to the same rules."""
     paths = {
         "model.source": job.model.source if model_is_folder else None,
         "model.cache_dir": job.model.cache_dir,
+        "model.tokenizer": job.model.tokenizer if Path(job.model.tokenizer or "").expanduser().exists() else None,
         "data.source": job.data.source,
         "engine.spill_dir": job.engine.spill_dir,
         "output.dir": job.output.dir,
+        "output.checkpoint_dir": job.output.checkpoint_dir,
     }
     absolute = {key: str(Path(path).expanduser().absolute()) for key, path in paths.items() if path}
     return build_job(job.model_dump(), absolute)

@@ -9,7 +9,6 @@ from quantrun.planning.targets import Target
 from quantrun.schemes import Scheme
 from quantrun.sources.architecture import Architecture
 from quantrun.sources.headers import DTYPES
-from quantrun.sources.side_files import side_files
 
 # A tensor's line in the header of its file.
 _HEADER_BYTES = 105
@@ -34,7 +33,7 @@ def checkpoint_bytes(plan: Plan, target: Target) -> int:
     vectors = [*architecture.norm_widths().values(), *(architecture.linear_shapes()[p][0] for p in architecture.biased)]
     small = tp * architecture.layers * sum(width * element + _HEADER_BYTES for width in vectors)
     plain = vocabularies * architecture.vocabulary * architecture.hidden + architecture.other_parameters
-    beside = sum((plan.source.folder / name).stat().st_size for name in side_files(plan.source.folder))
+    beside = sum(file.stat().st_size for file in plan.source.side_files().values())
     linears = _linears_bytes(architecture, target.candidate, target.format, element, tp)
     return linears + plain * element + small + beside
 
@@ -45,6 +44,10 @@ def _linears_bytes(architecture: Architecture, candidate: Candidate, format_name
         recipe = candidate.recipes.get(group)
         for shape, copies in _linears(architecture, group, tp):
             plain = math.prod(shape) * element + _HEADER_BYTES
+            if format_name == "nemo":  # Decoded weights, and a float32 for each of their scales but NVFP4's.
+                weights = recipe.scheme.weights if recipe and recipe.scheme.weights.scale_format == "model" else None
+                total += copies * (plain + (4 * math.prod(weights.scale_shape(*shape)) if weights else 0))
+                continue
             total += copies * (_linear_bytes(shape, recipe.scheme, format_name, element) if recipe else plain)
     return total
 

@@ -8,6 +8,7 @@ from quantrun.errors import Refusal
 from quantrun.families import GroupId
 from quantrun.formats import FORMATS, OLD_TRTLLM, VLLM, Format, Takes
 from quantrun.job import OutputSection
+from quantrun.planning.nemo_limits import nemo_problem
 from quantrun.planning.serving import serving_tps, split_problem
 from quantrun.schemes import kv_cache_name, scheme_name
 from quantrun.sources.numerics import read_numerics, sliding_window
@@ -56,6 +57,13 @@ def plan_targets(
                 f"a trtllm checkpoint cannot state the model's sliding window of {window} tokens. "
                 "Give it to the engine as max_attention_window."
             )
+    if "nemo" in options.formats and any(r.narrow for candidate in candidates for r in candidate.distinct_recipes):
+        notes.append(
+            "gate_proj and up_proj leave out the lowest code, so that NeMo restores them at any TP. "
+            "output.nemo_tp names one TP instead."
+        )
+    if "nemo" in options.formats and options.nemo_tp:
+        notes.append(f"Restore the nemo checkpoint at TP {options.nemo_tp}. At another, NeMo 2.7 can misplace scales.")
     for target in targets:
         reasons = " ".join(target.objections)
         if not target.engines:
@@ -68,6 +76,12 @@ def plan_targets(
 def check_options_have_effect(options: OutputSection, targets: Sequence[Target], keys: Collection[str]) -> None:
     if "decoder_type" in keys and options.decoder_type and "trtllm" not in options.formats:
         raise Refusal("output.decoder_type has no effect without --format trtllm. Leave it out.")
+    if "nemo_tp" in keys and options.nemo_tp and "nemo" not in options.formats:
+        raise Refusal("output.nemo_tp has no effect without --format nemo. Leave it out.")
+    if "prompt" in keys and options.prompt and not options.generate_sample:
+        raise Refusal("output.prompt has no effect without output.generate_sample=true. Leave it out.")
+    if options.checkpoint_dir and (len(targets) > 1 or targets[0].name != options.formats[0]):
+        raise Refusal("output.checkpoint_dir takes a job with one algorithm and one format.")
     if "legacy_kv_scale" in keys and options.legacy_kv_scale and not any(t.legacy_kv_scale for t in targets):
         raise Refusal("output.legacy_kv_scale has an effect only on kv_fp8 with --format hf. Leave it out.")
 
@@ -84,6 +98,8 @@ def _target(name: str, candidate: Candidate, format_name: str, options: OutputSe
             f"--inference-tp {options.inference_tp} {problem}. {candidate.name} is served at TP {working_tps}."
         )
     only_fp8_cache = not candidate.recipes and kv_cache_name(candidate.kv_cache) == "fp8"
+    if format_name == "nemo" and options.nemo_tp:
+        tps = (options.nemo_tp,)
     if options.legacy_kv_scale and format_name == "hf" and only_fp8_cache:
         return Target(name, candidate, format_name, (f"early releases of {VLLM}",), (), tps, legacy_kv_scale=True)
     verdicts = _verdicts(FORMATS[format_name], candidate)
@@ -116,6 +132,8 @@ def _problem(format_name: str, candidate: Candidate, options: OutputSection, mod
         return f"has no {kv_cache_name(candidate.kv_cache)} KV cache scales"
     if format_name == "trtllm":
         return _trtllm_problem(candidate, options, model)
+    if format_name == "nemo":
+        return nemo_problem(candidate, options, model)
     return _gptq_problem(candidate, model) if format_name == "gptq" else None
 
 

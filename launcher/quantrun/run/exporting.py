@@ -16,7 +16,7 @@ from quantrun.exporters.contents import Contents, Export
 from quantrun.exporters.gptq import Gptq
 from quantrun.exporters.hf import Hf
 from quantrun.exporters.modelopt import Modelopt
-from quantrun.exporters.shards import write_shard
+from quantrun.exporters.nemo import Nemo
 from quantrun.exporters.trtllm import Trtllm
 from quantrun.exporters.unquantized import copy_side_files
 from quantrun.output import OutputFolder
@@ -27,17 +27,19 @@ from quantrun.verification.verify import verify_checkpoint
 
 log = logging.getLogger(__name__)
 
-_EXPORTERS: dict[str, type[Hf | Modelopt | Trtllm | Gptq]] = {
+_EXPORTERS: dict[str, type[Hf | Modelopt | Trtllm | Gptq | Nemo]] = {
     "hf": Hf,
     "modelopt": Modelopt,
     "trtllm": Trtllm,
     "gptq": Gptq,
+    "nemo": Nemo,
 }
+_WEIGHT_FILES = ("*.safetensors", "weights/*.distcp")
 _FULL_DISK = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 def staging_of(export: Export, output: OutputFolder) -> Staging:
-    options = export.options.model_dump(include={"inference_tp", "inference_pp", "shard_size"})
+    options = export.options.model_dump(include={"inference_tp", "inference_pp", "shard_size", "nemo_tp"})
     decisive = [__version__, export.journal.stamp(export.candidate.name), options, export.target.legacy_kv_scale]
     return Staging(output, export.target.name, hashlib.sha256(json.dumps(decisive).encode()).hexdigest())
 
@@ -69,7 +71,7 @@ def publish(export: Export, staging: Staging, report: dict[str, Any], activity: 
 
 
 def _write(folder: Path, export: Export, contents: Contents) -> str | None:
-    """config.json comes last, so that no loader takes a folder that is not whole."""
+    """config.json or io.json comes last, so that no loader takes a folder that is not whole."""
     written = 0
     with progress(f"Exporting {export.target.name}", sum(shard.bytes for shard in contents.shards), shown=True) as show:
 
@@ -79,10 +81,11 @@ def _write(folder: Path, export: Export, contents: Contents) -> str | None:
             show(written)
 
         for shard in contents.shards:
-            write_shard(folder, shard, export.options.shard_size, advance)
-    source_card = copy_side_files(export.source.folder, folder)
+            shard.write(folder, export.options.shard_size, advance)
+    source_card = copy_side_files(export.source, contents, folder)
     for name, document in contents.documents.items():
-        write_json(folder / name, document)
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (write_text if isinstance(document, str) else write_json)(folder / name, document)
     return source_card
 
 
@@ -106,7 +109,7 @@ def _entry(export: Export, contents: Contents, folder: Path, destination: Path) 
         "algorithm": target.candidate.name,
         "format": target.format,
         "path": str(destination),
-        "weight_bytes": sum(file.stat().st_size for file in folder.glob("*.safetensors")),
+        "weight_bytes": sum(file.stat().st_size for pattern in _WEIGHT_FILES for file in folder.glob(pattern)),
         "source_weight_bytes": sum(file.stat().st_size for file in export.source.weight_files),
         "source_tensors": {
             "quantized": len(accounting.quantized),

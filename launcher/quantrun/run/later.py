@@ -24,7 +24,14 @@ from quantrun.sources.source import Source, find_model, open_source
 log = logging.getLogger(__name__)
 
 # The other keys decided the journal, or say where it is.
-_CHANGEABLE = ("output.", "model.source", "model.cache_dir", "model.offline", "quantization.algorithm")
+_CHANGEABLE = (
+    "output.",
+    "model.source",
+    "model.cache_dir",
+    "model.offline",
+    "model.tokenizer",
+    "quantization.algorithm",
+)
 
 
 def export_later(folder: Path, overrides: Mapping[str, Any]) -> list[dict[str, Any]]:
@@ -41,6 +48,10 @@ def export_later(folder: Path, overrides: Mapping[str, Any]) -> list[dict[str, A
             raise Refusal(f"the journal in {output.root} was removed, so another format needs a new run.")
         settings, report = read_settings(output.job_file), read_json_object(report_file)
         job = build_job(settings, {key: value for key, value in overrides.items() if key != "quantization.algorithm"})
+        if "output.formats" in overrides and "output.checkpoint_dir" not in overrides:
+            job = job.changed(output={"checkpoint_dir": None})
+        output = output.publishing_as(job)
+        output.check_elsewhere(overwrite=True)
         solved = journal.candidates()
         source = _same_source(job, journal)
         chosen = _chosen(solved, overrides.get("quantization.algorithm"))
@@ -50,7 +61,7 @@ def export_later(folder: Path, overrides: Mapping[str, Any]) -> list[dict[str, A
         stagings = [staging_of(export, output) for export in exports]
         output.check_spares([source.folder], [staging.name for staging in stagings])
         for staging in stagings:
-            if staging.destination.exists() and not staging.published() and not job.output.overwrite:
+            if output.holds(staging.name) and not staging.published() and not job.output.overwrite:
                 raise Refusal(f"{staging.destination} exists, and was made otherwise. Pass --overwrite to replace it.")
 
         entries, activity = [], Activity()

@@ -64,7 +64,7 @@ def checked_samples(plan: Plan) -> Samples:
     largest, vocabulary = max(map(max, samples.sequences)), plan.source.architecture.vocabulary
     if largest >= vocabulary:
         raise Refusal(
-            f"the tokenizer in {plan.source.folder} gives the token id {largest}, but the model has only "
+            f"the tokenizer in {plan.source.tokenizer_folder} gives the token id {largest}, but the model has only "
             f"{vocabulary} embeddings. Use the tokenizer that belongs to the model."
         )
     return samples
@@ -96,8 +96,8 @@ def _claim_output(plan: Plan, samples: Samples, compute_dtype: str) -> list[str]
         if differences:
             what = describe_changes(differences, plan.job, output)
             raise Refusal(f"{output.root} holds unfinished work of a job that differs in its {what}. {advice}")
-        if taken := [name for name in checkpoints if (output.root / name).exists()]:
-            raise Refusal(f"{output.root / taken[0]} exists, and this job did not make it. {advice}")
+        if taken := [name for name in checkpoints if output.holds(name)]:
+            raise Refusal(f"{output.place(taken[0])} exists, and this job did not make it. {advice}")
     output.claim(checkpoints, set_aside=overwrite and not continues)
     computed_in = journal.start(identity, compute_dtype, keep_entries=continues)
     # Repeating the run from this file must not inherit the permission to overwrite, and must finish the job.

@@ -97,7 +97,9 @@ def _unchecked(job: Job, machine: Machine, missing: str, prefetch: bool, say: Sa
 
 def _input_to_come(job: Job) -> str | None:
     source = job.model.source
-    if not (Path(source).expanduser() / (job.model.subfolder or "") / "config.json").exists():
+    folder = Path(source).expanduser() / (job.model.subfolder or "")
+    # A training run's folder counts as still to come: the job that is waited for adds the checkpoint that is meant.
+    if not any((folder / name).exists() for name in ("config.json", "context/io.json", "run_config.yaml")):
         # A relative path such as out/hf looks like a hub name.
         if not is_hub_name(source) or Path(source.partition("/")[0]).exists():
             return source

@@ -38,7 +38,7 @@ def _awq(
     weight: torch.Tensor, statistics: InputStatistics, recipe: Recipe, feeders: torch.Tensor, dtype: torch.dtype
 ) -> torch.Tensor:
     """s = (RMS of the input / RMS of the weight column)^a, with the a that leaves the least output error on H."""
-    gram, number_format = statistics.gram, recipe.scheme.weights
+    gram, number_format = statistics.gram, recipe.weight_format
     assert gram is not None
     input_power, weight_power = (
         _floored(_by_feeder(power, feeders).mean(dim=1)) for power in (gram.diagonal(), weight.square().mean(dim=0))

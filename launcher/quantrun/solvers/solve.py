@@ -24,7 +24,7 @@ def solve_group(
     """
     stacked = torch.cat(list(weights.values())).float()
     gram = statistics.gram if statistics else None
-    number_format = recipe.scheme.weights
+    number_format = recipe.weight_format
     importance = channel_importance(gram.diagonal()) if gram is not None and recipe.scale_search else None
     grid = fit_grid(stacked, number_format, scale_dtype, importance)
     codes, fallbacks = _codes(stacked, grid, gram, recipe)
@@ -60,7 +60,7 @@ def _codes(
 ) -> tuple[torch.Tensor, tuple[str, ...]]:
     """The codes, and a sentence for each way in which they are not what the recipe asked for."""
     if not recipe.uses_gptq:
-        return nearest_codes(weight, grid, recipe.scheme.weights), ()
+        return nearest_codes(weight, grid, recipe.weight_format), ()
     assert gram is not None
     codes, damping = gptq_codes(weight, gram, grid, recipe)
     fallbacks = []

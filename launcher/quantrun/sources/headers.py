@@ -54,6 +54,14 @@ class StoredTensor(TensorSpec):
     file: Path
 
 
+@dataclass(frozen=True)
+class PickledTensor(TensorSpec):
+    # The entry of `torch.save`'s archive that holds the elements, and how they lie in it.
+    storage: str
+    offset: int
+    strides: tuple[int, ...]
+
+
 def entry_point(folder: Path) -> Path | None:
     return next((folder / name for name in WEIGHT_ENTRY_POINTS if (folder / name).exists()), None)
 
@@ -120,7 +128,9 @@ class _HeaderUnpickler(pickle.Unpickler):
         if (module, name) == ("collections", "OrderedDict"):
             return collections.OrderedDict
         if (module, name) == ("torch._utils", "_rebuild_tensor_v2"):
-            return lambda dtype, offset, shape, *rest: TensorSpec(dtype, tuple(shape))
+            return lambda storage, offset, shape, strides, *rest: PickledTensor(
+                storage[1], tuple(shape), storage[2], offset, tuple(strides)
+            )
         if (module, name) == ("torch._utils", "_rebuild_parameter"):
             return lambda tensor, *rest: tensor
         if module == "torch" and name in _FROM_STORAGE:
@@ -128,15 +138,19 @@ class _HeaderUnpickler(pickle.Unpickler):
         raise pickle.UnpicklingError(f"it refers to {module}.{name}")
 
     def persistent_load(self, storage: Any) -> Any:
-        return storage[1]
+        return storage
+
+
+def read_pickled_table(archive: zipfile.ZipFile) -> Any:
+    """What `torch.save` was given, with a `PickledTensor` for each tensor."""
+    with archive.open(next(name for name in archive.namelist() if name.endswith("/data.pkl"))) as opened:
+        return _HeaderUnpickler(opened).load()
 
 
 def _pickle_header(file: Path) -> dict[str, StoredTensor]:
     with zipfile.ZipFile(file) as archive:
         try:
-            table = next(name for name in archive.namelist() if name.endswith("/data.pkl"))
-            with archive.open(table) as opened:
-                state = _HeaderUnpickler(opened).load()
+            state = read_pickled_table(archive)
             return {name: StoredTensor(spec.dtype, spec.shape, file) for name, spec in state.items()}
         except Exception as error:  # A malformed pickle can raise nearly anything.
             raise Refusal(

@@ -20,7 +20,15 @@ def fetch_config(model: ModelSection) -> tuple[Path, str]:
     return snapshot / _subfolder(model), snapshot.name
 
 
-def fetch_files(model: ModelSection, commit: str, folder: Path) -> str | None:
+def fetch_tokenizer(name: str, model: ModelSection) -> Path:
+    """The side files of another repository than the model's."""
+    own = ModelSection(source=name, cache_dir=model.cache_dir, offline=model.offline)
+    snapshot = _download(own, None, ["tokenizer_config.json"], quiet=True)
+    fetch_files(own, snapshot.name, snapshot, with_weights=False)
+    return snapshot
+
+
+def fetch_files(model: ModelSection, commit: str, folder: Path, with_weights: bool = True) -> str | None:
     """Fetch the side files and one set of weights; repositories often hold several. Returns any warning."""
     from huggingface_hub import is_offline_mode, list_repo_files
 
@@ -36,7 +44,7 @@ def fetch_files(model: ModelSection, commit: str, folder: Path) -> str | None:
         if missing := [name for name in wanted if not (folder / name).exists()]:
             _download(model, commit, missing, quiet=not sys.stderr.isatty())
 
-    entry = [name for name in WEIGHT_ENTRY_POINTS if name in names][:1]
+    entry = [name for name in WEIGHT_ENTRY_POINTS if name in names and with_weights][:1]
     fetch([*filter(is_side_file, names), *entry])
     if entry and entry[0].endswith(".json"):
         fetch(shard_names(folder / entry[0]))

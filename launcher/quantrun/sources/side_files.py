@@ -35,6 +35,10 @@ def is_side_file(name: str) -> bool:
     )
 
 
+def is_vocabulary(name: Path) -> bool:
+    return any(fnmatch(str(name), pattern) for pattern in _VOCABULARY_PATTERNS)
+
+
 def has_vocabulary(folder: Path) -> bool:
     return any(any(folder.glob(pattern)) for pattern in _VOCABULARY_PATTERNS)
 
@@ -44,7 +48,15 @@ def tokenizer_files(folder: Path) -> set[Path]:
     return {file for pattern in _TOKENIZER_PATTERNS for file in folder.glob(pattern) if file.is_file()}
 
 
+def is_tokenizer_file(name: Path) -> bool:
+    return name.parts[0] == _TEMPLATE_FOLDER or any(fnmatch(name.name, pattern) for pattern in _TOKENIZER_PATTERNS)
+
+
 def side_files(folder: Path) -> list[Path]:
     """Paths relative to `folder`."""
-    files = [path for path in (*folder.iterdir(), *folder.glob(f"{_TEMPLATE_FOLDER}/*")) if path.is_file()]
+    files = [path for path in (*folder.glob("*"), *folder.glob(f"{_TEMPLATE_FOLDER}/*")) if path.is_file()]
     return sorted(name for name in (path.relative_to(folder) for path in files) if is_side_file(str(name)))
+
+
+def side_files_in(folder: Path) -> dict[Path, Path]:
+    return {name: folder / name for name in side_files(folder)}

@@ -3,7 +3,7 @@
 import hashlib
 import json
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,19 @@ from quantrun.job import ModelSection
 from quantrun.sources import hub
 from quantrun.sources.architecture import Architecture, parse_architecture, parse_for_planning, read_json_object
 from quantrun.sources.headers import StoredTensor, entry_point, read_headers
+from quantrun.sources.nemo.checkpoint import describe, read_checkpoint
+from quantrun.sources.nemo.index import Index
+from quantrun.sources.nemo.locating import find_checkpoint, is_nemo, nemo_1_refusal
+from quantrun.sources.nemo.tensors import (
+    ChunkedTensor,
+    TensorFinder,
+    adapter_refusal,
+    check_not_adapted,
+    mismatch_warning,
+    model_tensors,
+)
+from quantrun.sources.side_files import has_vocabulary, is_tokenizer_file, side_files_in
+from quantrun.sources.vocabulary import read_vocabulary
 
 MODEL_DTYPES = ("bfloat16", "float16", "float32")
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
@@ -25,6 +38,28 @@ class ModelConfig:
     commit: str | None
     config: dict[str, Any]
     architecture: Architecture
+    # Only of a NeMo or Megatron-Bridge checkpoint. A `Source` has no more need of it.
+    index: Index | None = field(default=None, kw_only=True)
+    # Where the tokenizer is not beside config.json.
+    separate_tokenizer: Path | None = field(default=None, kw_only=True)
+    # Of a checkpoint that is no Hugging Face folder, by the names that they would have in one.
+    own_side_files: dict[Path, Path] | None = field(default=None, kw_only=True)
+
+    @property
+    def tokenizer_folder(self) -> Path:
+        return self.separate_tokenizer or self.folder
+
+    @property
+    def nemo_context(self) -> Path | None:
+        return self.folder / "context" if is_nemo(self.folder) else None
+
+    def side_files(self) -> dict[Path, Path]:
+        """The files that travel with the model, by their names in a Hugging Face folder."""
+        own = side_files_in(self.folder) if self.own_side_files is None else self.own_side_files
+        if self.separate_tokenizer is None:
+            return own
+        others = {name: file for name, file in own.items() if not is_tokenizer_file(name)}
+        return side_files_in(self.separate_tokenizer) | others
 
 
 @dataclass(frozen=True)
@@ -36,7 +71,9 @@ class Source(ModelConfig):
 
     @property
     def weight_files(self) -> list[Path]:
-        return sorted({tensor.file for tensor in self.tensors.values()})
+        chunked = [tensor for tensor in self.tensors.values() if isinstance(tensor, ChunkedTensor)]
+        chunk_files = {chunk.span.file for tensor in chunked for chunk in tensor.chunks}
+        return sorted({tensor.file for tensor in self.tensors.values()} | chunk_files)
 
     @property
     def embedding_tensor(self) -> str:
@@ -66,10 +103,14 @@ def find_model(model: ModelSection, only_to_plan: bool = False) -> ModelConfig:
         if model.revision:
             raise Refusal(f"model.revision applies to hub models, but {path} is a folder. Leave it out.")
         folder = path.absolute() / (model.subfolder or "")
+        if not (folder / "config.json").exists() and (checkpoint := find_checkpoint(folder)):
+            return _megatron_model(model, checkpoint)
+    elif path.exists() and path.suffix.lower() == ".nemo":
+        raise nemo_1_refusal(path)
     elif path.exists():
         raise Refusal(
-            f"{path} is a file, which is not a supported source. "
-            "Give a hub name, or a folder with config.json and safetensors or pytorch_model.bin weights."
+            f"{path} is a file, which is not a supported source. Give a hub name, a NeMo 2 checkpoint's folder, "
+            "or a folder with config.json and safetensors or pytorch_model.bin weights."
         )
     elif is_hub_name(model.source):
         folder, commit = hub.fetch_config(model)
@@ -77,23 +118,64 @@ def find_model(model: ModelSection, only_to_plan: bool = False) -> ModelConfig:
         raise Refusal(f"the model folder {path} does not exist.")
 
     config_path = folder / "config.json"
+    # transformers would apply an adapter that lies beside the weights.
+    if (folder / "adapter_config.json").exists():
+        raise adapter_refusal(folder)
+    if model.legacy_ckpt:
+        raise Refusal("model.legacy_ckpt applies only to NeMo and Megatron-Bridge checkpoints. Leave it out.")
     if not config_path.exists():
-        if (folder / "adapter_config.json").exists():
-            raise Refusal(f"{folder} holds only an adapter. Merge it into its base model first.")
         where = f"{model.source}/{model.subfolder}" if model.subfolder else model.source
-        raise Refusal(f"{where} has no config.json, so it is not a model in the Hugging Face format.")
+        raise Refusal(f"{where} has no config.json, so it is not a model in the Hugging Face format, nor in NeMo's.")
     config = read_json_object(config_path)
     parse = parse_for_planning if only_to_plan else parse_architecture
-    return ModelConfig(folder, commit, config, parse(config, config_path))
+    return ModelConfig(folder, commit, config, parse(config, config_path), separate_tokenizer=_given_tokenizer(model))
+
+
+def _given_tokenizer(model: ModelSection) -> Path | None:
+    if model.tokenizer is None:
+        return None
+    folder = Path(model.tokenizer).expanduser().absolute()
+    if not folder.exists() and is_hub_name(model.tokenizer):
+        folder = hub.fetch_tokenizer(model.tokenizer, model)
+    if not has_vocabulary(folder):
+        raise Refusal(f"model.tokenizer is {model.tokenizer}, which is no folder or hub model with a tokenizer.")
+    return folder
+
+
+def _megatron_model(model: ModelSection, checkpoint: Path) -> ModelConfig:
+    described = describe(checkpoint)
+    tokenizer = _given_tokenizer(model) or described.tokenizer
+    if isinstance(tokenizer, str):
+        advice = "Name one with --set model.tokenizer=NAME|DIR, or with --model_id."
+        if not is_hub_name(tokenizer):
+            raise Refusal(f"{checkpoint} lacks its tokenizer, which was {tokenizer!r:.200}. {advice}")
+        try:
+            tokenizer = hub.fetch_tokenizer(tokenizer, model)
+        except Refusal as error:
+            raise Refusal(f"{checkpoint} has its tokenizer on the hub, but quantrun {error} {advice}") from None
+    tokenizer = tokenizer or checkpoint / "tokenizer"
+    config, index = read_checkpoint(checkpoint, described, read_vocabulary(tokenizer))
+    own = (side_files_in(checkpoint) if is_nemo(checkpoint) else {}) | described.side_files
+    architecture = parse_architecture(config, described.path)
+    return ModelConfig(
+        checkpoint, None, config, architecture, index=index, separate_tokenizer=tokenizer, own_side_files=own
+    )
 
 
 def open_source(model: ModelSection, found: ModelConfig) -> Source:
+    if found.index:
+        check_not_adapted(found.index)
+        finder = TensorFinder(found.index)
+        tensors: dict[str, StoredTensor] = {**model_tensors(finder, found.architecture)}
+        return _checked(model, found, tensors, mismatch_warning(finder, model.legacy_ckpt))
     warning = hub.fetch_files(model, found.commit, found.folder) if found.commit else None
     return _checked(model, found, read_headers(found.folder), warning)
 
 
 def survey_source(model: ModelSection, found: ModelConfig, may_lack_weights: bool) -> Source:
     """Like `open_source`, but downloads no weights. Where no headers can be had, it has no tensors and says so."""
+    if found.index:
+        return open_source(model, found)
     if found.architecture.experts:
         return _unchecked(model, found, "this family can be planned, but quantrun cannot run it yet.")
     if found.commit and not hub.is_cached(found.folder):
@@ -106,7 +188,12 @@ def survey_source(model: ModelSection, found: ModelConfig, may_lack_weights: boo
 
 
 def _unchecked(model: ModelSection, found: ModelConfig, warning: str) -> Source:
-    return Source(found.folder, found.commit, found.config, found.architecture, {}, _dtype(model, found, {}), warning)
+    return _source(model, found, {}, warning)
+
+
+def _source(model: ModelSection, found: ModelConfig, tensors: dict[str, StoredTensor], warning: str | None) -> Source:
+    known = vars(replace(found, index=None))
+    return Source(**known, tensors=tensors, dtype=_dtype(model, found, tensors), warning=warning)
 
 
 def _checked(model: ModelSection, found: ModelConfig, tensors: dict[str, StoredTensor], warning: str | None) -> Source:
@@ -117,8 +204,7 @@ def _checked(model: ModelSection, found: ModelConfig, tensors: dict[str, StoredT
     surplus = f"{architecture.family.layers}.{architecture.layers}"
     if any(name.startswith(f"{surplus}.") for name in tensors):
         raise Refusal(f"the model's config has {architecture.layers} layers, but its weight files hold {surplus}.")
-    dtype = _dtype(model, found, tensors)
-    return Source(found.folder, found.commit, found.config, architecture, tensors, dtype, warning)
+    return _source(model, found, tensors, warning)
 
 
 def require_tensor(tensors: dict[str, StoredTensor], name: str, shape: tuple[int, ...]) -> None:

@@ -8,6 +8,8 @@ import torch
 from safetensors import safe_open
 
 from quantrun.errors import RunFailure
+from quantrun.sources.nemo.chunks import read_part, read_rows
+from quantrun.sources.nemo.tensors import ChunkedTensor
 from quantrun.sources.source import Source
 
 _CHUNK_ELEMENTS = 2**22
@@ -50,7 +52,8 @@ class WeightReader:
 
     def pick_rows(self, name: str, rows: torch.Tensor) -> torch.Tensor:
         """In float32, as stored and unchecked."""
-        return self._mapped(name, ())[rows].float()
+        stored = self.source.tensors[name]
+        return (read_rows(stored, rows) if isinstance(stored, ChunkedTensor) else self._mapped(name, ())[rows]).float()
 
     def row_chunks(self, name: str, wanted: range | None = None) -> Iterator[torch.Tensor]:
         shape = self.source.tensors[name].shape
@@ -63,7 +66,9 @@ class WeightReader:
             yield self.read(name, (slice(start, min(start + rows, wanted.stop)),))
 
     def _mapped(self, name: str, part: tuple[slice, ...]) -> torch.Tensor:
-        file = self.source.tensors[name].file
+        if isinstance(tensor := self.source.tensors[name], ChunkedTensor):
+            return read_part(tensor, part)
+        file = tensor.file
         if file.suffix == ".safetensors":
             with safe_open(file, "pt") as opened:
                 stored: torch.Tensor = opened.get_slice(name)[part] if part else opened.get_tensor(name)

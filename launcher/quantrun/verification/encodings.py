@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import torch
 
@@ -32,6 +32,8 @@ class Encoding:
     activations: NumberFormat | None = None
     # Whether servers take each column's group from a stored vector.
     reads_order: bool = False
+    # Whether the weight is stored in floats, and rounded when it is used.
+    rounds_late: ClassVar[bool] = False
 
     def parts(self, outputs: int, inputs: int) -> dict[str, Part]:
         return {"weight": Part(FLOATS, ((outputs, inputs),))}

@@ -11,7 +11,7 @@ from safetensors import safe_open
 from quantrun.errors import Refusal
 from quantrun.sources.architecture import read_json_object
 from quantrun.sources.headers import StoredTensor, read_header, shard_names
-from quantrun.sources.side_files import has_vocabulary, side_files
+from quantrun.sources.side_files import is_vocabulary
 from quantrun.verification.findings import Findings, Unreadable
 
 _INDEX = "model.safetensors.index.json"
@@ -105,25 +105,24 @@ def open_indexed(folder: Path, findings: Findings) -> Tensors:
     return tensors
 
 
-def check_side_files(folder: Path, source_folder: Path | None, findings: Findings) -> None:
-    """What the source itself lacks is no fault of the checkpoint."""
-    inherited = _side_file_problems(source_folder) if source_folder else {}
-    for subject, problem in _side_file_problems(folder).items():
+def check_side_files(files: dict[Path, Path], source_files: dict[Path, Path] | None, findings: Findings) -> None:
+    """Both are keyed by the names in a Hugging Face folder. What the source lacks is no fault of the checkpoint."""
+    inherited = {} if source_files is None else _side_file_problems(source_files)
+    for subject, problem in _side_file_problems(files).items():
         if subject in inherited:
             findings.warnings.append(f"{subject} {problem}, as in the source.")
         else:
             findings.fault(subject, problem)
     needed = (*_BEHAVIOUR_PREFIXES, *(() if findings.format == "trtllm" else ("generation_config",)))
-    for name in side_files(source_folder) if source_folder else ():
-        if name.name.startswith(needed) and not (folder / name).exists():
+    for name in source_files or ():
+        if name.name.startswith(needed) and name not in files:
             findings.fault(str(name), "is missing, and the source has it")
 
 
-def _side_file_problems(folder: Path) -> dict[str, str]:
-    problems = (
-        {} if has_vocabulary(folder) else {"the tokenizer": "is missing: there is no tokenizer.json or vocabulary"}
-    )
-    for path in filter(Path.exists, (folder / name for name in _JSON_SIDE_FILES)):
+def _side_file_problems(files: dict[Path, Path]) -> dict[str, str]:
+    has_vocabulary = any(map(is_vocabulary, files))
+    problems = {} if has_vocabulary else {"the tokenizer": "is missing: there is no tokenizer.json or vocabulary"}
+    for path in (file for name, file in files.items() if str(name) in _JSON_SIDE_FILES):
         try:
             read_document(path)
         except Unreadable as error:

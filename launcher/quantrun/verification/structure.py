@@ -68,6 +68,8 @@ def _is_listed_rightly(module: Module, findings: Findings) -> bool:
     stored, subject = module.tensors.stored, module.tensors.subject(module.name)
     is_quantized = any(module.tensor_name(part) in stored for part in _QUANTIZED_PARTS)
     weight = stored.get(module.tensor_name("weight"))
+    if module.encoding.rounds_late:
+        return True
     if is_quantized and not module.encoding.weights:
         findings.fault(subject, "is stored quantized, but the config's ignore list or targets leave it out")
     elif module.encoding.weights and not is_quantized and weight and weight.dtype in FLOATS:

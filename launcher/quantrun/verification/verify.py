@@ -12,13 +12,17 @@ import torch
 
 from quantrun.errors import Refusal, first_line
 from quantrun.sources.architecture import Architecture
+from quantrun.sources.nemo.chunks import DamagedChunk
+from quantrun.sources.nemo.locating import is_nemo
 from quantrun.sources.numerics import read_numerics
+from quantrun.sources.side_files import side_files_in
 from quantrun.sources.source import Source
 from quantrun.sources.weights import WeightReader
 from quantrun.verification.declared import DECLARED_BY, detect_format
 from quantrun.verification.files import Tensors, check_side_files, open_indexed, read_document
 from quantrun.verification.findings import Findings, Unreadable
 from quantrun.verification.nearness import Comparison, check_plausible
+from quantrun.verification.nemo import open_nemo
 from quantrun.verification.structure import check_groups, check_scales, check_tensors
 from quantrun.verification.views import (
     View,
@@ -35,7 +39,7 @@ def verify_checkpoint(folder: Path, source: Source | None = None, every_row: boo
     findings = Findings()
     try:
         with torch.inference_mode():
-            _verify(folder, source, every_row, findings)
+            (_verify_nemo if is_nemo(folder) else _verify)(folder, source, every_row, findings)
     except Unreadable as error:
         findings.faults.append(error.fault)
     return findings
@@ -54,7 +58,7 @@ def _verify(folder: Path, source: Source | None, every_row: bool, findings: Find
     config = read_document(folder / "config.json")
     findings.format = detect_format(folder, config)
     is_trtllm = findings.format == "trtllm"
-    check_side_files(folder, source.folder if source else None, findings)
+    check_side_files(side_files_in(folder), source.side_files() if source else None, findings)
     with _reading_config():
         files = open_ranks(folder, config) if is_trtllm else [open_indexed(folder, findings)]
         hub_config = trtllm_as_hub_config(config) if is_trtllm else config
@@ -85,6 +89,27 @@ def _verify(folder: Path, source: Source | None, every_row: bool, findings: Find
         _check_same_model(hub_config, architecture, source, is_trtllm, findings)
     elif is_trtllm and "rotary_base" not in config:
         findings.warnings.append("config.json has no rotary_base, so the engine takes 10000.")
+    _check_values(views, architecture, source, every_row, findings)
+
+
+def _verify_nemo(folder: Path, source: Source | None, every_row: bool, findings: Findings) -> None:
+    findings.format = "nemo"
+    with _reading_config():
+        model, view = open_nemo(folder, findings)
+    findings.tensors = len(model.index.tensors) if model.index else 0
+    check_side_files(model.side_files(), source.side_files() if source else None, findings)
+    check_tensors(view, findings)
+    if source:
+        _check_same_model(model.config, model.architecture, source, False, findings)
+    try:
+        _check_values([view], model.architecture, source, every_row, findings)
+    except DamagedChunk as error:
+        raise Unreadable("the checkpoint", f"cannot be restored: {str(error).rstrip('.')}") from None
+
+
+def _check_values(
+    views: list[View], architecture: Architecture, source: Source | None, every_row: bool, findings: Findings
+) -> None:
     checks: list[Callable[[View], None]] = [
         lambda view: check_groups(view, architecture, findings),
         lambda view: (

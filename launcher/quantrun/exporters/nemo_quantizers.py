@@ -1,0 +1,78 @@
+"""modelopt's state of a quantized Megatron model, as plain values that its releases 0.37 and 0.49 both take."""
+
+from typing import Any
+
+import torch
+
+from quantrun.algorithms import Candidate
+from quantrun.schemes import FP8_MAX, SCHEMES, NumberFormat, Scheme, scheme_name
+from quantrun.sources.nemo.names import LINEARS
+
+_FLOAT_BITS = {8: (4, 3), 4: (2, 1)}
+# For each quantizer of a module: its number format, and the shape of its amax if it has one. None is disabled.
+Quantizers = dict[str, tuple[NumberFormat | None, tuple[int, ...] | None]]
+
+
+def amax_of(scale: torch.Tensor, number_format: NumberFormat) -> torch.Tensor:
+    """What modelopt turns back into this scale. For NVFP4 that is the global one."""
+    return scale.float() * number_format.code_range[1] * (FP8_MAX if number_format.scale_format == "e4m3" else 1)
+
+
+def weight_quantizers(scheme: Scheme) -> dict[str, NumberFormat]:
+    """W4A8 passes its 4-bit weights through FP8."""
+    fp8 = SCHEMES["fp8"]
+    assert fp8
+    if scheme_name(scheme) == "w4a8":
+        return {"weight_quantizer.0": scheme.weights, "weight_quantizer.1": fp8.weights}
+    return {"weight_quantizer": scheme.weights}
+
+
+def amax_buffer_shape(number_format: NumberFormat, shape: tuple[int, int]) -> tuple[int, ...]:
+    """In the module. The checkpoint holds it as rows and columns."""
+    rows, columns = number_format.scale_shape(*shape)
+    if number_format.has_tensor_scale:
+        return ()
+    return (rows, 1, columns, 1) if number_format.granularity == "block" else (rows * columns, 1)
+
+
+def _attributes(number_format: NumberFormat | None) -> dict[str, Any]:
+    if number_format is None:
+        return {"enable": False}
+    size, bits = number_format.group_size, number_format.bits
+    blocks: dict[str, dict[Any, Any]] = {"group": {-1: size, "type": "static"}, "block": {-1: size, -2: size}}
+    if number_format.scale_format == "e4m3":
+        blocks["group"] = {-1: size, "type": "dynamic", "scale_bits": _FLOAT_BITS[8]}
+    return {
+        "num_bits": bits if number_format.kind == "int" else _FLOAT_BITS[bits],
+        "axis": 0 if number_format.granularity == "channel" else None,
+        "block_sizes": blocks.get(number_format.granularity),
+        "enable": True,
+    }
+
+
+def model_state(candidate: Candidate, layers: int) -> dict[str, Any]:
+    """Patterns cannot name layers, which each pipeline stage counts from zero. Each module's own state does that."""
+    patterns: dict[str, Any] = {"default": _attributes(None)}
+    for scheme in candidate.schemes:
+        for group, linear in LINEARS.items():
+            everywhere = sum(entry.group == group for entry in candidate.recipes) == layers
+            weights = [_attributes(part) | {"enable": everywhere} for part in weight_quantizers(scheme).values()]
+            patterns[f"*{linear}.weight_quantizer"] = weights if len(weights) > 1 else weights[0]
+            patterns[f"*{linear}.input_quantizer"] = _attributes(scheme.activations if everywhere else None)
+    if candidate.kv_cache:
+        patterns["*[kv]_bmm_quantizer"] = _attributes(candidate.kv_cache)
+    mode = {"config": {"quant_cfg": patterns, "algorithm": "max"}, "metadata": {}}
+    return {"modelopt_state_dict": [("quantize", mode)], "modelopt_version": "0.37.0"}
+
+
+def module_state(quantizers: Quantizers) -> dict[str, Any]:
+    states = {}
+    for name, (number_format, shape) in quantizers.items():
+        attributes = _attributes(number_format)
+        buffers = {} if shape is None else {"_amax": {"shape": torch.Size(shape), "dtype": torch.float32}}
+        states[name] = {
+            "_disabled": not attributes.pop("enable"),
+            **{f"_{key}": value for key, value in attributes.items()},
+            "_pytorch_state_metadata": {"params": {}, "buffers": buffers},
+        }
+    return {"modelopt_quantizer_state": states, "modelopt_real_quantizer_state": None, "modelopt_q_tensor_state": None}

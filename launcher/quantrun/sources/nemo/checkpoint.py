@@ -1,0 +1,90 @@
+"""A NeMo or Megatron-Bridge checkpoint as a Hugging Face config, a tokenizer and an index of tensors."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from quantrun.errors import Refusal
+from quantrun.sources.nemo.classes import COMMON_DEFAULTS, KNOWN_CLASSES, class_defaults
+from quantrun.sources.nemo.graph import Call, arguments_of, read_nemo_model, read_run_config
+from quantrun.sources.nemo.index import Index, read_index
+from quantrun.sources.nemo.locating import is_nemo, weights_folder
+from quantrun.sources.nemo.names import EMBEDDING
+from quantrun.sources.nemo.settings import hub_config
+from quantrun.sources.nemo.tensors import TensorFinder, adapter_refusal
+from quantrun.sources.side_files import has_vocabulary
+from quantrun.sources.vocabulary import Vocabulary
+
+_BRIDGE_CLASSES = ("GPTModelProvider", "Llama", "CodeLlama", "Mistral", "Qwen2", "Qwen3")
+_BRIDGE_DEFAULTS = {"share_embeddings_and_output_weights": True, "add_bias_linear": True}
+
+
+@dataclass(frozen=True)
+class Description:
+    # The file that it comes from.
+    path: Path
+    class_name: str
+    settings: dict[str, Any]
+    # A folder within the checkpoint, or else the name by which the checkpoint refers to its tokenizer.
+    tokenizer: Path | str | None
+    # Side files that lie apart from the tokenizer, by the name that they have in a Hugging Face folder.
+    side_files: dict[Path, Path] = field(default_factory=dict)
+
+
+def describe(checkpoint: Path) -> Description:
+    if (weights_folder(checkpoint) / "adapter_metadata.json").exists():
+        raise adapter_refusal(checkpoint)
+    return _of_nemo(checkpoint / "context") if is_nemo(checkpoint) else _of_bridge(checkpoint)
+
+
+def _within(folder: Path, name: Any) -> Path | None:
+    """A checkpoint must not point the export at other files of its user's."""
+    is_inside = isinstance(name, str) and "\0" not in name and not Path(name).is_absolute()
+    return folder / name if is_inside and ".." not in Path(name).parts and (folder / name).is_dir() else None
+
+
+def _of_nemo(context: Path) -> Description:
+    path = context / "io.json"
+    model = read_nemo_model(path).arguments
+    config = model.get("config")
+    if not isinstance(config, Call) or not config.target.startswith("nemo.") or config.name not in KNOWN_CLASSES:
+        found = config.target if isinstance(config, Call) else None
+        raise Refusal(
+            f"the config class {found!r:.120} in {path} is not supported. Supported: NeMo's own for dense Llama, "
+            "Mistral, Qwen2 and Qwen3 models. Convert another to the Hugging Face format first."
+        )
+    named = arguments_of(model.get("tokenizer")).get("pretrained_model_name")
+    name = arguments_of(named).get("attr", named)
+    generation = arguments_of(config.arguments.get("generation_config")).get("pretrained_model_name_or_path")
+    file = (_within(context, generation) or context) / "generation_config.json"
+    return Description(
+        path,
+        config.name,
+        class_defaults(config.name) | config.arguments,
+        _within(context, name) or (name if isinstance(name, str) else None),
+        {Path(file.name): file} if file.is_file() else {},
+    )
+
+
+def _of_bridge(checkpoint: Path) -> Description:
+    path = checkpoint / "run_config.yaml"
+    sections = read_run_config(path)
+    model = sections.get("model")
+    if sections.get("peft"):
+        raise adapter_refusal(checkpoint)
+    if not isinstance(model, Call) or not model.name.startswith(_BRIDGE_CLASSES):
+        found = model.target if isinstance(model, Call) else None
+        raise Refusal(f"the model class {found!r:.120} in {path} is not that of a dense Llama, Mistral or Qwen model.")
+    name = arguments_of(sections.get("tokenizer")).get("tokenizer_model") or model.arguments.get("hf_model_id")
+    tokenizer = checkpoint / "tokenizer" if has_vocabulary(checkpoint / "tokenizer") else name
+    settings = COMMON_DEFAULTS | _BRIDGE_DEFAULTS | model.arguments
+    return Description(path, model.name, settings, tokenizer if isinstance(tokenizer, str | Path) else None)
+
+
+def read_checkpoint(checkpoint: Path, described: Description, vocabulary: Vocabulary) -> tuple[dict[str, Any], Index]:
+    config = hub_config(described.class_name, described.settings, described.path)
+    index = read_index(weights_folder(checkpoint))
+    # Without a size, Megatron took the tokenizer's and padded it.
+    rows = (TensorFinder(index).shape(f"{EMBEDDING}.weight") or (1,))[0]
+    size = described.settings["vocab_size"] or min(rows, vocabulary.size or rows)
+    return {**config, "vocab_size": size, "bos_token_id": vocabulary.bos, "eos_token_id": vocabulary.eos}, index

@@ -1,0 +1,173 @@
+"""A NeMo checkpoint as the model that NeMo restores from it: each weight as its quantizer leaves it."""
+
+import io
+import math
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from quantrun.errors import QuantrunError, first_line
+from quantrun.job import ModelSection
+from quantrun.quantized import Grid
+from quantrun.schemes import SCHEMES, NumberFormat
+from quantrun.solvers.grid import fit_grid
+from quantrun.solvers.rounding import nearest_codes
+from quantrun.sources.architecture import Architecture
+from quantrun.sources.headers import StoredTensor
+from quantrun.sources.nemo import names
+from quantrun.sources.nemo.chunks import read_object, read_part, read_rows
+from quantrun.sources.nemo.index import load_inert, read_index
+from quantrun.sources.nemo.tensors import ChunkedTensor, TensorFinder, model_tensors
+from quantrun.sources.source import ModelConfig, find_model
+from quantrun.verification.declared import Declared
+from quantrun.verification.encodings import FLOATS, Encoding, Part
+from quantrun.verification.files import Tensors
+from quantrun.verification.findings import Findings, Unreadable
+from quantrun.verification.views import Module, View, hub_style_view
+
+
+class _Chunks(Tensors):
+    def chunked(self, name: str) -> ChunkedTensor:
+        stored = self.stored[name]
+        assert isinstance(stored, ChunkedTensor)
+        return stored
+
+    def get(self, name: str) -> torch.Tensor:
+        return read_part(self.chunked(name))
+
+
+class _Rounded(Encoding):
+    rounds_late = True
+
+    def parts(self, outputs: int, inputs: int) -> dict[str, Part]:
+        assert self.weights
+        blocks = self.weights.scale_shape(outputs, inputs)
+        return super().parts(outputs, inputs) | {
+            "amax": Part(FLOATS, ((1,), blocks), optional=True),
+            "pre_quant_scale": Part(FLOATS, ((inputs,),), optional=True),
+        }
+
+
+@dataclass(frozen=True)
+class _Module(Module):
+    tensors: _Chunks
+
+    def decode(self, rows: torch.Tensor) -> torch.Tensor:
+        weight, weights = (
+            read_rows(self.tensors.chunked(self.tensor_name("weight")), rows).float(),
+            self.encoding.weights,
+        )
+        if weights is None:
+            return weight
+        amax = self.get("amax")
+        # Without an amax, and under NVFP4's global one, scales follow from the weights. Some rows show only their own.
+        if amax is None or weights.scale_format == "e4m3":
+            if weights.granularity in ("tensor", "block"):
+                return weight
+            grid = fit_grid(weight, weights, torch.float32)
+        else:
+            side = (weights.group_size or 1) if weights.granularity == "block" else 1
+            own = amax.view(1, 1) if weights.granularity == "tensor" else amax[rows // side]
+            grid = Grid(scale=own.float() / weights.code_range[1])
+        return grid.values(nearest_codes(weight, grid, weights))
+
+
+def open_nemo(folder: Path, findings: Findings) -> tuple[ModelConfig, View]:
+    try:
+        model = find_model(ModelSection(source=str(folder.absolute()), offline=True))
+        assert model.index
+        finder, architecture = TensorFinder(model.index), model.architecture
+        stored: dict[str, StoredTensor] = {**model_tensors(finder, architecture)}
+        encodings: dict[str, Encoding] = {}
+        for layer in range(architecture.layers):
+            encodings |= _read_quantizers(finder, architecture, layer, stored, findings)
+        if (folder / "megatron").exists():
+            _check_second_index(folder / "megatron", finder, findings)
+    except QuantrunError as error:
+        raise Unreadable("the checkpoint", f"cannot be restored: {str(error).rstrip('.')}") from None
+    for key in finder.unused():
+        if "_quantizer." not in key:
+            findings.fault(key, "is stored, but the config gives it no place in the model")
+    if encodings and not (model.index.folder / "modelopt_state" / "common.pt").exists():
+        findings.fault("weights/modelopt_state/common.pt", "is missing, so NeMo would restore no quantizer")
+    view = hub_style_view(_Chunks(stored), architecture, Declared(lambda module: encodings.get(module, Encoding())))
+    matrices = {name: held._replace(module=_Module(**vars(held.module))) for name, held in view.matrices.items()}
+    return model, replace(view, matrices=matrices)
+
+
+def _check_second_index(folder: Path, first: TensorFinder, findings: Findings) -> None:
+    def spans(finder: TensorFinder) -> set[tuple[str, int, int]]:
+        chunks = (chunk for tensor in finder.index.tensors.values() for chunk in tensor.chunks)
+        return {(chunk.span.file.name, chunk.span.offset, chunk.span.length) for chunk in chunks}
+
+    if spans(TensorFinder(read_index(folder))) != spans(first):
+        findings.fault("megatron/.metadata", "does not list the tensors that weights/.metadata does")
+
+
+def _quantizer_states(finder: TensorFinder, key: str) -> dict[str, Any]:
+    span = finder.index.objects.get(f"{key}._extra_state/shard_0_1")
+    if span is None:
+        return {}
+    try:
+        (tensor,) = torch.load(io.BytesIO(read_object(span)), map_location="cpu", weights_only=True)
+        if not isinstance(tensor, torch.Tensor) or not tensor.numel():
+            return {}
+        content = tensor.numpy().tobytes()
+        is_archive = content.startswith(b"PK")
+        state = (
+            torch.load(io.BytesIO(content), "cpu", weights_only=True) if is_archive else load_inert(io.BytesIO(content))
+        )
+        return {name: own for name, own in state.get("modelopt_quantizer_state", {}).items() if not own["_disabled"]}
+    except Exception as error:  # A malformed pickle can raise nearly anything.
+        raise Unreadable(f"{key}._extra_state", f"cannot be read: {first_line(error):.200}") from None
+
+
+def _number_format(state: dict[str, Any]) -> NumberFormat:
+    bits, blocks = state["_num_bits"], state.get("_block_sizes") or {}
+    if blocks.get("type") == "dynamic" and (nvfp4 := SCHEMES["nvfp4"]):
+        return nvfp4.weights
+    kind: Any = "int" if isinstance(bits, int) else "float"
+    granularity: Any = (
+        "block" if -2 in blocks else "group" if blocks else "tensor" if state["_axis"] is None else "channel"
+    )
+    return NumberFormat(kind, bits if kind == "int" else sum(bits) + 1, granularity, blocks.get(-1))
+
+
+def _read_quantizers(
+    finder: TensorFinder, architecture: Architecture, layer: int, stored: dict[str, StoredTensor], findings: Findings
+) -> dict[str, Encoding]:
+    """Adds each linear's share of the weight's amax to `stored`."""
+
+    def checked(path: str, shape: tuple[int, ...]) -> None:
+        amax = read_part(finder.take(path, layer, shape, shape[0], names.Rows()))
+        if not amax.isfinite().all() or amax.min() < 0 or amax.max() == 0:
+            findings.fault(finder.key(path, layer), "must be finite and positive")
+
+    for path in (f"{names.ATTENTION_CORE}.{kind}_bmm_quantizer._amax" for kind in "kv"):
+        if finder.shape(path, layer):
+            checked(path, (1,))
+    encodings: dict[str, Encoding] = {}
+    for group in architecture.family.groups:
+        linear, (outputs, inputs) = names.LINEARS[group.name], architecture.group_shape(group)
+        modules = {path: architecture.family.module_name(layer, path) for path in group.linears}
+        for name, state in _quantizer_states(finder, finder.key(linear, layer)).items():
+            number_format, buffers = _number_format(state), state["_pytorch_state_metadata"]["buffers"]
+            is_weights = name in ("weight_quantizer", "weight_quantizer.0")
+            encodings |= dict.fromkeys(modules.values(), _Rounded(number_format)) if is_weights else {}
+            if "_amax" not in buffers:
+                continue
+            is_single, key = number_format.has_tensor_scale or not is_weights, f"{linear}.{name}._amax"
+            checked(key, shape := (1,) if is_single else number_format.scale_shape(outputs, inputs))
+            rows = {path: max(1, architecture.linear_shapes()[path][0] * shape[0] // outputs) for path in modules}
+            # The gate's and the up projection's lie in the order of the ranks that saved them.
+            ranks = math.prod(shape) // math.prod(buffers["_amax"]["shape"])
+            turns = ranks if group.name == "gate_up" else names.turns_of(group, architecture)
+            placed = dict.fromkeys(rows, names.Rows()) if is_single else names.interleaved(rows, turns)
+            for path, module in modules.items() if is_weights else ():
+                stored[f"{module}.amax"] = finder.take(key, layer, shape, rows[path], placed[path])
+        if finder.shape(key := f"{linear}.input_quantizer._pre_quant_scale", layer):
+            smoothing = finder.take(key, layer, (inputs,), inputs, names.Rows())
+            stored |= {f"{module}.pre_quant_scale": smoothing for module in modules.values()}
+    return encodings
