@@ -20,6 +20,7 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 # A module may import from its own line and from those below.
 LEVELS = [
     "__main__ cli",
+    "nemo",
     "launching slurm",
     "run",
     "engine exporters verification",
@@ -47,7 +48,8 @@ def test_imports_point_one_way():
 
 
 @pytest.mark.parametrize(
-    ("library", "owners"), [("megatron", {"megatron.py"}), ("torch.distributed", {"collectives.py", "local.py"})]
+    ("library", "owners"),
+    [("megatron", {"megatron.py"}), ("torch.distributed", {"collectives.py", "local.py", "distcp.py"})],
 )
 def test_a_librarys_internals_are_touched_in_one_place(library, owners):
     users = {file.name for file in PACKAGE.rglob("*.py") if any(name.startswith(library) for name in imports(file))}
@@ -88,7 +90,9 @@ def format_table():
         name: [[engine(*row) for row in table.schemes.get(name, {}).items()] for table in tables] for name in SCHEMES
     }
     rows["several in one model"] = [table.mixes for table in tables]
-    rows |= {f"{name} KV cache": [table.kv_caches.get(name, ()) for table in tables] for name in ("fp8", "int8")}
+    rows |= {
+        f"{name} KV cache": [table.kv_caches.get(name, ()) for table in tables] for name in ("fp8", "int8", "nvfp4")
+    }
     return "\n".join(f"| {name} | {' | '.join(map(', '.join, cells))} |" for name, cells in rows.items())
 
 

@@ -7,11 +7,12 @@ import torch
 
 from quantrun.sources.nemo.classes import KNOWN_CLASSES, class_defaults
 from quantrun.sources.nemo.settings import REQUIRED_SETTINGS
+from tests.support.exports import journalled
 from tests.support.jobs import make_job, reader_python, run_here
 from tests.support.judges import SHAPE, ask
 from tests.support.megatron_on_cpu import PROMPT
 from tests.support.models import edit_config, load_model, save_model, tokenizer
-from tests.support.served import distance, quantized_logits
+from tests.support.served import assert_restored, distance, quantized_logits, typical_distance
 
 pytestmark = pytest.mark.slow
 
@@ -61,6 +62,8 @@ def judged(tmp_path_factory):
         run_here(make_job(model, scratch / f"out{number}", "output.formats=nemo", *settings, algorithm=algorithm))
         for tp in (1, 2):
             tasks[f"{number} at {tp}"] = "restore", {"folder": scratch / f"out{number}" / "nemo", "tp": tp}
+    run_here(make_job(scratch / "model0", scratch / "fp4", "output.formats=nemo", algorithm="nvfp4"))
+    tasks["nvfp4"] = "restore", {"folder": scratch / "fp4" / "nemo", "tp": 2, "can_run": False}
     return scratch, ask("nemo_judge.py", tasks, scratch, python=reader_python("nemo"))
 
 
@@ -93,10 +96,16 @@ def test_nemo_restores_an_export_with_the_quantized_models_logits(case, tp, judg
     assert restored["eos"] == [1, 2]
     assert restored["quantizers"] == {"no_quant": 0, "int8": 6}.get(algorithm, 8)
     expected = quantized_logits(scratch / f"model{number}", scratch / f"out{number}", algorithm, PROMPT)
-    error = distance(restored["logits"], expected)
-    print("ERR", case, tp, error)
-    if algorithm == "int4_gptq" and tp != 2:
-        assert error > 0.01  # The fault of modelopt's for which output.nemo_tp exists.
+    if algorithm == "int4_gptq" and tp != 2:  # The fault of modelopt's for which output.nemo_tp exists.
+        assert typical_distance(restored["logits"], expected) > 0.02
     else:
-        # W4A8 passes the weights through FP8 as well, which the reference does not.
-        assert error < (0.1 if algorithm == "w4a8_awq" else 1e-4)
+        assert_restored(restored["logits"], expected, algorithm)
+
+
+def test_nemo_restores_nvfp4_which_it_can_run_only_on_a_gpu(judged):
+    scratch, results = judged
+    linear, amaxes = journalled(scratch / "fp4", "nvfp4")[0]["model.layers.1.mlp.up_proj"], results["nvfp4"]["amaxes"]
+    assert results["nvfp4"]["quantizers"] == 8
+    for quantizer, scale in {"weight": linear.global_scale, "input": linear.input_scale}.items():
+        restored = amaxes[f"decoder.layers.1.mlp.linear_fc1.{quantizer}_quantizer._amax"]
+        assert float(restored) == pytest.approx(float(scale) * 6 * 448)

@@ -62,10 +62,13 @@ def disk_that_holds(bundles):
 def test_formats_added_later_equal_those_of_the_run_and_need_no_data(model, out, tmp_path, ragged_data):
     data = shutil.copy(ragged_data, tmp_path / "data.jsonl")
     layout = "output.inference_tp=2", "output.inference_pp=5"
-    run_here(make_job(model, tmp_path / "all", f"output.formats={','.join(FORMATS)}", *layout, data=data))
+    one_tp = "output.nemo_tp=1"
+    run_here(make_job(model, tmp_path / "all", f"output.formats={','.join(FORMATS)}", one_tp, *layout, data=data))
     run_here(make_job(model, out, *layout, data=data))
     data.unlink()
-    result = quantrun("export", out, "--format", "modelopt,trtllm,gptq", PYTHONPROFILEIMPORTTIME="1")
+    result = quantrun(
+        "export", out, "--format", "modelopt,trtllm,gptq,nemo", "--set", one_tp, PYTHONPROFILEIMPORTTIME="1"
+    )
     assert result.returncode == 0
     assert not {"megatron", "transformers", "modelopt"} & {
         line.split("|")[-1].strip() for line in result.stderr.splitlines()

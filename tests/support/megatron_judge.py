@@ -7,9 +7,8 @@ import yaml
 from megatron_on_cpu import (
     WITHOUT_FUSED_KERNELS,
     CudaMeansCpu,
-    enabled_weight_quantizers,
+    findings,
     load_weights,
-    logits_of,
     run_tasks,
     stand_in_for_transformer_engine,
     start,
@@ -49,7 +48,7 @@ def gpt_model(folder, tp):
         )
 
 
-def restore(folder, tp):
+def restore(folder, tp, can_run=True):
     from modelopt.torch.opt.plugins import restore_sharded_modelopt_state
 
     start(tp)
@@ -59,8 +58,7 @@ def restore(folder, tp):
         load_weights(model, Path(folder, "megatron"), "")
     else:
         load_weights(model, Path(folder, "weights"), "module.")
-    amaxes = {name: buffer for name, buffer in model.named_buffers() if name.endswith("_amax")}
-    return {"logits": logits_of(model), "quantizers": enabled_weight_quantizers(model), "amaxes": amaxes}
+    return findings(model, can_run)
 
 
 def save_as_bridge(folder, destination, tp, apart):

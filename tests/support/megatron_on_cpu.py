@@ -23,7 +23,7 @@ WITHOUT_FUSED_KERNELS = {
     "bias_dropout_fusion": False,
     "deallocate_pipeline_outputs": False,
 }
-PROMPT = torch.randint(0, 380, (2, 24), generator=torch.Generator().manual_seed(0))
+PROMPT = torch.randint(0, 380, (7, 24), generator=torch.Generator().manual_seed(0))
 
 
 class CudaMeansCpu(TorchFunctionMode):
@@ -53,10 +53,17 @@ def stand_in_for_transformer_engine():
     """modelopt 0.49 loads its Megatron plugin only beside it, and quantizes the KV cache only in its attention."""
     from megatron.core.extensions import transformer_engine
     from megatron.core.transformer.dot_product_attention import DotProductAttention
+    from megatron.core.transformer.utils import make_sharded_tensors_for_checkpoint
 
     linears = ["", "ColumnParallel", "RowParallel", "LayerNormColumnParallel"]
     for kind in [*linears, "ColumnParallelGrouped", "RowParallelGrouped"]:
         setattr(transformer_engine, f"TE{kind}Linear", type(f"TE{kind}Linear", (torch.nn.Module,), {}))
+    # As Transformer Engine's has, and without which torch passes over a module's state.
+    DotProductAttention.get_extra_state = lambda module: None
+    DotProductAttention.set_extra_state = lambda module, state: None
+    DotProductAttention.sharded_state_dict = lambda module, prefix="", sharded_offsets=(), metadata=None: (
+        make_sharded_tensors_for_checkpoint(module.state_dict(), prefix, {}, sharded_offsets)
+    )
     transformer_engine.TEDotProductAttention = DotProductAttention
     plugin = types.ModuleType("modelopt.torch.quantization.plugins.transformer_engine")
     for name in ("_QuantTEGroupedLinear", "_QuantTELayerNormLinear", "_QuantTELinear"):
@@ -79,11 +86,14 @@ def logits_of(model):
         return model.eval()(PROMPT, positions, future, runtime_gather_output=True).float()
 
 
-def enabled_weight_quantizers(model):
-    names = ("weight_quantizer", "weight_quantizer.0")
-    return sum(
-        name.endswith(names) and vars(module).get("_disabled") is False for name, module in model.named_modules()
-    )
+def findings(model, can_run):
+    """modelopt rounds to NVFP4 only on a GPU, so such a model can be restored here and not run."""
+    quantizers = [part for name, part in model.named_modules() if name.endswith(("t_quantizer.0", "weight_quantizer"))]
+    return {
+        "logits": logits_of(model) if can_run else None,
+        "quantizers": sum(vars(quantizer).get("_disabled") is False for quantizer in quantizers),
+        "amaxes": {name: buffer for name, buffer in model.named_buffers() if name.endswith("_amax")},
+    }
 
 
 def run_tasks(functions):

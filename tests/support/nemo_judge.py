@@ -7,7 +7,7 @@ import torch
 from megatron_on_cpu import (
     WITHOUT_FUSED_KERNELS,
     CudaMeansCpu,
-    enabled_weight_quantizers,
+    findings,
     load_weights,
     logits_of,
     run_tasks,
@@ -61,7 +61,7 @@ def write(folder, tokenizer, model_class, config_class, settings, tp, pp, per_la
     return logits
 
 
-def restore(folder, tp):
+def restore(folder, tp, can_run=True):
     """The steps of NeMo's MegatronStrategy.load_checkpoint, whose trainer needs a GPU."""
     from megatron.core import dist_checkpointing
     from nemo.collections.llm.modelopt.model_utils import restore_modelopt_state
@@ -79,10 +79,9 @@ def restore(folder, tp):
         if key.format("k") in stored:
             _round_the_cache(layer.self_attention.core_attention, *(stored[key.format(kind)] for kind in "kv"))
     return {
-        "logits": logits_of(gpt),
+        **findings(gpt, can_run),
         "ids": model.tokenizer.text_to_ids("A quiet harbour"),
         "eos": model.config.generation_config.eos_token_id,
-        "quantizers": enabled_weight_quantizers(gpt),
     }
 
 

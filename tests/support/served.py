@@ -37,6 +37,10 @@ def quantized_logits(source, output, algorithm, tokens):
     (candidate,) = (candidate for candidate in journal.candidates() if candidate.name == algorithm)
     for group, recipe in candidate.recipes.items():
         for path, linear in journal.read(algorithm, group).linears.items() if recipe.scheme.activations else ():
+            if recipe.scheme.weights.bits == 4:  # W4A8 passes a fused group's weights through FP8.
+                largest = max(own.decode().abs().max() for own in journal.read(algorithm, group).linears.values())
+                weight = model.model.layers[group.layer].get_submodule(path).weight
+                weight.copy_((weight * (448 / largest)).to(torch.float8_e4m3fn).float() * (1 / (448 / largest)))
             rounding = partial(_rounded, scale=linear.input_scale.float(), scheme=recipe.scheme.activations)
             module = model.model.layers[group.layer].get_submodule(path)
             module.register_forward_pre_hook(lambda module, inputs, rounding=rounding: rounding(inputs[0]))
@@ -49,6 +53,17 @@ def quantized_logits(source, output, algorithm, tokens):
             return super().update(keys, values, layer, *arguments, **options)
 
     return model(tokens, past_key_values=RoundingCache() if candidate.kv_cache else None).logits
+
+
+def typical_distance(got, expected):
+    """Of the median sample. In a few, the last bit of a sum rounds an activation the other way, and that spreads."""
+    return float(((got - expected).flatten(1).norm(dim=1) / expected.flatten(1).norm(dim=1)).median())
+
+
+def assert_restored(got, expected, algorithm):
+    """A few W4A8 weights lie midway between two FP8 values, which shows in every sample. Without FP8 it is 0.05."""
+    assert distance(got, expected) < 0.02
+    assert algorithm == "w4a8_awq" or typical_distance(got, expected) < 1e-5
 
 
 def distance(got, expected):

@@ -31,8 +31,8 @@ def is_running_text(path: Path) -> bool:
     return path.suffix.lower() not in _JSON_SUFFIXES
 
 
-def read_texts(data: DataSection, passage_characters: int) -> Iterator[str]:
-    """A JSON file's records, or a text file's passages of about `passage_characters`. Yields at least one."""
+def read_texts(data: DataSection, passage_characters: int) -> Iterator[str | list[int]]:
+    """At least one of a JSON file's records, or of a text file's passages of about `passage_characters`."""
     path = data_path(data)
     if data.column and is_running_text(path):
         raise Refusal(f"data.column is set, but {path} is read as plain text. Name it .jsonl if it is JSON Lines.")
@@ -41,12 +41,13 @@ def read_texts(data: DataSection, passage_characters: int) -> Iterator[str]:
         with path.open("rb") as raw:
             encoding = data.encoding or json.detect_encoding(raw.read(4))
         with path.open(encoding="utf-8-sig" if encoding == "utf-8" else encoding) as file:
+            texts: Iterator[str | list[int]]
             if is_running_text(path):
                 texts = _passages(file, path, passage_characters)
             else:
                 texts = _column(_json_records(file, path), path, data.column)
             for text in texts:
-                if text.strip():
+                if text.strip() if isinstance(text, str) else text:
                     found = True
                     yield text
     except OSError as error:
@@ -100,7 +101,7 @@ def _parse(content: str, path: Path, starting_line: int) -> Any:
         raise Refusal(f"{path}, line {starting_line}: cannot read the record: {first_line(error)}.") from None
 
 
-def _column(records: Iterator[tuple[str, Any]], path: Path, column: str | None) -> Iterator[str]:
+def _column(records: Iterator[tuple[str, Any]], path: Path, column: str | None) -> Iterator[str | list[int]]:
     for place, record in records:
         text = record
         if isinstance(record, dict):
@@ -110,6 +111,9 @@ def _column(records: Iterator[tuple[str, Any]], path: Path, column: str | None) 
                 raise Refusal(f"{path}, {place}: no field '{column}'. It has: {', '.join(record)[:200]}.")
             text = record[matches[0]]
         if text is None:
+            continue
+        if isinstance(text, list) and column == "input_ids" and all(type(id_) is int and id_ >= 0 for id_ in text):
+            yield text
             continue
         if not isinstance(text, str):
             raise Refusal(f"{path}, {place}: expected text, found a value of type {type(text).__name__}.")
@@ -122,8 +126,9 @@ def _same_name(key: str, column: str) -> bool:
 
 
 def _choose_column(record: dict[str, Any], path: Path) -> str:
-    if any(_same_name(key, "text") for key in record):
-        return "text"
+    for usual in ("text", "input_ids"):
+        if any(_same_name(key, usual) for key in record):
+            return usual
     candidates = [key for key, value in record.items() if isinstance(value, str)]
     # Beside other fields, a lone string is as likely to be an id as the text.
     if candidates and len(record) == 1:

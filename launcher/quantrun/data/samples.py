@@ -13,6 +13,7 @@ from quantrun.errors import Refusal
 from quantrun.job import DataSection
 
 Tokens = list[int]
+Record = str | Tokens
 # Samples by their number, which is the same on any layout.
 Batch = dict[int, Tokens]
 
@@ -51,8 +52,11 @@ def choose_samples(data: DataSection, seq_len: int, tokenizer: Any) -> Samples:
         stream = _running_tokens(data, room, encode)
         bodies = [stream[offset : offset + room] for offset in range(0, len(stream), room)]
     else:
-        records = (text[: seq_len * _MOST_CHARACTERS_PER_TOKEN] for text in read_texts(data, seq_len))
-        encoded = [encode(text) for _, text in sorted(_draw(records, data.samples, data.seed))]
+        records = (record[: seq_len * _MOST_CHARACTERS_PER_TOKEN] for record in read_texts(data, seq_len))
+        drawn = [record for _, record in sorted(_draw(records, data.samples, data.seed))]
+        if ready := [record[:seq_len] for record in drawn if isinstance(record, list)]:
+            return Samples(ready)
+        encoded = [encode(str(text)) for text in drawn]
         # Text that was rendered by a chat template brings its own BOS.
         bodies = [(ids[1:] if start and ids[:1] == start else ids)[:room] for ids in encoded]
     sequences = [start + body for body in bodies if body]
@@ -61,7 +65,7 @@ def choose_samples(data: DataSection, seq_len: int, tokenizer: Any) -> Samples:
     return Samples(sequences)
 
 
-def _draw(texts: Iterable[str], count: int, seed: int) -> list[tuple[int, str]]:
+def _draw(texts: Iterable[Record], count: int, seed: int) -> list[tuple[int, Record]]:
     """`count` of (position, text) in random order, holding no more than that many. More extends fewer."""
     generator = random.Random(seed)
     ranked = ((generator.random(), position, text) for position, text in enumerate(texts))
@@ -79,7 +83,7 @@ def _running_tokens(data: DataSection, room: int, encode: Callable[[str], Tokens
         for position, text in drawn[len(passages) :]:
             if found >= wanted:
                 break
-            passages[position] = encode(text)
+            passages[position] = encode(str(text))
             found += len(passages[position])
         if found >= wanted or len(drawn) < count:
             return [token for position in sorted(passages) for token in passages[position]][:wanted]

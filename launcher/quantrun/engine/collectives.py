@@ -77,6 +77,25 @@ class World:
         return cast(Value, outcome[0])
 
 
+def _join(device: torch.device, timeout: timedelta) -> None:
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    if dist.is_initialized():
+        return
+    backend = "nccl" if device.type == "cuda" else "gloo"
+    if started_ranks():
+        dist.init_process_group(backend, timeout=timeout)
+    else:
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+        store = dist.HashStore()  # type: ignore[attr-defined]
+        dist.init_process_group(backend, store=store, rank=0, world_size=1, timeout=timeout)
+
+
+def join_for_good(device: torch.device, timeout_minutes: float) -> None:
+    """For a program that goes on. torchrun's ranks cannot safely meet a second time, as its store keeps the first."""
+    _join(device, timedelta(minutes=timeout_minutes + _TIMEOUT_MARGIN_MINUTES))
+
+
 @contextmanager
 def joined_world(device: torch.device, timeout_minutes: float) -> Iterator[World]:
     """Join torchrun's ranks, or be the only one. A process group that the caller made is used and left.
@@ -87,16 +106,7 @@ def joined_world(device: torch.device, timeout_minutes: float) -> Iterator[World
     timeout_minutes += _TIMEOUT_MARGIN_MINUTES
     timeout = timedelta(minutes=timeout_minutes)
     owned = not dist.is_initialized()
-    if device.type == "cuda":
-        torch.cuda.set_device(device)
-    if owned:
-        backend = "nccl" if device.type == "cuda" else "gloo"
-        if started_ranks():
-            dist.init_process_group(backend, timeout=timeout)
-        else:
-            os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
-            store = dist.HashStore()  # type: ignore[attr-defined]
-            dist.init_process_group(backend, store=store, rank=0, world_size=1, timeout=timeout)
+    _join(device, timeout)
     groups: list[Any] = [dist.new_group(backend="gloo", timeout=limit) for limit in (timeout, _PREPARATION_TIMEOUT)]
 
     def leave() -> None:

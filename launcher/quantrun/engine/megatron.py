@@ -41,6 +41,19 @@ def forget_groups() -> list[Any]:
     return made
 
 
+@contextmanager
+def callers_groups_set_aside() -> Iterator[None]:
+    """Megatron has room for one set of groups, and a program that calls `ptq` may have made its own."""
+    names = [name for name in vars(parallel_state) if name.startswith("_") and name.isupper()]
+    blanked = [*names, "_global_process_group_list"] if parallel_state.is_initialized() else []
+    theirs = {name: getattr(parallel_state, name) for name in blanked}
+    vars(parallel_state).update(dict.fromkeys(theirs))
+    try:
+        yield
+    finally:
+        vars(parallel_state).update(theirs)
+
+
 class _CudaMeansCpu(TorchFunctionMode):
     def __torch_function__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
@@ -107,7 +120,7 @@ def parallel_linear(split: str, weight: torch.Tensor, bias: torch.Tensor | None,
     return linear
 
 
-class _Scheduled(torch.nn.Module):
+class Scheduled(torch.nn.Module):
     """What the schedule expects of a model."""
 
     def __init__(self, config: Any) -> None:
@@ -131,14 +144,14 @@ def run_schedule(
     if count == 0:  # Without a pipeline, the schedule runs one batch whatever it is told.
         return
 
-    def step(iterator: Iterator[Batch], model: _Scheduled) -> tuple[torch.Tensor, Callable[..., None]]:
+    def step(iterator: Iterator[Batch], model: Scheduled) -> tuple[torch.Tensor, Callable[..., None]]:
         # The schedule keeps what this function returns on the last stage, so give it nothing.
         return forward(next(iterator), model.received), lambda output, non_loss_data: None
 
     get_forward_backward_func()(
         forward_step_func=step,
         data_iterator=iter(batches),
-        model=_Scheduled(config),
+        model=Scheduled(config),
         num_microbatches=count,
         # Unused, since shapes travel with the batches.
         seq_length=1,

@@ -6,6 +6,7 @@ torch's and Megatron's writers want every tensor in memory and a process group, 
 import io
 import json
 import pickle
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -119,9 +120,12 @@ def _write_index(
     entries: dict[str, Any] = {}
     storage = {}
     for chunk, (key, shape, origin) in _placed(written, plan.placements):
+        # A pickle shows which strings are one object, and that must not depend on where an export was stopped.
         properties = dcp.TensorProperties(torch_dtype(specs[chunk.name].dtype))
         entry = entries.setdefault(key, dcp.TensorStorageMetadata(properties, torch.Size(shape), []))
-        storage[dcp.MetadataIndex(key, origin)] = _StorageInfo(lead + chunk.file, chunk.offset, chunk.length)
+        storage[dcp.MetadataIndex(key, origin)] = _StorageInfo(
+            sys.intern(lead + chunk.file), chunk.offset, chunk.length
+        )
         entry.chunks.append(dcp.ChunkStorageMetadata(torch.Size(origin), torch.Size(chunk.shape)))
     folder.mkdir(exist_ok=True)
     with whole_file(folder / _OBJECTS) as file:

@@ -1,6 +1,9 @@
 """Being one rank: running the job, and turning whatever stops it into one message."""
 
 import socket
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
 
 from quantrun.activity import Activity
 from quantrun.environment import StartedRanks, first_gpu, usable_gpus
@@ -9,6 +12,9 @@ from quantrun.job import Job
 from quantrun.launching.watch import Watch
 from quantrun.output import OutputFolder
 from quantrun.run_folder import RunFolder
+
+if TYPE_CHECKING:
+    import torch
 
 # By the first word of what the rank was doing.
 _MEMORY_ADVICE = {
@@ -38,20 +44,38 @@ def work(job: Job, place: StartedRanks) -> None:
 
 
 def _run(job: Job, place: StartedRanks, activity: Activity, watch: Watch) -> None:
+    device = device_of(job, place)
+    watch.on_gpu = device.type == "cuda"
+    from quantrun.engine.collectives import follows_from_a_peer
+    from quantrun.run.steps import run_rank
+
+    try:
+        with explaining_failures(job, place, activity):
+            run_rank(job, device, activity)
+    except RunFailure as failure:
+        if isinstance(failure.__cause__, Exception) and follows_from_a_peer(failure.__cause__):
+            watch.end_with_the_cause(failure)
+        raise
+
+
+def device_of(job: Job, place: StartedRanks) -> "torch.device":
     gpus = usable_gpus(job.engine.device)
     if 0 < gpus < place.local_size:
         raise Refusal(
             f"{place.local_size} ranks were started on {socket.gethostname()}, which shows {gpus} GPUs. "
             f"Each rank needs its own: use --nproc-per-node {gpus}."
         )
-    watch.on_gpu = gpus > 0
     import torch
 
-    from quantrun.engine.collectives import follows_from_a_peer
-    from quantrun.run.steps import run_rank
+    return torch.device("cuda", first_gpu() + place.local_rank) if gpus else torch.device("cpu")
+
+
+@contextmanager
+def explaining_failures(job: Job, place: StartedRanks, activity: Activity) -> Iterator[None]:
+    import torch
 
     try:
-        run_rank(job, torch.device("cuda", first_gpu() + place.local_rank) if gpus else torch.device("cpu"), activity)
+        yield
     except (Refusal, Stopped):
         raise
     except Exception as error:
@@ -62,7 +86,4 @@ def _run(job: Job, place: StartedRanks, activity: Activity, watch: Watch) -> Non
             raise RunFailure(f"{failed}: out of memory. {memory_advice(activity.current)}.") from error
         log_file = OutputFolder.of(job).logs / f"rank{place.rank}.log"
         details = f" (see {log_file})" if log_file.exists() else ""
-        failure = RunFailure(f"{failed}: {type(error).__name__}: {first_line(error)}{details}")
-        if follows_from_a_peer(error):
-            watch.end_with_the_cause(failure)
-        raise failure from error
+        raise RunFailure(f"{failed}: {type(error).__name__}: {first_line(error)}{details}") from error

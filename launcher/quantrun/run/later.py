@@ -32,12 +32,13 @@ _CHANGEABLE = (
     "model.tokenizer",
     "quantization.algorithm",
 )
+_OF_THE_RUN = ("output.dir", "output.generate_sample", "output.prompt")
 
 
 def export_later(folder: Path, overrides: Mapping[str, Any]) -> list[dict[str, Any]]:
     """`overrides` are keyed `section.key`. Returns the new checkpoints' entries in the report."""
     output = OutputFolder.existing(folder)
-    if fixed := [key for key in overrides if not key.startswith(_CHANGEABLE) or key == "output.dir"]:
+    if fixed := [key for key in overrides if not key.startswith(_CHANGEABLE) or key in _OF_THE_RUN]:
         raise Refusal(f"{fixed[0]} cannot change in an export, which does not calibrate. Run a new job.")
     with output.locked():
         journal = Journal(output.journal)

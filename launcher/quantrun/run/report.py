@@ -78,6 +78,7 @@ def build_report(
         "notes": plan.notes,
         "warnings": prepared.warnings,
         "checkpoints": [],
+        "sample": None,
         "ranks": ranks,
         "layers": layers,
         "kv_cache": caches,

@@ -26,6 +26,7 @@ from quantrun.run.logs import logged_to
 from quantrun.run.preparation import Prepared, prepare
 from quantrun.run.progress import progress
 from quantrun.run.report import build_report, rank_entry
+from quantrun.run.sample import generate_samples
 from quantrun.run_folder import SECONDS_BETWEEN_BEATS, Ending, Progress
 
 log = logging.getLogger(__name__)
@@ -71,6 +72,9 @@ def run_rank(job: Job, device: torch.device, activity: Activity) -> None:
         _warn_of_fallbacks(report)
         if job.output.export:
             _export(prepared.plan, report, activity)
+        if job.output.generate_sample:
+            plan, journal = prepared.plan, Journal(output.journal)
+            report["sample"] = generate_samples(job, plan.source, journal, plan.candidates, device, activity)
         activity.seconds["total"] = time.perf_counter() - started
         report["ranks"][0] = rank_entry(mesh, work, activity, import_bytes)
         with activity.last_word:

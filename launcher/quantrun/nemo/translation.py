@@ -1,0 +1,153 @@
+"""From NeMo's arguments to a job, and from a job's refusals back to NeMo's words."""
+
+import re
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from quantrun.algorithms import ALGORITHMS, METHODS
+from quantrun.environment import srun_task, started_ranks
+from quantrun.errors import Refusal, suggest
+from quantrun.job import Job
+from quantrun.job_file import build_job
+from quantrun.nemo.configs import QuantizationConfig, Request
+
+JOB_FOLDER_SUFFIX = ".quantrun"
+_FORMATS = {"trtllm": "trtllm", "nemo": "nemo", "hf": "modelopt"}
+_DTYPES = {"16": "float16", "bf16": "bfloat16"}
+# What messages call a setting, and NeMo's flag for it.
+_FLAGS = {
+    "--tp": "--calibration_tp",
+    "--pp": "--calibration_pp",
+    "--format modelopt": "--export_format hf",
+    "--format": "--export_format",
+    "--inference-tp": "--inference_tp",
+    "--inference-pp": "--inference_pp",
+    "--group-size": "--awq_block_size",
+    "--seq-len": "--seq_len",
+    "--data": "--calibration_dataset",
+    "--trust-remote-code": "--trust_remote_code",
+    "parallel.tp": "--calibration_tp",
+    "parallel.pp": "--calibration_pp",
+    "parallel.first_stage_layers": "--num_layers_in_first_pipeline_stage",
+    "last_stage_layers": "--num_layers_in_last_pipeline_stage",
+    "quantization.alpha": "--sq_alpha",
+    "data.samples": "--calibration_dataset_size",
+    "data.batch_size": "--batch_size",
+    "data.seq_len": "--seq_len",
+    "output.decoder_type": "--decoder_type",
+}
+_SETTING = re.compile(rf"(?<![\w./-])({'|'.join(map(re.escape, _FLAGS))})(?![\w=/-])")
+
+
+def speaks() -> bool:
+    place, task = started_ranks(), srun_task()
+    return place.rank == 0 if place else not task or task.number == 0
+
+
+@contextmanager
+def in_nemos_words() -> Iterator[None]:
+    try:
+        yield
+    except Refusal as refusal:
+        said, found, formats = str(refusal).partition(" Formats that work: ")
+        working = [name for name, own in _FORMATS.items() if own in re.findall(r"\w+", formats)]
+        advice = f"{found}{', '.join(working) or 'only those of quantrun run'}." if found else ""
+        refusal.args = (_SETTING.sub(lambda setting: _FLAGS[setting[1]], said) + advice,)
+        raise
+
+
+def _chosen(name: str, value: object, table: Mapping[str, str]) -> str:
+    if str(value) not in table:
+        raise Refusal(f"bad value {value!r:.60} for {name}. {suggest(str(value), table)}")
+    return table[str(value)]
+
+
+def job_of(request: Request, overrides: Mapping[str, Any] | None = None) -> Job:
+    """Settings that NeMo would pass over without a word are passed over with one."""
+    export, data = request.export_config, request.quantization_config
+    if request.calibration_ep != 1:
+        raise Refusal("calibration_ep divides experts among ranks, and no supported model has experts. Leave it at 1.")
+    place = Path(export.path).expanduser().resolve()
+    export_format = _chosen("export_format", export.export_format, _FORMATS)
+    quantization, idle = _quantization(data)
+    idle += ["decoder_type"] if export.decoder_type and export_format != "trtllm" else []
+    if idle and speaks():
+        print(f"warning: this job makes no use of {' or '.join(idle)}.", file=sys.stderr, flush=True)
+    settings = {
+        "model": {
+            "source": str(request.model_path),
+            "dtype": _chosen("dtype", export.dtype, _DTYPES),
+            "tokenizer": request.tokenizer_path and str(request.tokenizer_path),
+            "legacy_ckpt": request.legacy_ckpt,
+            "trust_remote_code": request.trust_remote_code,
+        },
+        "quantization": quantization,
+        "data": {
+            "source": str(data.calibration_dataset),
+            "samples": data.calibration_dataset_size,
+            "batch_size": data.calibration_batch_size,
+            "seq_len": data.calibration_seq_len,
+        },
+        "parallel": {
+            "tp": request.calibration_tp,
+            "pp": request.calibration_pp,
+            "first_stage_layers": request.num_layers_in_first_pipeline_stage,
+            "last_stage_layers": request.num_layers_in_last_pipeline_stage,
+        },
+        "output": {
+            "dir": f"{place}{JOB_FOLDER_SUFFIX}",
+            "checkpoint_dir": str(place),
+            "formats": export_format,
+            "decoder_type": export.decoder_type if export_format == "trtllm" else None,
+            "inference_tp": export.inference_tp,
+            "inference_pp": export.inference_pp,
+            "generate_sample": export.generate_sample,
+            "overwrite": export.overwrite,
+        },
+    }
+    job = build_job(settings, overrides or {})
+    return job if job.parallel.dp else job.changed(parallel={"dp": _replicas(request, job)})
+
+
+def _quantization(config: QuantizationConfig) -> tuple[dict[str, Any], list[str]]:
+    """With the names of the settings that were changed and have no effect."""
+    name = str(config.algorithm or "no_quant").strip().lower()
+    if name not in ALGORITHMS:
+        if name.endswith(".json"):
+            raise Refusal("modelopt's config files are not read. Name an algorithm, or mix schemes in a job file.")
+        raise Refusal(f"there is no algorithm {name!r:.60}. {suggest(name, ALGORITHMS)}")
+    algorithm, defaults = ALGORITHMS[name], QuantizationConfig()
+    smoothing, has_cache = METHODS[algorithm.method].smoothing, config.enable_kv_cache
+    if has_cache is None:
+        has_cache = name != "no_quant" and "int8" not in name
+    section = {
+        "algorithm": name,
+        "kv_cache": config.kv_cache_qformat if has_cache else "none",
+        # NeMo takes 0 for the preset's size.
+        "group_size": (config.awq_block_size or defaults.awq_block_size) if smoothing == "awq" else None,
+        "alpha": config.sq_alpha if smoothing == "smoothquant" else None,
+    }
+    used = {"awq_block_size": smoothing == "awq", "sq_alpha": smoothing == "smoothquant", "kv_cache_qformat": has_cache}
+    return section, [key for key in used if not used[key] and getattr(config, key) != getattr(defaults, key)]
+
+
+def _replicas(request: Request, job: Job) -> int | None:
+    """None leaves them to the ranks that torchrun or srun started."""
+    tp, pp, is_started = job.parallel.tp or 1, job.parallel.pp or 1, bool(started_ranks() or srun_task())
+    if request.devices is None and request.num_nodes is None:
+        return None if is_started else 1
+    devices, nodes = request.devices, 1 if request.num_nodes is None else request.num_nodes
+    if nodes > 1 and not is_started:
+        raise Refusal(f"num_nodes is {nodes}, but only this process was started. Start it with srun or torchrun.")
+    # NeMo takes TP devices on each of PP nodes where it is not told. A launcher knows better.
+    place, task = started_ranks(), srun_task()
+    if request.num_nodes is None:
+        nodes = place.size // place.local_size if place else task.nodes if task else 1
+    if devices is None:
+        devices = place.local_size if place else -(-tp * pp // max(1, nodes))
+    if min(devices, nodes) < 1 or devices * nodes % (tp * pp):
+        raise Refusal(f"{devices} devices on each of {nodes} nodes are not a multiple of TP {tp} x PP {pp}.")
+    return devices * nodes // (tp * pp)
