@@ -6,7 +6,7 @@ import torch
 from pydantic import BaseModel
 from transformers import AutoTokenizer
 
-from quantrun.data.samples import choose_samples
+from quantrun.data.choosing import choose_samples
 from quantrun.job import DataSection
 
 

@@ -25,6 +25,7 @@ from quantrun.schemes import KV_CACHE_FORMATS, SCHEMES
 from quantrun.trtllm_names import TRTLLM_DECODERS
 
 MAX_RANKS = 65_536
+RECORD_SHAPES = ("text", "alpaca", "messages", "sharegpt", "prompt_completion", "input_ids", "images")
 _DECODER_TYPES = sorted({*TRTLLM_DECODERS, *TRTLLM_DECODERS.values()})
 
 
@@ -168,14 +169,44 @@ class QuantizationSection(RecipeSettings):
     propagate: bool = False
 
 
-class DataSection(Section):
+class DataSource(Section):
     source: PathText | None = None
+    config: Text | None = None
+    split: Text | None = None
+    revision: Text | None = None
+    shape: Annotated[str, _AnyCase, _one_of("record shape", RECORD_SHAPES)] | None = None
     column: Text | None = None
+    image_column: Text | None = None
+    prompt: Text | None = None
     encoding: Annotated[Text, AfterValidator(_known_encoding)] | None = None
+    packing: bool | None = None
+
+
+class MixPart(DataSource):
+    source: PathText
+    weight: Annotated[float, Field(gt=0, le=10**9)] = 1
+
+    @model_validator(mode="before")
+    @classmethod
+    def _expand(cls, part: Any) -> Any:
+        return {"source": part} if isinstance(part, str) else part
+
+
+class DataSection(DataSource):
+    mix: Annotated[tuple[MixPart, ...], BeforeValidator(_comma_separated)] = ()
     samples: Count = 512
     seq_len: Annotated[Count, Field(ge=2)] | None = None
     batch_size: Count = 4
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
+    max_unusable: Annotated[float, Field(ge=0, le=0.9)] = 0.1
+    download_seconds: Annotated[float, Field(gt=0, le=3600)] = 20
+    image_cache: PathText | None = None
+
+    @model_validator(mode="after")
+    def _has_one_kind_of_source(self) -> "DataSection":
+        if self.source and self.mix:
+            raise ValueError("it has both a source and a mix. Make the source a part of the mix")
+        return self
 
 
 class ParallelSection(Section):

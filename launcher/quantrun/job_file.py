@@ -11,11 +11,16 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from quantrun.errors import Refusal, first_line, suggest
-from quantrun.job import MAIN_KEYS, Job, Override, expand_sections, job_keys
+from quantrun.job import MAIN_KEYS, Job, MixPart, Override, Section, expand_sections, job_keys
 from quantrun.redaction import redacted
 
 MAX_JOB_FILE_BYTES = 256 * 1024
 _NULL = re.compile(r"^(~|null|Null|NULL|)$")
+# The keys that hold lists, with their entries and what those must have.
+_LISTS: dict[str, tuple[type[Section], str]] = {
+    "quantization.overrides": (Override, "match"),
+    "data.mix": (MixPart, "source"),
+}
 
 
 def _unique_keys(pairs: Iterable[tuple[Any, Any]]) -> dict[str, Any]:
@@ -114,11 +119,11 @@ def _unknown_key(dotted: str) -> str:
 
 def _describe(problem: ErrorDetails) -> str:
     dotted = ".".join(part for part in problem["loc"] if isinstance(part, str))
-    if dotted.startswith("quantization.overrides"):
-        if problem["type"] == "extra_forbidden":
-            return f"unknown job key {dotted!r}. {suggest(str(problem['loc'][-1]), Override.model_fields)}"
-        if problem["type"] in ("missing", "model_type", "tuple_type"):
-            return "quantization.overrides is a list in the job file, and each entry needs a 'match' key."
+    for name, (entry, needed) in _LISTS.items():
+        if dotted.startswith(name) and problem["type"] == "extra_forbidden":
+            return f"unknown job key {dotted!r}. {suggest(str(problem['loc'][-1]), entry.model_fields)}"
+        if dotted.startswith(name) and problem["type"] in ("missing", "model_type", "tuple_type"):
+            return f"{name} is a list in the job file, and each entry needs a '{needed}' key."
     if problem["type"] == "extra_forbidden":
         return _unknown_key(dotted)
     if problem["type"] == "missing":

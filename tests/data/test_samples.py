@@ -1,32 +1,17 @@
-import json
+"""Drawing, packing, mixing and batching."""
+
+import random
+import re
 
 import pytest
 
-from quantrun.data import records
-from quantrun.data.samples import Samples, choose_samples, replica_batches
+from quantrun.data.choosing import choose_samples, draw
+from quantrun.data.examples import Example
+from quantrun.data.samples import Samples, replica_batches
 from quantrun.errors import Refusal
 from quantrun.job import DataSection
-from tests.support.models import CORPUS, tokenizer
-
-TEXT = CORPUS.read_text(encoding="utf-8")
-TEXTS = [f"Record {number} is about café number {number * 7}." for number in range(40)]
-LINES = "".join(
-    json.dumps({"id": str(index), "text": text}, ensure_ascii=False) + "\n" for index, text in enumerate(TEXTS)
-)
-
-
-@pytest.fixture
-def choose(tmp_path):
-    def choose(content, name="data.txt", adds_bos=True, **settings):
-        path = tmp_path / name
-        path.write_bytes(content if isinstance(content, bytes) else content.encode())
-        return choose_samples(DataSection(source=str(path), **{"samples": 8, **settings}), 48, tokenizer(adds_bos))
-
-    return choose
-
-
-def decoded(samples):
-    return [tokenizer().decode(ids, skip_special_tokens=True) for ids in samples.sequences]
+from tests.support.data import LINES, TEXT, TEXTS, decoded
+from tests.support.models import tokenizer
 
 
 def test_running_text_gives_full_samples_with_one_bos(choose):
@@ -58,63 +43,40 @@ def test_the_seed_decides_and_the_batch_size_does_not(choose, content, name):
     assert choose(content, name, seed=1).digest != digest
 
 
-@pytest.mark.parametrize(("content", "name"), [(TEXT, "data.txt"), (LINES, "data.jsonl")], ids=["text", "jsonl"])
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
-def test_encoding_and_line_ends_do_not_matter(choose, content, name, encoding):
-    assert choose(content.replace("\n", "\r\n").encode(encoding), name) == choose(content, name)
+def test_records_can_be_packed_and_lines_can_be_samples(choose):
+    packed = choose(LINES, "data.jsonl", packing=True)
+    assert [len(ids) for ids in packed.sequences] == [48] * 8
+    assert all(ids[0] == 0 and ids.count(0) == 1 for ids in packed.sequences)
+    *whole, _ = tokenizer().decode([token for ids in packed.sequences for token in ids[1:]]).split("</s>")
+    assert len(whole) > 5 and whole == [text for text in TEXTS if text in whole]
+    assert choose("\n\n".join(TEXTS), packing=False) == choose(LINES, "data.jsonl")
 
 
-@pytest.mark.parametrize(
-    ("content", "settings"),
-    [
-        (LINES.replace("\n", "\n\n") + '{"text": null}\n{"text": " "}', {}),
-        (json.dumps([{"text": text} for text in TEXTS], indent=2), {}),
-        (json.dumps(TEXTS), {}),
-        (LINES.replace('"text"', '" Text"'), {}),
-        (LINES.replace('"text"', '"body"'), {"column": "body"}),
-        (LINES.replace('"Record', '"<s>Record'), {}),
-        (LINES.encode("cp1252"), {"encoding": "cp1252"}),
-    ],
-    ids=["blanks", "array", "strings", "letter-case", "column", "own-bos", "cp1252"],
-)
-def test_records_in_other_forms_give_the_same_samples(choose, content, settings):
-    assert choose(content, "data.jsonl", **settings) == choose(LINES, "data.jsonl")
+def test_a_draw_is_the_start_of_one_random_order():
+    examples = [Example("", "x" * size) for size in random.Random(0).choices(range(1, 50), k=300)]
+    everything = draw(examples, 7, 10**6, lambda example: len(example.content))
+    for amount in (1, 49, 50, 700):
+        drawn = draw(examples, 7, amount, lambda example: len(example.content))
+        sizes = [len(example.content) for _, example in drawn]
+        assert drawn == everything[: len(drawn)] and sum(sizes[:-1]) < amount <= sum(sizes)
 
 
-@pytest.mark.parametrize("ending", ["", "\n\n\n", "\n  \n"])
-def test_how_a_text_file_ends_does_not_matter(choose, ending):
-    assert choose(TEXT.rstrip() + ending, samples=1000) == choose(TEXT, samples=1000)
+def test_a_mix_takes_each_sources_share(tmp_path):
+    (tmp_path / "a.txt").write_text(TEXT)
+    (tmp_path / "b.jsonl").write_text(LINES.replace('"text"', '"body"'))
+    parts = [str(tmp_path / "a.txt"), {"source": str(tmp_path / "b.jsonl"), "weight": 3, "column": "body"}]
+    samples = choose_samples(DataSection(mix=parts, samples=12), 48, tokenizer())
+    assert [text in TEXTS for text in decoded(samples)] == [False] * 3 + [True] * 9
+    with pytest.raises(Refusal, match="gives it none of the 1 samples"):
+        choose_samples(DataSection(mix=parts, samples=1), 48, tokenizer())
 
 
-def test_half_a_surrogate_pair_is_replaced(choose):
-    assert decoded(choose('{"text": "cut \\ud83d"}', "data.jsonl")) == ["cut \ufffd"]
-
-
-@pytest.mark.parametrize(
-    ("content", "name", "message"),
-    [
-        (LINES + '{"text": \n', "a.jsonl", "a.jsonl, line 41: not valid JSON"),
-        (LINES + '{"body": "x"}\n', "a.jsonl", "line 41: no field 'text'"),
-        (LINES + '{"text": 5}\n', "a.jsonl", "line 41: expected text"),
-        (LINES.replace('"text"', '"body"'), "a.jsonl", "Choose from id, body"),
-        ('{"messages": []}', "a.jsonl", "no text field"),
-        ('{"text": ' + "[" * 100_000, "a.jsonl", "line 1: cannot read the record"),
-        ('{"text": ""}', "a.jsonl", "is empty"),
-        (LINES.encode("cp1252"), "a.jsonl", "data.encoding=cp1252"),
-        (b"PAR1 \0\0 binary", "a.txt", "binary data"),
-        ("a,b\n1,2\n", "a.csv", "not a supported data source"),
-    ],
-    ids=lambda value: str(value)[-24:],
-)
-def test_bad_data_is_refused_with_its_place(choose, content, name, message):
-    with pytest.raises(Refusal, match=message):
-        choose(content, name)
-
-
-def test_a_record_past_the_limit_is_refused(choose, monkeypatch):
-    monkeypatch.setattr(records, "MAX_RECORD_CHARACTERS", 20)
-    with pytest.raises(Refusal, match="line 1: a record may have 20 characters"):
-        choose(LINES, "data.jsonl")
+def test_too_few_samples_and_repetition_are_warned_of_with_numbers(choose):
+    assert choose(TEXT).warnings == choose(LINES, "a.jsonl").warnings == []
+    (few,) = choose(LINES, "a.jsonl", samples=50).warnings
+    assert "only 40 of the 50 samples" in few
+    (repeated,) = choose("".join(LINES.splitlines(True)[:2]) * 5, "a.jsonl", samples=10).warnings
+    assert re.search(r"repetitive: 8\d% .* 2 of 10 are distinct", repeated)
 
 
 @pytest.mark.parametrize("replicas", [1, 2, 3, 8])

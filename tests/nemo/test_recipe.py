@@ -3,6 +3,7 @@
 import ast
 import json
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -22,8 +23,12 @@ AWKWARD = 'it\'s $HOME; a `b` "c"'
 @pytest.fixture(scope="module")
 def bare_quantrun(tmp_path_factory):
     """As `pip install --no-deps` leaves it."""
-    folder = tmp_path_factory.mktemp("site")
-    command = [sys.executable, "-m", "uv", "pip", "install", "--quiet", "--no-deps", "--target", folder, ROOT]
+    folder, source = tmp_path_factory.mktemp("site"), tmp_path_factory.mktemp("source")
+    # Building leaves files where the source is.
+    shutil.copytree(ROOT / "launcher", source / "launcher", ignore=shutil.ignore_patterns("*.egg-info"))
+    for name in ("pyproject.toml", "README.md"):
+        shutil.copy(ROOT / name, source)
+    command = [sys.executable, "-m", "uv", "pip", "install", "--quiet", "--no-deps", "--target", folder, source]
     subprocess.run(command, check=True)
     return folder
 

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from transformers import AutoTokenizer
 
 from quantrun.activity import Activity
-from quantrun.data.samples import choose_samples
+from quantrun.data.choosing import choose_samples
 from quantrun.engine.megatron import parallel_state
 from quantrun.job_file import build_job, job_to_yaml, parse_assignments
 from quantrun.run.steps import run_rank

@@ -5,6 +5,7 @@ from typing import Annotated
 import typer
 
 from quantrun import __version__
+from quantrun.cli.data import data
 from quantrun.cli.ptq import ptq
 from quantrun.cli.results import clean, export, verify
 from quantrun.cli.starting import plan, run, submit
@@ -26,7 +27,7 @@ def _commands(
     """Quantize a trained model on any number of GPUs."""
 
 
-for _command in (run, plan, submit, status, logs, cancel, export, verify, clean, ptq):
+for _command in (run, plan, data, submit, status, logs, cancel, export, verify, clean, ptq):
     app.command()(_command)
 
 

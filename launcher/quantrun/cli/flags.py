@@ -21,7 +21,6 @@ FLAG_KEYS = {
     "group_size": "quantization.group_size",
     "kv_cache": "quantization.kv_cache",
     "ignore": "quantization.ignore",
-    "data": "data.source",
     "samples": "data.samples",
     "seq_len": "data.seq_len",
     "batch_size": "data.batch_size",
@@ -59,7 +58,9 @@ def _job_flags(
     ] = None,
     kv_cache: Annotated[str | None, flag("FORMAT", "Add KV cache scales: fp8, int8, nvfp4 or none.")] = None,
     ignore: Annotated[list[str] | None, flag("PATTERN", "Linears to leave as they are: a glob or re:REGEX.")] = None,
-    data: Annotated[str | None, flag("FILE", "Calibration data, as plain text or JSON Lines.")] = None,
+    data: Annotated[
+        list[str] | None, flag("SOURCE", "A file, folder, glob or hub dataset. Several are mixed equally.")
+    ] = None,
     samples: Annotated[str | None, flag("N", "Samples to calibrate on. Default: 512.")] = None,
     seq_len: Annotated[str | None, flag("N", "Tokens in a sample, at most. Default: 512.")] = None,
     batch_size: Annotated[str | None, flag("N", "Samples in a micro-batch. Default: 4.")] = None,
@@ -91,6 +92,9 @@ def with_job_flags(command: Callable[..., None]) -> Callable[..., None]:
 def overrides_from(context: typer.Context) -> dict[str, Any]:
     given = {name: value for name, value in context.params.items() if value not in (None, False, ())}
     flags = {key: given[name] for name, key in FLAG_KEYS.items() if name in given}
+    if sources := given.get("data"):
+        mix = [{"source": source} for source in sources] if len(sources) > 1 else []
+        flags |= {"data.source": None if mix else sources[0], "data.mix": mix}
     return {**parse_assignments(given.get("assignments", ())), **flags}
 
 

@@ -1,141 +1,129 @@
-"""Reading calibration text from a plain text, JSON Lines or JSON file. Imports no torch."""
+"""Reading a source from start to end, as examples. Imports no torch."""
 
-import json
+from collections import Counter
 from collections.abc import Iterator
+from dataclasses import dataclass, field
+from itertools import chain, islice
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any
 
-from quantrun.errors import Refusal, first_line
-from quantrun.job import DataSection
+from quantrun.data.examples import Broken, Example
+from quantrun.data.hub_datasets import dataset_rows
+from quantrun.data.json_files import json_records, looks_like_json
+from quantrun.data.locations import IMAGE_SUFFIXES, JSON_SUFFIXES, TABLE_SUFFIXES, Location, suffix_of
+from quantrun.data.shapes import DEFAULT_IMAGE_PROMPT, Reading, Shape, fields_of, is_known_field, recognize
+from quantrun.data.slices import parse_split
+from quantrun.data.tables import parquet_rows, table_rows
+from quantrun.data.text_files import bounded_lines, first_bytes, opened_text, passages
+from quantrun.errors import Refusal
+from quantrun.job import DataSource
 
-MAX_RECORD_CHARACTERS = 2**25
-MAX_ARRAY_CHARACTERS = 2**28
-
-_JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
-# Read as plain text, these would calibrate on commas or on compressed bytes.
-_UNSUPPORTED_SUFFIXES = (".csv", ".tsv", ".parquet", ".arrow", ".xlsx", ".gz", ".zst", ".bz2", ".xz", ".zip")
-
-
-def data_path(data: DataSection) -> Path:
-    if data.source is None:
-        raise Refusal("the job names no calibration data. Pass --data with a text or JSON Lines file.")
-    path = Path(data.source).expanduser().absolute()
-    if not path.exists():
-        raise Refusal(f"the data file {path} does not exist.")
-    if not path.is_file() or path.suffix.lower() in _UNSUPPORTED_SUFFIXES:
-        raise Refusal(f"{path} is not a supported data source. Give a plain text or JSON Lines file.")
-    return path
+# A first guess, for sizing passages.
+CHARACTERS_PER_TOKEN = 4
+# A record is cut to this many characters per wanted token before it is kept or tokenized.
+_MOST_CHARACTERS_PER_TOKEN = 64
+_RECORDS_TO_RECOGNIZE = 32
+RUNNING_TEXT = "running text"
 
 
-def is_running_text(path: Path) -> bool:
-    return path.suffix.lower() not in _JSON_SUFFIXES
+@dataclass
+class SourceReader:
+    location: Location
+    # The most in a sample.
+    tokens: int
+    takes_images: bool
+    # Of the latest reading.
+    shapes: dict[str, None] = field(default_factory=dict)
+    counts: Counter[str] = field(default_factory=Counter)
+    ignored_images: dict[str, None] = field(default_factory=dict)
 
+    @property
+    def name(self) -> str:
+        return str(self.location.settings.source)
 
-def read_texts(data: DataSection, passage_characters: int) -> Iterator[str | list[int]]:
-    """At least one of a JSON file's records, or of a text file's passages of about `passage_characters`."""
-    path = data_path(data)
-    if data.column and is_running_text(path):
-        raise Refusal(f"data.column is set, but {path} is read as plain text. Name it .jsonl if it is JSON Lines.")
-    found = False
-    try:
-        with path.open("rb") as raw:
-            encoding = data.encoding or json.detect_encoding(raw.read(4))
-        with path.open(encoding="utf-8-sig" if encoding == "utf-8" else encoding) as file:
-            texts: Iterator[str | list[int]]
-            if is_running_text(path):
-                texts = _passages(file, path, passage_characters)
+    def examples(self) -> Iterator[Example]:
+        """At least one."""
+        self.shapes, self.counts = {}, Counter()
+        for example in self._all():
+            self.counts["records"] += 1
+            yield example
+        if not self.counts["records"]:
+            where = " in that part" if self.location.settings.split else ""
+            raise Refusal(f"the data in {self.name} is empty: it holds no text to calibrate on{where}.")
+
+    def _all(self) -> Iterator[Example]:
+        location = self.location
+        if location.kind != "files":
+            folder = None if location.kind == "hub" else Path(self.name).expanduser().absolute()
+            yield from self._shaped(dataset_rows(location), self.name, "row", folder)
+            return
+        for _, part in parse_split(location.settings.split):
+            yield from islice(chain.from_iterable(map(self._of_file, location.files)), *part.bounds(None))
+
+    def _of_file(self, path: Path) -> Iterator[Example]:
+        settings, suffix = self.location.settings, suffix_of(path)
+        if suffix in IMAGE_SUFFIXES:
+            shape = Shape("images", (), "image")
+            self.shapes["images"] = None
+            return filter(None, [self._reading(shape, path.parent).example({"image": str(path)}, str(path))])
+        if suffix == ".parquet" or first_bytes(path).startswith(b"PAR1\x15"):
+            return self._shaped(parquet_rows(path), str(path), "row", path.parent)
+        if suffix in JSON_SUFFIXES or looks_like_json(path, settings.encoding):
+            return self._shaped(json_records(path, settings.encoding), str(path), "line", path.parent)
+        if suffix in TABLE_SUFFIXES or settings.column:
+            rows = table_rows(path, settings.encoding, lambda name: is_known_field(name, settings))
+            return self._shaped(rows, str(path), "line", path.parent)
+        if settings.shape not in (None, "text") or settings.image_column:
+            raise Refusal(f"{path} is read as plain text, which has no fields. Name it .jsonl or .csv if it is such.")
+        return self._of_text(path)
+
+    def _of_text(self, path: Path) -> Iterator[Example]:
+        is_running = self.location.settings.packing is not False
+        self.shapes[RUNNING_TEXT if is_running else "lines of text"] = None
+        with opened_text(path, self.location.settings.encoding) as file:
+            if is_running:
+                texts = passages(file, path, self.tokens * CHARACTERS_PER_TOKEN)
+                yield from (Example(str(path), text, is_passage=True) for text in texts if text.strip())
+                return
+            for number, line in enumerate(map(str.strip, bounded_lines(file, path)), start=1):
+                if line:
+                    yield Example(f"{path}, line {number}", line[: self.tokens * _MOST_CHARACTERS_PER_TOKEN])
+
+    def _reading(self, shape: Shape, folder: Path | None) -> Reading:
+        if shape.name == "images" and not self.takes_images:
+            raise Refusal(f"{self.name} holds images, and the model takes none. Give text, or name its data.column.")
+        prompt = self.location.settings.prompt or DEFAULT_IMAGE_PROMPT
+        return Reading(shape, folder, prompt, self.tokens * _MOST_CHARACTERS_PER_TOKEN)
+
+    def _shaped(self, rows: Iterator[tuple[int, Any]], name: str, unit: str, folder: Path | None) -> Iterator[Example]:
+        rows = (row for row in rows if row[1] not in (None, {}))
+        first = list(islice(rows, _RECORDS_TO_RECOGNIZE))
+        if len(first) == 1 and (inner := self._wrapped_records(first[0][1])):
+            rows, unit = enumerate(inner, start=1), "record"
+            first = list(islice(rows, _RECORDS_TO_RECOGNIZE))
+        if not first:
+            return
+        shape = recognize([record for _, record in first], self.location.settings, self.takes_images, name)
+        if shape.image_field and shape.name != "images" and not self.takes_images:
+            self.ignored_images[shape.image_field] = None
+            shape = Shape(shape.name, shape.fields, None)
+        self.shapes[str(shape)] = None
+        reading = self._reading(shape, folder)
+        for number, record in chain(first, rows):
+            place = f"{name}, {unit} {number}"
+            try:
+                example = reading.example(record, place)
+            except Broken as error:
+                raise Refusal(f"{place}: {error}.") from None
+            if example:
+                yield example
             else:
-                texts = _column(_json_records(file, path), path, data.column)
-            for text in texts:
-                if text.strip() if isinstance(text, str) else text:
-                    found = True
-                    yield text
-    except OSError as error:
-        raise Refusal(f"cannot read the data file {path}: {error.strerror}.") from None
-    except UnicodeError:
-        raise Refusal(
-            f"{path} is not {encoding} text. Save it as UTF-8, or name its encoding, as in --set data.encoding=cp1252."
-        ) from None
-    if not found:
-        raise Refusal(f"the data file {path} is empty: it holds no text to calibrate on.")
+                self.counts["empty"] += 1
 
-
-def _passages(file: TextIO, path: Path, characters: int) -> Iterator[str]:
-    held = ""
-    while passage := file.read(characters):
-        if "\0" in passage:
-            raise Refusal(f"{path} holds binary data. Give a plain text or JSON Lines file.")
-        if not passage.endswith("\n"):
-            passage += file.readline(characters)
-        if passage.strip():
-            yield held
-            held = passage
-    # Editors differ in how they end a file.
-    yield held.rstrip() + "\n"
-
-
-def _json_records(file: TextIO, path: Path) -> Iterator[tuple[str, Any]]:
-    """(place, record), from JSON Lines or from one JSON array, whichever the file holds."""
-    is_array = file.read(4096).lstrip().startswith("[")
-    file.seek(0)
-    if is_array:
-        content = file.read(MAX_ARRAY_CHARACTERS + 1)
-        if len(content) > MAX_ARRAY_CHARACTERS:
-            raise Refusal(f"{path} is a JSON array of over {MAX_ARRAY_CHARACTERS:,} characters. Use JSON Lines.")
-        for number, record in enumerate(_parse(content, path, 1), start=1):
-            yield f"record {number}", record
-        return
-    for number, line in enumerate(iter(lambda: file.readline(MAX_RECORD_CHARACTERS + 1), ""), start=1):
-        if len(line) > MAX_RECORD_CHARACTERS:
-            raise Refusal(f"{path}, line {number}: a record may have {MAX_RECORD_CHARACTERS:,} characters at most.")
-        if line.strip():
-            yield f"line {number}", _parse(line.rstrip(), path, number)
-
-
-def _parse(content: str, path: Path, starting_line: int) -> Any:
-    try:
-        return json.loads(content)
-    except json.JSONDecodeError as error:
-        raise Refusal(f"{path}, line {starting_line + error.lineno - 1}: not valid JSON: {error.msg}.") from None
-    except (ValueError, RecursionError) as error:
-        raise Refusal(f"{path}, line {starting_line}: cannot read the record: {first_line(error)}.") from None
-
-
-def _column(records: Iterator[tuple[str, Any]], path: Path, column: str | None) -> Iterator[str | list[int]]:
-    for place, record in records:
-        text = record
-        if isinstance(record, dict):
-            column = column or _choose_column(record, path)
-            matches = [column] if column in record else [key for key in record if _same_name(key, column)]
-            if not matches:
-                raise Refusal(f"{path}, {place}: no field '{column}'. It has: {', '.join(record)[:200]}.")
-            text = record[matches[0]]
-        if text is None:
-            continue
-        if isinstance(text, list) and column == "input_ids" and all(type(id_) is int and id_ >= 0 for id_ in text):
-            yield text
-            continue
-        if not isinstance(text, str):
-            raise Refusal(f"{path}, {place}: expected text, found a value of type {type(text).__name__}.")
-        # JSON can spell half of a surrogate pair, which no tokenizer takes.
-        yield text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
-
-
-def _same_name(key: str, column: str) -> bool:
-    return key.strip().casefold() == column.strip().casefold()
-
-
-def _choose_column(record: dict[str, Any], path: Path) -> str:
-    for usual in ("text", "input_ids"):
-        if any(_same_name(key, usual) for key in record):
-            return usual
-    candidates = [key for key, value in record.items() if isinstance(value, str)]
-    # Beside other fields, a lone string is as likely to be an id as the text.
-    if candidates and len(record) == 1:
-        return candidates[0]
-    if not candidates:
-        raise Refusal(f"{path}: the records have no text field. They have: {', '.join(record)[:200]}.")
-    raise Refusal(
-        f"{path}: the records have no field 'text'. Choose from {', '.join(candidates)[:200]}, "
-        f"as in --set data.column={candidates[-1][:40]}."
-    )
+    def _wrapped_records(self, record: Any) -> list[Any] | None:
+        """Of a file that is one object, such as {"version": 1, "data": [...]}."""
+        fields = fields_of(record)
+        lists = [value for value in fields.values() if isinstance(value, list) and value and isinstance(value[0], dict)]
+        namings = self.location.settings, DataSource()
+        is_record = "" in fields or any(is_known_field(name, settings) for name in fields for settings in namings)
+        return lists[0] if len(lists) == 1 and not is_record else None

@@ -1,29 +1,40 @@
-"""Samples that were chosen on a login node, for nodes that cannot reach the data."""
+"""Samples that were chosen on a login node, or from the hub, for runs that should not need the data again."""
 
+import base64
 import json
 from pathlib import Path
 from typing import Any
 
 from quantrun.atomic import write_text
-from quantrun.data.samples import Samples
+from quantrun.data.locations import is_local, local_root, locate, sources_of
+from quantrun.data.samples import Pictures, Samples
+from quantrun.errors import Refusal
 from quantrun.job import Job
 from quantrun.sources.side_files import tokenizer_files
+
+# They change neither the choice nor the tokens.
+_WITHOUT_EFFECT = {"batch_size", "image_cache", "download_seconds"}
 
 
 def store_samples(file: Path, job: Job, samples: Samples) -> None:
     """`job` is resolved."""
-    stored = {"chosen_by": _chosen_by(job), "file": _data_stamp(job), "digest": samples.digest}
-    write_text(file, json.dumps({**stored, "ids": samples.sequences}))
+    pictures = {n: [[base64.b64encode(f).decode() for f in files], own] for n, (files, own) in samples.pictures.items()}
+    stored = {"chosen_by": _chosen_by(job), "files": _data_stamps(job), "digest": samples.digest}
+    found = {"ids": samples.sequences, "pictures": pictures, "sources": samples.sources, "warnings": samples.warnings}
+    write_text(file, json.dumps(stored | found))
 
 
 def stored_samples(file: Path, job: Job) -> Samples | None:
-    """None if they are damaged or were chosen otherwise, or if the data file is at hand and has changed."""
+    """None if they are damaged or were chosen otherwise, or if a data file is at hand and has changed."""
     try:
         stored = json.loads(file.read_bytes())
-        samples = Samples(stored["ids"])
-        is_current = stored["chosen_by"] == _chosen_by(job) and _data_stamp(job) in (None, stored["file"])
+        pictures = {
+            int(n): Pictures(tuple(map(base64.b64decode, files)), own) for n, (files, own) in stored["pictures"].items()
+        }
+        samples = Samples(stored["ids"], pictures, stored["sources"], stored["warnings"])
+        is_current = stored["chosen_by"] == _chosen_by(job) and _data_stamps(job).items() <= stored["files"].items()
         return samples if is_current and samples.digest == stored["digest"] else None
-    except (OSError, ValueError, KeyError, TypeError, OverflowError):
+    except (OSError, ValueError, KeyError, TypeError, AttributeError, OverflowError):
         return None
 
 
@@ -31,16 +42,24 @@ def _chosen_by(job: Job) -> dict[str, Any]:
     # A hub model has no such folder. Its revision is a commit, which says as much.
     folder = Path(job.model.tokenizer or Path(job.model.source, job.model.subfolder or ""))
     folders = (folder, folder / "tokenizer", *folder.glob("context/*"))
+    files = [file for own in folders for file in (*tokenizer_files(own), *own.glob("*processor*.json"))]
     return {
-        "tokenizer": {file.name: _stamp(file) for own in folders for file in tokenizer_files(own)},
+        "tokenizer": {file.name: _stamp(file) for file in files},
         "model": job.model.model_dump(mode="json", include={"source", "revision", "subfolder"}),
-        "data": job.data.model_dump(mode="json", exclude={"batch_size"}),
+        "data": job.data.model_dump(mode="json", exclude=_WITHOUT_EFFECT),
     }
 
 
-def _data_stamp(job: Job) -> list[int] | None:
-    path = Path(job.data.source or "")
-    return _stamp(path) if path.is_file() else None
+def _data_stamps(job: Job) -> dict[str, list[int]]:
+    """Of the local sources that this node can see."""
+    files: list[Path] = []
+    for settings in sources_of(job.data):
+        if is_local(source := str(settings.source)):
+            try:
+                files += locate(settings).files or filter(Path.is_file, local_root(source).rglob("[!.]*"))
+            except Refusal:
+                continue
+    return {str(file): _stamp(file) for file in files}
 
 
 def _stamp(file: Path) -> list[int]:

@@ -5,18 +5,19 @@ from typing import Any
 
 from transformers import AutoConfig, AutoTokenizer
 
+from quantrun.data.samples import Samples
 from quantrun.errors import Refusal, first_line
+from quantrun.sources.model_files import ModelFiles
 from quantrun.sources.side_files import has_vocabulary
-from quantrun.sources.source import ModelConfig
 
 
-def transformers_config(model: ModelConfig) -> Any:
+def transformers_config(model: ModelFiles) -> Any:
     if (model.folder / "config.json").exists():
         return AutoConfig.from_pretrained(model.folder, trust_remote_code=False)
     return AutoConfig.for_model(**copy.deepcopy(model.config))
 
 
-def load_tokenizer(source: ModelConfig, trust_remote_code: bool) -> Any:
+def load_tokenizer(source: ModelFiles, trust_remote_code: bool) -> Any:
     folder = source.tokenizer_folder
     # Given no vocabulary, transformers builds an empty tokenizer rather than fail.
     if not has_vocabulary(folder):
@@ -33,3 +34,30 @@ def load_tokenizer(source: ModelConfig, trust_remote_code: bool) -> Any:
                 f"the tokenizer in {folder} runs code of its own. Read it, then pass --trust-remote-code."
             ) from None
         raise Refusal(f"cannot load the tokenizer in {folder}: {first_line(error)}") from None
+
+
+def load_preprocessor(model: ModelFiles, trust_remote_code: bool) -> Any:
+    """The tokenizer, or for a model that takes images the processor around it."""
+    tokenizer = load_tokenizer(model, trust_remote_code)
+    if not model.takes_images:
+        return tokenizer
+    from transformers import AutoProcessor
+
+    try:
+        processor = AutoProcessor.from_pretrained(model.tokenizer_folder, trust_remote_code=trust_remote_code)
+    except Exception as error:  # As above, and those of each image processor's backend.
+        raise Refusal(f"cannot load the processor in {model.tokenizer_folder}: {first_line(error)}") from None
+    if not hasattr(processor, "image_processor") or not hasattr(processor, "image_token"):
+        raise Refusal(
+            f"{model.tokenizer_folder} has no processor for images. Name one with --set model.tokenizer=NAME."
+        )
+    return processor
+
+
+def check_token_ids(samples: Samples, model: ModelFiles) -> None:
+    largest, vocabulary = max(map(max, samples.sequences)), model.text_config.get("vocab_size")
+    if type(vocabulary) is int and largest >= vocabulary:
+        raise Refusal(
+            f"the data, or the tokenizer in {model.tokenizer_folder}, gives the token id {largest}, but the model has "
+            f"only {vocabulary} embeddings. Use the tokenizer that belongs to the model."
+        )

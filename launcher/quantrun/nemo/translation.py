@@ -27,6 +27,7 @@ _FLAGS = {
     "--inference-pp": "--inference_pp",
     "--group-size": "--awq_block_size",
     "--seq-len": "--seq_len",
+    "--samples": "--calibration_dataset_size",
     "--data": "--calibration_dataset",
     "--trust-remote-code": "--trust_remote_code",
     "parallel.tp": "--calibration_tp",

@@ -5,20 +5,19 @@ from pathlib import Path
 from typing import Literal
 
 from quantrun.algorithms import Candidate
-from quantrun.data.records import data_path, read_texts
+from quantrun.data.locations import sources_of
 from quantrun.data.stored import stored_samples
 from quantrun.errors import Refusal, describe_os_error
 from quantrun.job import Job, OutputSection
 from quantrun.job_file import build_job
 from quantrun.output import OutputFolder
 from quantrun.planning.candidates import resolve_quantization
+from quantrun.planning.data import check_data, local_inputs, resolve_seq_len, with_absolute_sources
 from quantrun.planning.layout import check_split, check_tp, has_stage_counts
 from quantrun.planning.nemo_limits import fitted_to_nemo
 from quantrun.planning.targets import Target, check_options_have_effect, plan_targets
-from quantrun.sources.architecture import Architecture
 from quantrun.sources.source import ModelConfig, Source, find_model, open_source, survey_source
 
-DEFAULT_SEQ_LEN = 512
 # "estimate" needs neither weights, data nor an output folder. "queue" checks all three, and downloads no weights.
 Purpose = Literal["estimate", "queue", "prefetch", "run"]
 
@@ -62,7 +61,7 @@ def _plan(job: Job, purpose: Purpose) -> Plan:
     candidates = fitted_to_nemo(quantization.candidates, job.output)
     targets = plan_targets(job.output, candidates, model, in_subfolders=len(candidates) > 1)
     check_options_have_effect(job.output, targets.checkpoints, OutputSection.model_fields)
-    seq_len = _seq_len(job.data.seq_len, model.architecture)
+    seq_len = resolve_seq_len(job.data.seq_len, model.architecture.max_positions)
     job = with_absolute_paths(job, model_is_folder=not model.commit)
     notes, inputs = [*quantization.notes, *targets.notes], [model.folder, model.tokenizer_folder]
     if model.index and model.folder != Path(job.model.source, job.model.subfolder or ""):
@@ -70,11 +69,15 @@ def _plan(job: Job, purpose: Purpose) -> Plan:
     job = job.changed(model=_pinned(model), quantization=quantization.settled, data={"seq_len": seq_len})
     output = OutputFolder.of(job)
     if not any(candidate.needs_data for candidate in candidates):
-        if job.data.source:
-            notes.append(f"Nothing in this job is calibrated, so {job.data.source} is not read.")
-    elif (job.data.source or purpose != "estimate") and not stored_samples(output.samples, job):
-        inputs.append(data_path(job.data))
-        next(read_texts(job.data, seq_len))
+        if job.data.source or job.data.mix:
+            notes.append(f"Nothing in this job is calibrated, so {job.data.source or 'data.mix'} is not read.")
+    elif not stored_samples(output.samples, job):
+        if not job.data.source and not job.data.mix:
+            notes.append(
+                f"Calibrating on {sources_of(job.data, model.takes_images)[0].source}, as the job names no data."
+            )
+        inputs += local_inputs(job.data)
+        job = job.changed(data=check_data(job.data, seq_len, model.takes_images, asks_the_hub=purpose != "estimate"))
     if job.quantization.propagate and (job.parallel.pp or 1) > 1:
         notes.append("With propagate, one layer runs at a time, so the pipeline's ranks serve as replicas.")
     if purpose != "estimate":
@@ -106,17 +109,10 @@ def with_absolute_paths(job: Job, model_is_folder: bool) -> Job:
         "model.source": job.model.source if model_is_folder else None,
         "model.cache_dir": job.model.cache_dir,
         "model.tokenizer": job.model.tokenizer if Path(job.model.tokenizer or "").expanduser().exists() else None,
-        "data.source": job.data.source,
+        "data.image_cache": job.data.image_cache,
         "engine.spill_dir": job.engine.spill_dir,
         "output.dir": job.output.dir,
         "output.checkpoint_dir": job.output.checkpoint_dir,
     }
     absolute = {key: str(Path(path).expanduser().absolute()) for key, path in paths.items() if path}
-    return build_job(job.model_dump(), absolute)
-
-
-def _seq_len(requested: int | None, architecture: Architecture) -> int:
-    limit = architecture.max_positions
-    if requested and limit and requested > limit:
-        raise Refusal(f"--seq-len {requested} exceeds the model's {limit} positions. Use {limit} or less.")
-    return requested or min(DEFAULT_SEQ_LEN, limit or DEFAULT_SEQ_LEN)
+    return build_job(job.model_dump(), absolute | with_absolute_sources(job.data))

@@ -5,9 +5,11 @@ import uuid
 from contextlib import ExitStack
 from dataclasses import dataclass
 
-from quantrun.data.samples import Samples, choose_samples
-from quantrun.data.stored import stored_samples
-from quantrun.data.tokenizer import load_tokenizer
+from quantrun.data.choosing import choose_samples
+from quantrun.data.locations import is_local, sources_of
+from quantrun.data.samples import Samples
+from quantrun.data.stored import store_samples, stored_samples
+from quantrun.data.tokenizer import check_token_ids, load_preprocessor
 from quantrun.engine.model import check_tensors, empty_model
 from quantrun.errors import Refusal
 from quantrun.job import Job
@@ -46,10 +48,10 @@ def prepare(job: Job, machine: Machine, ranks: int, free_bytes: int, held: ExitS
     is_shared = given and given.path.parent == output.runs
     folder = output.begin_run(given.path.name if given and is_shared else _new_name())
     folder.reserve_room()
-    if plan.needs_data and len(samples.sequences) < job.data.samples:
-        warnings.append(
-            f"{job.data.source} gives only {len(samples.sequences)} of the {job.data.samples} samples asked for."
-        )
+    # A job that is continued then needs the hub no more.
+    if plan.needs_data and not all(is_local(str(settings.source)) for settings in sources_of(plan.job.data)):
+        store_samples(output.samples, plan.job, samples)
+    warnings += samples.warnings
     return Prepared(plan, proposal, samples, workload.compute_dtype, folder, tuple(warnings))
 
 
@@ -59,14 +61,9 @@ def checked_samples(plan: Plan) -> Samples:
     if not plan.needs_data:
         return Samples([])
     samples = stored_samples(plan.output.samples, plan.job) or choose_samples(
-        plan.job.data, plan.seq_len, load_tokenizer(plan.source, plan.job.model.trust_remote_code)
+        plan.job.data, plan.seq_len, load_preprocessor(plan.source, plan.job.model.trust_remote_code)
     )
-    largest, vocabulary = max(map(max, samples.sequences)), plan.source.architecture.vocabulary
-    if largest >= vocabulary:
-        raise Refusal(
-            f"the tokenizer in {plan.source.tokenizer_folder} gives the token id {largest}, but the model has only "
-            f"{vocabulary} embeddings. Use the tokenizer that belongs to the model."
-        )
+    check_token_ids(samples, plan.source)
     return samples
 
 

@@ -74,7 +74,7 @@ def build_report(
         "layout": asdict(prepared.proposal.layout),
         "windows": [[list(stage) for stage in window.stages] for window in windows],
         "compute_dtype": prepared.compute_dtype,
-        "data": {"samples": len(samples.sequences), "tokens": samples.tokens, "digest": samples.digest},
+        "data": samples.summary(),
         "notes": plan.notes,
         "warnings": prepared.warnings,
         "checkpoints": [],

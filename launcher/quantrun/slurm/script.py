@@ -1,5 +1,6 @@
 """The batch script: a head with one submission's values, all quoted, above the fixed body in batch.sh."""
 
+import os
 import re
 import shlex
 import sys
@@ -11,6 +12,7 @@ from pathlib import Path
 from quantrun import __version__
 from quantrun.errors import Refusal
 from quantrun.job import Job
+from quantrun.planning.data import local_inputs
 from quantrun.run_folder import VARIABLE
 from quantrun.slurm.profile import GPU_GRES, Container, Profile, Resources
 from quantrun.units import parse_memory
@@ -131,8 +133,11 @@ class Batch:
         """The profile's, and those of the jobs' paths that they leave out."""
         mounts = [mount if ":" in mount else f"{mount}:{mount}" for mount in container.mounts]
         for job in self.jobs:
-            data = job.data.source if job.data.source and Path(job.data.source).exists() else None
-            read, written = (job.model.source, data), (job.output.dir, job.model.cache_dir, job.engine.spill_dir)
+            data = [str(path) for path in local_inputs(job.data) if path.exists()]
+            # A checkpoint is moved there from the output folder, which takes one mount that holds both.
+            both = job.output.checkpoint_dir and os.path.commonpath([job.output.checkpoint_dir, job.output.dir])
+            read = job.model.source, job.model.tokenizer, *data
+            written = both or job.output.dir, job.model.cache_dir, job.engine.spill_dir
             for path in filter(None, (*written, *read)):
                 if not path.startswith("/") or _is_mounted(Path(path), mounts, to_write=path in written):
                     continue

@@ -6,6 +6,7 @@ from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from quantrun.data.locations import locate, sources_of
 from quantrun.data.samples import Samples
 from quantrun.data.stored import store_samples
 from quantrun.errors import Refusal
@@ -21,7 +22,8 @@ from quantrun.slurm.profile import Profile, time_seconds
 from quantrun.slurm.script import Batch, log_option
 from quantrun.slurm.status import job_status, run_name, runs_of, slurm_id_of
 from quantrun.sources.hub import cache_folder
-from quantrun.sources.source import find_model, is_hub_name
+from quantrun.sources.model_files import is_hub_name
+from quantrun.sources.source import find_model
 from quantrun.units import describe_seconds
 
 Say = Callable[[str], None]
@@ -107,7 +109,12 @@ def _input_to_come(job: Job) -> str | None:
             find_model(job.model)
         except Refusal:
             return source
-    return job.data.source if job.data.source and not Path(job.data.source).expanduser().exists() else None
+    for settings in sources_of(job.data):
+        try:
+            locate(settings)
+        except Refusal:
+            return settings.source
+    return None
 
 
 def _unfinished_ids(name: str) -> list[str]:

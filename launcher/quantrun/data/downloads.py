@@ -1,0 +1,102 @@
+"""Fetching an image by its URL, within limits, and keeping it for the next run."""
+
+import hashlib
+import os
+import time
+import uuid
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from urllib.parse import urlsplit
+
+import requests
+import urllib3
+
+from quantrun import __version__
+from quantrun.data.examples import Unusable
+
+MAX_IMAGE_BYTES = 64 * 2**20
+ATTEMPTS = 3
+_MAX_REDIRECTS = 5
+_PAUSE_SECONDS = 0.5
+
+
+class _Passing(Unusable):
+    """Another attempt may succeed."""
+
+
+def too_large() -> Unusable:
+    return Unusable(f"is over {MAX_IMAGE_BYTES // 2**20} MiB")
+
+
+def shown_url(url: str) -> str:
+    """A query or a user name often is a credential."""
+    try:
+        parts = urlsplit(url)
+    except ValueError:
+        return "its URL"
+    return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"[:200]
+
+
+def default_cache() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "quantrun" / "images"
+
+
+@dataclass(frozen=True)
+class Downloader:
+    cache: Path
+    # For one attempt, from connecting to the last byte.
+    seconds: float
+
+    def _cached(self, url: str) -> Path:
+        return self.cache / hashlib.sha256(url.encode()).hexdigest()
+
+    def get(self, url: str) -> bytes:
+        with suppress(OSError):
+            return self._cached(url).read_bytes()
+        for attempt in range(1, ATTEMPTS):
+            with suppress(_Passing):
+                return self._fetch(url)
+            time.sleep(_PAUSE_SECONDS * attempt)
+        return self._fetch(url)
+
+    def keep(self, url: str, content: bytes) -> None:
+        """Only once it has proved to be an image. A cache that cannot be written costs another download."""
+        partial = self.cache / f".{uuid.uuid4().hex}.partial"
+        with suppress(OSError):
+            if not self._cached(url).exists():
+                self.cache.mkdir(parents=True, exist_ok=True)
+                partial.write_bytes(content)
+                partial.replace(self._cached(url))
+        with suppress(OSError):
+            partial.unlink()
+
+    def _fetch(self, url: str) -> bytes:
+        deadline, late = time.monotonic() + self.seconds, _Passing(f"did not arrive within {self.seconds:g} s")
+        try:
+            with requests.Session() as session:
+                session.headers["User-Agent"], session.max_redirects = f"quantrun/{__version__}", _MAX_REDIRECTS
+                # requests would read a redirect's body, however long it is.
+                session.hooks["response"] = [lambda response, **_: response.close() if response.is_redirect else None]
+                with session.get(url, stream=True, timeout=self.seconds) as response:
+                    if (status := response.status_code) != 200:
+                        raise (_Passing if status in (408, 429) or status >= 500 else Unusable)(f"gives HTTP {status}")
+                    announced, content = response.headers.get("Content-Length", ""), bytearray()
+                    if announced.isdecimal() and int(announced) > MAX_IMAGE_BYTES:
+                        raise too_large()
+                    # Whatever has arrived, so that a server that trickles cannot outlast the deadline.
+                    while chunk := response.raw.read1(2**20, decode_content=True):
+                        content += chunk
+                        if len(content) > MAX_IMAGE_BYTES:
+                            raise too_large()
+                        if time.monotonic() > deadline:
+                            raise late
+                    return bytes(content)
+        except requests.TooManyRedirects:
+            raise Unusable(f"redirects more than {_MAX_REDIRECTS} times") from None
+        except (requests.Timeout, urllib3.exceptions.TimeoutError):
+            raise late from None
+        except ValueError:
+            raise Unusable("is not a valid URL") from None
+        except (requests.RequestException, urllib3.exceptions.HTTPError) as error:
+            raise _Passing(f"cannot be fetched ({type(error).__name__})") from None

@@ -1,0 +1,140 @@
+"""From an example to the tokens that the model sees."""
+
+from collections.abc import Iterator
+from datetime import date
+from typing import Any, NamedTuple
+
+from quantrun.data.conversations import Message, as_plain_strings, plain_layout
+from quantrun.data.examples import Example, Unusable
+from quantrun.data.samples import Pictures, Tokens
+from quantrun.errors import first_line
+
+# Some templates write today's date, and a job that is continued tomorrow must get the same samples.
+_TEMPLATE_DATE = date(2025, 1, 1)
+_LONGEST_SIDE, _SHORTEST_SIDE = 2048, 56
+
+
+class Encoded(NamedTuple):
+    tokens: Tokens
+    is_cut: bool = False
+    pictures: Pictures | None = None
+    is_resized: bool = False
+
+
+class Encoder:
+    """`preprocessor` is a tokenizer, or the processor of a model that takes images."""
+
+    def __init__(self, preprocessor: Any, seq_len: int) -> None:
+        self.takes_images = hasattr(preprocessor, "image_processor")
+        self.tokenizer = preprocessor.tokenizer if self.takes_images else preprocessor
+        self._preprocessor, self.seq_len = preprocessor, seq_len
+        bos = self.tokenizer.bos_token_id
+        # What every sample begins with.
+        self.start = [bos] if bos is not None and self.tokenizer("a")["input_ids"][:1] == [bos] else []
+        self.room = seq_len - len(self.start)
+        self._templated = next(
+            (own for own in (preprocessor, self.tokenizer) if getattr(own, "chat_template", None)), None
+        )
+
+    @property
+    def has_template(self) -> bool:
+        return self._templated is not None
+
+    @property
+    def image_token(self) -> int | None:
+        """That which stands for a patch. Llama 4's `image_token` only marks where an image belongs."""
+        if not self.takes_images:
+            return None
+        name = getattr(self._preprocessor, "img_patch_token", self._preprocessor.image_token)
+        return int(self.tokenizer.convert_tokens_to_ids(str(name)))
+
+    def body(self, example: Example) -> Tokens:
+        """Of an example without images: all of its tokens, less the start."""
+        content: Any = example.content
+        if isinstance(content, list) and isinstance(content[0], int):
+            return self._without_start(content)
+        text = content if isinstance(content, str) else self._rendered(content, example.tools)
+        tokens = list(self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"])
+        return tokens if example.is_passage else self._without_start(tokens)
+
+    def sample(self, example: Example, images: list[bytes]) -> Encoded:
+        content: Any = example.content
+        if images:
+            return self._with_images(self._rendered(content, example.tools), images)
+        # Ready ids are what their maker wants the model to see.
+        tokens = (
+            content if isinstance(content, list) and isinstance(content[0], int) else self.start + self.body(example)
+        )
+        if tokens == self.start and tokens is not content:
+            raise Unusable("the tokenizer finds no tokens in it")
+        return Encoded(tokens[: self.seq_len], len(tokens) > self.seq_len)
+
+    def _without_start(self, tokens: Tokens) -> Tokens:
+        """A template writes a BOS of its own, and text that came from one has it too."""
+        return tokens[next((place for place, token in enumerate(tokens) if [token] != self.start), len(tokens)) :]
+
+    def _rendered(self, messages: list[Message], tools: list[Any] | None) -> str:
+        if self._templated is None:
+            marker = {"type": "text", "text": str(getattr(self._preprocessor, "image_token", ""))}
+            parts = ([marker if part["type"] == "image" else part for part in own["content"]] for own in messages)
+            return plain_layout([{**own, "content": content} for own, content in zip(messages, parts, strict=True)])
+        clock = (
+            {"strftime_now": _TEMPLATE_DATE.strftime} if "strftime_now" in str(self._templated.chat_template) else {}
+        )
+        try:
+            return str(
+                self._templated.apply_chat_template(
+                    messages if self.takes_images else as_plain_strings(messages),
+                    tools=tools,
+                    tokenize=False,
+                    add_generation_prompt=messages[-1]["role"] != "assistant",
+                    **clock,
+                )
+            )
+        except Exception as error:  # A template can raise anything.
+            raise Unusable(f"the chat template does not take it: {first_line(error):.200}") from None
+
+    def _with_images(self, text: str, images: list[bytes]) -> Encoded:
+        """The images shrink until all fits, or until they leave half of the room to a text that is then cut."""
+        from quantrun.data.images import decoded
+
+        for attempt, pictures in enumerate(self._smaller_and_smaller(images)):  # noqa: B007
+            try:
+                pixels, options = [[decoded(content) for content in pictures.files]], dict(pictures.options)
+                made = self._preprocessor(text=[text], images=pixels, add_special_tokens=False, **options)
+            except Exception as error:  # Each processor has its own demands on an image's shape.
+                raise Unusable(f"the processor does not take it: {first_line(error):.200}") from None
+            tokens = self.start + self._without_start([int(token) for token in made["input_ids"][0]])
+            if self.image_token not in tokens:
+                raise Unusable("the chat template leaves its image out")
+            # With the token that closes the last image.
+            needed = len(tokens) - tokens[::-1].index(self.image_token) + 1
+            if len(tokens) <= self.seq_len or needed <= self.seq_len // 2:
+                break
+        if min(needed, len(tokens)) > self.seq_len:
+            raise Unusable(f"at their smallest, its images end at token {needed}, beyond --seq-len {self.seq_len}")
+        return Encoded(
+            tokens[: self.seq_len], len(tokens) > self.seq_len, pictures, attempt > 0 or pictures.files != (*images,)
+        )
+
+    def _smaller_and_smaller(self, images: list[bytes]) -> Iterator[Pictures]:
+        """Some processors enlarge an image and cut it into tiles, so that only their settings make it smaller."""
+        from quantrun.data.images import decoded, shrunk
+
+        sides = [max(decoded(content).size) for content in images]
+
+        def within(side: int) -> tuple[bytes, ...]:
+            return tuple(shrunk(own, side) if length > side else own for own, length in zip(images, sides, strict=True))
+
+        files, processor = within(_LONGEST_SIDE), self._preprocessor.image_processor
+        yield Pictures(files, {})
+        if getattr(processor, "do_image_splitting", False):
+            tile = processor.max_image_size["longest_edge"]
+            edges = range(processor.size["longest_edge"] - tile, 0, -tile)
+            yield from (Pictures(files, {"size": {"longest_edge": edge}}) for edge in edges)
+        elif tiles := getattr(processor, "max_patches", None):
+            yield from (Pictures(files, {"max_patches": tiles >> halving}) for halving in range(1, tiles.bit_length()))
+        else:
+            side = min(max(sides), _LONGEST_SIDE)
+            while (side := side * 3 // 4) >= _SHORTEST_SIDE:
+                yield Pictures(within(side), {})

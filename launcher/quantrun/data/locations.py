@@ -1,0 +1,119 @@
+"""What `data.source` stands for: files, or a dataset that `datasets` opens. Imports neither that nor torch."""
+
+import glob
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from quantrun.errors import Refusal
+from quantrun.job import DataSection, DataSource
+
+DEFAULT_TEXT, DEFAULT_IMAGES = "cnn_dailymail", "flickr30k"
+NAMED_DATASETS: dict[str, dict[str, Any]] = {
+    "cnn_dailymail": {"source": "abisee/cnn_dailymail", "config": "3.0.0", "split": "train", "column": "article"},
+    "wikitext": {"source": "Salesforce/wikitext", "config": "wikitext-103-raw-v1", "split": "train", "packing": True},
+    "pileval": {"source": "mit-han-lab/pile-val-backup", "split": "validation"},
+    "ultrachat": {"source": "HuggingFaceH4/ultrachat_200k", "split": "train_sft"},
+    "flickr30k": {"source": "lmms-lab/flickr30k", "split": "test", "shape": "images"},
+}
+LOCAL_ALTERNATIVES = (
+    "Local data needs no network: pass --data with a text, JSON, JSON Lines, CSV or Parquet file, or with a folder. "
+    "For offline nodes, 'quantrun submit --prefetch' stores the samples beforehand."
+)
+COMPRESSION_SUFFIXES = (".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz")
+JSON_SUFFIXES, TABLE_SUFFIXES = (".json", ".jsonl", ".ndjson"), (".csv", ".tsv", ".tab")
+IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".webp", ".gif", ".bmp", ".tif", ".tiff", ".avif")
+_RECORD_SUFFIXES = (*JSON_SUFFIXES, *TABLE_SUFFIXES, ".parquet")
+_DATA_SUFFIXES = (*_RECORD_SUFFIXES, ".txt", ".text", ".md", ".raw", ".tokens")
+_NOT_DATA = re.compile(r"(readme|licen[cs]e|copying|notice|dataset_infos?)(\.\w+)?", re.IGNORECASE)
+_HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+_DECLARES_SPLITS = re.compile(rb"^(configs|dataset_info):", re.MULTILINE)
+
+
+@dataclass(frozen=True)
+class Location:
+    # "saved" is a folder of `save_to_disk`, and "repository" one that is laid out like a hub dataset.
+    kind: Literal["files", "saved", "repository", "hub"]
+    # With the defaults of a named dataset filled in.
+    settings: DataSource
+    files: tuple[Path, ...] = ()
+    # In a folder, files that are no data.
+    passed_over: tuple[Path, ...] = ()
+
+
+def sources_of(data: DataSection, takes_images: bool = False) -> list[DataSource]:
+    """The parts of a mix take the section's settings where they have none of their own."""
+    shared = data.model_dump(include=set(DataSource.model_fields), exclude_none=True)
+    if not data.mix:
+        return [DataSource(**{"source": DEFAULT_IMAGES if takes_images else DEFAULT_TEXT, **shared})]
+    return [DataSource(**shared | part.model_dump(exclude={"weight"}, exclude_none=True)) for part in data.mix]
+
+
+def suffix_of(path: Path) -> str:
+    """Beneath any compression."""
+    return (path.with_suffix("") if path.suffix.lower() in COMPRESSION_SUFFIXES else path).suffix.lower()
+
+
+def is_local(source: str) -> bool:
+    """A missing file is not looked for on the hub, if its name or its folder shows that it is meant as one."""
+    path = Path(source).expanduser()
+    if source in NAMED_DATASETS or not _HUB_NAME.fullmatch(source):
+        return source not in NAMED_DATASETS or path.exists()
+    return Path(path.parts[0]).is_dir() or suffix_of(path) in (*_DATA_SUFFIXES, *IMAGE_SUFFIXES)
+
+
+def local_root(source: str) -> Path:
+    """The file or folder itself, or the folder in which a glob starts."""
+    path = Path(source).expanduser().absolute()
+    return path if path.exists() else next(part for part in (path, *path.parents) if not glob.has_magic(str(part)))
+
+
+def locate(settings: DataSource) -> Location:
+    source = settings.source or DEFAULT_TEXT
+    if not is_local(source):
+        given = settings.model_dump(exclude={"source"}, exclude_none=True)
+        named = NAMED_DATASETS.get(source, {"source": source})
+        if given.get("split", "").startswith("["):
+            given["split"] = named.get("split", "") + given["split"]
+        return Location("hub", DataSource(**named | given))
+    path = Path(source).expanduser().absolute()
+    if settings.revision:
+        raise Refusal(f"data.revision applies to hub datasets, but {path} is local. Leave it out.")
+    if (path / "state.json").exists() or (path / "dataset_dict.json").exists():
+        return Location("saved", settings)
+    names_a_split = not (settings.split or "[").startswith("[")
+    if path.is_dir() and (settings.config or names_a_split or _has_dataset_card(path)):
+        return Location("repository", settings)
+    if settings.config or (names_a_split and not re.match(r"train(\[|$)", settings.split or "")):
+        raise Refusal(f"{path} has neither configs nor splits. A part of it is chosen as in data.split=[:512].")
+    return _files(path, settings)
+
+
+def _has_dataset_card(folder: Path) -> bool:
+    return (folder / "README.md").is_file() and bool(_DECLARES_SPLITS.search((folder / "README.md").read_bytes()))
+
+
+def _files(path: Path, settings: DataSource) -> Location:
+    if path.is_file():
+        return Location("files", settings, (path,))
+    if path.exists() and not path.is_dir():
+        raise Refusal(f"{path} is not a regular file, and calibration data is read more than once. Save it first.")
+    root = local_root(str(path))
+    if path.is_dir():
+        found = [file for file in path.rglob("*") if not _NOT_DATA.fullmatch(file.name)]
+    elif root != path:
+        found = list(root.glob(str(path.relative_to(root))))
+    else:
+        raise Refusal(f"the data file {path} does not exist. A hub dataset is named as owner/name.")
+    is_visible = re.compile(r"(?!\.|__MACOSX|~\$)").match
+    found = sorted(file for file in found if file.is_file() and all(map(is_visible, file.relative_to(root).parts)))
+    kept = found
+    if path.is_dir():
+        images = [file for file in found if suffix_of(file) in IMAGE_SUFFIXES]
+        # Records beside images refer to them, and text files beside images are their captions.
+        records = [file for file in found if suffix_of(file) in (_RECORD_SUFFIXES if images else _DATA_SUFFIXES)]
+        kept, found = records or images, [file for file in found if suffix_of(file) not in IMAGE_SUFFIXES]
+    if not kept:
+        raise Refusal(f"{path} holds no data files." if path.is_dir() else f"no file matches {path}.")
+    return Location("files", settings, tuple(kept), tuple(sorted({*found} - {*kept})))

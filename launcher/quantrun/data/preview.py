@@ -1,0 +1,68 @@
+"""What `quantrun data` shows of the samples."""
+
+import math
+from collections import Counter
+from itertools import groupby
+from typing import Any
+
+from quantrun.data.encoding import Encoder
+from quantrun.data.samples import Samples, Tokens
+
+_BINS, _BAR = 8, 40
+_SAMPLES_SHOWN, _CHARACTERS_SHOWN = 3, 700
+
+
+def preview(samples: Samples, encoder: Encoder) -> dict[str, Any]:
+    width, count = math.ceil(encoder.seq_len / _BINS), len(samples.sequences)
+    lengths = Counter((len(tokens) - 1) // width for tokens in samples.sequences)
+    spread = sorted({count * place // _SAMPLES_SHOWN for place in range(_SAMPLES_SHOWN)})
+    return {
+        **samples.summary(),
+        "seq_len": encoder.seq_len,
+        "chat_template": encoder.has_template,
+        "lengths": [
+            {"from": start + 1, "to": min(start + width, encoder.seq_len), "samples": lengths[start // width]}
+            for start in range(0, encoder.seq_len, width)
+        ],
+        "examples": [{"sample": n, "text": _as_text(samples.sequences[n], encoder)} for n in spread],
+        "warnings": samples.warnings,
+    }
+
+
+def _as_text(tokens: Tokens, encoder: Encoder) -> str:
+    image = encoder.image_token
+    runs = ((is_image, list(run)) for is_image, run in groupby(tokens, lambda token: token == image))
+    decode = encoder.tokenizer.decode
+    return "".join(f"[{len(run)} x {decode(run[:1])}]" if is_image else decode(run) for is_image, run in runs)
+
+
+def printable(text: str) -> str:
+    """Data must not steer the terminal."""
+    return "".join(own if own.isprintable() or own == "\n" else repr(own)[1:-1] for own in text)
+
+
+def describe(shown: dict[str, Any]) -> str:
+    lines = []
+    for source in shown["sources"]:
+        counts = {key: source[key] for key in ("empty", "cut", "resized")} | {"unusable": len(source["unusable"])}
+        others = "".join(f", {count} {key}" for key, count in counts.items() if count)
+        lines += [
+            f"Source   {source['source']}",
+            f"Shape    {'; '.join(source['shapes'])}{', packed' if source['packed'] else ''}",
+            f"Taken    {source['samples']} samples from {source['records']} records read{others}",
+            *(f"Skipped  {text}" for text in source["unusable"]),
+            "",
+        ]
+    images = f", {shown['images']} images" if shown["images"] else ""
+    layout = "through the model's template" if shown["chat_template"] else "in the plain layout, for lack of a template"
+    lines += [f"Samples  {shown['samples']} ({shown['tokens']} tokens{images})", f"Chats    {layout}"]
+    lines += [f"Digest   {shown['digest']}", "", "Tokens in a sample"]
+    most = max(own["samples"] for own in shown["lengths"])
+    for own in shown["lengths"]:
+        bar = "#" * math.ceil(_BAR * own["samples"] / most)
+        lines.append(f"{own['from']:>7} to {own['to']:<7}{own['samples']:>6}  {bar}".rstrip())
+    for example in shown["examples"]:
+        text = example["text"]
+        text = text if len(text) <= _CHARACTERS_SHOWN else f"{text[:_CHARACTERS_SHOWN]} [...]"
+        lines += ["", f"Sample {example['sample']}", *(f"  | {line}" for line in text.split("\n"))]
+    return printable("\n".join(lines))

@@ -1,0 +1,116 @@
+"""The rows of a CSV, TSV or Parquet file."""
+
+import csv
+import shutil
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, suppress
+from itertools import islice
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from quantrun.data import text_files
+from quantrun.data.locations import suffix_of
+from quantrun.data.text_files import bounded_lines, opened_bytes, opened_text
+from quantrun.errors import Refusal, first_line
+
+# How far down the header may stand, below a title and notes.
+_HEAD_LINES = 30
+_NO_DELIMITER = "\x1f"
+_PARQUET_ROWS = 64
+
+
+class _Header(NamedTuple):
+    line: int
+    delimiter: str
+    names: list[str]
+
+
+def _find_header(lines: list[str], path: Path, is_known: Callable[[str], bool]) -> _Header:
+    """The first row with a column of a known name. Without one, nothing tells a header from a title or a record."""
+    delimiters = "\t,;|" if suffix_of(path) != ".csv" else ",;\t|"
+    rows = []
+    for number, line in enumerate(lines, start=1):
+        ways = []
+        for delimiter in delimiters:
+            with suppress(csv.Error):
+                cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
+                ways.append(_Header(number, delimiter, cells))
+        if known := [way for way in ways if any(map(is_known, way.names))]:
+            header = max(known, key=lambda way: len(way.names))
+            # A spreadsheet does not quote commas where its delimiter is another, and one column does not show which.
+            return header if len(header.names) > 1 else header._replace(delimiter=_NO_DELIMITER)
+        rows += [[name.strip() for name in way.names if name.strip()] for way in ways]
+    if not any(rows):
+        raise Refusal(f"the data file {path} is empty: it holds no text to calibrate on.")
+    names = next((row for row in rows if len(row) > 1), None) or next(filter(None, rows))
+    raise Refusal(
+        f"{path}: none of the first {_HEAD_LINES} lines names the column to use. "
+        f"Choose from {', '.join(names)!r:.200}, as in --set data.column={names[-1]!r:.40}, or add a header."
+    )
+
+
+def _quotes_cells(lines: list[str], delimiter: str) -> bool:
+    """Many TSV files quote nothing, so that a quotation mark is only text."""
+    try:
+        list(csv.reader(lines, delimiter=delimiter, strict=True))
+    except csv.Error as error:
+        return delimiter != "\t" or "expected after" not in str(error)
+    return True
+
+
+def table_rows(path: Path, encoding: str | None, is_known: Callable[[str], bool]) -> Iterator[tuple[int, Any]]:
+    """With the line on which each starts. An empty cell is None."""
+    usual_limit = csv.field_size_limit(text_files.MAX_RECORD_CHARACTERS)
+    try:
+        with opened_text(path, encoding) as file:
+            head = list(islice(bounded_lines(file, path), _HEAD_LINES))
+        header = _find_header(head, path, is_known)
+        quoting: Any = csv.QUOTE_MINIMAL if _quotes_cells(head[header.line :], header.delimiter) else csv.QUOTE_NONE
+        with opened_text(path, encoding) as file:
+            lines = islice(bounded_lines(file, path), header.line, None)
+            rows = csv.reader(lines, delimiter=header.delimiter, quoting=quoting, skipinitialspace=True, strict=True)
+            yield from _by_name(rows, header, path)
+    finally:
+        csv.field_size_limit(usual_limit)
+
+
+def _by_name(rows: Any, header: _Header, path: Path) -> Iterator[tuple[int, Any]]:
+    names, line = header.names, header.line + 1
+    if twice := [name for name in names if name.strip() and names.count(name) > 1]:
+        raise Refusal(f"{path}, line {header.line}: two columns are called {twice[0]!r:.40}.")
+    try:
+        for cells in rows:
+            if any(cell.strip() for cell in cells[len(names) :]):
+                raise Refusal(
+                    f"{path}, line {line}: {len(cells)} cells under a header of {len(names)}. "
+                    f"Put quotation marks around text that holds {header.delimiter!r}."
+                )
+            # Files that were joined repeat their header.
+            if cells != names and any(cell.strip(" \t,;") for cell in cells):
+                padded = zip(names, [*cells, *[""] * len(names)], strict=False)
+                yield line, {name: cell.strip() or None for name, cell in padded if name.strip()}
+            line = header.line + rows.line_num + 1
+    except csv.Error as error:
+        if "field larger" in str(error):
+            raise text_files.too_long(f"{path}, line {line}") from None
+        raise Refusal(f"{path}, line {line}: its quotation marks do not pair up ({error}).") from None
+
+
+def parquet_rows(path: Path) -> Iterator[tuple[int, Any]]:
+    """With each row's number. Row groups are streamed, since one can be the whole file."""
+    import pyarrow
+    import pyarrow.parquet
+
+    with ExitStack() as held:
+        file: Any = held.enter_context(path.open("rb"))
+        if file.read(4) != b"PAR1":  # It is read from its end, which a compressed stream cannot be.
+            file = held.enter_context(tempfile.TemporaryFile())
+            with opened_bytes(path) as packed:
+                shutil.copyfileobj(packed, file)
+        try:
+            table = pyarrow.parquet.ParquetFile(file, buffer_size=2**20, pre_buffer=False)
+            batches = table.iter_batches(_PARQUET_ROWS, use_threads=False)
+            yield from enumerate((row for batch in batches for row in batch.to_pylist()), start=1)
+        except (pyarrow.ArrowException, OSError, ValueError) as error:
+            raise Refusal(f"{path} is not a whole Parquet file: {first_line(error)}") from None

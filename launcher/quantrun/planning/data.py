@@ -1,0 +1,54 @@
+"""What can be known of a job's data without a tokenizer."""
+
+from pathlib import Path
+from typing import Any
+
+from quantrun.data.hub_datasets import hub_commit
+from quantrun.data.locations import is_local, local_root, locate, sources_of
+from quantrun.data.records import SourceReader
+from quantrun.data.slices import parse_split
+from quantrun.errors import Refusal
+from quantrun.job import DataSection, DataSource
+
+DEFAULT_SEQ_LEN = 512
+
+
+def resolve_seq_len(requested: int | None, limit: int | None) -> int:
+    if requested and limit and requested > limit:
+        raise Refusal(f"--seq-len {requested} exceeds the model's {limit} positions. Use {limit} or less.")
+    return requested or min(DEFAULT_SEQ_LEN, limit or DEFAULT_SEQ_LEN)
+
+
+def local_inputs(data: DataSection) -> list[Path]:
+    """The files and folders in which the data lies, or will."""
+    sources = (str(settings.source) for settings in sources_of(data))
+    return [local_root(source) for source in sources if is_local(source)]
+
+
+def with_absolute_sources(data: DataSection) -> dict[str, Any]:
+    """As overrides of job keys."""
+
+    def absolute(source: str | None) -> str | None:
+        return str(Path(source).expanduser().absolute()) if source and is_local(source) else source
+
+    mix = [part.model_dump() | {"source": absolute(part.source)} for part in data.mix]
+    return {"data.source": absolute(data.source), "data.mix": mix}
+
+
+def check_data(data: DataSection, seq_len: int, takes_images: bool, asks_the_hub: bool) -> dict[str, Any]:
+    """Reads the first records of local files. Returns the keys that pin a hub dataset to its commit."""
+
+    def pinned(settings: DataSource) -> dict[str, Any]:
+        location = locate(settings)
+        parse_split(location.settings.split)
+        if location.kind == "files":
+            next(SourceReader(location, seq_len, takes_images).examples())
+        is_pinned = location.kind == "hub" and asks_the_hub
+        return {"source": settings.source, "revision": hub_commit(location.settings)} if is_pinned else {}
+
+    changes = [pinned(settings) for settings in sources_of(data, takes_images)]
+    return (
+        {"mix": [part.model_dump() | own for part, own in zip(data.mix, changes, strict=True)]}
+        if data.mix
+        else changes[0]
+    )

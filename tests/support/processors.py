@@ -1,0 +1,43 @@
+"""transformers' own vision processors, around the tests' small tokenizer."""
+
+import copy
+from functools import cache
+
+import transformers
+
+from tests.support.models import tokenizer
+
+_TEMPLATE = (
+    "{{% for message in messages %}}{{{{ message.role }}}}: {{% for part in message.content %}}"
+    "{{% if part.type == 'image' %}}{image}{{% else %}}{{{{ part.text }}}}{{% endif %}}{{% endfor %}}\n\n{{% endfor %}}"
+    "{{% if add_generation_prompt %}}assistant:{{% endif %}}"
+)
+_SPECIAL_TOKENS = {
+    "qwen2_5_vl": ["<|image_pad|>", "<|video_pad|>", "<|vision_start|>", "<|vision_end|>"],
+    "llama4": [
+        "<|patch|>",
+        "<|image|>",
+        "<|image_start|>",
+        "<|image_end|>",
+        "<|tile_x_separator|>",
+        "<|tile_y_separator|>",
+    ],
+    "idefics3": ["<image>", "<fake_token_around_image>", "<global-img>", "<end_of_utterance>"],
+}
+
+
+@cache
+def processor(family="qwen2_5_vl"):
+    """Each has another way of making an image smaller."""
+    own = copy.deepcopy(tokenizer())
+    own.add_special_tokens({"extra_special_tokens": _SPECIAL_TOKENS[family]})
+    if family == "qwen2_5_vl":
+        template = _TEMPLATE.format(image="<|vision_start|><|image_pad|><|vision_end|>")
+        parts = transformers.Qwen2VLImageProcessor(), own, transformers.Qwen2VLVideoProcessor()
+        return transformers.Qwen2_5_VLProcessor(*parts, chat_template=template)
+    if family == "llama4":
+        images = transformers.Llama4ImageProcessor(size={"height": 56, "width": 56}, max_patches=16)
+        return transformers.Llama4Processor(images, own, chat_template=_TEMPLATE.format(image="<|image|>"))
+    sizes = {"size": {"longest_edge": 256}, "max_image_size": {"longest_edge": 64}}
+    images, template = transformers.Idefics3ImageProcessor(**sizes), _TEMPLATE.format(image="<image>")
+    return transformers.Idefics3Processor(images, own, image_seq_len=4, chat_template=template)
