@@ -47,3 +47,8 @@ def first_line(error: BaseException) -> str:
 def describe_os_error(error: OSError) -> str:
     reason = error.strerror or first_line(error)
     return f"cannot use {error.filename!s:.300}: {reason}." if error.filename else f"the system says: {reason}."
+
+
+def printable(text: str) -> str:
+    """Messages quote names and values from files, which must not steer the terminal."""
+    return "".join(own if own.isprintable() or own == "\n" else repr(own)[1:-1] for own in text)

@@ -15,7 +15,7 @@ from tests.support.models import CORPUS
 
 
 def test_it_shows_the_jobs_samples_without_any_weights(model, tmp_path):
-    (tmp_path / "a.jsonl").write_text(as_lines([{"text": "An \x1b[2J escape"}]))
+    (tmp_path / "a.jsonl").write_text(as_lines([{"text": "An \x1b[2J é"}]))
     mix = f"data.mix={tmp_path / 'a.jsonl'},{CORPUS}"
     report = run_here(make_job(model, tmp_path / "out", "data.source=null", mix, algorithm="fp8"))
     (model / "model.safetensors").unlink()
@@ -24,8 +24,8 @@ def test_it_shows_the_jobs_samples_without_any_weights(model, tmp_path):
     assert {key: shown[key] for key in report["data"]} == report["data"] and shown["samples"] == 6
     assert [own["samples"] for own in shown["lengths"]] == [0, 1, 0, 0, 0, 0, 0, 5]
     assert [warning for warning in report["warnings"] if "only 1 of the 5" in warning]
-    result = quantrun(*flags)
-    assert "  | <s>An \\x1b[2J escape" in result.stdout and "\x1b" not in result.stdout
+    result = quantrun(*flags, PYTHONIOENCODING="ascii")
+    assert "  | <s>An \\x1b[2J \\xe9" in result.stdout and "\x1b" not in result.stdout
     assert "running text, packed" in result.stdout and "57 to 64" in result.stdout and "only 1 of" in result.stderr
 
 

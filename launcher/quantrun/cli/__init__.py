@@ -1,5 +1,7 @@
 """The command line. Imports no torch, so that help, plans and refusals are instant."""
 
+import io
+import sys
 from typing import Annotated
 
 import typer
@@ -32,4 +34,6 @@ for _command in (run, plan, data, submit, status, logs, cancel, export, verify, 
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # Samples and paths can hold what the locale cannot show.
+        sys.stdout.reconfigure(errors="backslashreplace")
     app(prog_name="quantrun")

@@ -24,7 +24,7 @@ def data(context: typer.Context, job_file: JobFile = None, as_json: AsJson = Fal
         fetch_side_files(job.model, model)
         from quantrun.data.choosing import choose_samples
         from quantrun.data.encoding import Encoder
-        from quantrun.data.preview import describe, preview, printable
+        from quantrun.data.preview import describe, preview
         from quantrun.data.tokenizer import check_token_ids, load_preprocessor
 
         preprocessor = load_preprocessor(model, job.model.trust_remote_code)
@@ -33,4 +33,4 @@ def data(context: typer.Context, job_file: JobFile = None, as_json: AsJson = Fal
         shown = preview(samples, Encoder(preprocessor, seq_len))
         print(json.dumps(shown, indent=2) if as_json else describe(shown), flush=True)
         for warning in samples.warnings:
-            print(f"warning: {printable(warning)}", file=sys.stderr)
+            print(f"warning: {warning}", file=sys.stderr)

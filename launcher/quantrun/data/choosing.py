@@ -14,7 +14,7 @@ from quantrun.data.examples import Example, Unusable
 from quantrun.data.locations import locate, sources_of
 from quantrun.data.records import CHARACTERS_PER_TOKEN, SourceReader
 from quantrun.data.samples import Samples, Tokens
-from quantrun.errors import Refusal
+from quantrun.errors import Refusal, printable
 from quantrun.job import DataSection, DataSource
 
 # A streamed dataset is read this far for each sample that is wanted, since reading is downloading.
@@ -39,7 +39,7 @@ def choose_samples(data: DataSection, seq_len: int, preprocessor: Any) -> Sample
         choice = _Choice(settings, count, data, encoder)
         chosen += (own := choice.samples())
         reports.append(choice.report(own))
-        warnings += choice.warnings(reports[-1])
+        warnings += map(printable, choice.warnings(reports[-1]))
     sequences = [own.tokens for own in chosen]
     if (repeated := repeated_share(sequences, encoder.image_token)) > _HEAVY_REPETITION:
         warnings.append(

@@ -7,6 +7,7 @@ from typing import Any
 
 from quantrun.data.encoding import Encoder
 from quantrun.data.samples import Samples, Tokens
+from quantrun.errors import printable
 
 _BINS, _BAR = 8, 40
 _SAMPLES_SHOWN, _CHARACTERS_SHOWN = 3, 700
@@ -34,11 +35,6 @@ def _as_text(tokens: Tokens, encoder: Encoder) -> str:
     runs = ((is_image, list(run)) for is_image, run in groupby(tokens, lambda token: token == image))
     decode = encoder.tokenizer.decode
     return "".join(f"[{len(run)} x {decode(run[:1])}]" if is_image else decode(run) for is_image, run in runs)
-
-
-def printable(text: str) -> str:
-    """Data must not steer the terminal."""
-    return "".join(own if own.isprintable() or own == "\n" else repr(own)[1:-1] for own in text)
 
 
 def describe(shown: dict[str, Any]) -> str:

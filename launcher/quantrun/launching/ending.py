@@ -10,7 +10,7 @@ from contextlib import contextmanager, suppress
 from typing import NoReturn
 
 from quantrun.environment import srun_task, started_ranks
-from quantrun.errors import QuantrunError, Refusal, RunFailure, Stopped, describe_os_error
+from quantrun.errors import QuantrunError, Refusal, RunFailure, Stopped, describe_os_error, printable
 from quantrun.redaction import redacted
 from quantrun.run_folder import Ending, RunFolder
 
@@ -57,7 +57,7 @@ def end_with(error: QuantrunError, folder: RunFolder | None = None) -> NoReturn:
     is_first = place.rank == 0 if place else task is None or task.number == 0
     if isinstance(error, Refusal) and not is_first:
         time.sleep(_SECONDS_FOR_THE_SPEAKER)
-    folder, message = folder or RunFolder.of_launcher(), redacted(str(error))
+    folder, message = folder or RunFolder.of_launcher(), printable(redacted(str(error)))
     # Without a folder, a stop is rank 0's to report: it is also how torchrun ends the rest once rank 0 has refused.
     speaks_alone = is_first or not isinstance(error, Stopped)
     is_cause = folder.current().note_ending(Ending(error.exit_code, message)) if folder else speaks_alone
