@@ -52,8 +52,9 @@ class OutputFolder:
         return self.elsewhere[1] if self.elsewhere and self.elsewhere[0] == name else self.root / name
 
     def holds(self, name: str) -> bool:
+        """People make an export path beforehand."""
         place = self.place(name)
-        return any(place.iterdir()) if place.is_dir() else place.exists()
+        return any(place.iterdir()) if place.is_dir() and place != self.root / name else place.exists()
 
     @classmethod
     def existing(cls, path: Path) -> "OutputFolder":

@@ -189,9 +189,12 @@ class Nemo:
                 own["input_quantizer"] = scheme.activations, () if scheme.activations else None
                 for name, number_format in weight_quantizers(scheme).items():
                     in_rank_order = has_scales_in_rank_order(group_id, recipe) and not number_format.has_tensor_scale
-                    # Later releases tell from this shape in which order the rows were saved.
-                    shape = amax_buffer_shape(number_format, (outputs // ((in_rank_order and self._tp) or 1), inputs))
-                    own[name] = number_format, None if in_rank_order and for_nemo and not self._tp else shape
+                    # Later releases tell from this shape in which order the rows were saved, but not for blocks.
+                    is_misplaced = in_rank_order and (for_nemo or number_format.granularity == "block")
+                    shape = amax_buffer_shape(
+                        number_format, (outputs // (self._tp or 1 if in_rank_order else 1), inputs)
+                    )
+                    own[name] = number_format, None if is_misplaced and not self._tp else shape
                 modules[names.LINEARS[group.name]] = own
         return modules
 

@@ -3,13 +3,15 @@
 import shlex
 import sys
 from dataclasses import asdict
-from typing import Any
+from typing import Annotated, Any, Optional
 
 import nemo_run as run
 
 from quantrun.nemo import function
 from quantrun.nemo.configs import ExportConfig, QuantizationConfig, Request
 
+# The one form in which NeMo-Run's command line can fill in an optional config.
+_OptionalQuantization = Annotated[Optional[QuantizationConfig], run.Config[QuantizationConfig]]  # noqa: UP045
 # The flags whose names are not those of their fields.
 _FLAGS = {
     "model_path": "nemo_checkpoint",
@@ -59,7 +61,7 @@ def ptq(
     num_layers_in_last_pipeline_stage: int | None = None,
     devices: int | None = None,
     num_nodes: int | None = None,
-    quantization_config: QuantizationConfig | None = None,
+    quantization_config: _OptionalQuantization = None,
     tokenizer_path: str | None = None,
     legacy_ckpt: bool = False,
     trust_remote_code: bool = False,
