@@ -9,6 +9,7 @@ import time
 from pathlib import Path
 from typing import Annotated
 
+import psutil
 import typer
 
 from quantrun.planning.host import peak_host_memory
@@ -47,7 +48,7 @@ def _measure(path: str, tokenizer_name: str) -> None:
     from quantrun.job import DataSection
 
     tokenizer = AutoTokenizer.from_pretrained(tokenizer_name)
-    before, started = peak_host_memory(), time.perf_counter()
+    before, started = psutil.Process().memory_info().rss, time.perf_counter()
     samples = choose_samples(DataSection(source=path, samples=512), 512, tokenizer)
     print(len(samples.sequences), peak_host_memory() - before, round(time.perf_counter() - started))
 

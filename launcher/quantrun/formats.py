@@ -55,6 +55,7 @@ def _any(*engines: str) -> dict[str, Takes]:
     return dict.fromkeys(engines, Takes())
 
 
+_LLAMA_LIKE = ("llama", "mistral", "qwen2", "qwen3")
 _MARLIN_GROUPS = (32, 64, 128, "channel")
 _TRTLLM_INT4, _OF_128 = Takes(group_sizes=(64, 128)), Takes(group_sizes=(128,))
 _NVIDIA_INT4 = dict.fromkeys(("int4", "w4a8"), Takes((4,), (8, 16, 32, 64, 128, 256), asymmetric_bits=()))
@@ -119,12 +120,13 @@ FORMATS = {
         },
         kv_caches={},
         mixes=(),
+        families=_LLAMA_LIKE,
     ),
     "nemo": Format(
         {scheme: _any(NEMO) for scheme in ("none", "fp8", "block_fp8", "int8", "int4", "w4a8", "nvfp4")},
         kv_caches={"fp8": (NEMO,), "nvfp4": (NEMO,)},
         mixes=(),
-        families=("llama", "mistral", "qwen2", "qwen3"),
+        families=_LLAMA_LIKE,
         holds={"int4": Takes(asymmetric_bits=())},
     ),
 }

@@ -126,7 +126,7 @@ def test_a_long_sample_is_resized_or_skipped_and_no_image_token_is_cut(family, s
     image_token = own.tokenizer.convert_tokens_to_ids("<|patch|>" if family == "llama4" else own.image_token)
     for seq_len, caption in [(2000, "Red"), (64, "Red"), (64, "Red " * 99)]:
         samples = see([{"image": "a.png", "text": caption}], family=family, seq_len=seq_len, samples=1, prompt="Why?")
-        (tokens,), ((file,), options), (source,) = samples.sequences, samples.pictures[0], samples.sources
+        (tokens,), ((file,), options, *_), (source,) = samples.sequences, samples.pictures[0], samples.sources
         whole = own(text=[own.image_token], images=[[images.decoded(file)]], **options)
         assert len(tokens) <= seq_len and tokens.count(image_token) == list(whole["input_ids"][0]).count(image_token)
         assert (source["resized"], source["cut"]) == (seq_len == 64, len(caption) > 9)

@@ -22,7 +22,7 @@ from tests.support.models import ROOT, edit_tensors, tokenizer
 
 def recorded(model, loop):
     with joined_world(torch.device("cpu"), 1) as world:
-        return record_samples(loop, source_of(model), False, world, Layout(1, 1, 1))[0].sequences
+        return record_samples(loop, source_of(model), False, world, Layout(1, 1, 1), model)[0].sequences
 
 
 def test_it_takes_nemos_arguments_in_their_order_and_imports_nothing():

@@ -96,7 +96,7 @@ def test_the_flags_for_the_engine(ptq):
 
 
 def test_the_flags_for_the_data(ptq):
-    forward = mock.patch("quantrun.engine.stage.Stage.forward", autospec=True, side_effect=lambda stage, x: x)
+    forward = mock.patch("quantrun.engine.stage.Stage.forward", autospec=True, side_effect=lambda stage, x, _: x)
     with forward as batches:
         ptq("-calib_ds", CORPUS, "-calib_size", 7, "-sl", 9, "-bs", 3, "-out", "out")
     assert read_report("out.quantrun")["data"]["tokens"] == 7 * 9

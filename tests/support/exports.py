@@ -30,13 +30,13 @@ def source_of(model):
     return open_source(section, find_model(section))
 
 
-def journalled(output, algorithm):
+def journalled(output, algorithm, layers_name="model.layers"):
     """Quantized linears by module name, and the other tensors by tensor name."""
     journal, linears, tensors = Journal(output / "work" / "journal"), {}, {}
     (candidate,) = (candidate for candidate in journal.candidates() if candidate.name == algorithm)
     layers = len(list(journal.folder.glob(f"{algorithm}/*.{KV_CACHE}.safetensors")))
     for entry in candidate.entries(layers):
-        solved, prefix = journal.read(algorithm, entry), f"model.layers.{entry.layer}."
+        solved, prefix = journal.read(algorithm, entry), f"{layers_name}.{entry.layer}."
         linears |= {prefix + path: linear for path, linear in solved.linears.items()}
         tensors |= {prefix + path: tensor for path, tensor in solved.tensors.items()}
     return linears, tensors

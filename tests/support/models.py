@@ -57,12 +57,16 @@ def build_model(variant="llama", **overrides):
     }
     torch.manual_seed(0)
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **{**shape, **settings, **overrides}))
+    return randomized(model)
+
+
+def randomized(model):
     with torch.no_grad():
         for name, parameter in model.named_parameters():
             # At their initial zeros and ones, a dropped bias or norm would go unnoticed.
             if name.endswith("bias"):
                 parameter.normal_(std=0.1)
-            elif "embed" in name:
+            elif "embed_tokens" in name:
                 parameter.normal_()
             elif "norm" in name:
                 parameter.log_normal_(mean=0, std=0.5)

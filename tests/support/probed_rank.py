@@ -16,25 +16,25 @@ from quantrun.run.steps import run_rank
 
 
 def run_probed(job, device):
-    probes = {"statistics": {}, "outputs": {}, "loaded_elements": {}}
+    probes = {"statistics": {}, "outputs": {}, "by_sample": {}, "loaded_elements": {}}
     measure = WindowEngine.measure
 
     def probed_measure(engine, window, *arguments):
         stage, mesh = engine._stage, engine._mesh
         forward, outputs = stage.forward, []
 
-        def probed_forward(hidden):
+        def probed_forward(hidden, positions):
             for index, layer in stage.layers.items():
                 probes["loaded_elements"][index] = sum(p.numel() for p in layer.parameters() if p.dim() == 2)
-            outputs.append(forward(hidden))
+            outputs.append(forward(hidden, positions))
             return outputs[-1]
 
         with mock.patch.object(stage, "forward", probed_forward):
             measured = measure(engine, window, *arguments)
         if mesh.position.stage == mesh.layout.pp - 1:
             for batch, output in zip(engine.stream.batches, outputs, strict=True):
-                for ids, row in zip(batch.values(), output, strict=True):
-                    probes["outputs"][tuple(ids)] = row[: len(ids)].detach().cpu()
+                for (number, ids), row in zip(batch.items(), output, strict=True):
+                    probes["outputs"][tuple(ids)] = probes["by_sample"][number] = row[: len(ids)].detach().cpu()
         for group, shares in measured.inputs.items():
             probes["statistics"][tuple(group)] = vars(shares.assemble())
         return measured

@@ -19,7 +19,7 @@ def data(context: typer.Context, job_file: JobFile = None, as_json: AsJson = Fal
     with ending_on_errors("reading the data was stopped."):
         job = job_from(job_file, context, needs_output=False)
         model = locate_model(job.model)
-        seq_len = resolve_seq_len(job.data.seq_len, model.max_positions)
+        seq_len = resolve_seq_len(job.data.seq_len, model)
         job = job.changed(data=check_data(job.data, seq_len, model.takes_images, asks_the_hub=True))
         fetch_side_files(job.model, model)
         from quantrun.data.choosing import choose_samples

@@ -62,7 +62,7 @@ def _job_flags(
         list[str] | None, flag("SOURCE", "A file, folder, glob or hub dataset. Several are mixed equally.")
     ] = None,
     samples: Annotated[str | None, flag("N", "Samples to calibrate on. Default: 512.")] = None,
-    seq_len: Annotated[str | None, flag("N", "Tokens in a sample, at most. Default: 512.")] = None,
+    seq_len: Annotated[str | None, flag("N", "Tokens in a sample, at most. Default: 512, or 2048 with vision.")] = None,
     batch_size: Annotated[str | None, flag("N", "Samples in a micro-batch. Default: 4.")] = None,
     seed: Annotated[str | None, flag("N", "Decides which samples are drawn. Default: 0.")] = None,
     tp: Annotated[str | None, flag("N", "Tensor-parallel size. Default: 1, or the planner's choice.")] = None,

@@ -168,7 +168,7 @@ class _Choice:
         for position, example in drawn:
             if wanted <= 0:
                 break
-            if example.images:
+            if example.images or example.pictures:
                 raise Refusal(
                     f"{example.place} has an image, and such samples cannot be packed. Set data.packing=false."
                 )

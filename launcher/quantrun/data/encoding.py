@@ -61,6 +61,10 @@ class Encoder:
         content: Any = example.content
         if images:
             return self._with_images(self._rendered(content, example.tools), images)
+        if example.pictures:
+            if not self.takes_images or len(content) > self.seq_len:
+                raise Unusable("its images are already prepared, and the model takes none or --seq-len is too short")
+            return Encoded(content, pictures=example.pictures)
         # Ready ids are what their maker wants the model to see.
         tokens = (
             content if isinstance(content, list) and isinstance(content[0], int) else self.start + self.body(example)
@@ -111,6 +115,8 @@ class Encoder:
             needed = len(tokens) - tokens[::-1].index(self.image_token) + 1
             if len(tokens) <= self.seq_len or needed <= self.seq_len // 2:
                 break
+        if "image_grid_thw" in made:
+            pictures = pictures._replace(grids=[list(map(int, grid)) for grid in made["image_grid_thw"]])
         if min(needed, len(tokens)) > self.seq_len:
             raise Unusable(f"at their smallest, its images end at token {needed}, beyond --seq-len {self.seq_len}")
         return Encoded(

@@ -4,6 +4,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from quantrun.data.samples import Pictures
+
 # A file, a URL or data URI, or an image file's bytes.
 ImageSource = Path | str | bytes
 
@@ -18,6 +20,8 @@ class Example:
     tools: list[Any] | None = None
     # A piece of running text, which goes on in the next.
     is_passage: bool = False
+    # Of token ids whose images a processor has already prepared.
+    pictures: Pictures | None = None
 
 
 class Unusable(Exception):

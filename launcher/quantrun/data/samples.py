@@ -16,6 +16,10 @@ class Pictures(NamedTuple):
 
     files: tuple[bytes, ...]
     options: dict[str, Any]
+    # Each image's patches along time, height and width, for a model that gives them positions of their own.
+    grids: list[list[int]] | None = None
+    # In place of files: what a processor has made of them, as safetensors.
+    pixel_file: str | None = None
 
 
 @dataclass(frozen=True)
@@ -37,13 +41,13 @@ class Samples:
         hashed = hashlib.sha256()
         for sequence in self.sequences:
             hashed.update(array("q", [len(sequence), *sequence]))
-        for number, (files, options) in sorted(self.pictures.items()):
-            hashed.update(json.dumps([number, options, [hashlib.sha256(file).hexdigest() for file in files]]).encode())
+        for number, (files, *others) in sorted(self.pictures.items()):
+            hashed.update(json.dumps([number, others, [hashlib.sha256(file).hexdigest() for file in files]]).encode())
         return hashed.hexdigest()
 
     def summary(self) -> dict[str, Any]:
         counts = {"samples": len(self.sequences), "tokens": self.tokens, "digest": self.digest}
-        return {**counts, "images": sum(len(own.files) for own in self.pictures.values()), "sources": self.sources}
+        return {**counts, "images": sum(len(own.files) or 1 for own in self.pictures.values()), "sources": self.sources}
 
 
 def replica_batches(samples: Samples, batch_size: int, replica: int, replicas: int) -> list[Batch]:

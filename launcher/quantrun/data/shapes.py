@@ -7,6 +7,7 @@ from typing import Any
 from quantrun.data.conversations import Message, read_messages, turn, with_images
 from quantrun.data.examples import Broken, Example, ImageSource, clean_text, plain_name
 from quantrun.data.json_files import parse_json
+from quantrun.data.samples import Pictures
 from quantrun.errors import Refusal
 from quantrun.job import DataSource
 
@@ -127,7 +128,7 @@ class Reading:
         value = fields.get(shape.fields[0]) if shape.fields else None
         if shape.name == "input_ids":
             ids = _token_ids(_listed(value, place), _listed(fields.get("attention_mask"), place))
-            return Example(place, ids[: self.characters]) if ids else None
+            return Example(place, ids[: self.characters], pictures=self._prepared(fields)) if ids else None
         if shape.name == "text" and not images:
             if isinstance(value, int | float) and value == value and shape.fields[0] == _WHOLE:
                 raise Broken("expected a record, found a number")
@@ -156,6 +157,14 @@ class Reading:
                 for message in (read_messages(side) if isinstance(side, list) else turn(role, side))
             ]
         return turn("system", fields.get("system")) + said if said and said[0]["role"] != "system" else said
+
+    def _prepared(self, fields: dict[str, Any]) -> Pictures | None:
+        if not fields.get("pixel_file"):
+            return None
+        file = self._image(fields["pixel_file"])
+        if not isinstance(file, Path) or not file.is_file():
+            raise Broken(f"its pixel_file {file!s:.200} does not exist")
+        return Pictures((), {}, fields.get("image_grid_thw"), str(file))
 
     def _image(self, stored: Any) -> ImageSource:
         if isinstance(stored, dict):

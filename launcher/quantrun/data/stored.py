@@ -18,7 +18,9 @@ _WITHOUT_EFFECT = {"batch_size", "image_cache", "download_seconds"}
 
 def store_samples(file: Path, job: Job, samples: Samples) -> None:
     """`job` is resolved."""
-    pictures = {n: [[base64.b64encode(f).decode() for f in files], own] for n, (files, own) in samples.pictures.items()}
+    pictures = {
+        n: [[base64.b64encode(f).decode() for f in files], *own] for n, (files, *own) in samples.pictures.items()
+    }
     stored = {"chosen_by": _chosen_by(job), "files": _data_stamps(job), "digest": samples.digest}
     found = {"ids": samples.sequences, "pictures": pictures, "sources": samples.sources, "warnings": samples.warnings}
     write_text(file, json.dumps(stored | found))
@@ -29,7 +31,8 @@ def stored_samples(file: Path, job: Job) -> Samples | None:
     try:
         stored = json.loads(file.read_bytes())
         pictures = {
-            int(n): Pictures(tuple(map(base64.b64decode, files)), own) for n, (files, own) in stored["pictures"].items()
+            int(n): Pictures(tuple(map(base64.b64decode, files)), *own)
+            for n, (files, *own) in stored["pictures"].items()
         }
         samples = Samples(stored["ids"], pictures, stored["sources"], stored["warnings"])
         is_current = stored["chosen_by"] == _chosen_by(job) and _data_stamps(job).items() <= stored["files"].items()

@@ -8,7 +8,8 @@ import torch
 from transformers import DynamicCache
 
 from quantrun.algorithms import Candidate
-from quantrun.engine.model import empty_model
+from quantrun.engine.embedding import Embedder
+from quantrun.engine.model import empty_decoder
 from quantrun.families import KV_CACHE, GroupId
 from quantrun.journal import Journal
 from quantrun.planning.host import free_host_memory
@@ -17,6 +18,8 @@ from quantrun.sources.weights import WeightReader
 
 # Layers are kept, on the device or else on the host, while this share of the memory that was free at the start is.
 _SPARE_SHARE = 0.5
+# Embedded, with its positions where those are not the usual ones.
+Prompt = tuple[torch.Tensor, torch.Tensor | None]
 Rounding = Callable[[torch.Tensor], torch.Tensor]
 
 
@@ -44,8 +47,7 @@ class StreamedModel:
     ) -> None:
         self._reader, self._journal, self._candidate = reader, journal, candidate
         self._device, self._dtype, self._family = device, dtype, reader.source.architecture.family
-        self._decoder = empty_model(reader.source).base_model
-        self._decoder.rotary_emb = type(self._decoder.rotary_emb)(self._decoder.config).to(device)
+        self._decoder = empty_decoder(reader.source, device)
         self._decoder.norm.weight = torch.nn.Parameter(self._read(f"{self._family.final_norm}.weight"))
         self._kept: dict[int, dict[str, torch.Tensor]] = {}
         self._room = {torch.device("cpu"): free_host_memory() * _SPARE_SHARE}
@@ -60,16 +62,17 @@ class StreamedModel:
                 layer.get_submodule(path).register_forward_pre_hook(partial(self._round_input, (index, path)))
 
     @torch.no_grad()
-    def generate(self, prompt: list[int], limit: int, end: int | None) -> list[int]:
+    def generate(self, prompt: Prompt, embedder: Embedder, limit: int, end: int | None) -> list[int]:
         source, cache = self._reader.source, _RoundingCache(self._decoder.config, self._cache_roundings)
-        head = f"{self._family.head}.weight"
-        head, new, answer = head if head in source.tensors else source.embedding_tensor, prompt, list[int]()
+        head, answer = f"{self._family.head}.weight", list[int]()
+        head, (embedded, positions) = head if head in source.tensors else source.embedding_tensor, prompt
         while len(answer) < limit and answer[-1:] != [end]:
-            embedded = self._reader.pick_rows(source.embedding_tensor, torch.tensor(new)).to(self._device, self._dtype)
-            hidden = self._decoder(inputs_embeds=embedded[None], past_key_values=cache, use_cache=True)[0][0, -1]
+            options = {"position_ids": positions, "past_key_values": cache, "use_cache": True}
+            hidden = self._decoder(inputs_embeds=embedded[None], **options)[0][0, -1]
             logits = torch.cat([rows.to(self._device, self._dtype) @ hidden for rows in self._reader.row_chunks(head)])
-            new = [int(logits.argmax())]
-            answer += new
+            answer.append(int(logits.argmax()))
+            embedded = embedder.rows(answer[-1:])
+            positions = None if positions is None else (positions.max() + 1).expand(len(positions), 1, 1)
         return answer
 
     def _read(self, name: str) -> torch.Tensor:

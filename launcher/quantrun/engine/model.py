@@ -1,30 +1,58 @@
-"""The source as transformers builds it, on the meta device."""
+"""The source as transformers builds it, with its parameters on the meta device."""
 
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM
+import transformers
+from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from quantrun.data.tokenizer import transformers_config
 from quantrun.errors import Refusal
 from quantrun.sources.source import Source, require_tensor
 
 
+def _built(source: Source, config: Any) -> Any:
+    family = source.architecture.family
+    return (
+        getattr(transformers, family.architecture)
+        ._from_config(config, attn_implementation=family.attention_kernel)
+        .eval()
+    )
+
+
 def empty_model(source: Source) -> Any:
     try:
-        config = transformers_config(source)
         with torch.device("meta"):
-            model = AutoModelForCausalLM.from_config(config, attn_implementation="sdpa", trust_remote_code=False)
+            return _built(source, transformers_config(source))
     except Exception as error:  # transformers validates a config with errors of many types.
         reason = " ".join(str(error).split())[:300]
         raise Refusal(f"transformers cannot build the model in {source.folder}: {reason}") from None
-    return model.eval()
+
+
+def empty_decoder(source: Source, device: torch.device) -> Any:
+    decoder = empty_model(source).get_submodule(source.architecture.family.decoder)
+    # Its frequencies are computed, not stored, so the meta device left them empty.
+    decoder.rotary_emb = type(decoder.rotary_emb)(decoder.config).to(device)
+    return decoder
+
+
+def model_without_layers(source: Source) -> Any:
+    """Its buffers are real, as no file holds those that are computed."""
+
+    def to_meta(module: Any, name: str, parameter: torch.nn.Parameter | None) -> Any:
+        return None if parameter is None or parameter.is_meta else torch.nn.Parameter(parameter.to("meta"))
+
+    config = transformers_config(source)
+    config.get_text_config().num_hidden_layers = 0
+    with register_module_parameter_registration_hook(to_meta):
+        return _built(source, config).requires_grad_(False)
 
 
 def check_tensors(source: Source, model: Any) -> None:
     """Refuse a source that lacks a parameter of `model`."""
-    architecture = source.architecture
-    embedding, head = (f"{module}.weight" for module in (architecture.family.embedding, architecture.family.head))
-    for name, parameter in model.named_parameters(remove_duplicate=False):
+    architecture, family = source.architecture, source.architecture.family
+    embedding, head = (f"{module}.weight" for module in (family.embedding, family.head))
+    for own, parameter in model.named_parameters(remove_duplicate=False):
+        name = family.on_disk(own)
         shared = name == embedding or (name == head and architecture.tied)
         require_tensor(source.tensors, source.embedding_tensor if shared else name, tuple(parameter.shape))

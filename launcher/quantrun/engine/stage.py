@@ -8,7 +8,7 @@ from torch import nn
 from quantrun.activity import Activity
 from quantrun.engine import megatron
 from quantrun.engine.collectives import Mesh
-from quantrun.engine.model import empty_model
+from quantrun.engine.model import empty_decoder
 from quantrun.families import LinearGroup
 from quantrun.sources.weights import WeightReader
 
@@ -37,12 +37,10 @@ class Stage:
         self._reader, self._mesh = reader, mesh
         self._architecture = reader.source.architecture
         self._family = self._architecture.family
-        self._decoder = empty_model(reader.source).base_model
+        self._decoder = empty_decoder(reader.source, mesh.device)
         self._empty_layers = dict(enumerate(self._decoder.layers))
         self._decoder.layers = nn.ModuleList()
         self._decoder.norm = nn.Identity()
-        # Its frequencies are computed, not stored, so the meta device left them empty.
-        self._decoder.rotary_emb = type(self._decoder.rotary_emb)(self._decoder.config).to(mesh.device)
 
     def load(self, layers: range, activity: Activity) -> None:
         """Each layer can be loaded once. A stop leaves the rest out."""
@@ -63,11 +61,11 @@ class Stage:
         self._decoder.layers = nn.ModuleList()
         self.layers = {}
 
-    def forward(self, hidden: torch.Tensor) -> torch.Tensor:
+    def forward(self, hidden: torch.Tensor, positions: torch.Tensor | None = None) -> torch.Tensor:
         """[samples, positions, hidden]. Padding is on the right, where causal attention hides it."""
         if not self.layers:
             return hidden
-        output: torch.Tensor = self._decoder(inputs_embeds=hidden, use_cache=False).last_hidden_state
+        output: torch.Tensor = self._decoder(inputs_embeds=hidden, position_ids=positions, use_cache=False)[0]
         return output
 
     def _load_layer(self, index: int) -> nn.Module:

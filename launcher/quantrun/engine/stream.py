@@ -4,12 +4,13 @@ from collections.abc import Callable, Iterator
 
 import torch
 
-from quantrun.data.samples import Batch
+from quantrun.activity import Activity
+from quantrun.data.samples import Batch, Pictures
 from quantrun.engine import megatron
 from quantrun.engine.boundary import BoundaryStore
 from quantrun.engine.collectives import Mesh
+from quantrun.engine.embedding import Embedder
 from quantrun.engine.stage import Stage
-from quantrun.sources.weights import WeightReader
 
 
 class Stream:
@@ -18,8 +19,19 @@ class Stream:
     A window's input stays until the window is solved, so that a stop at any moment has something to save.
     """
 
-    def __init__(self, batches: list[Batch], stage: Stage, mesh: Mesh, store: BoundaryStore, width: int) -> None:
-        self.batches, self.store = batches, store
+    def __init__(
+        self,
+        batches: list[Batch],
+        pictures: dict[int, Pictures],
+        embedder: Embedder,
+        stage: Stage,
+        mesh: Mesh,
+        store: BoundaryStore,
+        width: int,
+    ) -> None:
+        self.batches, self.store, self._pictures, self._embedder = batches, store, pictures, embedder
+        # Every stage works them out for itself, so they need not travel with the activations.
+        self._positions = [embedder.positions([(ids, pictures.get(n)) for n, ids in own.items()]) for own in batches]
         # The layer whose input is at rest.
         self.layer = 0
         self._stage, self._mesh, self._width = stage, mesh, width
@@ -30,17 +42,18 @@ class Stream:
         # Where each batch's slot lies in the store.
         self._inputs, self._outputs = 0, len(batches)
 
-    def embed(self, reader: WeightReader) -> None:
-        """Start from the tokens, holding only the rows of the embedding that they use."""
-        tokens = {number: ids for index in self._resting for number, ids in self.batches[index].items()}
-        if tokens:
-            used = torch.tensor(sorted({token for ids in tokens.values() for token in ids}))
-            rows, start = [], 0
-            for chunk in reader.row_chunks(reader.source.embedding_tensor):
-                rows.append(chunk[used[(used >= start) & (used < start + len(chunk))] - start])
-                start += len(chunk)
-            table = torch.cat(rows)
-        self.fill(0, lambda number: table[torch.searchsorted(used, torch.tensor(tokens[number]))])
+    def embed(self, activity: Activity) -> None:
+        """Start from the tokens and images. After a stop the rest stays empty, since layer 0's input is never saved."""
+        samples = {number: ids for index in self._resting for number, ids in self.batches[index].items()}
+
+        def rows_of(number: int) -> torch.Tensor:
+            activity.refine(f"embedding sample {number}")
+            if activity.stop.is_set():
+                return torch.zeros(1)
+            return self._embedder.rows(samples[number], self._pictures.get(number))
+
+        self.fill(0, rows_of)
+        self._embedder.unload()
 
     def fill(self, layer: int, rows_of: Callable[[int], torch.Tensor]) -> None:
         """Start at `layer`. `rows_of` gives a sample's input to it, as [tokens, width]."""
@@ -68,7 +81,7 @@ class Stream:
             if received is not None and received.shape != self._shape(index):
                 return received
             before_batch(index)
-            output = self._stage.forward(self._fetch(index) if received is None else received)
+            output = self._stage.forward(self._fetch(index) if received is None else received, self._positions[index])
             if self._is_last and keep_output and index in self._kept:
                 self.store.put(self._outputs + index, output)
             return output

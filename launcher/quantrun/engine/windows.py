@@ -7,10 +7,11 @@ from typing import Literal
 import torch
 
 from quantrun.activity import Activity
-from quantrun.data.samples import Batch
+from quantrun.data.samples import Batch, Pictures
 from quantrun.engine import heap
 from quantrun.engine.boundary import BoundaryStore
 from quantrun.engine.collectives import Mesh, World
+from quantrun.engine.embedding import Embedder
 from quantrun.engine.measuring import Meter
 from quantrun.engine.merging import merge_caches, merge_to_solvers
 from quantrun.engine.shares import MergedShares, Sharing
@@ -49,15 +50,18 @@ class WindowEngine:
         reader: WeightReader,
         mesh: Mesh,
         batches: list[Batch],
+        pictures: dict[int, Pictures],
         store: BoundaryStore,
         compute_dtype: str,
         activity: Activity,
+        trust_remote_code: bool,
     ) -> None:
         self._mesh, self._activity = mesh, activity
         self._architecture = reader.source.architecture
         heap.return_freed_tensors()
         self._stage = Stage(reader, mesh, torch_dtype(compute_dtype))
-        self.stream = Stream(batches, self._stage, mesh, store, self._architecture.hidden)
+        embedder = Embedder(reader, mesh.device, self._stage.dtype, trust_remote_code)
+        self.stream = Stream(batches, pictures, embedder, self._stage, mesh, store, self._architecture.hidden)
 
     def measure(
         self,

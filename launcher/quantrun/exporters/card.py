@@ -21,7 +21,7 @@ _COMMANDS = {
     TRTLLM: "trtllm-serve . --tp_size {tp} --pp_size {pp}",
     OLD_TRTLLM: "trtllm-build --checkpoint_dir . --output_dir engine\n"
     "trtllm-serve engine --backend trt --tokenizer . --tp_size {tp} --pp_size {pp}",
-    TRANSFORMERS: """python -c 'import transformers; transformers.AutoModelForCausalLM.from_pretrained(".")'""",
+    TRANSFORMERS: """python -c 'import transformers; transformers.AutoModelFor{task}.from_pretrained(".")'""",
     GPTQMODEL: """python -c 'import gptqmodel; gptqmodel.GPTQModel.load(".")'""",
 }
 
@@ -76,7 +76,8 @@ def _recipe(export: Export, report: dict[str, Any]) -> list[tuple[str, str]]:
     counts = Counter(f"{recipe.scheme}, by {recipe.method}" for recipe in recipes)
     rows = [(f"{count} linears", recipe) for recipe, count in counts.items()]
     left = len(export.unquantized_linears())
-    rows.append((f"Left in {export.source.dtype}", "embedding, norms, head" + (f", {left} linears" if left else "")))
+    others = (", vision tower" if family.vision else "") + (f", {left} linears" if left else "")
+    rows.append((f"Left in {export.source.dtype}", f"embedding, norms, head{others}"))
     rows.append(("KV cache", str(candidate.kv_cache or "unquantized")))
     rows.append(
         ("Calibration", f"{data['samples']} samples, {data['tokens']} tokens" if candidate.needs_data else "none")
@@ -112,6 +113,7 @@ def _serving(export: Export) -> list[str]:
     engines = [VLLM] if target.legacy_kv_scale else target.engines
     if command := next((command for engine, command in _COMMANDS.items() if engine in engines), None):
         kv = " --kv-cache-dtype fp8" if export.candidate.kv_cache else ""
-        command = command.format(tp=options.inference_tp, pp=options.inference_pp, kv=kv)
+        task = "ImageTextToText" if export.source.takes_images else "CausalLM"
+        command = command.format(tp=options.inference_tp, pp=options.inference_pp, kv=kv, task=task)
         lines.append(f"In this folder:\n\n```sh\n{command}\n```")
     return lines

@@ -1,5 +1,6 @@
 """The `hf` format: compressed-tensors' names, packing and config, for transformers and vLLM."""
 
+import re
 from collections.abc import Iterator
 from importlib.metadata import version
 from typing import Any
@@ -34,11 +35,15 @@ class Hf(HubStyle):
         if self.export.target.legacy_kv_scale:
             config["kv_cache_dtype"] = "float8_e4m3fn"
         elif self.candidate.recipes or self.candidate.kv_cache:
-            ignored = [*self.export.unquantized_linears(), self.family.head]
-            config["quantization_config"] = quantization_config(
-                self.linears_by_scheme(), ignored, self.candidate.kv_cache
-            )
+            ignored = [*map(self._pattern, self.export.unquantized_linears()), self.family.head]
+            ignored += [rf"re:(.*\.)?{module.rpartition('.')[2]}\..*" for module in self.family.vision]
+            linears = {scheme: list(map(self._pattern, names)) for scheme, names in self.linears_by_scheme().items()}
+            config["quantization_config"] = quantization_config(linears, ignored, self.candidate.kv_cache)
         return {"config.json": config}
+
+    def _pattern(self, linear: str) -> str:
+        """Where transformers and vLLM each put the decoder under another prefix, a pattern leaves that out."""
+        return rf"re:.*{re.escape(linear.removeprefix(self.family.root))}$" if self.family.renamed else linear
 
 
 def quantization_config(

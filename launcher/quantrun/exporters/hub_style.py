@@ -12,6 +12,7 @@ from quantrun.exporters.unquantized import account_for_tensors
 from quantrun.families import KV_CACHE, GroupId
 from quantrun.quantized import QuantizedLinear
 from quantrun.schemes import Scheme
+from quantrun.sources.architecture import text_config
 from quantrun.sources.headers import TensorSpec
 from quantrun.sources.weights import WeightReader
 
@@ -82,10 +83,13 @@ class HubStyle(ABC):
         config = {**source.config, "architectures": [self.family.architecture], "dtype": source.dtype}
         if "torch_dtype" in config:
             config["torch_dtype"] = source.dtype
+        for part in ("text_config", "vision_config"):
+            if isinstance(own := config.get(part), dict):
+                config[part] = own | {key: source.dtype for key in ("dtype", "torch_dtype") if own.get(key)}
         head = f"{self.family.head}.weight"
         if self.architecture.tied and head in accounting.copied and head != source.embedding_tensor:
             # vLLM would go by the flag and drop the head that transformers uses.
-            config["tie_word_embeddings"] = False
+            config["tie_word_embeddings"] = text_config(config)["tie_word_embeddings"] = False
         return config
 
     def linears_by_scheme(self) -> dict[Scheme, list[str]]:

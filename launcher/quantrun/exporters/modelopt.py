@@ -55,7 +55,11 @@ class Modelopt(HubStyle):
             weights = {"quant_algo": "MIXED_PRECISION", "quantized_layers": layers}
         else:
             weights = next(iter(by_scheme.values()), {"quant_algo": None})
-        excluded = [self.family.head, *self.export.unquantized_linears()] if linears else []
+        towers = [
+            f"{module}*"
+            for module in dict.fromkeys([*self.family.vision, *map(self.family.in_model, self.family.vision)])
+        ]
+        excluded = [self.family.head, *towers, *self.export.unquantized_linears()] if linears else []
         config["quantization_config"] = {
             "quant_method": "modelopt",
             "producer": _PRODUCER,

@@ -113,6 +113,9 @@ class Nemo:
         specs |= {norm: TensorSpec(dtype, shape[1:])} if norm else {}
         if recipe:
             specs |= {f"{linear}.{name}._amax": spec for name, spec in _amax_specs(recipe.scheme, shape).items()}
+            # Later releases misplace the scales of blocks as well, and refuse an amax that they have no use for.
+            if group.name == "gate_up" and recipe.scheme.weights.granularity == "block" and not self._tp:
+                del specs[f"{linear}.weight_quantizer._amax"]
         plain = [f"{path}.{part}" for path in group.linears for part in parts if part == "bias" or not recipe]
         plain += [f"{group.fed_by}.weight"] if norm else []
         self._used.update(self._family.module_name(group_id.layer, path) for path in plain)
@@ -124,7 +127,8 @@ class Nemo:
                 whole |= solved.tensors
                 whole |= {f"{path}.weight": own.decode().to(torch_dtype(dtype)) for path, own in solved.linears.items()}
                 for name, amax in self._amaxes(group, recipe.scheme, solved.linears, whole).items():
-                    yield f"{linear}.{name}._amax", amax
+                    if (key := f"{linear}.{name}._amax") in specs:
+                        yield key, amax
             if norm:
                 yield norm, whole[f"{group.fed_by}.weight"]
             for part in parts:

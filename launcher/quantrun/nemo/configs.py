@@ -1,16 +1,17 @@
 """What `ptq` is told, under NeMo's names and with its defaults."""
 
 from dataclasses import dataclass, field
+from typing import Optional, Union
 
 
 @dataclass
 class QuantizationConfig:
     # None exports the model unquantized.
-    algorithm: str | None = "fp8"
+    algorithm: Optional[str] = "fp8"
     awq_block_size: int = 128
     sq_alpha: float = 0.5
     # None turns it on for all but the int8 algorithms.
-    enable_kv_cache: bool | None = None
+    enable_kv_cache: Optional[bool] = None
     kv_cache_qformat: str = "fp8"
     calibration_dataset: str = "cnn_dailymail"
     calibration_dataset_size: int = 512
@@ -22,8 +23,8 @@ class QuantizationConfig:
 class ExportConfig:
     path: str
     export_format: str = "trtllm"
-    dtype: str | int = "bf16"
-    decoder_type: str | None = None
+    dtype: Union[str, int] = "bf16"
+    decoder_type: Optional[str] = None
     inference_tp: int = 1
     inference_pp: int = 1
     generate_sample: bool = False

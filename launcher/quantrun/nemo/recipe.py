@@ -11,7 +11,7 @@ from quantrun.nemo import function
 from quantrun.nemo.configs import ExportConfig, QuantizationConfig, Request
 
 # The one form in which NeMo-Run's command line can fill in an optional config.
-_OptionalQuantization = Annotated[Optional[QuantizationConfig], run.Config[QuantizationConfig]]  # noqa: UP045
+_OptionalQuantization = Annotated[Optional[QuantizationConfig], run.Config[QuantizationConfig]]
 # The flags whose names are not those of their fields.
 _FLAGS = {
     "model_path": "nemo_checkpoint",
@@ -57,12 +57,12 @@ def ptq(
     calibration_tp: int = 1,
     calibration_pp: int = 1,
     calibration_ep: int = 1,
-    num_layers_in_first_pipeline_stage: int | None = None,
-    num_layers_in_last_pipeline_stage: int | None = None,
-    devices: int | None = None,
-    num_nodes: int | None = None,
+    num_layers_in_first_pipeline_stage: Optional[int] = None,
+    num_layers_in_last_pipeline_stage: Optional[int] = None,
+    devices: Optional[int] = None,
+    num_nodes: Optional[int] = None,
     quantization_config: _OptionalQuantization = None,
-    tokenizer_path: str | None = None,
+    tokenizer_path: Optional[str] = None,
     legacy_ckpt: bool = False,
     trust_remote_code: bool = False,
 ) -> None:

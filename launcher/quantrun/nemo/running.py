@@ -78,18 +78,28 @@ def _with_recorded_samples(job: Job, place: StartedRanks, layout: Layout, forwar
 
     with joined_world(device_of(job, place), job.parallel.timeout_minutes) as world:
         model = world.from_rank_zero(lambda: find_model(job.model))
-        samples, batch_size = record_samples(forward_loop, model, job.model.trust_remote_code, world, layout)
-        file = world.from_rank_zero(lambda: _stored(samples, OutputFolder.of(job)))
+        output, trust = OutputFolder.of(job), job.model.trust_remote_code
+        world.from_rank_zero(lambda: _claim(output))
+        samples, batch_size = record_samples(forward_loop, model, trust, world, layout, output.root / "pixels")
+        file = world.from_rank_zero(lambda: _stored(samples, output))
     longest = max(2, *map(len, samples.sequences))
     data = {"source": str(file), "samples": len(samples.sequences), "seq_len": longest, "batch_size": batch_size}
     return job.changed(data=data)
 
 
+def _claim(output: OutputFolder) -> None:
+    """Files in a folder that was never locked would count as someone else's work."""
+    with output.locked():
+        pass
+
+
 def _stored(samples: Samples, output: OutputFolder) -> Path:
+    records: list[dict[str, Any]] = [{"input_ids": ids} for ids in samples.sequences]
+    for number, pictures in samples.pictures.items():
+        records[number] |= {"pixel_file": pictures.pixel_file, "image_grid_thw": pictures.grids}
     file = output.root / f"samples-{samples.digest[:12]}.jsonl"
     if not file.exists():
-        with output.locked():
-            write_text(file, "".join(json.dumps({"input_ids": ids}) + "\n" for ids in samples.sequences))
+        write_text(file, "".join(json.dumps(record) + "\n" for record in records))
     return file
 
 

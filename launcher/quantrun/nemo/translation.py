@@ -13,6 +13,7 @@ from quantrun.errors import Refusal, suggest
 from quantrun.job import Job
 from quantrun.job_file import build_job
 from quantrun.nemo.configs import QuantizationConfig, Request
+from quantrun.sources.model_files import locate_model
 
 JOB_FOLDER_SUFFIX = ".quantrun"
 _FORMATS = {"trtllm": "trtllm", "nemo": "nemo", "hf": "modelopt"}
@@ -109,8 +110,20 @@ def job_of(request: Request, overrides: Mapping[str, Any] | None = None) -> Job:
             "overwrite": export.overwrite,
         },
     }
-    job = build_job(settings, overrides or {})
+    job = build_job(settings, {})
+    usual = QuantizationConfig()
+    for_text = {"source": usual.calibration_dataset, "seq_len": usual.calibration_seq_len}
+    # NeMo's defaults are for text. A vision model gets those of any other job.
+    if (left := [key for key, value in for_text.items() if getattr(job.data, key) == value]) and _takes_images(job):
+        job = job.changed(data=dict.fromkeys(left))
+    job = build_job(job.model_dump(), overrides or {})
     return job if job.parallel.dp else job.changed(parallel={"dp": _replicas(request, job)})
+
+
+def _takes_images(job: Job) -> bool:
+    """No NeMo checkpoint does, and all ranks would read its index to learn that."""
+    path = Path(job.model.source).expanduser()
+    return (not path.exists() or (path / "config.json").exists()) and locate_model(job.model).takes_images
 
 
 def _quantization(config: QuantizationConfig) -> tuple[dict[str, Any], list[str]]:

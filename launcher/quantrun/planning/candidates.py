@@ -112,7 +112,8 @@ def _owners(
     section: QuantizationSection, architecture: Architecture
 ) -> tuple[dict[int | None, list[GroupId]], list[str]]:
     """The groups that each override decides, with None for the job's own algorithm. The last match wins."""
-    outside = (architecture.family.head, architecture.family.embedding)
+    family = architecture.family
+    outside = (family.head, family.embedding, *family.vision, *map(family.in_model, family.vision))
     ignored = select(section.ignore, architecture, "quantization.ignore")
     warnings = [
         f"the ignore pattern '{pattern}' matches no linear."

@@ -9,14 +9,16 @@ from quantrun.data.records import SourceReader
 from quantrun.data.slices import parse_split
 from quantrun.errors import Refusal
 from quantrun.job import DataSection, DataSource
+from quantrun.sources.model_files import ModelFiles
 
-DEFAULT_SEQ_LEN = 512
+DEFAULT_SEQ_LEN, DEFAULT_SEQ_LEN_WITH_IMAGES = 512, 2048
 
 
-def resolve_seq_len(requested: int | None, limit: int | None) -> int:
+def resolve_seq_len(requested: int | None, model: ModelFiles) -> int:
+    limit, usual = model.max_positions, DEFAULT_SEQ_LEN_WITH_IMAGES if model.takes_images else DEFAULT_SEQ_LEN
     if requested and limit and requested > limit:
         raise Refusal(f"--seq-len {requested} exceeds the model's {limit} positions. Use {limit} or less.")
-    return requested or min(DEFAULT_SEQ_LEN, limit or DEFAULT_SEQ_LEN)
+    return requested or min(usual, limit or usual)
 
 
 def local_inputs(data: DataSection) -> list[Path]:

@@ -31,13 +31,15 @@ class MemoryNeed:
     # The merged statistics of the largest group.
     largest_gram: int
     replicas: int
+    # A vision tower, which is unloaded before the first layer comes.
+    tower: int = 0
 
     def peak(self, depth: int) -> int:
         """With `depth` layers on each stage. Their weights are unloaded before the statistics are merged."""
         running = depth * (self.weights + self.grams) + self.forward
         merging = depth * self.grams + self.largest_gram
         waiting_to_be_solved = max(0, depth * self.grams // self.replicas - self.largest_gram)
-        return max(running, merging, waiting_to_be_solved + self.solving)
+        return max(self.tower, running, merging, waiting_to_be_solved + self.solving)
 
 
 def memory_need(workload: Workload, layout: Layout) -> MemoryNeed:
@@ -56,6 +58,7 @@ def memory_need(workload: Workload, layout: Layout) -> MemoryNeed:
         solving=solving,
         largest_gram=max(grams),
         replicas=layout.dp,
+        tower=workload.architecture.other_parameters * element,
     )
 
 

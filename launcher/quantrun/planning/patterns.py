@@ -26,8 +26,14 @@ def matches(pattern: str, module: str) -> bool:
 
 def select(patterns: Iterable[str], architecture: Architecture, setting: str) -> Selection:
     members = {group: architecture.family.linear_names(group) for group in architecture.group_ids()}
+    in_model = architecture.family.in_model
     found = {
-        pattern: {name for names in members.values() for name in names if matches(pattern, name)}
+        pattern: {
+            name
+            for names in members.values()
+            for name in names
+            if any(matches(pattern, own) for own in (name, in_model(name)))
+        }
         for pattern in patterns
     }
     selected = set().union(*found.values())

@@ -61,7 +61,7 @@ def _plan(job: Job, purpose: Purpose) -> Plan:
     candidates = fitted_to_nemo(quantization.candidates, job.output)
     targets = plan_targets(job.output, candidates, model, in_subfolders=len(candidates) > 1)
     check_options_have_effect(job.output, targets.checkpoints, OutputSection.model_fields)
-    seq_len = resolve_seq_len(job.data.seq_len, model.architecture.max_positions)
+    seq_len = resolve_seq_len(job.data.seq_len, model)
     job = with_absolute_paths(job, model_is_folder=not model.commit)
     notes, inputs = [*quantization.notes, *targets.notes], [model.folder, model.tokenizer_folder]
     if model.index and model.folder != Path(job.model.source, job.model.subfolder or ""):

@@ -76,7 +76,7 @@ class Calibration:
             engine = self._engine(boundary_budget, held)
             saver = Saver(self._journal.activations, engine.stream, self._mesh.world, self._activity)
             with self._activity.timed("load"):
-                saver.start(self._layers_done, self._reader)
+                saver.start(self._layers_done)
             first = engine.stream.layer
             try:
                 self._take_windows(tasks, range(first, layers), (engine, saver), range(first, max(measured_layers) + 1))
@@ -96,7 +96,8 @@ class Calibration:
         spill_dir = Path(job.engine.spill_dir or self._plan.output.work)
         store = held.enter_context(closing(BoundaryStore(boundary_budget, spill_dir)))
         with self._activity.timed("load"):
-            return WindowEngine(self._reader, mesh, batches, store, prepared.compute_dtype, self._activity)
+            pictures, dtype, trust = prepared.samples.pictures, prepared.compute_dtype, job.model.trust_remote_code
+            return WindowEngine(self._reader, mesh, batches, pictures, store, dtype, self._activity, trust)
 
     def _take_windows(
         self, tasks: Tasks, remaining: range, forward: tuple[WindowEngine, Saver] | None, run_layers: range

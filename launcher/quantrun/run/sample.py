@@ -1,45 +1,47 @@
 """`output.generate_sample`: what the source and each quantized model make of one prompt."""
 
 import logging
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 from quantrun.activity import Activity
-from quantrun.algorithms import Candidate
+from quantrun.data.encoding import Encoder
+from quantrun.data.examples import Example
+from quantrun.data.samples import Samples
+from quantrun.data.shapes import DEFAULT_IMAGE_PROMPT
+from quantrun.data.tokenizer import load_preprocessor
+from quantrun.engine.embedding import Embedder
+from quantrun.engine.generation import StreamedModel
 from quantrun.errors import first_line
-from quantrun.job import Job
 from quantrun.journal import Journal
-from quantrun.sources.source import Source
+from quantrun.planning.plan import Plan
 from quantrun.sources.weights import WeightReader, torch_dtype
 
 log = logging.getLogger(__name__)
 
 DEFAULT_PROMPT = "The three largest cities of Japan are"
-_NEW_TOKENS = 30
+_PROMPT_TOKENS, _NEW_TOKENS = 2048, 30
 
 
-def generate_samples(
-    job: Job,
-    source: Source,
-    journal: Journal,
-    candidates: Sequence[Candidate],
-    device: torch.device,
-    activity: Activity,
-) -> dict[str, Any]:
+def generate_samples(plan: Plan, samples: Samples, device: torch.device, activity: Activity) -> dict[str, Any]:
     """For the report. The checkpoints are published by now, and no failure here takes them back."""
-    from quantrun.data.tokenizer import load_tokenizer
-    from quantrun.engine.generation import StreamedModel
-
+    job, source = plan.job, plan.source
+    image = next((own.files[0] for own in samples.pictures.values() if own.files), None)
     activity.begin("generating a sample")
-    prompt, answers = job.output.prompt or DEFAULT_PROMPT, dict[str, str]()
+    prompt, answers = job.output.prompt or (DEFAULT_IMAGE_PROMPT if image else DEFAULT_PROMPT), dict[str, str]()
     dtype = torch_dtype(source.dtype) if device.type == "cuda" else torch.float32
     try:
-        tokenizer = load_tokenizer(source, job.model.trust_remote_code)
-        for name, candidate in {"original": None, **{candidate.name: candidate for candidate in candidates}}.items():
-            model = StreamedModel(WeightReader(source), journal, candidate, device, dtype)
-            new = model.generate(tokenizer(prompt)["input_ids"], _NEW_TOKENS, tokenizer.eos_token_id)
+        encoder = Encoder(load_preprocessor(source, job.model.trust_remote_code), max(plan.seq_len, _PROMPT_TOKENS))
+        tokenizer, asked = encoder.tokenizer, [{"type": "image"}, {"type": "text", "text": prompt}]
+        example = Example("the prompt", [{"role": "user", "content": asked}] if image else prompt)
+        tokens, _, pictures, _ = encoder.sample(example, [image] if image else [])
+        embedder = Embedder(WeightReader(source), device, dtype, job.model.trust_remote_code)
+        embedded = embedder.rows(tokens, pictures), embedder.positions([(tokens, pictures)])
+        embedder.unload()
+        for name, candidate in {"original": None, **{own.name: own for own in plan.candidates}}.items():
+            model = StreamedModel(WeightReader(source), Journal(plan.output.journal), candidate, device, dtype)
+            new = model.generate(embedded, embedder, _NEW_TOKENS, tokenizer.eos_token_id)
             answers[name] = tokenizer.decode(new, skip_special_tokens=True)
             log.info("Sample of %s: %r", name, prompt + answers[name])
             del model

@@ -9,7 +9,6 @@ from quantrun.activity import Activity
 from quantrun.engine.collectives import World
 from quantrun.engine.stream import Stream
 from quantrun.snapshot import DamagedSnapshot, Index, Snapshot
-from quantrun.sources.weights import WeightReader
 
 log = logging.getLogger(__name__)
 
@@ -21,7 +20,7 @@ class Saver:
         self._root, self._stream, self._world, self._activity = root, stream, world, activity
         self._saved_layer = 0
 
-    def start(self, first_needed: int, reader: WeightReader) -> None:
+    def start(self, first_needed: int) -> None:
         """From the latest intact snapshot that is not past the layer `first_needed`, or else from the tokens."""
         snapshot = self._world.from_rank_zero(lambda: Snapshot.latest(self._root, first_needed))
         if snapshot:
@@ -33,7 +32,7 @@ class Saver:
             log.warning("the saved input of layer %d is damaged, so it is computed again.", snapshot.layer)
         self.discard()
         self._activity.begin("embedding the samples")
-        self._stream.embed(reader)
+        self._stream.embed(self._activity)
 
     def save(self) -> None:
         snapshot = Snapshot(self._root, self._stream.layer)

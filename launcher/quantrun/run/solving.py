@@ -55,7 +55,7 @@ class CandidateSolver:
             smoothing = smoothings[group_id].to(self.device)
             if family.group_of(group.fed_by) is None:
                 norm = f"{group.fed_by}.weight"
-                changed[norm], smoothing = fit_to_norm(smoothing, self._read(group_id, norm))
+                changed[norm], smoothing = fit_to_norm(smoothing, self._read(group_id, norm), family.norm_offset)
             smoothing = smoothing[self._feeders(group)]
             statistics = statistics.divided_by(smoothing)
             for weight in weights.values():

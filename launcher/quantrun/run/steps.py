@@ -73,8 +73,7 @@ def run_rank(job: Job, device: torch.device, activity: Activity) -> None:
         if job.output.export:
             _export(prepared.plan, report, activity)
         if job.output.generate_sample:
-            plan, journal = prepared.plan, Journal(output.journal)
-            report["sample"] = generate_samples(job, plan.source, journal, plan.candidates, device, activity)
+            report["sample"] = generate_samples(prepared.plan, prepared.samples, device, activity)
         activity.seconds["total"] = time.perf_counter() - started
         report["ranks"][0] = rank_entry(mesh, work, activity, import_bytes)
         with activity.last_word:

@@ -63,9 +63,12 @@ def _floored(power: torch.Tensor) -> torch.Tensor:
     return (power / power.median()).nan_to_num(nan=1, posinf=1).clamp(1e-2, 1e12)
 
 
-def fit_to_norm(smoothing: torch.Tensor, norm: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """The norm's weight divided by s, in its dtype, and the s for which that rounded weight is exact."""
-    folded = (norm.float() / smoothing).to(norm.dtype)
-    exact = norm.float() / folded.float()
+def fit_to_norm(smoothing: torch.Tensor, norm: torch.Tensor, offset: float = 0) -> tuple[torch.Tensor, torch.Tensor]:
+    """The norm's weight divided by s, in its dtype, and the s for which that rounded weight is exact.
+
+    The norm multiplies by its weight plus `offset`.
+    """
+    folded = ((norm.float() + offset) / smoothing - offset).to(norm.dtype)
+    exact = (norm.float() + offset) / (folded.float() + offset)
     usable = exact.isfinite() & (exact > 0)
     return torch.where(usable, folded, norm), torch.where(usable, exact, 1)

@@ -23,9 +23,10 @@ class Architecture:
     tied: bool
     # The linears of a layer that have a bias.
     biased: tuple[str, ...] = ()
-    # Only for models that can be planned and not run: routed experts beside the shared one, and a vision tower.
+    # Only for models that can be planned and not run: routed experts beside the shared one.
     experts: int = 0
     experts_per_token: int = 0
+    # Of a vision tower.
     other_parameters: int = 0
 
     @property
@@ -48,7 +49,8 @@ class Architecture:
     def norm_widths(self) -> dict[str, int]:
         """Of each norm in a layer."""
         before_groups = [group.fed_by for group in self.family.groups if not self.family.group_of(group.fed_by)]
-        return {**dict.fromkeys(before_groups, self.hidden), **dict.fromkeys(self.family.head_norms, self.head_dim)}
+        wide = dict.fromkeys([*before_groups, *self.family.other_norms], self.hidden)
+        return wide | dict.fromkeys(self.family.head_norms, self.head_dim)
 
     def rank_slice(self, path: str, tp: int, rank: int) -> tuple[range, range]:
         """The rows and columns of a linear that one of `tp` ranks holds. Beyond the KV heads, ranks repeat them."""
@@ -93,8 +95,18 @@ def read_json_object(path: Path) -> dict[str, Any]:
     return content
 
 
-def parse_architecture(config: dict[str, Any], path: Path) -> Architecture:
-    family = _family(config, path)
+def text_config(config: dict[str, Any]) -> dict[str, Any]:
+    """That of the decoder. Some vision models keep it at the top."""
+    nested = config.get("text_config")
+    return nested if isinstance(nested, dict) else config
+
+
+def parse_architecture(whole: dict[str, Any], path: Path) -> Architecture:
+    family, config = _family(whole, path), text_config(whole)
+    if family.text_type not in (None, decoder := config.get("model_type", family.text_type)):
+        raise Refusal(
+            f"{path} has a decoder of the type {decoder!r:.60}; this family is supported with {family.text_type}."
+        )
 
     def size(key: str, default: int | None = None) -> int:
         value = default if config.get(key) is None else config[key]
@@ -114,7 +126,7 @@ def parse_architecture(config: dict[str, Any], path: Path) -> Architecture:
         head_dim=size("head_dim", family.default_head_dim or hidden // heads),
         vocabulary=size("vocab_size"),
         max_positions=size("max_position_embeddings") if "max_position_embeddings" in config else None,
-        tied=bool(config.get("tie_word_embeddings")),
+        tied=any(own.get("tie_word_embeddings", family.default_tied) for own in (whole, config)),
         biased=tuple(path for flag, paths in family.biases if flag is None or config.get(flag) for path in paths),
     )
 

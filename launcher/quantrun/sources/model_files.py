@@ -8,7 +8,7 @@ from typing import Any
 from quantrun.errors import Refusal
 from quantrun.job import ModelSection
 from quantrun.sources import hub
-from quantrun.sources.architecture import read_json_object
+from quantrun.sources.architecture import read_json_object, text_config
 from quantrun.sources.nemo.checkpoint import describe, read_checkpoint
 from quantrun.sources.nemo.index import Index
 from quantrun.sources.nemo.locating import find_checkpoint, is_nemo, nemo_1_refusal
@@ -41,8 +41,7 @@ class ModelFiles:
 
     @property
     def text_config(self) -> dict[str, Any]:
-        nested = self.config.get("text_config")
-        return nested if isinstance(nested, dict) else self.config
+        return text_config(self.config)
 
     @property
     def max_positions(self) -> int | None:

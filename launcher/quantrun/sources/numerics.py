@@ -2,6 +2,8 @@
 
 from typing import Any, NamedTuple
 
+from quantrun.sources.architecture import text_config
+
 
 class Numerics(NamedTuple):
     rope_base: float
@@ -13,6 +15,7 @@ class Numerics(NamedTuple):
 
 def read_numerics(config: dict[str, Any]) -> Numerics:
     """transformers 5 keeps the base in `rope_parameters`, and version 4 beside `rope_scaling`."""
+    config = text_config(config)
     stored = config.get("rope_scaling") or config.get("rope_parameters")
     rope = dict(stored) if isinstance(stored, dict) else {}
     base = rope.pop("rope_theta", None) or config.get("rope_theta") or 10000.0

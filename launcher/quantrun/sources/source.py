@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import math
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -93,7 +94,10 @@ def _unchecked(model: ModelSection, found: ModelConfig, warning: str) -> Source:
 
 
 def _source(model: ModelSection, found: ModelConfig, tensors: dict[str, StoredTensor], warning: str | None) -> Source:
-    known = vars(replace(found, index=None))
+    architecture = found.architecture
+    if tower := [tensor for name, tensor in tensors.items() if architecture.family.is_of_vision(name)]:
+        architecture = replace(architecture, other_parameters=sum(math.prod(tensor.shape) for tensor in tower))
+    known = vars(replace(found, index=None, architecture=architecture))
     return Source(**known, tensors=tensors, dtype=_dtype(model, found, tensors), warning=warning)
 
 

@@ -161,7 +161,8 @@ class Comparison:
                 self.reader.read(f"{norm}.weight").float(),
                 self.view.tensors.get(self.view.norms[norm][0]),
             )
-            known = torch.where(original == stored, known, known * original / stored)
+            offset = architecture.family.norm_offset
+            known = torch.where(original == stored, known, known * (original + offset) / (stored.float() + offset))
             cause = "" if (original == stored).all() else f", given {self.view.norms[norm][0]}"
         gains, allowed = torch.full((architecture.linear_shapes()[path][0],), torch.nan), 0.0
         self.findings.compared += 1

@@ -87,7 +87,9 @@ def check_groups(view: View, architecture: Architecture, findings: Findings) -> 
             modules = [view.matrices[family.module_name(layer, path)].module for path in group.linears]
             norm = view.norms.get(family.module_name(layer, group.fed_by))
             for module in modules:
-                _check_input_scale(module, view.tensors.get(norm[0]) if norm else None, findings)
+                _check_input_scale(
+                    module, view.tensors.get(norm[0]).float() + family.norm_offset if norm else None, findings
+                )
                 _check_layout_vectors(module, findings)
                 if module is not modules[0]:
                     _check_fused(modules[0], module, findings)

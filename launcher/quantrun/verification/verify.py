@@ -24,6 +24,7 @@ from quantrun.verification.findings import Findings, Unreadable
 from quantrun.verification.nearness import Comparison, check_plausible
 from quantrun.verification.nemo import open_nemo
 from quantrun.verification.structure import check_groups, check_scales, check_tensors
+from quantrun.verification.tower import check_tower
 from quantrun.verification.views import (
     View,
     architecture_of,
@@ -82,9 +83,14 @@ def _verify(folder: Path, source: Source | None, every_row: bool, findings: Find
         if is_trtllm:
             views = trtllm_views(files, config, architecture)
         else:
-            views = [hub_style_view(files[0], architecture, DECLARED_BY[findings.format](folder, config, findings))]
+            declared = DECLARED_BY[findings.format](folder, config, findings)
+            views = [hub_style_view(files[0], architecture, declared)]
         for view in views:
-            _check_strays(check_tensors(view, findings), view.tensors, source, findings)
+            others = check_tensors(view, findings)
+            tower = set(filter(architecture.family.is_of_vision, others))
+            _check_strays(others - tower, view.tensors, source, findings)
+            if architecture.family.vision:
+                check_tower(tower, view.tensors, declared, architecture.family, source, findings)
     if source:
         _check_same_model(hub_config, architecture, source, is_trtllm, findings)
     elif is_trtllm and "rotary_base" not in config:
@@ -140,7 +146,12 @@ def _check_same_model(
 ) -> None:
     original = source.architecture
     # Tying shows in the comparison of the head, and rank files may pad the vocabulary.
-    stated = replace(architecture, tied=original.tied, max_positions=original.max_positions)
+    stated = replace(
+        architecture,
+        tied=original.tied,
+        max_positions=original.max_positions,
+        other_parameters=original.other_parameters,
+    )
     if is_trtllm:
         stated = replace(stated, vocabulary=min(stated.vocabulary, original.vocabulary))
     own, theirs = (

@@ -79,7 +79,10 @@ def hub_style_view(tensors: Tensors, architecture: Architecture, declared: Decla
         norms |= {family.module_name(layer, path): width for path, width in architecture.norm_widths().items()}
         for path, shape in architecture.linear_shapes().items():
             name = family.module_name(layer, path)
-            modules.append(Module(tensors, name, declared.encoding(name), shape, path in architecture.biased))
+            # Other tools name it as transformers' module.
+            encoding = declared.encoding(name)
+            encoding = declared.encoding(family.in_model(name)) if encoding.weights and family.renamed else encoding
+            modules.append(Module(tensors, name, encoding, shape, path in architecture.biased))
     return View(
         tensors,
         layers,

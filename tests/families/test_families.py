@@ -1,0 +1,176 @@
+"""Each further family against plain transformers: its forward pass, its statistics on any layout, and its export."""
+
+from functools import cache
+
+import pytest
+import torch
+
+from quantrun.data.choosing import choose_samples
+from quantrun.data.images import decoded
+from quantrun.families import FAMILIES
+from quantrun.verification.verify import verify_checkpoint
+from tests.support.decoding import DECODERS
+from tests.support.exports import export, journalled, source_of
+from tests.support.families import CONFIGS, SEEING, load_family, save_data, save_family
+from tests.support.jobs import make_job, read_report, run_here, run_on_ranks
+from tests.support.models import read_tensors, tokenizer
+from tests.support.processors import processor
+from tests.support.served import distance
+
+ALGORITHMS = "fp8", "int4_gptq", "int4_awq", "int8_sq", "nvfp4"
+LAYOUTS = {"alone": (1, 1, 1), "tp2-pp2": (2, 2, 1), "dp2": (1, 1, 2)}
+each_family = pytest.mark.parametrize("family", CONFIGS)
+
+
+class Runs:
+    def __init__(self, scratch):
+        self.scratch = scratch
+        self.models = {family: save_family(scratch / family, family) for family in CONFIGS}
+        self.data = {seeing: save_data(scratch / f"data-{seeing}", seeing) for seeing in (False, True)}
+        self._launched = set()
+
+    def job(self, family, name, *settings, algorithm=ALGORITHMS):
+        output, data = self.scratch / f"{family}-{name}", self.data[family in SEEING]
+        return make_job(self.models[family], output, "data.seq_len=200", *settings, algorithm=algorithm, data=data)
+
+    def output(self, family, layout="alone"):
+        tp, pp, dp = LAYOUTS[layout]
+        if layout not in self._launched:
+            self._launched.add(layout)
+            settings = f"parallel.tp={tp}", f"parallel.pp={pp}", "engine.window=2", "quantization.kv_cache=fp8"
+            run_on_ranks(tp * pp * dp, [self.job(own, layout, *settings) for own in CONFIGS], self.scratch)
+        return self.scratch / f"{family}-{layout}"
+
+    def probes(self, family, layout, kind):
+        files = sorted((self.output(family, layout) / "probes").iterdir())
+        return {key: value for file in files for key, value in torch.load(file)[kind].items()}
+
+    def inputs(self, family):
+        """Each sample as the model's own processor gives it."""
+        own = processor(family) if family in SEEING else tokenizer()
+        samples = choose_samples(self.job(family, "").data, 200, own)
+        assert len(samples.pictures) == 6 * (family in SEEING)
+        for number, ids in enumerate(samples.sequences):
+            inputs = {"input_ids": torch.tensor([ids])}
+            if pictures := samples.pictures.get(number):
+                images = [list(map(decoded, pictures.files))]
+                made = own(
+                    text=[own.image_token * len(images[0])], images=images, return_tensors="pt", **pictures.options
+                )
+                inputs |= {name: value for name, value in made.items() if "pixel" in name or "grid" in name}
+                if "mm_token_type_ids" in made and "image_grid_thw" in made:
+                    inputs["mm_token_type_ids"] = (inputs["input_ids"] == own.image_token_id).int()
+            yield inputs
+
+
+@pytest.fixture(scope="module")
+def runs(tmp_path_factory):
+    return Runs(tmp_path_factory.mktemp("families"))
+
+
+@cache
+def last_hidden_states(runs, family):
+    model = load_family(runs.models[family])
+    model.get_submodule(FAMILIES[family].decoder).norm = torch.nn.Identity()
+    with torch.no_grad():
+        return [model(**inputs, output_hidden_states=True).hidden_states[-1][0] for inputs in runs.inputs(family)]
+
+
+def with_journalled_weights(runs, family, output, algorithm):
+    model, (linears, tensors) = load_family(runs.models[family]), journalled(output, algorithm, FAMILIES[family].layers)
+    weights = {f"{name}.weight": linear.decode() for name, linear in linears.items()}
+    for name, tensor in (weights | tensors).items():
+        if not name.endswith("_scale"):
+            model.get_parameter(FAMILIES[family].in_model(name)).data = tensor.float()
+    return model
+
+
+@torch.no_grad()
+def logits_of(model, runs, family):
+    return torch.cat([model(**inputs).logits[0].float() for inputs in list(runs.inputs(family))[:3]])
+
+
+@each_family
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_the_staged_forward_pass_equals_the_plain_one(family, layout, runs):
+    outputs, expected = runs.probes(family, layout, "by_sample"), last_hidden_states(runs, family)
+    assert sorted(outputs) == list(range(9))
+    assert max(distance(outputs[number], plain) for number, plain in enumerate(expected)) < 1e-5
+
+
+@each_family
+@pytest.mark.parametrize("layout", ["tp2-pp2", "dp2"])
+def test_any_layout_gives_one_answer(family, layout, runs):
+    got, expected = (runs.probes(family, own, "statistics") for own in (layout, "alone"))
+    assert got.keys() == expected.keys()
+    for group, statistics in expected.items():
+        assert got[group]["tokens"] == statistics["tokens"]
+        assert all(
+            distance(got[group][key], statistics[key]) < 1e-4 for key in ("gram", "channel_max") if statistics["tokens"]
+        )
+    outputs = [runs.output(family, own) for own in (layout, "alone")]
+    for algorithm, share in {"fp8": 1, "nvfp4": 1, "int8_sq": 0.999}.items():
+        own, alone = (journalled(output, algorithm)[0] for output in outputs)
+        equal = torch.cat([(own[name].codes.float() == alone[name].codes.float()).flatten() for name in alone])
+        assert equal.double().mean() >= share
+    for own, alone in zip(*(read_report(output)["layers"] for output in outputs), strict=True):
+        assert own["relative_error"] == (alone["relative_error"] and pytest.approx(alone["relative_error"], rel=0.01))
+
+
+@each_family
+@pytest.mark.parametrize("algorithm", ALGORITHMS)
+def test_the_export_reloads_in_transformers(family, algorithm, runs):
+    output = runs.output(family)
+    expected = logits_of(with_journalled_weights(runs, family, output, algorithm), runs, family)
+    reloaded = load_family(output / algorithm / "hf", torch.bfloat16 if algorithm == "nvfp4" else torch.float32)
+    noise = distance(logits_of(reloaded, runs, family), expected)
+    # Rounding the activations and the KV cache, which the reference leaves out.
+    assert 1e-4 < noise < {"nvfp4": 0.5}.get(algorithm, 0.15)
+    for module in reloaded.modules():
+        module.quantization_enabled = False
+    assert distance(logits_of(reloaded, runs, family), expected) < (0.03 if algorithm == "nvfp4" else 1e-5)
+
+
+@each_family
+@pytest.mark.parametrize("algorithm", ["fp8", "int4_awq", "nvfp4"])
+def test_the_modelopt_format_holds_the_journal_and_the_rest_of_the_source(family, algorithm, runs):
+    output = runs.output(family)
+    decoded, (linears, changed) = (
+        DECODERS["modelopt"](export(output, "modelopt", algorithm=algorithm)),
+        journalled(output, algorithm, FAMILIES[family].layers),
+    )
+    expected = (
+        read_tensors(runs.models[family]) | changed | {f"{name}.weight": own.decode() for name, own in linears.items()}
+    )
+    assert {name for name in decoded if not name.endswith("input_scale")} == expected.keys()
+    for name, tensor in expected.items():
+        torch.testing.assert_close(
+            decoded[name].float().squeeze(), tensor.float().squeeze(), rtol=3e-7, atol=0, msg=name
+        )
+
+
+@each_family
+def test_smoothing_alone_leaves_the_logits_and_an_ignore_list_holds(family, runs):
+    """At 8 bits in small groups, what is left of rounding is far below a fault in folding."""
+    settings = "quantization.bits=8", "quantization.group_size=16", "quantization.ignore=*.layers.1.self_attn"
+    run_here(job := runs.job(family, "smoothed", *settings, algorithm="int4_awq"))
+    output = runs.scratch / f"{family}-smoothed"
+    assert any("norm" in name for name in journalled(output, "int4_awq")[1])
+    original = logits_of(load_family(runs.models[family]), runs, family)
+    assert distance(logits_of(load_family(output / "hf"), runs, family), original) < 0.02
+    assert not verify_checkpoint(output / "hf", source_of(job.model.source)).faults
+
+
+@each_family
+def test_the_sample_is_what_transformers_generates(family, runs):
+    report = run_here(runs.job(family, "sample", "output.generate_sample=true", "output.prompt=Why?", algorithm="fp8"))
+    if family in SEEING:
+        own, image = processor(family), decoded((runs.data[True].parent / "1-0.png").read_bytes())
+        chat = [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": "Why?"}]}]
+        text = own.apply_chat_template(chat, add_generation_prompt=True)
+        inputs = own(text=[f"<s>{text}"], images=[[image]], add_special_tokens=False, return_tensors="pt")
+    else:
+        own, inputs = tokenizer(), tokenizer()("Why?", return_tensors="pt")
+    answer = load_family(runs.models[family]).generate(**inputs, max_new_tokens=30, do_sample=False, eos_token_id=1)
+    expected = own.decode(answer[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True)
+    assert report["sample"]["error"] is None and report["sample"]["answers"]["original"] == expected

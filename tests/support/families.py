@@ -1,0 +1,101 @@
+"""A small random model of each further family, saved by transformers under the names of its hub release."""
+
+import json
+import random
+
+import torch
+import transformers
+from PIL import Image
+
+from tests.support.data import TEXT, as_lines
+from tests.support.models import VOCABULARY, randomized, tokenizer
+from tests.support.processors import processor
+
+_TEXT = {
+    "vocab_size": VOCABULARY + 64,
+    "hidden_size": 128,
+    "intermediate_size": 256,
+    "num_hidden_layers": 3,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 512,
+    "initializer_range": 0.04,
+    "bos_token_id": 0,
+    "eos_token_id": 1,
+    "pad_token_id": 1,
+}
+_GEMMA = {**_TEXT, "head_dim": 32, "sliding_window": 8, "query_pre_attn_scalar": 32}
+
+
+def _token(family, name):
+    return processor(family).tokenizer.convert_tokens_to_ids(name)
+
+
+def _qwen_vl():
+    tower = {"depth": 2, "hidden_size": 64, "intermediate_size": 96, "num_heads": 2, "out_hidden_size": 128}
+    rope = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [4, 6, 6]}
+    marks = {"image": "<|image_pad|>", "video": "<|video_pad|>", "vision_start": "<|vision_start|>"}
+    return transformers.Qwen2_5_VLConfig(
+        text_config={**_TEXT, "rope_parameters": rope},
+        vision_config={**tower, "fullatt_block_indexes": [1]},
+        **{f"{kind}_token_id": _token("qwen2_5_vl", name) for kind, name in marks.items()},
+    )
+
+
+def _smolvlm():
+    tower = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "num_attention_heads": 2}
+    return transformers.Idefics3Config(
+        text_config={**_TEXT, "model_type": "llama"},
+        vision_config={**tower, "image_size": 64, "patch_size": 16},
+        scale_factor=2,
+        pad_token_id=1,
+        image_token_id=_token("idefics3", "<image>"),
+    )
+
+
+CONFIGS = {
+    "gemma2": lambda: transformers.Gemma2Config(**_GEMMA, attn_logit_softcapping=0.5),
+    "gemma3_text": lambda: transformers.Gemma3TextConfig(**_GEMMA, sliding_window_pattern=2),
+    "qwen2_5_vl": _qwen_vl,
+    "idefics3": _smolvlm,
+}
+SEEING = ("qwen2_5_vl", "idefics3")
+
+
+def auto_class(family):
+    return transformers.AutoModelForImageTextToText if family in SEEING else transformers.AutoModelForCausalLM
+
+
+def save_family(folder, family, dtype=torch.float32):
+    torch.manual_seed(0)
+    randomized(auto_class(family).from_config(CONFIGS[family]())).to(dtype).save_pretrained(folder)
+    (processor(family) if family in SEEING else tokenizer()).save_pretrained(folder)
+    return folder
+
+
+def load_family(folder, dtype=torch.float32):
+    family = json.loads((folder / "config.json").read_text())["model_type"]
+    model, info = auto_class(family).from_pretrained(
+        folder, dtype=dtype, attn_implementation="eager", output_loading_info=True
+    )
+    assert not any(info.values()), info
+    return model.eval()
+
+
+def noise(width, height, seed=0):
+    return Image.frombytes("RGB", (width, height), random.Random(seed).randbytes(3 * width * height))
+
+
+def save_data(folder, with_images):
+    """Of unequal lengths. With images, samples have none, one or two."""
+    folder.mkdir(exist_ok=True)
+    records = []
+    for number, text in enumerate(TEXT.split("\n\n")[:9]):
+        names = [f"{number}-{own}.png" for own in range(number % 3 * with_images)]
+        for own, name in enumerate(names):
+            noise(56 + 28 * number, 112 - 56 * own, number).save(folder / name)
+        records.append({"text": text[: 30 + 25 * number], "images": names})
+    (folder / "data.jsonl").write_text(
+        as_lines(records) if with_images else as_lines({"text": r["text"]} for r in records)
+    )
+    return folder / "data.jsonl"
