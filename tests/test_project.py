@@ -9,7 +9,6 @@ from quantrun.algorithms import ALGORITHMS
 from quantrun.families import FAMILIES
 from quantrun.formats import FORMATS
 from quantrun.job import QuantizationSection, job_keys
-from quantrun.job_file import build_job, read_settings
 from quantrun.planning.candidates import resolve_quantization
 from quantrun.schemes import SCHEMES
 from quantrun.sources.architecture import Architecture
@@ -54,11 +53,6 @@ def test_imports_point_one_way():
 def test_a_librarys_internals_are_touched_in_one_place(library, owners):
     users = {file.name for file in PACKAGE.rglob("*.py") if any(name.startswith(library) for name in imports(file))}
     assert users == owners
-
-
-@pytest.mark.parametrize("file", sorted((ROOT / "jobs").glob("*.yaml")), ids=lambda file: file.name)
-def test_a_shipped_job_is_valid_and_has_its_data(file):
-    assert (ROOT / build_job(read_settings(file), {}).data.source).is_file()
 
 
 def test_every_key_is_documented():

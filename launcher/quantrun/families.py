@@ -1,6 +1,7 @@
 """Model families as data: where the layers are, and which linears share an input."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Literal, NamedTuple
 
 # Stands where a group's name would, for what belongs to a layer's KV cache.
@@ -20,14 +21,54 @@ class LinearGroup:
     linears: tuple[str, ...]
     split: Literal["column", "row"]
     # The norm or linear to whose output channels the input is proportional. Smoothing folds into it.
+    # Empty where the input also feeds a router, and so is not smoothed.
     fed_by: str
+    # The routed expert that it belongs to.
+    expert: int | None = None
+
+
+def _mlp_groups(
+    name: str, module: str, linears: tuple[str, ...], fed_by: str, expert: int | None = None
+) -> tuple[LinearGroup, ...]:
+    gate, up, down = (f"{module}.{linear}" for linear in linears)
+    return (
+        LinearGroup(f"{name}gate_up", (gate, up), "column", fed_by, expert),
+        LinearGroup(f"{name}down", (down,), "row", up, expert),
+    )
+
+
+_MLP_LINEARS = ("gate_proj", "up_proj", "down_proj")
+
+
+@dataclass(frozen=True)
+class Experts:
+    # The block's name on disk, and as transformers' module.
+    block: str
+    module: str
+    # The config's keys for the experts' number, of which any one will do, and for their width.
+    count_keys: tuple[str, ...] = ("num_local_experts", "num_experts")
+    width_key: str = "intermediate_size"
+    # The key for the width of the plain MLP that some layers have instead.
+    dense_width_key: str = "intermediate_size"
+    linears: tuple[str, ...] = _MLP_LINEARS
+    router: str = "gate"
+    # An expert that every token passes.
+    shared: str | None = None
+    # Llama 4's router gives a score for every expert, which scales the expert's input, and its block returns a pair.
+    weighs_inputs: bool = False
+    # Whether a tensor that stacks all experts has each as [inputs, outputs].
+    is_transposed: bool = False
+
+    def groups(self, count: int) -> tuple[LinearGroup, ...]:
+        shared = _mlp_groups("shared_", f"{self.block}.{self.shared}", _MLP_LINEARS, "") if self.shared else ()
+        routed = (_mlp_groups(f"expert{n}_", f"{self.block}.experts.{n}", self.linears, "", n) for n in range(count))
+        return (*shared, *(group for groups in routed for group in groups))
 
 
 _DENSE_GROUPS = (
     LinearGroup("qkv", ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"), "column", "input_layernorm"),
     LinearGroup("o", ("self_attn.o_proj",), "row", "self_attn.v_proj"),
-    LinearGroup("gate_up", ("mlp.gate_proj", "mlp.up_proj"), "column", "post_attention_layernorm"),
-    LinearGroup("down", ("mlp.down_proj",), "row", "mlp.up_proj"),
+    *_mlp_groups("", "mlp", _MLP_LINEARS, "post_attention_layernorm"),
 )
 _QKV, _O, _GATE_UP, _DOWN = (group.linears for group in _DENSE_GROUPS)
 
@@ -65,6 +106,8 @@ class Family:
     renamed: tuple[tuple[str, str], ...] = ()
     # The model type of the decoder, where a vision model can have others.
     text_type: str | None = None
+    # A model's own record also has their groups, after those of the plain MLP.
+    experts: Experts | None = None
 
     @property
     def layers(self) -> str:
@@ -84,9 +127,11 @@ class Family:
         return self.in_model(self.root)
 
     def in_model(self, name: str) -> str:
+        name = name.replace(f".{self.experts.block}.", f".{self.experts.module}.") if self.experts else name
         return next((own + name.removeprefix(stored) for stored, own in self.renamed if _is_within(name, stored)), name)
 
     def on_disk(self, name: str) -> str:
+        name = name.replace(f".{self.experts.module}.", f".{self.experts.block}.") if self.experts else name
         return next((stored + name.removeprefix(own) for stored, own in self.renamed if _is_within(name, own)), name)
 
     def is_of_vision(self, name: str) -> bool:
@@ -95,11 +140,22 @@ class Family:
     def module_name(self, layer: int, path: str) -> str:
         return f"{self.layers}.{layer}.{path}"
 
+    @cached_property
+    def _by_name_or_linear(self) -> dict[str, LinearGroup]:
+        return {key: group for group in self.groups for key in (group.name, *group.linears)}
+
     def group(self, name: str) -> LinearGroup:
-        return next(group for group in self.groups if group.name == name)
+        return self._by_name_or_linear[name]
 
     def group_of(self, path: str) -> LinearGroup | None:
-        return next((group for group in self.groups if path in group.linears), None)
+        return self._by_name_or_linear.get(path)
+
+    @cached_property
+    def _by_feeder(self) -> dict[str, LinearGroup]:
+        return {group.fed_by: group for group in self.groups}
+
+    def group_fed_by(self, path: str) -> LinearGroup | None:
+        return self._by_feeder.get(path)
 
     def linear_names(self, group: GroupId) -> list[str]:
         return [self.module_name(group.layer, path) for path in self.group(group.group).linears]
@@ -122,6 +178,23 @@ _GEMMA2 = Family(
     norm_offset=1,
     # The fused kernel leaves out the cap on attention scores.
     attention_kernel="eager",
+)
+_LLAMA4 = Family(
+    "llama4_text",
+    "Llama4ForCausalLM",
+    default_kv_heads=8,
+    default_head_dim=128,
+    biases=(_ATTENTION_BIAS,),
+    groups=(*_DENSE_GROUPS[:2], *_mlp_groups("", "feed_forward", _MLP_LINEARS, "post_attention_layernorm")),
+    experts=Experts(
+        "feed_forward",
+        "feed_forward",
+        dense_width_key="intermediate_size_mlp",
+        router="router",
+        shared="shared_expert",
+        weighs_inputs=True,
+        is_transposed=True,
+    ),
 )
 
 FAMILIES = {
@@ -153,6 +226,29 @@ FAMILIES = {
             default_kv_heads=8,
             vision=("visual",),
             renamed=(("visual", "model.visual"), ("model", "model.language_model")),
+        ),
+        Family(
+            "mixtral",
+            "MixtralForCausalLM",
+            default_kv_heads=8,
+            experts=Experts("block_sparse_moe", "mlp", linears=("w1", "w3", "w2")),
+        ),
+        Family(
+            "qwen3_moe",
+            "Qwen3MoeForCausalLM",
+            default_kv_heads=4,
+            biases=(_ATTENTION_BIAS,),
+            head_norms=_HEAD_NORMS,
+            experts=Experts("mlp", "mlp", width_key="moe_intermediate_size"),
+        ),
+        _LLAMA4,
+        replace(
+            _LLAMA4,
+            name="llama4",
+            architecture="Llama4ForConditionalGeneration",
+            root="language_model.model",
+            head="language_model.lm_head",
+            vision=("vision_model", "multi_modal_projector"),
         ),
         # SmolVLM.
         replace(

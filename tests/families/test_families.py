@@ -1,5 +1,6 @@
 """Each further family against plain transformers: its forward pass, its statistics on any layout, and its export."""
 
+import re
 from functools import cache
 
 import pytest
@@ -29,9 +30,16 @@ class Runs:
         self.data = {seeing: save_data(scratch / f"data-{seeing}", seeing) for seeing in (False, True)}
         self._launched = set()
 
-    def job(self, family, name, *settings, algorithm=ALGORITHMS):
+    def job(self, family, name, *settings, algorithm=None):
         output, data = self.scratch / f"{family}-{name}", self.data[family in SEEING]
-        return make_job(self.models[family], output, "data.seq_len=200", *settings, algorithm=algorithm, data=data)
+        return make_job(
+            self.models[family],
+            output,
+            "data.seq_len=200",
+            *settings,
+            algorithm=algorithm or ",".join(ALGORITHMS),
+            data=data,
+        )
 
     def output(self, family, layout="alone"):
         tp, pp, dp = LAYOUTS[layout]
@@ -57,6 +65,7 @@ class Runs:
                 made = own(
                     text=[own.image_token * len(images[0])], images=images, return_tensors="pt", **pictures.options
                 )
+                made["pixel_values"] = made["pixel_values"].float()
                 inputs |= {name: value for name, value in made.items() if "pixel" in name or "grid" in name}
                 if "mm_token_type_ids" in made and "image_grid_thw" in made:
                     inputs["mm_token_type_ids"] = (inputs["input_ids"] == own.image_token_id).int()
@@ -80,14 +89,41 @@ def with_journalled_weights(runs, family, output, algorithm):
     model, (linears, tensors) = load_family(runs.models[family]), journalled(output, algorithm, FAMILIES[family].layers)
     weights = {f"{name}.weight": linear.decode() for name, linear in linears.items()}
     for name, tensor in (weights | tensors).items():
-        if not name.endswith("_scale"):
-            model.get_parameter(FAMILIES[family].in_model(name)).data = tensor.float()
+        own = FAMILIES[family].in_model(name)
+        if expert := re.fullmatch(r"(.*\.experts)\.(\d+)\.(\w+)\.weight", own):
+            place = {"gate_proj": 0, "w1": 0, "up_proj": 1, "w3": 1}.get(expert[3])
+            stacked = model.get_parameter(f"{expert[1]}.{'down_proj' if place is None else 'gate_up_proj'}").data
+            matrix = stacked[int(expert[2])].T if "llama4" in family else stacked[int(expert[2])]
+            (matrix if place is None else matrix.chunk(2)[place]).copy_(tensor)
+        elif not name.endswith("_scale"):
+            model.get_parameter(own).data = tensor.float()
     return model
+
+
+def assert_holds_the_journal(runs, family, algorithm, format_name, folder):
+    stored, (linears, changed) = (
+        DECODERS[format_name](folder),
+        journalled(runs.output(family), algorithm, FAMILIES[family].layers),
+    )
+    # Less the tensors that stack experts.
+    expected = {
+        name: tensor for name, tensor in read_tensors(runs.models[family]).items() if not name.endswith("_proj")
+    }
+    expected |= changed | {f"{name}.weight": own.decode() for name, own in linears.items()}
+    assert {name for name in stored if not name.endswith("input_scale")} == expected.keys()
+    for name, tensor in expected.items():
+        torch.testing.assert_close(
+            stored[name].float().squeeze(), tensor.float().squeeze(), rtol=3e-7, atol=0, msg=name
+        )
 
 
 @torch.no_grad()
 def logits_of(model, runs, family):
-    return torch.cat([model(**inputs).logits[0].float() for inputs in list(runs.inputs(family))[:3]])
+    samples = [
+        {name: value.to(model.dtype) if value.is_floating_point() else value for name, value in inputs.items()}
+        for inputs in list(runs.inputs(family))[:3]
+    ]
+    return torch.cat([model(**inputs).logits[0].float() for inputs in samples])
 
 
 @each_family
@@ -121,6 +157,15 @@ def test_any_layout_gives_one_answer(family, layout, runs):
 @pytest.mark.parametrize("algorithm", ALGORITHMS)
 def test_the_export_reloads_in_transformers(family, algorithm, runs):
     output = runs.output(family)
+    (entry,) = (
+        own for own in read_report(output)["checkpoints"] if (own["algorithm"], own["format"]) == (algorithm, "hf")
+    )
+    assert ("transformers" in entry["engines"]) != (
+        family in ("mixtral", "qwen3_moe") and algorithm in ("int8_sq", "nvfp4")
+    )
+    if "transformers" not in entry["engines"]:
+        assert_holds_the_journal(runs, family, algorithm, "hf", output / algorithm / "hf")
+        return
     expected = logits_of(with_journalled_weights(runs, family, output, algorithm), runs, family)
     reloaded = load_family(output / algorithm / "hf", torch.bfloat16 if algorithm == "nvfp4" else torch.float32)
     noise = distance(logits_of(reloaded, runs, family), expected)
@@ -134,19 +179,8 @@ def test_the_export_reloads_in_transformers(family, algorithm, runs):
 @each_family
 @pytest.mark.parametrize("algorithm", ["fp8", "int4_awq", "nvfp4"])
 def test_the_modelopt_format_holds_the_journal_and_the_rest_of_the_source(family, algorithm, runs):
-    output = runs.output(family)
-    decoded, (linears, changed) = (
-        DECODERS["modelopt"](export(output, "modelopt", algorithm=algorithm)),
-        journalled(output, algorithm, FAMILIES[family].layers),
-    )
-    expected = (
-        read_tensors(runs.models[family]) | changed | {f"{name}.weight": own.decode() for name, own in linears.items()}
-    )
-    assert {name for name in decoded if not name.endswith("input_scale")} == expected.keys()
-    for name, tensor in expected.items():
-        torch.testing.assert_close(
-            decoded[name].float().squeeze(), tensor.float().squeeze(), rtol=3e-7, atol=0, msg=name
-        )
+    folder = export(runs.output(family), "modelopt", algorithm=algorithm)
+    assert_holds_the_journal(runs, family, algorithm, "modelopt", folder)
 
 
 @each_family
@@ -168,7 +202,9 @@ def test_the_sample_is_what_transformers_generates(family, runs):
         own, image = processor(family), decoded((runs.data[True].parent / "1-0.png").read_bytes())
         chat = [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": "Why?"}]}]
         text = own.apply_chat_template(chat, add_generation_prompt=True)
-        inputs = own(text=[f"<s>{text}"], images=[[image]], add_special_tokens=False, return_tensors="pt")
+        inputs = own(text=[f"<s>{text}"], images=[[image]], add_special_tokens=False, return_tensors="pt").to(
+            torch.float32
+        )
     else:
         own, inputs = tokenizer(), tokenizer()("Why?", return_tensors="pt")
     answer = load_family(runs.models[family]).generate(**inputs, max_new_tokens=30, do_sample=False, eos_token_id=1)

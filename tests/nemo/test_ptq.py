@@ -142,7 +142,7 @@ def test_devices_and_nodes_give_the_replicas(ptq, monkeypatch):
     assert ptq(*DATA, "-ctp", 2, "--devices", 6, runs=False).parallel.dp == 3
     ptq(*DATA, "-ctp", 2, "--devices", 3, refusal="not a multiple of TP 2")
     ptq(*DATA, "-nodes", 2, refusal="srun or torchrun")
-    ptq(*DATA, "-cep", 2, refusal="has experts")
+    ptq(*DATA, "-cep", 2, refusal="this model has none")
     for name, value in {"RANK": "0", "WORLD_SIZE": "8", "LOCAL_WORLD_SIZE": "4", "TORCHELASTIC_RUN_ID": "x"}.items():
         monkeypatch.setenv(name, value)
     layouts = [], ["-nodes", 2], ["--devices", 4], ["--devices", 2, "-nodes", 3]

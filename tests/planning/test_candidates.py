@@ -86,7 +86,7 @@ def test_the_settled_job_resolves_to_the_same_recipes(settings):
     [
         ({"ignore": "*.q_proj"}, "selects model.layers.0.self_attn.q_proj but not model.layers.0.self_attn.k_proj"),
         ({"overrides": [{"match": "*.up_proj", "algorithm": "int4"}]}, r"overrides\[0\] selects .* Servers fuse"),
-        ({"overrides": [{"match": "lm_head", "algorithm": "int4"}]}, "only decoder layers"),
+        ({"overrides": [{"match": "lm_head", "algorithm": "int4"}]}, "only the linears of decoder layers"),
         ({"overrides": [{"match": "*.mlp", "alpha": 1}]}, "alpha has no effect on fp8"),
         ({"overrides": [{"match": "*.mlp", "algoritm": "int4"}]}, "Did you mean 'algorithm'"),
         ({"overrides": [{"algorithm": "int4"}]}, "needs a 'match' key"),

@@ -6,7 +6,7 @@ import pytest
 from transformers import AutoConfig
 
 from quantrun.errors import Refusal
-from quantrun.families import FAMILIES
+from quantrun.formats import FORMATS
 from quantrun.job_file import build_job, parse_assignments
 from quantrun.planning.candidates import resolve_quantization
 from quantrun.planning.targets import plan_targets
@@ -103,7 +103,7 @@ def test_engines_that_would_refuse_a_checkpoint_are_named():
     )
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", sorted({*FORMATS["trtllm"].families, *FORMATS["nemo"].families}))
 @pytest.mark.parametrize(
     "stored",
     [

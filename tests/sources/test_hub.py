@@ -10,6 +10,7 @@ from urllib.parse import unquote, urlsplit
 import pytest
 
 from tests.support.cluster import private_cluster, profile_file
+from tests.support.families import save_data, save_family
 from tests.support.jobs import quantrun, read_report
 from tests.support.models import CORPUS, save_model
 
@@ -61,7 +62,8 @@ def hub(tmp_path):
 
         def run(*flags, command="run", starter=quantrun):
             settings = ["model.revision=v2", "model.subfolder=final", f"model.cache_dir={tmp_path / 'cache'}"]
-            job = ["--model", "org/name", "--data", CORPUS, "--samples", 2, "--output", tmp_path / "out"]
+            data = [] if "--data" in flags else ["--data", CORPUS]
+            job = ["--model", "org/name", *data, "--samples", 2, "--output", tmp_path / "out"]
             return starter(
                 *[command, *job, *(f"--set={setting}" for setting in settings), *flags],
                 HF_ENDPOINT=f"http://127.0.0.1:{server.server_port}",
@@ -121,3 +123,27 @@ def test_a_prefetched_job_needs_neither_the_hub_nor_its_data(hub, tmp_path):
         status = cluster.finish(result.stdout.strip())
     assert status["state"] == "finished", status
     assert read_report(tmp_path / "out")["job"]["model"]["revision"] == COMMIT
+
+
+@pytest.mark.slow
+def test_a_prefetched_vision_job_has_its_processor_and_images(hub, tmp_path):
+    """One image is behind a URL, and the others are files."""
+    model, data = save_family(tmp_path / "vision", "qwen2_5_vl"), save_data(tmp_path / "data", with_images=True)
+    hub.files = {f"final/{file.name}": file.read_bytes() for file in model.iterdir()}
+    hub.files["remote.png"] = (data.parent / "1-0.png").read_bytes()
+    url = f"http://127.0.0.1:{hub.server_port}/org/name/resolve/v2/remote.png"
+    data.write_text(data.read_text().replace("1-0.png", url))
+    job = "--data", data, "--samples", 9, "--seq-len", 200, f"--set=data.image_cache={tmp_path / 'images'}"
+    with private_cluster() as cluster:
+        flags = "--cluster", profile_file(tmp_path, sbatch="--hold"), "--nodes", 2, "--prefetch"
+        result = hub.run(*job, *flags, command="submit", starter=cluster.quantrun)
+        assert result.returncode == 0 and sorted(hub.downloads) == sorted(hub.files), result.stderr
+        shown = json.loads(hub.run(*job, "--json", command="data").stdout)
+        for folder in (data.parent, tmp_path / "images"):
+            shutil.rmtree(folder)
+        cluster.ask("scontrol", "release", result.stdout.strip())
+        status = cluster.finish(result.stdout.strip())
+    assert status["state"] == "finished", status
+    used = read_report(tmp_path / "out")["data"]
+    assert (used["images"], used["digest"]) == (9, shown["digest"])
+    assert (tmp_path / "out/hf/processor_config.json").read_bytes() == hub.files["final/processor_config.json"]

@@ -10,7 +10,17 @@ from quantrun.job import ModelSection
 from quantrun.sources import weights
 from quantrun.sources.source import find_model, open_source
 from quantrun.sources.weights import WeightReader
-from tests.support.models import VARIANTS, build_model, convert_to_pickle, edit_tensors, read_tensors, save_model
+from tests.support.exports import source_of
+from tests.support.jobs import make_job, run_here
+from tests.support.models import (
+    VARIANTS,
+    build_model,
+    convert_to_pickle,
+    edit_config,
+    edit_tensors,
+    read_tensors,
+    save_model,
+)
 
 DOWN = "model.layers.1.mlp.down_proj.weight"
 
@@ -89,3 +99,26 @@ def test_an_offline_job_finds_a_revision_and_subfolder_in_its_cache(model, tmp_p
     )
     with pytest.raises(Refusal, match=r"not in the hub cache, and model\.offline is set"):
         opened("org/name", revision="v3", **settings)
+
+
+def test_a_release_in_block_fp8_gives_what_its_expansion_does(model, tmp_path):
+    """In blocks that leave a short one at each edge, and as transformers names the scales."""
+    plain, scales = shutil.copytree(model, tmp_path / "plain"), torch.Generator().manual_seed(0)
+    stored = {}
+    for name, weight in read_tensors(model).items():
+        if "_proj" in name:
+            scale = torch.rand([-(-length // 24) for length in weight.shape], generator=scales) / 500 + 1e-3
+            spread = scale.repeat_interleave(24, 0).repeat_interleave(24, 1)[: len(weight), : weight.shape[1]]
+            stored[name] = (weight / spread).to(torch.float8_e4m3fn), scale, spread
+    edit_tensors(plain, lambda own: own.update({name: q.float() * spread for name, (q, _, spread) in stored.items()}))
+    edit_tensors(model, lambda own: own.update({name: codes for name, (codes, _, _) in stored.items()}))
+    edit_config(model, quantization_config={"quant_method": "fp8", "fmt": "e4m3", "weight_block_size": [24, 24]})
+    with pytest.raises(Refusal, match=r"lacks a .*weight_scale_inv"):
+        source_of(model)
+    edit_tensors(model, lambda own: own.update({f"{name}_scale_inv": scale for name, (_, scale, _) in stored.items()}))
+    name, part = "model.layers.0.mlp.down_proj.weight", (slice(20, 50), slice(70, 191))
+    assert WeightReader(source_of(model)).read(name, part).equal(read_tensors(plain)[name][part])
+    for source in (model, plain):
+        run_here(make_job(source, tmp_path / f"from-{source.name}", "quantization.ignore=*.0.mlp"))
+    for file in ("model.safetensors", "config.json"):
+        assert (tmp_path / "from-model/hf" / file).read_bytes() == (tmp_path / "from-plain/hf" / file).read_bytes()

@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 
 import torch
 import transformers
@@ -25,6 +26,9 @@ _TEXT = {
     "pad_token_id": 1,
 }
 _GEMMA = {**_TEXT, "head_dim": 32, "sliding_window": 8, "query_pre_attn_scalar": 32}
+# Short chunks, a layer without RoPE, and a temperature that rises within a sample.
+_LLAMA4 = {**_TEXT, "head_dim": 32, "num_local_experts": 3, "intermediate_size": 128, "intermediate_size_mlp": 256}
+_LLAMA4 |= {"attention_chunk_size": 8, "no_rope_layer_interval": 2, "floor_scale": 8}
 
 
 def _token(family, name):
@@ -53,22 +57,44 @@ def _smolvlm():
     )
 
 
+def _llama4():
+    tower = {"hidden_size": 32, "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 2}
+    sizes = {"image_size": 56, "patch_size": 14, "projector_input_dim": 64, "projector_output_dim": 64}
+    return transformers.Llama4Config(
+        text_config=_LLAMA4,
+        vision_config={**tower, **sizes, "vision_output_dim": 64},
+        image_token_index=_token("llama4", "<|patch|>"),
+    )
+
+
 CONFIGS = {
     "gemma2": lambda: transformers.Gemma2Config(**_GEMMA, attn_logit_softcapping=0.5),
     "gemma3_text": lambda: transformers.Gemma3TextConfig(**_GEMMA, sliding_window_pattern=2),
     "qwen2_5_vl": _qwen_vl,
     "idefics3": _smolvlm,
+    "mixtral": lambda: transformers.MixtralConfig(**_TEXT, num_local_experts=4, num_experts_per_tok=2),
+    "qwen3_moe": lambda: transformers.Qwen3MoeConfig(
+        **_TEXT,
+        num_experts=5,
+        num_experts_per_tok=2,
+        moe_intermediate_size=128,
+        mlp_only_layers=[1],
+        norm_topk_prob=True,
+    ),
+    # With experts in every other layer, as in Maverick.
+    "llama4_text": lambda: transformers.Llama4TextConfig(**_LLAMA4, interleave_moe_layer_step=2),
+    "llama4": _llama4,
 }
-SEEING = ("qwen2_5_vl", "idefics3")
+SEEING = ("qwen2_5_vl", "idefics3", "llama4")
 
 
 def auto_class(family):
     return transformers.AutoModelForImageTextToText if family in SEEING else transformers.AutoModelForCausalLM
 
 
-def save_family(folder, family, dtype=torch.float32):
+def save_family(folder, family, dtype=torch.float32, **options):
     torch.manual_seed(0)
-    randomized(auto_class(family).from_config(CONFIGS[family]())).to(dtype).save_pretrained(folder)
+    randomized(auto_class(family).from_config(CONFIGS[family]())).to(dtype).save_pretrained(folder, **options)
     (processor(family) if family in SEEING else tokenizer()).save_pretrained(folder)
     return folder
 
@@ -78,7 +104,9 @@ def load_family(folder, dtype=torch.float32):
     model, info = auto_class(family).from_pretrained(
         folder, dtype=dtype, attn_implementation="eager", output_loading_info=True
     )
-    assert not any(info.values()), info
+    # It rounds no activations of experts that it stacks, and expects KV scales in Llama 4's tower, which has no cache.
+    harmless = re.compile(r".*\.mlp\.experts\..*\.input_scale|vision_model\..*\.[kv]_scale")
+    assert [key for keys in info.values() for key in keys if not harmless.fullmatch(str(key))] == []
     return model.eval()
 
 

@@ -15,7 +15,7 @@ os.environ.update(VLLM_TARGET_DEVICE="cpu", VLLM_NO_USAGE_STATS="1", VLLM_HOST_I
 
 def load(checkpoint, store):
     from vllm.config import set_current_vllm_config
-    from vllm.distributed import ensure_model_parallel_initialized, init_distributed_environment
+    from vllm.distributed import destroy_model_parallel, ensure_model_parallel_initialized, init_distributed_environment
     from vllm.engine.arg_utils import EngineArgs
     from vllm.model_executor.model_loader import get_model_loader
     from vllm.model_executor.model_loader.utils import initialize_model
@@ -27,6 +27,8 @@ def load(checkpoint, store):
     config = arguments.create_engine_config()
     with set_current_vllm_config(config):
         init_distributed_environment(1, 0, f"file://{store}", 0, "gloo")
+        # The experts' group is made only for a model that has them.
+        destroy_model_parallel()
         ensure_model_parallel_initialized(1, 1)
         with set_default_torch_dtype(config.model_config.dtype):
             model = initialize_model(config)

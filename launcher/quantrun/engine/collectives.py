@@ -168,6 +168,10 @@ class Mesh:
             source = self.rank_at(self.position._replace(shard=shard))
             dist.broadcast(self._ready(tensor), src=source, group=self._shards)
 
+    def sum_over_shards(self, tensor: torch.Tensor) -> None:
+        if self.layout.tp > 1:
+            dist.all_reduce(self._ready(tensor), group=self._shards)
+
     def any_shard(self, condition: bool) -> bool:
         if self.layout.tp == 1:
             return condition

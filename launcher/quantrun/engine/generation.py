@@ -9,6 +9,7 @@ from transformers import DynamicCache
 
 from quantrun.algorithms import Candidate
 from quantrun.engine.embedding import Embedder
+from quantrun.engine.experts import with_own_experts
 from quantrun.engine.model import empty_decoder
 from quantrun.families import KV_CACHE, GroupId
 from quantrun.journal import Journal
@@ -53,12 +54,15 @@ class StreamedModel:
         self._room = {torch.device("cpu"): free_host_memory() * _SPARE_SHARE}
         if device.type == "cuda":
             self._room = {device: torch.cuda.mem_get_info(device)[0] * _SPARE_SHARE, **self._room}
+        architecture = reader.source.architecture
         self._input_roundings: dict[tuple[int, str], Rounding] = {}
         self._cache_roundings: dict[int, list[Rounding]] = {}
         for index, layer in enumerate(self._decoder.layers):
             layer.register_forward_pre_hook(partial(self._load, index))
             layer.register_forward_hook(self._unload)
-            for path in reader.source.architecture.linear_shapes():
+            if index in architecture.expert_layers:
+                with_own_experts(layer, architecture, range(architecture.experts), lambda output: None)
+            for path in architecture.linears_of(index):
                 layer.get_submodule(path).register_forward_pre_hook(partial(self._round_input, (index, path)))
 
     @torch.no_grad()

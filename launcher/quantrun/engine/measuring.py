@@ -9,8 +9,9 @@ import torch
 from torch import nn
 
 from quantrun.engine.collectives import Mesh
+from quantrun.engine.experts import ExpertBlock
 from quantrun.engine.shares import Share, Sharing
-from quantrun.engine.stage import own_part
+from quantrun.engine.stage import holds, own_part
 from quantrun.families import GroupId, LinearGroup
 from quantrun.solvers.statistics import CacheStatistics
 from quantrun.sources.architecture import Architecture
@@ -39,17 +40,18 @@ class Meter:
         self.shares: dict[GroupId, Share] = {}
         # Full width, and zero outside this shard's KV heads.
         self.caches: dict[int, CacheStatistics] = {}
-        # Set before each batch: which of its rows are tokens, or None if it has no padding.
-        self.real_rows: torch.Tensor | None = None
+        self._real_rows: torch.Tensor | None = None
+        self._blocks: list[ExpertBlock] = []
         self._family, self._sharings, self._mesh = architecture.family, sharings, mesh
         self._cache_channels = own_part(architecture.kv_width, architecture.kv_heads, mesh)
         self._finite_outputs = {index: torch.tensor(True, device=mesh.device) for index in layers}
         self._hooks = []
         for index, layer in layers.items():
             self._hooks.append(layer.register_forward_hook(partial(self._check_output, index)))
-            for group in self._family.groups:
-                if (group_id := GroupId(index, group.name)) in sharings:
-                    self.shares[group_id] = Share(sharings[group_id], mesh.position.shard, mesh.device)
+            self._blocks += [module for module in layer.children() if isinstance(module, ExpertBlock)]
+            for group in architecture.groups_of(index):
+                if (sharing := sharings.get(group_id := GroupId(index, group.name))) and holds(group, mesh):
+                    self.shares[group_id] = Share(sharing, mesh.position.shard - sharing.first_shard, mesh.device)
                     linear = layer.get_submodule(group.linears[0])
                     self._hooks.append(linear.register_forward_pre_hook(partial(self._measure, index, group)))
             if index in cached_layers:
@@ -58,7 +60,15 @@ class Meter:
                 hook = partial(self._stand_in_for_cache, index)
                 self._hooks.append(attention.register_forward_pre_hook(hook, with_kwargs=True))
 
+    def begin_batch(self, real_rows: torch.Tensor | None) -> None:
+        """With which of its rows are tokens, or None if it has no padding."""
+        self._real_rows = real_rows
+        for block in self._blocks:
+            block.real_rows = real_rows
+
     def detach(self) -> None:
+        self.begin_batch(None)
+        self._blocks.clear()
         while self._hooks:
             self._hooks.pop().remove()
 
@@ -74,15 +84,16 @@ class Meter:
 
     def _measure(self, layer: int, group: LinearGroup, module: nn.Module, arguments: tuple[torch.Tensor]) -> None:
         group_id = GroupId(layer, group.name)
-        share, tokens = self.shares[group_id], self._real_tokens(arguments[0])
-        is_sharded = group.split == "row"
+        share, is_sharded = self.shares[group_id], group.split == "row" and group.expert is None
+        tokens = self._real_tokens(arguments[0]) if group.expert is None else arguments[0]
         share.add_channels(tokens if is_sharded else tokens[:, share.channels.start : share.channels.stop])
         if self._sharings[group_id].with_gram:
             share.add_gram(self._mesh.gather_channels(tokens) if is_sharded else tokens)
 
     def _stand_in_for_cache(self, layer: int, module: nn.Module, arguments: Any, options: dict[str, Any]) -> Any:
         """Attention hands its cache K and V as a server stores them: after RoPE and any K norm."""
-        return arguments, {**options, "past_key_values": SimpleNamespace(update=partial(self._measure_cache, layer))}
+        cache = SimpleNamespace(update=partial(self._measure_cache, layer), get_seq_length=lambda *_: 0)
+        return arguments, {**options, "past_key_values": cache}
 
     def _measure_cache(self, layer: int, keys: torch.Tensor, values: torch.Tensor, *_: Any, **__: Any) -> Any:
         cache = self.caches[layer]
@@ -100,4 +111,4 @@ class Meter:
 
     def _real_tokens(self, activations: torch.Tensor) -> torch.Tensor:
         rows = activations.flatten(0, -2)
-        return rows if self.real_rows is None else rows.index_select(0, self.real_rows)
+        return rows if self._real_rows is None else rows.index_select(0, self._real_rows)

@@ -36,7 +36,8 @@ def merge_to_solvers(
     Replicas merge by all-reduce: unlike a reduce, its rounding does not depend on who solves.
     """
     for group in sorted(shares):
-        for tensor, part in zip(shares[group].tensors, sharings[group].parts(mesh.position.shard), strict=True):
+        parts = sharings[group].parts(mesh.position.shard - sharings[group].first_shard)
+        for tensor, part in zip(shares[group].tensors, parts, strict=True):
             mesh.merge_replicas(tensor, part.merge)
 
     merged = {}
@@ -44,7 +45,7 @@ def merge_to_solvers(
         own = shares.pop(group).tensors if group in shares else []
         solver = solvers[group]
         stage, replica = window.stage_of(group.layer), mesh.positions[solver].replica
-        holders = [mesh.rank_at(Position(shard, stage, replica)) for shard in range(mesh.layout.tp)]
+        holders = [mesh.rank_at(Position(sharing.first_shard + n, stage, replica)) for n in range(sharing.shards)]
         if solver == mesh.world.rank:
             received = [
                 own

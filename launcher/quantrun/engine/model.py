@@ -54,5 +54,7 @@ def check_tensors(source: Source, model: Any) -> None:
     embedding, head = (f"{module}.weight" for module in (family.embedding, family.head))
     for own, parameter in model.named_parameters(remove_duplicate=False):
         name = family.on_disk(own)
+        if ".experts." in name:  # transformers stacks them. The source has been checked for each by itself.
+            continue
         shared = name == embedding or (name == head and architecture.tied)
         require_tensor(source.tensors, source.embedding_tensor if shared else name, tuple(parameter.shape))

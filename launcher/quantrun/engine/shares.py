@@ -38,6 +38,8 @@ class Sharing:
     shards: int
     with_gram: bool
     device_type: str
+    # The shards are counted from this one of the group. An expert has a single one, wherever that is.
+    first_shard: int = 0
 
     def channels(self, shard: int) -> range:
         return consecutive_ranges(even_split(self.width, self.shards))[shard]
@@ -78,9 +80,12 @@ class MergedShares(NamedTuple):
     sharing: Sharing
     shares: list[list[torch.Tensor]]
 
+    @property
+    def channel_max(self) -> torch.Tensor:
+        return torch.cat([share[1] for share in self.shares])
+
     def assemble(self) -> InputStatistics:
-        sharing, shares = self
-        channel_max = torch.cat([share[1] for share in shares])
+        (sharing, shares), channel_max = self, self.channel_max
         gram = None
         if sharing.with_gram:
             gram = torch.empty(sharing.width, sharing.width, device=channel_max.device)

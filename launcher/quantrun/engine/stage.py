@@ -8,6 +8,7 @@ from torch import nn
 from quantrun.activity import Activity
 from quantrun.engine import megatron
 from quantrun.engine.collectives import Mesh
+from quantrun.engine.experts import with_own_experts
 from quantrun.engine.model import empty_decoder
 from quantrun.families import LinearGroup
 from quantrun.sources.weights import WeightReader
@@ -18,6 +19,11 @@ def own_part(length: int, units: int, mesh: Mesh) -> slice:
     parts = min(mesh.layout.tp, units)
     part = mesh.position.shard * parts // mesh.layout.tp
     return slice(part * length // parts, (part + 1) * length // parts)
+
+
+def holds(group: LinearGroup, mesh: Mesh) -> bool:
+    """Whether this shard has any of the group. Experts are dealt out whole."""
+    return group.expert is None or group.expert % mesh.layout.tp == mesh.position.shard
 
 
 class _Elsewhere(nn.Module):
@@ -55,7 +61,9 @@ class Stage:
         self._decoder.layers = nn.ModuleList([*[_Elsewhere()] * layers.start, *self.layers.values()])
 
     def replace(self, layer: int, parameter: str, whole: torch.Tensor) -> None:
-        self.layers[layer].get_parameter(parameter).copy_(whole[self._own_slice(parameter)])
+        group = self._family.group_of(parameter.rpartition(".")[0])
+        if group is None or holds(group, self._mesh):
+            self.layers[layer].get_parameter(parameter).copy_(whole[self._own_slice(parameter)])
 
     def unload(self) -> None:
         self._decoder.layers = nn.ModuleList()
@@ -70,8 +78,11 @@ class Stage:
 
     def _load_layer(self, index: int) -> nn.Module:
         layer: nn.Module = self._empty_layers.pop(index)
-        for group in self._family.groups:
-            for path in group.linears:
+        if index in self._architecture.expert_layers:
+            own = range(self._mesh.position.shard, self._architecture.experts, self._mesh.layout.tp)
+            with_own_experts(layer, self._architecture, own, self._mesh.sum_over_shards)
+        for group in self._architecture.groups_of(index):
+            for path in group.linears if group.expert is None else ():
                 layer.set_submodule(path, self._load_linear(index, path, group, layer.get_submodule(path)))
         replicated = {
             name: self._read(self._family.module_name(index, name))
@@ -93,7 +104,7 @@ class Stage:
 
     def _own_slice(self, parameter: str) -> tuple[slice, ...]:
         path, _, kind = parameter.rpartition(".")
-        if (group := self._family.group_of(path)) is None:
+        if (group := self._family.group_of(path)) is None or group.expert is not None:
             return ()
         outputs, inputs = self._architecture.linear_shapes()[path]
         if group.split == "row":

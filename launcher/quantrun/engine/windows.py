@@ -77,17 +77,12 @@ class WindowEngine:
         with activity.timed("load"):
             self._stage.load(layers, activity)
             stop_together(mesh.world, activity)
-        widths = {group.name: architecture.group_shape(group)[1] for group in architecture.family.groups}
-        sharings = {
-            group: Sharing(widths[group.group], mesh.layout.tp, with_gram, mesh.device.type)
-            for group, with_gram in needs.items()
-            if group.group != KV_CACHE
-        }
+        sharings = {group: self._sharing(group, gram) for group, gram in needs.items() if group.group != KV_CACHE}
         cached_layers = [group.layer for group in needs if group.group == KV_CACHE]
         meter = Meter(self._stage.layers, architecture, sharings, cached_layers, mesh)
 
         def before_batch(index: int) -> None:
-            meter.real_rows = self.stream.real_rows(index)
+            meter.begin_batch(self.stream.real_rows(index))
             on_progress(index / len(self.stream.batches))
 
         activity.begin(f"running {describe_layers(layers or window.layers)}")
@@ -103,6 +98,11 @@ class WindowEngine:
         with activity.timed("merge"):
             inputs = merge_to_solvers(meter.shares, sharings, solvers, window, mesh)
             return Measured(inputs, merge_caches(meter.caches, cached_layers, architecture.kv_width, mesh))
+
+    def _sharing(self, group_id: GroupId, with_gram: bool) -> Sharing:
+        group, tp = self._architecture.family.group(group_id.group), self._mesh.layout.tp
+        shards, first = (tp, 0) if group.expert is None else (1, group.expert % tp)
+        return Sharing(self._architecture.group_shape(group)[1], shards, with_gram, self._mesh.device.type, first)
 
     def propagate(self, window: Window, own_tensors: dict[str, torch.Tensor]) -> None:
         """Advance through a one-layer window with its quantized tensors, of which each rank brings some."""

@@ -32,9 +32,10 @@ class Export:
         return [group for group in self.source.architecture.group_ids() if group not in self.candidate.recipes]
 
     def unquantized_linears(self) -> list[str]:
-        """Of the decoder layers, so without the head."""
-        family = self.source.architecture.family
-        return [name for group in self.unquantized_groups() for name in family.linear_names(group)]
+        """Of the decoder layers, so with routers and without the head."""
+        architecture = self.source.architecture
+        left = [name for group in self.unquantized_groups() for name in architecture.family.linear_names(group)]
+        return [*left, *architecture.routers()]
 
 
 @dataclass(frozen=True)

@@ -42,8 +42,10 @@ class Hf(HubStyle):
         return {"config.json": config}
 
     def _pattern(self, linear: str) -> str:
-        """Where transformers and vLLM each put the decoder under another prefix, a pattern leaves that out."""
-        return rf"re:.*{re.escape(linear.removeprefix(self.family.root))}$" if self.family.renamed else linear
+        """Where transformers and vLLM each have their own name for a module, a pattern takes in both."""
+        names = dict.fromkeys((linear, self.family.in_model(linear)))
+        endings = dict.fromkeys(re.escape(name[name.index(".layers.") :]) for name in names)
+        return linear if len(names) == 1 else f"re:.*({'|'.join(endings)})$"
 
 
 def quantization_config(

@@ -14,6 +14,7 @@ from quantrun.job import Job
 from quantrun.job_file import build_job
 from quantrun.nemo.configs import QuantizationConfig, Request
 from quantrun.sources.model_files import locate_model
+from quantrun.sources.source import find_model
 
 JOB_FOLDER_SUFFIX = ".quantrun"
 _FORMATS = {"trtllm": "trtllm", "nemo": "nemo", "hf": "modelopt"}
@@ -70,8 +71,6 @@ def _chosen(name: str, value: object, table: Mapping[str, str]) -> str:
 def job_of(request: Request, overrides: Mapping[str, Any] | None = None) -> Job:
     """Settings that NeMo would pass over without a word are passed over with one."""
     export, data = request.export_config, request.quantization_config
-    if request.calibration_ep != 1:
-        raise Refusal("calibration_ep divides experts among ranks, and no supported model has experts. Leave it at 1.")
     place = Path(export.path).expanduser().resolve()
     export_format = _chosen("export_format", export.export_format, _FORMATS)
     quantization, idle = _quantization(data)
@@ -111,6 +110,11 @@ def job_of(request: Request, overrides: Mapping[str, Any] | None = None) -> Job:
         },
     }
     job = build_job(settings, {})
+    if request.calibration_ep != 1:
+        if not find_model(job.model).architecture.experts:
+            raise Refusal("calibration_ep divides experts among ranks, and this model has none. Leave it at 1.")
+        # Experts are divided over the tensor-parallel group.
+        job = build_job(settings, {"parallel.tp": request.calibration_tp * request.calibration_ep})
     usual = QuantizationConfig()
     for_text = {"source": usual.calibration_dataset, "seq_len": usual.calibration_seq_len}
     # NeMo's defaults are for text. A vision model gets those of any other job.

@@ -50,6 +50,8 @@ def resolve_quantization(section: QuantizationSection, architecture: Architectur
         candidates.append(
             Candidate(name, dict(sorted(recipes.items())), KV_CACHE_FORMATS[_kv_cache(section, algorithm)])
         )
+        if architecture.experts and any(recipe.smoothing for recipe in recipes.values()):
+            notes.append(f"In {name}, the experts' inputs are not smoothed, since their norm also feeds the router.")
         if algorithm.scheme != "none" and not recipes:
             raise Refusal(f"the ignore patterns and overrides leave {name} nothing to quantize.")
     if section.propagate and (len(candidates) > 1 or not candidates[0].needs_gram):
@@ -113,7 +115,13 @@ def _owners(
 ) -> tuple[dict[int | None, list[GroupId]], list[str]]:
     """The groups that each override decides, with None for the job's own algorithm. The last match wins."""
     family = architecture.family
-    outside = (family.head, family.embedding, *family.vision, *map(family.in_model, family.vision))
+    outside = (
+        family.head,
+        family.embedding,
+        *family.vision,
+        *map(family.in_model, family.vision),
+        *architecture.routers(),
+    )
     ignored = select(section.ignore, architecture, "quantization.ignore")
     warnings = [
         f"the ignore pattern '{pattern}' matches no linear."
@@ -125,9 +133,14 @@ def _owners(
         selection = select(override.match, architecture, _override_key(index))
         for pattern in selection.idle:
             if module := next((module for module in outside if matches(pattern, module)), None):
-                raise Refusal(f"{_override_key(index)} selects {module}, but only decoder layers can be quantized.")
+                raise Refusal(
+                    f"{_override_key(index)} selects {module}, but only the linears of decoder layers can be quantized."
+                )
             warnings.append(f"the pattern '{pattern}' of {_override_key(index)} matches no linear.")
         owner |= dict.fromkeys(selection.groups, index)
+    _check_experts_are_alike(
+        {group: -1 if group in ignored.groups else key for group, key in owner.items()}, architecture
+    )
     owners: dict[int | None, list[GroupId]] = {key: [] for key in (None, *range(len(section.overrides)))}
     for group, key in owner.items():
         if group not in ignored.groups:
@@ -138,6 +151,19 @@ def _owners(
         if key is not None and not groups
     ]
     return owners, warnings
+
+
+def _check_experts_are_alike(choices: dict[GroupId, int | None], architecture: Architecture) -> None:
+    firsts: dict[int, GroupId] = {}
+    for group, choice in choices.items():
+        if architecture.family.group(group.group).expert is not None:
+            first = firsts.setdefault(group.layer, group)
+            if choices[first] != choice:
+                one, other = (architecture.family.linear_names(own)[0] for own in (first, group))
+                raise Refusal(
+                    f"the ignore patterns and overrides set {one} apart from {other}. Servers fuse a layer's experts, "
+                    "so they need one scheme: select all of them or none."
+                )
 
 
 def _kv_cache(section: QuantizationSection, algorithm: Algorithm) -> str:

@@ -74,8 +74,9 @@ def tp_problem(tp: int, architecture: Architecture) -> str | None:
         return f"does not divide the model's {architecture.heads} attention heads"
     if architecture.kv_heads % tp and tp % architecture.kv_heads:
         return f"neither divides nor is a multiple of the model's {architecture.kv_heads} KV heads"
-    if architecture.intermediate % tp:
-        return f"does not divide the model's MLP width of {architecture.intermediate}"
+    for width in (architecture.intermediate, architecture.expert_width):
+        if width % tp:
+            return f"does not divide the model's MLP width of {width}"
     return None
 
 

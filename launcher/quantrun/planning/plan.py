@@ -52,7 +52,7 @@ def make_plan(job: Job, purpose: Purpose = "run") -> Plan:
 
 def _plan(job: Job, purpose: Purpose) -> Plan:
     """Refuses in order of cost: a hub model's weights are fetched last."""
-    model = find_model(job.model, only_to_plan=purpose == "estimate")
+    model = find_model(job.model)
     check_split(job.parallel, None if job.quantization.propagate else job.engine.window, model.architecture)
     if job.quantization.propagate and (job.engine.window not in (None, 1) or has_stage_counts(job.parallel)):
         raise Refusal("quantization.propagate takes one layer at a time. Leave out engine.window and the stage counts.")
@@ -64,6 +64,8 @@ def _plan(job: Job, purpose: Purpose) -> Plan:
     seq_len = resolve_seq_len(job.data.seq_len, model)
     job = with_absolute_paths(job, model_is_folder=not model.commit)
     notes, inputs = [*quantization.notes, *targets.notes], [model.folder, model.tokenizer_folder]
+    if model.fp8_blocks:
+        notes.append("The source is in block FP8, which is expanded as it is read. Its rounding stays in the result.")
     if model.index and model.folder != Path(job.model.source, job.model.subfolder or ""):
         notes.append(f"Using the checkpoint {model.folder}.")
     job = job.changed(model=_pinned(model), quantization=quantization.settled, data={"seq_len": seq_len})

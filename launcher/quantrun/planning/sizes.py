@@ -33,6 +33,7 @@ def checkpoint_bytes(plan: Plan, target: Target) -> int:
     vectors = [*architecture.norm_widths().values(), *(architecture.linear_shapes()[p][0] for p in architecture.biased)]
     small = tp * architecture.layers * sum(width * element + _HEADER_BYTES for width in vectors)
     plain = vocabularies * architecture.vocabulary * architecture.hidden + architecture.other_parameters
+    plain += len(architecture.expert_layers) * architecture.experts * architecture.hidden
     beside = sum(file.stat().st_size for file in plan.source.side_files().values())
     linears = _linears_bytes(architecture, target.candidate, target.format, element, tp)
     return linears + plain * element + small + beside
@@ -56,7 +57,7 @@ def _linears(architecture: Architecture, group_id: GroupId, tp: int) -> list[tup
     """The shape that a serving rank holds of each linear, and how many there are of it."""
     group = architecture.family.group(group_id.group)
     slices = [architecture.rank_slice(path, tp, 0) for path in group.linears]
-    return [((len(rows), len(columns)), tp * architecture.copies_and_passes(group)[0]) for rows, columns in slices]
+    return [((len(rows), len(columns)), tp) for rows, columns in slices]
 
 
 def _linear_bytes(shape: tuple[int, int], scheme: Scheme, format_name: str, element: int) -> int:

@@ -69,10 +69,13 @@ class Workload:
 
     @property
     def groups(self) -> list[Group]:
+        """Those of the largest kind of layer."""
         architecture = self.architecture
+        routed = architecture.experts, architecture.experts_per_token
         return [
-            Group(group.name, *architecture.group_shape(group), *architecture.copies_and_passes(group))
-            for group in architecture.family.groups
+            Group(group.name, *architecture.group_shape(group), *((1, 1) if group.expert is None else routed))
+            for group in architecture.groups_of(min(architecture.expert_layers, default=0))
+            if not group.expert
         ]
 
     @property

@@ -33,6 +33,8 @@ _FORWARD_SHARE = 0.8
 
 # For each journal entry that is still to be made, the candidates that lack it.
 Tasks = dict[GroupId, list[CandidateSolver]]
+# The largest input of any expert, by candidate, layer and side of the expert.
+ExpertRanges = dict[tuple[str | int, ...], float]
 
 
 @dataclass
@@ -140,11 +142,12 @@ class Calibration:
             self._work.layers += window.stages[self._mesh.position.stage]
         with activity.timed("solve"), torch.inference_mode():
             smoothings, unsolved = self._choose_smoothings(tasks, own, measured), dict(own)
+            ranges = self._expert_ranges(own, measured, smoothings)
             for number, group in enumerate(own):
                 if activity.stop.is_set():
                     break
                 report(forward_share + (1 - forward_share) * number / len(own))
-                self._solve(group, unsolved.pop(group), measured, smoothings)
+                self._solve(group, unsolved.pop(group), measured, smoothings, ranges)
                 heap.return_freed_tensors()
         activity.begin(f"waiting for the others to solve {describe_layers(window.layers)}")
         if self._mesh.world.any(bool(unsolved)):
@@ -177,8 +180,33 @@ class Calibration:
                     smoothings[name][group] = vector
         return smoothings
 
+    def _expert_ranges(self, own: Tasks, measured: Measured, smoothings: dict[str, Smoothings]) -> ExpertRanges:
+        if not self._architecture.experts:
+            return {}
+        found = [
+            (
+                self._kind(solver, group),
+                solver.input_range(group, shares.channel_max, smoothings[solver.candidate.name]),
+            )
+            for group, shares in measured.inputs.items()
+            for solver in own[group]
+            if self._kind(solver, group)
+        ]
+        # Sorted, the largest of each kind comes last.
+        return dict(sorted(pair for of_rank in self._mesh.world.share(found) for pair in of_rank))
+
+    def _kind(self, solver: CandidateSolver, group_id: GroupId) -> tuple[str | int, ...]:
+        """Empty for a group of no expert's."""
+        group = self._architecture.family.group(group_id.group)
+        return () if group.expert is None else (solver.candidate.name, group_id.layer, group.split)
+
     def _solve(
-        self, group: GroupId, solvers: list[CandidateSolver], measured: Measured, smoothings: dict[str, Smoothings]
+        self,
+        group: GroupId,
+        solvers: list[CandidateSolver],
+        measured: Measured,
+        smoothings: dict[str, Smoothings],
+        ranges: ExpertRanges,
     ) -> None:
         self._activity.begin(f"solving {self._describe(group)}")
         statistics: InputStatistics | None = measured.inputs.pop(group).assemble() if group in measured.inputs else None
@@ -187,7 +215,7 @@ class Calibration:
             if group.group == KV_CACHE:
                 solved = solver.cache_scales(group.layer, measured.caches[group.layer], smoothings[name])
             else:
-                solved = solver.solve(group, statistics, smoothings[name])
+                solved = solver.solve(group, statistics, smoothings[name], ranges.get(self._kind(solver, group)))
             self._journal.write(name, group, solved)
             self._keep_records(name, group.layer, solved.records)
             self._work.groups_solved += 1

@@ -52,7 +52,7 @@ def build_report(
 ) -> dict[str, Any]:
     plan, samples = prepared.plan, prepared.samples
     family = plan.source.architecture.family
-    layers, caches = [], []
+    layers, caches, routed = [], [], dict[int, dict[int, int]]()
     for candidate in plan.candidates:
         for (name, layer, path), record in sorted(records.items()):
             if name != candidate.name:
@@ -61,6 +61,8 @@ def build_report(
             if group := family.group_of(path):
                 recipe = candidate.recipes[GroupId(layer, group.name)]
                 layers.append({**entry, "format": str(recipe.scheme), "method": recipe.method, **asdict(record)})
+                if group.expert is not None and recipe.needs_data:
+                    routed.setdefault(layer, {})[group.expert] = record.tokens
             else:
                 caches.append({**entry, "tokens": record.tokens, "fallbacks": record.fallbacks})
     return {
@@ -82,4 +84,5 @@ def build_report(
         "ranks": ranks,
         "layers": layers,
         "kv_cache": caches,
+        "experts": [{"layer": layer, "tokens": [own[n] for n in sorted(own)]} for layer, own in sorted(routed.items())],
     }

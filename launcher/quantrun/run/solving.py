@@ -14,6 +14,12 @@ from quantrun.sources.weights import WeightReader, torch_dtype
 
 # s for each smoothed group, with one entry per channel of the norm or linear that feeds it.
 Smoothings = dict[GroupId, torch.Tensor]
+# With fewer, a search would fit an expert to chance.
+FEWEST_EXPERT_TOKENS = 32
+
+
+def _is_starved(group: LinearGroup, statistics: InputStatistics) -> bool:
+    return group.expert is not None and statistics.tokens < FEWEST_EXPERT_TOKENS
 
 
 @dataclass(frozen=True)
@@ -33,17 +39,34 @@ class CandidateSolver:
         recipes, family = self.candidate.recipes, self.reader.source.architecture.family
         if group_id not in recipes or not recipes[group_id].smoothing:
             return False
-        feeding = family.group_of(family.group(group_id.group).fed_by)
-        return feeding is None or GroupId(group_id.layer, feeding.name) in recipes
+        feeding = family.group_of(fed_by := family.group(group_id.group).fed_by)
+        return bool(fed_by) and (feeding is None or GroupId(group_id.layer, feeding.name) in recipes)
+
+    def input_range(self, group_id: GroupId, channel_max: torch.Tensor, smoothings: Smoothings) -> float:
+        """Of an expert's input, as smoothing leaves it."""
+        return float(
+            (channel_max / smoothings[group_id].to(self.device) if group_id in smoothings else channel_max).max()
+        )
 
     def smoothing(self, group_id: GroupId, statistics: InputStatistics) -> torch.Tensor:
         """The first phase. Scaling a weight's rows does not change its best s, so groups do not wait for each other."""
         group = self._group(group_id)
+        if _is_starved(group, statistics):
+            return torch.ones_like(statistics.channel_max)
         weight = torch.cat([self._read(group_id, f"{path}.weight") for path in group.linears]).float()
         return choose_smoothing(weight, statistics, self.candidate.recipes[group_id], self._feeders(group), self._dtype)
 
-    def solve(self, group_id: GroupId, statistics: InputStatistics | None, smoothings: Smoothings) -> SolvedGroup:
-        """The second phase, on weights and statistics as all of the layer's smoothing leaves them."""
+    def solve(
+        self,
+        group_id: GroupId,
+        statistics: InputStatistics | None,
+        smoothings: Smoothings,
+        input_range: float | None = None,
+    ) -> SolvedGroup:
+        """The second phase, on weights and statistics as all of the layer's smoothing leaves them.
+
+        `input_range` is the largest input of any of the layer's experts: servers keep one scale for all of them.
+        """
         group, recipe = self._group(group_id), self.candidate.recipes[group_id]
         family = self.reader.source.architecture.family
         weights = {path: self._read(group_id, f"{path}.weight").float() for path in group.linears}
@@ -66,13 +89,16 @@ class CandidateSolver:
             if family.module_name(group_id.layer, f"{path}.bias") in self.reader.source.tensors:
                 changed[f"{path}.bias"] = (self._read(group_id, f"{path}.bias") / divisor).to(self._dtype)
 
-        solved = solve_group(weights, statistics if recipe.needs_data else None, recipe, self._dtype, row_divisors)
-        records = solved.records
-        if recipe.smoothing and group_id not in smoothings:
-            skipped = f"not smoothed, since {group.fed_by} stays unquantized and cannot take the scales"
-            records = {
-                path: replace(record, fallbacks=(*record.fallbacks, skipped)) for path, record in records.items()
-            }
+        statistics, skipped = statistics if recipe.needs_data else None, []
+        if recipe.smoothing and group.fed_by and group_id not in smoothings:
+            skipped.append(f"not smoothed, since {group.fed_by} stays unquantized and cannot take the scales")
+        if statistics and _is_starved(group, statistics) and (recipe.needs_gram or recipe.smoothing):
+            skipped.append(f"plainly rounded, since only {statistics.tokens} tokens were routed to this expert")
+            recipe = replace(recipe, method="round", scale_search=False)
+        if statistics and input_range is not None:
+            statistics = replace(statistics, channel_max=torch.full_like(statistics.channel_max, input_range))
+        solved = solve_group(weights, statistics, recipe, self._dtype, row_divisors)
+        records = {path: replace(own, fallbacks=(*own.fallbacks, *skipped)) for path, own in solved.records.items()}
         return SolvedGroup(solved.linears, records, changed)
 
     def cache_scales(self, layer: int, statistics: CacheStatistics, smoothings: Smoothings) -> SolvedGroup:
@@ -93,10 +119,9 @@ class CandidateSolver:
 
     def _row_divisor(self, group_id: GroupId, path: str, smoothings: Smoothings) -> torch.Tensor | None:
         """The s of the group that the linear at `path` feeds."""
-        for group in self.reader.source.architecture.family.groups:
-            if group.fed_by == path and (fed := GroupId(group_id.layer, group.name)) in smoothings:
-                return smoothings[fed].to(self.device)
-        return None
+        group = self.reader.source.architecture.family.group_fed_by(path)
+        smoothing = smoothings.get(GroupId(group_id.layer, group.name)) if group else None
+        return None if smoothing is None else smoothing.to(self.device)
 
     def _feeders(self, group: LinearGroup) -> torch.Tensor:
         return torch.tensor(self.reader.source.architecture.feeding_channels(group), device=self.device)

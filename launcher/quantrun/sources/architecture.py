@@ -2,11 +2,14 @@
 
 import json
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from quantrun.errors import Refusal, first_line
 from quantrun.families import FAMILIES, Family, GroupId, LinearGroup
+
+MAX_EXPERTS = 4096
 
 
 @dataclass(frozen=True)
@@ -23,9 +26,11 @@ class Architecture:
     tied: bool
     # The linears of a layer that have a bias.
     biased: tuple[str, ...] = ()
-    # Only for models that can be planned and not run: routed experts beside the shared one.
+    # Routed experts in each of the layers that have them.
     experts: int = 0
     experts_per_token: int = 0
+    expert_width: int = 0
+    expert_layers: frozenset[int] = frozenset()
     # Of a vision tower.
     other_parameters: int = 0
 
@@ -34,23 +39,43 @@ class Architecture:
         return self.kv_heads * self.head_dim
 
     def linear_shapes(self) -> dict[str, tuple[int, int]]:
-        """(outputs, inputs) of each linear in a layer."""
-        query, key_value = self.heads * self.head_dim, self.kv_width
-        return {
-            "self_attn.q_proj": (query, self.hidden),
-            "self_attn.k_proj": (key_value, self.hidden),
-            "self_attn.v_proj": (key_value, self.hidden),
-            "self_attn.o_proj": (self.hidden, query),
-            "mlp.gate_proj": (self.intermediate, self.hidden),
-            "mlp.up_proj": (self.intermediate, self.hidden),
-            "mlp.down_proj": (self.hidden, self.intermediate),
-        }
+        """(outputs, inputs) of each linear that any layer has."""
+        return self._shapes
+
+    @cached_property
+    def _shapes(self) -> dict[str, tuple[int, int]]:
+        shapes = {}
+        for group in self.family.groups:
+            for path in group.linears:
+                if path.startswith(self.family.attention):
+                    width = self.kv_width if path in self.family.kv_linears else self.heads * self.head_dim
+                else:
+                    width = self.expert_width if self._is_of_experts(group) else self.intermediate
+                shapes[path] = (width, self.hidden) if group.split == "column" else (self.hidden, width)
+        return shapes
+
+    def _is_of_experts(self, group: LinearGroup) -> bool:
+        return group.expert is not None or group.name.startswith("shared_")
+
+    def groups_of(self, layer: int) -> list[LinearGroup]:
+        """In the order of the forward pass."""
+        attention, has_experts = self.family.attention, layer in self.expert_layers
+        groups = self.family.groups
+        return [g for g in groups if g.linears[0].startswith(attention) or self._is_of_experts(g) == has_experts]
+
+    def linears_of(self, layer: int) -> dict[str, tuple[int, int]]:
+        return {path: self._shapes[path] for group in self.groups_of(layer) for path in group.linears}
+
+    def routers(self) -> list[str]:
+        kind = self.family.experts
+        return [self.family.module_name(n, f"{kind.block}.{kind.router}") for n in sorted(self.expert_layers) if kind]
 
     def norm_widths(self) -> dict[str, int]:
         """Of each norm in a layer."""
-        before_groups = [group.fed_by for group in self.family.groups if not self.family.group_of(group.fed_by)]
-        wide = dict.fromkeys([*before_groups, *self.family.other_norms], self.hidden)
-        return wide | dict.fromkeys(self.family.head_norms, self.head_dim)
+        family = self.family
+        before_groups = [group.fed_by for group in family.groups if group.fed_by and not family.group_of(group.fed_by)]
+        wide = dict.fromkeys([*before_groups, *family.other_norms], self.hidden)
+        return wide | dict.fromkeys(family.head_norms, self.head_dim)
 
     def rank_slice(self, path: str, tp: int, rank: int) -> tuple[range, range]:
         """The rows and columns of a linear that one of `tp` ranks holds. Beyond the KV heads, ranks repeat them."""
@@ -69,13 +94,8 @@ class Architecture:
         starts = [head * self.kv_heads // self.heads * self.head_dim for head in range(self.heads)]
         return [start + offset for start in starts for offset in range(self.head_dim)]
 
-    def copies_and_passes(self, group: LinearGroup) -> tuple[int, int]:
-        """How many groups of this shape a layer has, and through how many of them a token passes."""
-        in_attention = group.linears[0].startswith(self.family.attention)
-        return (1, 1) if in_attention else (1 + self.experts, 1 + self.experts_per_token)
-
     def group_ids(self) -> list[GroupId]:
-        return [GroupId(layer, group.name) for layer in range(self.layers) for group in self.family.groups]
+        return [GroupId(layer, group.name) for layer in range(self.layers) for group in self.groups_of(layer)]
 
     def group_shape(self, group: LinearGroup) -> tuple[int, int]:
         """(outputs, inputs) of a group's weights stacked as a server fuses them."""
@@ -116,11 +136,28 @@ def parse_architecture(whole: dict[str, Any], path: Path) -> Architecture:
 
     hidden, heads = size("hidden_size"), size("num_attention_heads")
     absent_kv_heads = None if "num_key_value_heads" in config else family.default_kv_heads
+    layers, mixture = size("num_hidden_layers"), dict[str, Any]()
+    if kind := family.experts:
+        count = size(next((key for key in kind.count_keys if key in config), kind.count_keys[0]))
+        if count > MAX_EXPERTS or layers > MAX_EXPERTS:
+            raise Refusal(
+                f"{path}: a model may have {MAX_EXPERTS} experts in a layer, and as many such layers, at most."
+            )
+        step = size("interleave_moe_layer_step", size("decoder_sparse_step", 1))
+        mixture = {
+            "experts": count,
+            "experts_per_token": size("num_experts_per_tok"),
+            "expert_width": size(kind.width_key),
+            "expert_layers": _expert_layers(config, layers, step, path),
+        }
+        family = replace(family, groups=(*family.groups, *kind.groups(count)))
     return Architecture(
         family=family,
-        layers=size("num_hidden_layers"),
+        **mixture,
+        other_parameters=_tower_estimate(whole.get("vision_config")),
+        layers=layers,
         hidden=hidden,
-        intermediate=size("intermediate_size"),
+        intermediate=size(kind.dense_width_key if kind else "intermediate_size", mixture.get("expert_width")),
         heads=heads,
         kv_heads=size("num_key_value_heads", absent_kv_heads or heads),
         head_dim=size("head_dim", family.default_head_dim or hidden // heads),
@@ -131,22 +168,19 @@ def parse_architecture(whole: dict[str, Any], path: Path) -> Architecture:
     )
 
 
-def parse_for_planning(config: dict[str, Any], path: Path) -> Architecture:
-    """Also takes Llama 4 with experts in every layer, which is a Llama whose MLP comes many times."""
-    text, vision = config.get("text_config", config), config.get("vision_config") or {}
-    if config.get("model_type") not in ("llama4", "llama4_text") or not isinstance(text, dict):
-        return parse_architecture(config, path)
-    try:
-        experts, per_token = int(text["num_local_experts"]), int(text["num_experts_per_tok"])
-        width, mlp, depth = (int(vision.get(k, 0)) for k in ("hidden_size", "intermediate_size", "num_hidden_layers"))
-    except (KeyError, TypeError, ValueError, AttributeError):
-        return parse_architecture(config, path)
-    if text.get("interleave_moe_layer_step", 1) != 1 or experts < 1:
-        return parse_architecture(config, path)
-    dense = parse_architecture({**text, "model_type": "llama", "architectures": None}, path)
-    return replace(
-        dense, experts=experts, experts_per_token=per_token, other_parameters=depth * (4 * width + 2 * mlp) * width
-    )
+def _expert_layers(config: dict[str, Any], layers: int, step: int, path: Path) -> frozenset[int]:
+    """Llama 4 lists those that have experts, and Qwen3 those that have none."""
+    listed, dense = config.get("moe_layers"), config.get("mlp_only_layers") or []
+    if not all(isinstance(own, list) and all(type(n) is int for n in own) for own in (listed or [], dense)):
+        raise Refusal(f"{path}: 'moe_layers' and 'mlp_only_layers' must be lists of layer numbers.")
+    return frozenset(range(step - 1, layers, step) if listed is None else listed) - {*dense}
+
+
+def _tower_estimate(config: Any) -> int:
+    """Until the file headers are read."""
+    depth = config.get("depth", config.get("num_hidden_layers")) if isinstance(config, dict) else None
+    sizes: Any = (depth, config.get("hidden_size"), config.get("intermediate_size")) if depth else (None,)
+    return sizes[0] * (4 * sizes[1] + 2 * sizes[2]) * sizes[1] if all(type(size) is int for size in sizes) else 0
 
 
 def _family(config: dict[str, Any], path: Path) -> Family:

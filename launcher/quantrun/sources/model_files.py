@@ -9,6 +9,7 @@ from quantrun.errors import Refusal
 from quantrun.job import ModelSection
 from quantrun.sources import hub
 from quantrun.sources.architecture import read_json_object, text_config
+from quantrun.sources.block_fp8 import fp8_blocks
 from quantrun.sources.nemo.checkpoint import describe, read_checkpoint
 from quantrun.sources.nemo.index import Index
 from quantrun.sources.nemo.locating import find_checkpoint, is_nemo, nemo_1_refusal
@@ -30,6 +31,8 @@ class ModelFiles:
     config: dict[str, Any]
     # Only of a NeMo or Megatron-Bridge checkpoint. A `Source` has no more need of it.
     index: Index | None = field(default=None, kw_only=True)
+    # Of a release in block FP8. Its config here is that of the expanded model.
+    fp8_blocks: tuple[int, int] | None = field(default=None, kw_only=True)
     # Where the tokenizer is not beside config.json.
     separate_tokenizer: Path | None = field(default=None, kw_only=True)
     # Of a checkpoint that is no Hugging Face folder, by the names that they would have in one.
@@ -99,7 +102,10 @@ def locate_model(model: ModelSection) -> ModelFiles:
     if not config_path.exists():
         where = f"{model.source}/{model.subfolder}" if model.subfolder else model.source
         raise Refusal(f"{where} has no config.json, so it is not a model in the Hugging Face format, nor in NeMo's.")
-    return ModelFiles(folder, commit, read_json_object(config_path), separate_tokenizer=_given_tokenizer(model))
+    config = read_json_object(config_path)
+    if blocks := fp8_blocks(config):
+        del config["quantization_config"]
+    return ModelFiles(folder, commit, config, separate_tokenizer=_given_tokenizer(model), fp8_blocks=blocks)
 
 
 def fetch_side_files(model: ModelSection, found: ModelFiles) -> None:

@@ -14,7 +14,10 @@ class Numerics(NamedTuple):
 
 
 def read_numerics(config: dict[str, Any]) -> Numerics:
-    """transformers 5 keeps the base in `rope_parameters`, and version 4 beside `rope_scaling`."""
+    """transformers 5 keeps the base in `rope_parameters`, and version 4 beside `rope_scaling`.
+
+    The defaults are Llama's. Only families that share them are exported to formats that spell these out.
+    """
     config = text_config(config)
     stored = config.get("rope_scaling") or config.get("rope_parameters")
     rope = dict(stored) if isinstance(stored, dict) else {}

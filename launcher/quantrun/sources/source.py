@@ -9,7 +9,9 @@ from pathlib import Path
 from quantrun.errors import Refusal
 from quantrun.job import ModelSection
 from quantrun.sources import hub
-from quantrun.sources.architecture import Architecture, parse_architecture, parse_for_planning
+from quantrun.sources.aliases import under_hub_names
+from quantrun.sources.architecture import Architecture, parse_architecture
+from quantrun.sources.block_fp8 import BlockScaledTensor, expanded
 from quantrun.sources.headers import StoredTensor, entry_point, read_headers
 from quantrun.sources.model_files import ModelFiles, locate_model
 from quantrun.sources.nemo.tensors import (
@@ -39,7 +41,8 @@ class Source(ModelConfig):
     def weight_files(self) -> list[Path]:
         chunked = [tensor for tensor in self.tensors.values() if isinstance(tensor, ChunkedTensor)]
         chunk_files = {chunk.span.file for tensor in chunked for chunk in tensor.chunks}
-        return sorted({tensor.file for tensor in self.tensors.values()} | chunk_files)
+        scale_files = {tensor.scale.file for tensor in self.tensors.values() if isinstance(tensor, BlockScaledTensor)}
+        return sorted({tensor.file for tensor in self.tensors.values()} | chunk_files | scale_files)
 
     @property
     def embedding_tensor(self) -> str:
@@ -58,10 +61,10 @@ class Source(ModelConfig):
         return hashlib.sha256(json.dumps([self.config, files], sort_keys=True).encode()).hexdigest()
 
 
-def find_model(model: ModelSection, only_to_plan: bool = False) -> ModelConfig:
-    files, parse = locate_model(model), parse_for_planning if only_to_plan else parse_architecture
+def find_model(model: ModelSection) -> ModelConfig:
+    files = locate_model(model)
     described_in = files.folder if files.index else files.folder / "config.json"
-    return ModelConfig(**vars(files), architecture=parse(files.config, described_in))
+    return ModelConfig(**vars(files), architecture=parse_architecture(files.config, described_in))
 
 
 def open_source(model: ModelSection, found: ModelConfig) -> Source:
@@ -78,8 +81,6 @@ def survey_source(model: ModelSection, found: ModelConfig, may_lack_weights: boo
     """Like `open_source`, but downloads no weights. Where no headers can be had, it has no tensors and says so."""
     if found.index:
         return open_source(model, found)
-    if found.architecture.experts:
-        return _unchecked(model, found, "this family can be planned, but quantrun cannot run it yet.")
     if found.commit and not hub.is_cached(found.folder):
         tensors = hub.fetch_headers(model, found.commit, found.folder)
         unknown = f"the hub did not give the file headers of {model.source}, so only its config was checked."
@@ -103,8 +104,9 @@ def _source(model: ModelSection, found: ModelConfig, tensors: dict[str, StoredTe
 
 def _checked(model: ModelSection, found: ModelConfig, tensors: dict[str, StoredTensor], warning: str | None) -> Source:
     architecture = found.architecture
+    tensors = under_hub_names(expanded(tensors, found.fp8_blocks) if found.fp8_blocks else tensors, architecture)
     for layer in range(architecture.layers):
-        for linear, shape in architecture.linear_shapes().items():
+        for linear, shape in architecture.linears_of(layer).items():
             require_tensor(tensors, architecture.family.module_name(layer, f"{linear}.weight"), shape)
     surplus = f"{architecture.family.layers}.{architecture.layers}"
     if any(name.startswith(f"{surplus}.") for name in tensors):

@@ -8,6 +8,8 @@ import torch
 from safetensors import safe_open
 
 from quantrun.errors import RunFailure
+from quantrun.sources.aliases import AliasedTensor
+from quantrun.sources.block_fp8 import BlockScaledTensor
 from quantrun.sources.nemo.chunks import read_part, read_rows
 from quantrun.sources.nemo.tensors import ChunkedTensor
 from quantrun.sources.source import Source
@@ -68,7 +70,20 @@ class WeightReader:
     def _mapped(self, name: str, part: tuple[slice, ...]) -> torch.Tensor:
         if isinstance(tensor := self.source.tensors[name], ChunkedTensor):
             return read_part(tensor, part)
-        file = tensor.file
+        if isinstance(tensor, BlockScaledTensor):
+            return self._expanded(tensor, part)
+        if not isinstance(tensor, AliasedTensor):
+            return self._of_file(tensor.file, name, part)
+        stored = self._of_file(tensor.file, tensor.stored_name, tensor.index)
+        return (stored.T if tensor.is_transposed else stored)[part]
+
+    def _expanded(self, tensor: BlockScaledTensor, part: tuple[slice, ...]) -> torch.Tensor:
+        spans = zip(tensor.shape, (*part, slice(None), slice(None)), tensor.block, strict=False)
+        rows, columns = (torch.arange(length)[own] // side for length, own, side in spans)
+        scale = self._of_file(tensor.scale.file, tensor.scale_name, ()).float()[rows][:, columns]
+        return scale.mul_(self._of_file(tensor.file, tensor.name, part).float())
+
+    def _of_file(self, file: Path, name: str, part: tuple[int | slice, ...]) -> torch.Tensor:
         if file.suffix == ".safetensors":
             with safe_open(file, "pt") as opened:
                 stored: torch.Tensor = opened.get_slice(name)[part] if part else opened.get_tensor(name)

@@ -103,7 +103,8 @@ class Comparison:
 
     def run(self) -> None:
         source, family = self.reader.source, self.reader.source.architecture.family
-        folded = {family.module_name(layer, group.fed_by) for layer in self.view.layers for group in family.groups}
+        groups_of = source.architecture.groups_of
+        folded = {family.module_name(layer, group.fed_by) for layer in self.view.layers for group in groups_of(layer)}
         for name in self.view.norms.keys() - folded:
             stored = self.view.norms[name][0]
             self._compare_vector(self.view.tensors.subject(stored), self.view.tensors.get(stored), f"{name}.weight")
@@ -113,9 +114,11 @@ class Comparison:
                 # Rows beyond the source's vocabulary are padding.
                 held = held._replace(rows=range(held.rows.start, min(held.rows.stop, source.architecture.vocabulary)))
                 self._compare_matrix(held, f"{name}.weight" if is_own else source.embedding_tensor)
+        for name in source.architecture.routers():
+            self._compare_matrix(self.view.matrices[name], f"{name}.weight")
         for layer in self.view.layers:
             feeders: dict[str, _Feeder | None] = {}
-            for group in family.groups:
+            for group in groups_of(layer):
                 for path in group.linears:
                     feeders[path] = self._compare_linear(layer, group, path, feeders)
 
@@ -151,11 +154,11 @@ class Comparison:
     ) -> _Feeder | None:
         architecture = self.reader.source.architecture
         name = architecture.family.module_name(layer, path)
-        held, feeds = self.view.matrices[name], any(other.fed_by == path for other in architecture.family.groups)
+        held, feeds = self.view.matrices[name], architecture.family.group_fed_by(path) is not None
         applied = held.module.get("pre_quant_scale")
         # What each column has been multiplied by, as far as the checkpoint itself says.
         known, cause = torch.ones(len(held.columns)) if applied is None else 1 / applied.float(), ""
-        if group.fed_by not in feeders:
+        if group.fed_by and group.fed_by not in feeders:
             norm = architecture.family.module_name(layer, group.fed_by)
             original, stored = (
                 self.reader.read(f"{norm}.weight").float(),

@@ -83,7 +83,7 @@ def check_groups(view: View, architecture: Architecture, findings: Findings) -> 
     """What a server assumes when it fuses linears. The tensors must have passed `check_tensors`."""
     family = architecture.family
     for layer in view.layers:
-        for group in family.groups:
+        for group in architecture.groups_of(layer):
             modules = [view.matrices[family.module_name(layer, path)].module for path in group.linears]
             norm = view.norms.get(family.module_name(layer, group.fed_by))
             for module in modules:

@@ -4,7 +4,7 @@ import math
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -155,7 +155,7 @@ def _check_same_model(
     if is_trtllm:
         stated = replace(stated, vocabulary=min(stated.vocabulary, original.vocabulary))
     own, theirs = (
-        {**vars(a), "family": a.family.name, **read_numerics(c)._asdict()}
+        {**{own.name: getattr(a, own.name) for own in fields(a)}, "family": a.family.name, **read_numerics(c)._asdict()}
         for a, c in ((stated, config), (original, source.config))
     )
     for key, value in own.items():

@@ -74,10 +74,11 @@ def hub_style_view(tensors: Tensors, architecture: Architecture, declared: Decla
     head = Module(tensors, family.head, declared.encoding(family.head), table)
     if not architecture.tied or head.encoding.weights or head.tensor_name("weight") in tensors.stored:
         modules.append(head)
+    modules += [Module(tensors, name, Encoding(), (architecture.experts, table[1])) for name in architecture.routers()]
     norms = {family.final_norm: architecture.hidden}
     for layer in layers:
         norms |= {family.module_name(layer, path): width for path, width in architecture.norm_widths().items()}
-        for path, shape in architecture.linear_shapes().items():
+        for path, shape in architecture.linears_of(layer).items():
             name = family.module_name(layer, path)
             # Other tools name it as transformers' module.
             encoding = declared.encoding(name)

@@ -1,0 +1,13 @@
+# FP8 with KV cache scales for TensorRT-LLM and vLLM, on eight GPUs that each hold two of a layer's experts.
+model: meta-llama/Llama-4-Scout-17B-16E-Instruct
+quantization:
+  algorithm: fp8
+  kv_cache: fp8
+data:
+  mix: [flickr30k, ultrachat]
+parallel:
+  tp: 8
+output:
+  dir: out/llama-4-scout-fp8
+  formats: modelopt
+  generate_sample: true

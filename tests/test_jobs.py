@@ -1,0 +1,40 @@
+"""Every job in jobs/ runs, with a small model and local data in place of its own."""
+
+import pytest
+
+from quantrun.job_file import build_job, read_settings
+from tests.support.data import TEXTS, as_lines
+from tests.support.families import save_data, save_family
+from tests.support.jobs import DEVICE, read_report, run_here, run_on_ranks
+from tests.support.models import CORPUS, ROOT, save_model
+
+JOBS = sorted((ROOT / "jobs").glob("*.yaml"))
+
+
+@pytest.mark.parametrize("file", JOBS, ids=lambda file: file.stem)
+def test_a_shipped_job_runs(file, tmp_path):
+    settings = read_settings(file)
+    shipped = build_job(settings, {})
+    if family := next(
+        (own for part, own in {"Scout": "llama4", "-VL": "qwen2_5_vl"}.items() if part in shipped.model.source), None
+    ):
+        model, data = save_family(tmp_path / "model", family), save_data(tmp_path / "data", with_images=True)
+    else:
+        shape = {"hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 3}
+        model, data = save_model(tmp_path / "model", **shape), CORPUS
+    if shipped.data.shape == "alpaca":
+        (data := tmp_path / "alpaca.jsonl").write_text(
+            as_lines({"instruction": text, "output": "Yes"} for text in TEXTS)
+        )
+    if str(shipped.data.source).startswith("jobs/"):
+        data = ROOT / shipped.data.source
+    swapped = {"model.source": str(model), "output.dir": str(tmp_path / "out"), "engine.device": DEVICE}
+    swapped |= {"data.mix": [str(data), str(CORPUS)]} if shipped.data.mix else {"data.source": str(data)}
+    swapped |= {"data.samples": 6, "data.seq_len": 200} | ({"parallel.tp": 2} if shipped.parallel.tp else {})
+    job = build_job(settings, swapped)
+    ranks = (job.parallel.tp or 1) * (job.parallel.pp or 1)
+    run_on_ranks(ranks, [job], tmp_path) if ranks > 1 else run_here(job)
+    report = read_report(tmp_path / "out")
+    assert len(report["checkpoints"]) == len(job.output.formats) * len(job.quantization.algorithm)
+    assert all(entry["verification"] and entry["engines"] for entry in report["checkpoints"])
+    assert not (report["sample"] or {}).get("error")
