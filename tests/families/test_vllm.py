@@ -5,29 +5,32 @@ import json
 import pytest
 import torch
 
+from quantrun.families import FAMILIES
 from tests.exporters.test_real_readers import run_reader
 from tests.support.families import CONFIGS, save_family
 from tests.support.jobs import make_job, run_here
 
 pytestmark = pytest.mark.slow
 
-# (family, algorithm, format)
+MIXTURES = [family for family in CONFIGS if FAMILIES[family].experts]
+# (family, algorithm, format). vLLM has no layer for int4 experts on a CPU.
 CASES = [
-    (family, algorithm, format_name)
-    for family in CONFIGS
-    for algorithm, format_name in [("fp8", "hf"), ("fp8", "modelopt"), ("int4_gptq", "hf"), ("int8_sq", "hf")]
+    *((family, "fp8", format_name) for family in CONFIGS for format_name in ("hf", "modelopt")),
+    *((family, name, "hf") for family in CONFIGS if family not in MIXTURES for name in ("int4_gptq", "int8_sq")),
 ]
+REFUSED = [("mixtral", "int8_sq", "hf"), ("mixtral", "fp8_dynamic", "modelopt")]
 
 
 @pytest.fixture(scope="module")
 def loaded(tmp_path_factory):
     scratch, folders = tmp_path_factory.mktemp("vllm"), {}
     models = {family: save_family(scratch / family, family, torch.bfloat16) for family in CONFIGS}
-    for case in CASES:
+    for case in CASES + REFUSED:
         family, algorithm, format_name = case
         settings = f"output.formats={format_name}", "quantization.ignore=*.layers.1.self_attn.o_proj", "data.samples=2"
         cache = ["quantization.kv_cache=fp8"] * (algorithm == "fp8")
-        run_here(make_job(models[family], scratch / "-".join(case), *settings, *cache, algorithm=algorithm))
+        report = run_here(make_job(models[family], scratch / "-".join(case), *settings, *cache, algorithm=algorithm))
+        assert ("vLLM" in report["checkpoints"][0]["engines"]) == (case in CASES)
         folders[case] = scratch / "-".join(case) / format_name
     run_reader("vllm", "vllm_loader.py", scratch / "results.json", *folders.values())
     return {case: json.loads((scratch / "results.json").read_text())[str(folder)] for case, folder in folders.items()}
@@ -45,3 +48,8 @@ def test_vllm_fills_every_parameter(case, loaded):
         name for name, dtype in decoder.items() if name.endswith(("proj.weight", "w13_weight")) and "bfloat16" in dtype
     ]
     assert len(plain) == 1 and plain[0].endswith("layers.1.self_attn.o_proj.weight")
+
+
+@pytest.mark.parametrize("case", REFUSED, ids="-".join)
+def test_what_vllm_is_said_to_refuse_it_does(case, loaded):
+    assert "moe" in loaded[case]["traceback"].lower()

@@ -6,19 +6,18 @@ from dataclasses import dataclass
 from quantrun.algorithms import Candidate
 from quantrun.errors import Refusal
 from quantrun.families import GroupId
-from quantrun.formats import FORMATS, OLD_TRTLLM, TRANSFORMERS, VLLM, Format, Takes
+from quantrun.formats import FORMATS, OLD_TRTLLM, VLLM, Format, Takes
 from quantrun.job import OutputSection
+from quantrun.planning.expert_limits import leaves_stacked_experts, objection_to_experts
 from quantrun.planning.nemo_limits import nemo_problem
 from quantrun.planning.serving import serving_tps, split_problem
 from quantrun.schemes import kv_cache_name, scheme_name
-from quantrun.sources.architecture import Architecture
 from quantrun.sources.numerics import read_numerics, sliding_window
 from quantrun.sources.source import ModelConfig
 from quantrun.trtllm_names import TRTLLM_DECODERS
 
 # The kinds of RoPE scaling that TensorRT-LLM's engines apply to these families.
 _ENGINE_ROPE_TYPES = ("linear", "dynamic", "llama3")
-_STACKED_SCHEMES = ("fp8", "fp8_dynamic", "int8_weight", "int4")
 
 
 @dataclass(frozen=True)
@@ -105,8 +104,8 @@ def _target(name: str, candidate: Candidate, format_name: str, options: OutputSe
     if options.legacy_kv_scale and format_name == "hf" and only_fp8_cache:
         return Target(name, candidate, format_name, (f"early releases of {VLLM}",), (), tps, legacy_kv_scale=True)
     verdicts = _verdicts(FORMATS[format_name], candidate)
-    if TRANSFORMERS in verdicts:
-        verdicts[TRANSFORMERS] = verdicts[TRANSFORMERS] or _stacking_objection(candidate, model.architecture)
+    for engine, objection in verdicts.items():
+        verdicts[engine] = objection or objection_to_experts(engine, format_name, candidate, model.architecture)
     return Target(
         name,
         candidate,
@@ -123,7 +122,7 @@ def _problem(format_name: str, candidate: Candidate, options: OutputSection, mod
     table, schemes = FORMATS[format_name], candidate.schemes
     if model.architecture.family.name not in table.families:
         return f"has no layout for {model.architecture.family.name} models"
-    if _leaves_stacked_experts(candidate, model.architecture):
+    if leaves_stacked_experts(candidate, model.architecture):
         return "has a layout for this family's experts only if all of them are quantized"
     if not schemes and "none" not in table.schemes:
         return "has no layout for unquantized weights"
@@ -141,26 +140,6 @@ def _problem(format_name: str, candidate: Candidate, options: OutputSection, mod
     if format_name == "nemo":
         return nemo_problem(candidate, options, model)
     return _gptq_problem(candidate, model) if format_name == "gptq" else None
-
-
-def _leaves_stacked_experts(candidate: Candidate, architecture: Architecture) -> bool:
-    """Loaders take Llama 4's experts one by one only from a quantized checkpoint."""
-    kind = architecture.family.experts
-    quantized = all(GroupId(layer, "expert0_down") in candidate.recipes for layer in architecture.expert_layers)
-    return kind is not None and kind.is_transposed and not quantized
-
-
-def _stacking_objection(candidate: Candidate, architecture: Architecture) -> str | None:
-    """transformers expands these experts into one tensor as it loads them, and knows few of the ways to store them."""
-    kind = architecture.family.experts
-    if kind is None or kind.is_transposed or not candidate.recipes:
-        return None
-    (scheme, *others), experts = candidate.schemes, (GroupId(n, "expert0_down") for n in architecture.expert_layers)
-    if others or not all(group in candidate.recipes for group in experts):
-        return "takes this family's experts only if all have the model's one scheme"
-    if scheme_name(scheme) not in _STACKED_SCHEMES or not scheme.weights.symmetric:
-        return "misreads this family's experts, unless they are fp8, fp8_dynamic, int8_weight or symmetric int4"
-    return None
 
 
 def _trtllm_problem(candidate: Candidate, options: OutputSection, model: ModelConfig) -> str | None:
