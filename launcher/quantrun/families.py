@@ -25,6 +25,8 @@ class LinearGroup:
     fed_by: str
     # The routed expert that it belongs to.
     expert: int | None = None
+    # The one linear whose rows they are, where the model itself fuses them.
+    joined_as: str = ""
 
 
 def _mlp_groups(
@@ -160,11 +162,16 @@ class Family:
     def linear_names(self, group: GroupId) -> list[str]:
         return [self.module_name(group.layer, path) for path in self.group(group.group).linears]
 
+    def stored_names(self, group: GroupId) -> list[str]:
+        joined = self.group(group.group).joined_as
+        return [self.module_name(group.layer, joined)] if joined else self.linear_names(group)
+
 
 _ATTENTION_BIAS = ("attention_bias", (*_QKV, *_O))
 
 _LLAMA = Family("llama", "LlamaForCausalLM", biases=(_ATTENTION_BIAS, ("mlp_bias", (*_GATE_UP, *_DOWN))))
 _QWEN2 = Family("qwen2", "Qwen2ForCausalLM", default_kv_heads=32, biases=((None, _QKV),))
+_PHI3_JOINED = {"qkv": "self_attn.qkv_proj", "gate_up": "mlp.gate_up_proj"}
 _HEAD_NORMS = ("self_attn.q_norm", "self_attn.k_norm")
 _GEMMA2 = Family(
     "gemma2",
@@ -210,6 +217,11 @@ FAMILIES = {
             default_head_dim=128,
             biases=(_ATTENTION_BIAS,),
             head_norms=_HEAD_NORMS,
+        ),
+        Family(
+            "phi3",
+            "Phi3ForCausalLM",
+            groups=tuple(replace(group, joined_as=_PHI3_JOINED.get(group.name, "")) for group in _DENSE_GROUPS),
         ),
         _GEMMA2,
         replace(

@@ -1,6 +1,6 @@
 """A quantized linear in no file format: what solvers make, the journal keeps and exporters lay out."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 
@@ -40,6 +40,13 @@ class QuantizedLinear(Grid):
 
     def to(self, device: torch.device) -> "QuantizedLinear":
         return QuantizedLinear(**{name: part.to(device) for name, part in vars(self).items() if part is not None})
+
+
+def joined(linears: list[QuantizedLinear], has_one_scale: bool) -> QuantizedLinear:
+    """A fused group as one linear. What is not by rows, its members share."""
+    by_rows = ("codes",) if has_one_scale else ("codes", "scale", "zero_point")
+    parts = {name: [getattr(linear, name) for linear in linears] for name in by_rows}
+    return replace(linears[0], **{name: torch.cat(own) for name, own in parts.items() if own[0] is not None})
 
 
 @dataclass(frozen=True)

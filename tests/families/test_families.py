@@ -85,10 +85,19 @@ def last_hidden_states(runs, family):
         return [model(**inputs, output_hidden_states=True).hidden_states[-1][0] for inputs in runs.inputs(family)]
 
 
+def as_stored(tensors, family):
+    joins = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj")}
+    for joined, parts in joins.items() if family == "phi3" else ():
+        for name in [name for name in tensors if f".{parts[0]}." in name]:
+            rows = [tensors.pop(name.replace(parts[0], part)) for part in parts]
+            tensors[name.replace(parts[0], joined)] = torch.cat(rows)
+    return tensors
+
+
 def with_journalled_weights(runs, family, output, algorithm):
     model, (linears, tensors) = load_family(runs.models[family]), journalled(output, algorithm, FAMILIES[family].layers)
     weights = {f"{name}.weight": linear.decode() for name, linear in linears.items()}
-    for name, tensor in (weights | tensors).items():
+    for name, tensor in as_stored(weights | tensors, family).items():
         own = FAMILIES[family].in_model(name)
         if expert := re.fullmatch(r"(.*\.experts)\.(\d+)\.(\w+)\.weight", own):
             place = {"gate_proj": 0, "w1": 0, "up_proj": 1, "w3": 1}.get(expert[3])
@@ -109,7 +118,7 @@ def assert_holds_the_journal(runs, family, algorithm, format_name, folder):
     expected = {
         name: tensor for name, tensor in read_tensors(runs.models[family]).items() if not name.endswith("_proj")
     }
-    expected |= changed | {f"{name}.weight": own.decode() for name, own in linears.items()}
+    expected |= as_stored(changed | {f"{name}.weight": own.decode() for name, own in linears.items()}, family)
     assert {name for name in stored if not name.endswith("input_scale")} == expected.keys()
     for name, tensor in expected.items():
         torch.testing.assert_close(

@@ -68,6 +68,7 @@ def _llama4():
 
 
 CONFIGS = {
+    "phi3": lambda: transformers.Phi3Config(**_TEXT, sliding_window=8, partial_rotary_factor=0.75),
     "gemma2": lambda: transformers.Gemma2Config(**_GEMMA, attn_logit_softcapping=0.5),
     "gemma3_text": lambda: transformers.Gemma3TextConfig(**_GEMMA, sliding_window_pattern=2),
     "qwen2_5_vl": _qwen_vl,

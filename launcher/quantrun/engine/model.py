@@ -1,5 +1,6 @@
 """The source as transformers builds it, with its parameters on the meta device."""
 
+import weakref
 from typing import Any
 
 import torch
@@ -8,6 +9,8 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from quantrun.data.tokenizer import transformers_config
 from quantrun.errors import Refusal
+from quantrun.families import LinearGroup
+from quantrun.sources.architecture import Architecture
 from quantrun.sources.source import Source, require_tensor
 
 
@@ -33,7 +36,23 @@ def empty_decoder(source: Source, device: torch.device) -> Any:
     decoder = empty_model(source).get_submodule(source.architecture.family.decoder)
     # Its frequencies are computed, not stored, so the meta device left them empty.
     decoder.rotary_emb = type(decoder.rotary_emb)(decoder.config).to(device)
+    for index, layer in enumerate(decoder.layers):
+        for group in source.architecture.groups_of(index):
+            if group.joined_as:
+                _part(layer, group, source.architecture)
     return decoder
+
+
+def _part(layer: torch.nn.Module, group: LinearGroup, architecture: Architecture) -> None:
+    """Puts a group's own linears in the place of the one that joins them, so that each can be sharded by its heads."""
+    parent_path, _, name = group.joined_as.rpartition(".")
+    parent = layer.get_submodule(parent_path)
+    for path in group.linears:
+        layer.set_submodule(path, torch.nn.Linear(*architecture.linear_shapes()[path][::-1], bias=False, device="meta"))
+    delattr(parent, name)
+    # A strong reference would be a cycle, and keep the weights of an unloaded layer until the next collection.
+    own = weakref.proxy(layer)
+    vars(parent)[name] = lambda inputs: torch.cat([own.get_submodule(path)(inputs) for path in group.linears], dim=-1)
 
 
 def model_without_layers(source: Source) -> Any:
@@ -52,9 +71,11 @@ def check_tensors(source: Source, model: Any) -> None:
     """Refuse a source that lacks a parameter of `model`."""
     architecture, family = source.architecture, source.architecture.family
     embedding, head = (f"{module}.weight" for module in (family.embedding, family.head))
+    joined = tuple(f"{group.joined_as}.weight" for group in family.groups if group.joined_as)
     for own, parameter in model.named_parameters(remove_duplicate=False):
         name = family.on_disk(own)
-        if ".experts." in name:  # transformers stacks them. The source has been checked for each by itself.
+        # The source has been checked for each of the linears that such a parameter holds.
+        if ".experts." in name or name.endswith(joined):
             continue
         shared = name == embedding or (name == head and architecture.tied)
         require_tensor(source.tensors, source.embedding_tensor if shared else name, tuple(parameter.shape))

@@ -1,5 +1,6 @@
 """One rank's slice of some consecutive decoder layers, run by the model's own forward."""
 
+import copy
 from typing import Any
 
 import torch
@@ -92,7 +93,11 @@ class Stage:
         layer.load_state_dict(replicated, strict=False, assign=True)
         tp, architecture = self._mesh.layout.tp, self._architecture
         attention: Any = layer.get_submodule(self._family.attention)
-        attention.num_key_value_groups = architecture.heads // tp // max(1, architecture.kv_heads // tp)
+        # Attention code takes its number of heads from one or another of these.
+        heads, kv_heads = architecture.heads // tp, max(1, architecture.kv_heads // tp)
+        attention.num_key_value_heads, attention.num_key_value_groups = kv_heads, heads // kv_heads
+        attention.config = copy.copy(attention.config)
+        attention.config.num_attention_heads = heads
         return layer.requires_grad_(False)
 
     def _load_linear(self, index: int, path: str, group: LinearGroup, empty: nn.Module) -> nn.Module:

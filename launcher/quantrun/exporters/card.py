@@ -72,7 +72,7 @@ def _licence(export: Export, source_card: str | None) -> dict[str, Any]:
 
 def _recipe(export: Export, report: dict[str, Any]) -> list[tuple[str, str]]:
     candidate, family, data = export.candidate, export.source.architecture.family, report["data"]
-    recipes = (recipe for group, recipe in candidate.recipes.items() for _ in family.linear_names(group))
+    recipes = (recipe for group, recipe in candidate.recipes.items() for _ in family.stored_names(group))
     counts = Counter(f"{recipe.scheme}, by {recipe.method}" for recipe in recipes)
     rows = [(f"{count} linears", recipe) for recipe, count in counts.items()]
     left = len(export.unquantized_linears())

@@ -34,7 +34,7 @@ class Export:
     def unquantized_linears(self) -> list[str]:
         """Of the decoder layers, so with routers and without the head."""
         architecture = self.source.architecture
-        left = [name for group in self.unquantized_groups() for name in architecture.family.linear_names(group)]
+        left = [name for group in self.unquantized_groups() for name in architecture.family.stored_names(group)]
         return [*left, *architecture.routers()]
 
 

@@ -19,7 +19,7 @@ _SCALE_DTYPES = {"e4m3": "float8_e4m3fn", "e8m0": "uint8"}
 
 class Hf(HubStyle):
     def linear_specs(self, path: str, scheme: Scheme) -> dict[str, TensorSpec]:
-        return linear_specs(self.architecture.linear_shapes()[path], scheme, self.source.dtype)
+        return linear_specs(self.architecture.stored_shape(path), scheme, self.source.dtype)
 
     def group_tensors(
         self, linears: dict[str, QuantizedLinear], scheme: Scheme

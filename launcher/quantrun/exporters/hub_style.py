@@ -10,7 +10,7 @@ from quantrun.exporters.contents import Accounting, Contents, Export
 from quantrun.exporters.shards import Bundle, Piece, Shard, fill_files
 from quantrun.exporters.unquantized import account_for_tensors
 from quantrun.families import KV_CACHE, GroupId
-from quantrun.quantized import QuantizedLinear
+from quantrun.quantized import QuantizedLinear, joined
 from quantrun.schemes import Scheme
 from quantrun.sources.architecture import text_config
 from quantrun.sources.headers import TensorSpec
@@ -49,7 +49,13 @@ class HubStyle(ABC):
     def contents(self) -> Contents:
         reader = WeightReader(self.source)
         accounting = account_for_tensors(self.export, reader)
-        bundles = [_copy_of(reader, name) for name in accounting.copied]
+        # The source's tensors that make up each of the checkpoint's.
+        copies = {name: [name] for name in accounting.copied}
+        for group in self.export.unquantized_groups():
+            if self.family.group(group.group).joined_as:
+                parts = [copies.pop(f"{name}.weight")[0] for name in self.family.linear_names(group)]
+                copies[f"{self.family.stored_names(group)[0]}.weight"] = parts
+        bundles = [_copy_of(reader, name, parts) for name, parts in copies.items()]
         for entry in self.candidate.entries(self.architecture.layers):
             bundles.append(self._cache_bundle(entry) if entry.group == KV_CACHE else self._group_bundle(entry))
         shards = _fill_shards(bundles, self.export.options.shard_size)
@@ -61,13 +67,18 @@ class HubStyle(ABC):
         prefix = self.family.module_name(group.layer, "")
         smoothed = journal.tensor_shapes(self.candidate.name, group)
         specs = {prefix + path: TensorSpec(self.source.dtype, shape) for path, shape in smoothed.items()}
-        for path in self.family.group(group.group).linears:
+        joined_as = self.family.group(group.group).joined_as
+        paths = self.family.group(group.group).linears
+        for path in [joined_as] if joined_as else paths:
             specs |= {f"{prefix}{path}.{part}": spec for part, spec in self.linear_specs(path, scheme).items()}
 
         def produce() -> Iterator[Piece]:
             solved = journal.read(self.candidate.name, group)
             yield from (Piece(prefix + path, tensor) for path, tensor in solved.tensors.items())
-            for path, parts in self.group_tensors(solved.linears, scheme):
+            linears = solved.linears
+            if joined_as:
+                linears = {joined_as: joined([linears[path] for path in paths], scheme.weights.granularity == "tensor")}
+            for path, parts in self.group_tensors(linears, scheme):
                 yield from (Piece(f"{prefix}{path}.{part}", tensor) for part, tensor in parts.items())
 
         return Bundle(specs, produce)
@@ -95,17 +106,18 @@ class HubStyle(ABC):
     def linears_by_scheme(self) -> dict[Scheme, list[str]]:
         linears: dict[Scheme, list[str]] = {}
         for group, recipe in self.candidate.recipes.items():
-            linears.setdefault(recipe.scheme, []).extend(self.family.linear_names(group))
+            linears.setdefault(recipe.scheme, []).extend(self.family.stored_names(group))
         return linears
 
 
-def _copy_of(reader: WeightReader, name: str) -> Bundle:
+def _copy_of(reader: WeightReader, name: str, parts: list[str]) -> Bundle:
     source = reader.source
-    stored = source.tensors[name]
-    spec = TensorSpec(source.dtype if "float" in stored.dtype else stored.dtype, stored.shape)
+    stored = source.tensors[parts[0]]
+    shape = stored.shape and (sum(source.tensors[part].shape[0] for part in parts), *stored.shape[1:])
+    spec = TensorSpec(source.dtype if "float" in stored.dtype else stored.dtype, shape)
     # Servers look for a tied matrix under the embedding's name.
     target = f"{source.architecture.family.embedding}.weight" if name == source.embedding_tensor else name
-    return Bundle({target: spec}, lambda: (Piece(target, chunk) for chunk in reader.row_chunks(name)))
+    return Bundle({target: spec}, lambda: (Piece(target, chunk) for part in parts for chunk in reader.row_chunks(part)))
 
 
 def _fill_shards(bundles: Iterable[Bundle], shard_bytes: int) -> list[Shard]:

@@ -19,7 +19,7 @@ _PRODUCER = {"name": "modelopt", "version": "0.49.0", "written_by": f"quantrun {
 
 class Modelopt(HubStyle):
     def linear_specs(self, path: str, scheme: Scheme) -> dict[str, TensorSpec]:
-        shape = self.architecture.linear_shapes()[path]
+        shape = self.architecture.stored_shape(path)
         specs = nvidia.linear_specs(shape, scheme)
         if self._has_pre_quant_scale(path, scheme):
             specs["pre_quant_scale"] = TensorSpec(self.source.dtype, (shape[1],))

@@ -9,7 +9,9 @@ from quantrun.data.records import SourceReader
 from quantrun.data.slices import parse_split
 from quantrun.errors import Refusal
 from quantrun.job import DataSection, DataSource
+from quantrun.sources.architecture import text_config
 from quantrun.sources.model_files import ModelFiles
+from quantrun.sources.numerics import read_numerics
 
 DEFAULT_SEQ_LEN, DEFAULT_SEQ_LEN_WITH_IMAGES = 512, 2048
 
@@ -19,6 +21,17 @@ def resolve_seq_len(requested: int | None, model: ModelFiles) -> int:
     if requested and limit and requested > limit:
         raise Refusal(f"--seq-len {requested} exceeds the model's {limit} positions. Use {limit} or less.")
     return requested or min(usual, limit or usual)
+
+
+def check_batches_keep_rope(config: dict[str, Any], seq_len: int, batch_size: int) -> None:
+    """LongRoPE changes its frequencies for a whole batch once one sample is long."""
+    scaling, key = read_numerics(config).rope_scaling or {}, "original_max_position_embeddings"
+    short = text_config(config).get(key) or scaling.get(key) or 4096
+    if scaling.get("rope_type") in ("longrope", "su") and batch_size > 1 and type(short) is int and seq_len > short:
+        raise Refusal(
+            f"past {short} tokens this model's RoPE depends on the longest sample of a batch. "
+            f"Use --batch-size 1, or --seq-len {short} or less."
+        )
 
 
 def local_inputs(data: DataSection) -> list[Path]:

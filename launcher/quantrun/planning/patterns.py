@@ -26,13 +26,19 @@ def matches(pattern: str, module: str) -> bool:
 
 def select(patterns: Iterable[str], architecture: Architecture, setting: str) -> Selection:
     members = {group: architecture.family.linear_names(group) for group in architecture.group_ids()}
-    in_model = architecture.family.in_model
+    family = architecture.family
+    joined = {
+        name: family.stored_names(group)
+        for group, names in members.items()
+        for name in names
+        if family.group(group.group).joined_as
+    }
     found = {
         pattern: {
             name
             for names in members.values()
             for name in names
-            if any(matches(pattern, own) for own in (name, in_model(name)))
+            if any(matches(pattern, own) for own in (name, family.in_model(name), *joined.get(name, ())))
         }
         for pattern in patterns
     }

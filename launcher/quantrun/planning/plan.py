@@ -12,7 +12,13 @@ from quantrun.job import Job, OutputSection
 from quantrun.job_file import build_job
 from quantrun.output import OutputFolder
 from quantrun.planning.candidates import resolve_quantization
-from quantrun.planning.data import check_data, local_inputs, resolve_seq_len, with_absolute_sources
+from quantrun.planning.data import (
+    check_batches_keep_rope,
+    check_data,
+    local_inputs,
+    resolve_seq_len,
+    with_absolute_sources,
+)
 from quantrun.planning.layout import check_split, check_tp, has_stage_counts
 from quantrun.planning.nemo_limits import fitted_to_nemo
 from quantrun.planning.targets import Target, check_options_have_effect, plan_targets
@@ -62,6 +68,7 @@ def _plan(job: Job, purpose: Purpose) -> Plan:
     targets = plan_targets(job.output, candidates, model, in_subfolders=len(candidates) > 1)
     check_options_have_effect(job.output, targets.checkpoints, OutputSection.model_fields)
     seq_len = resolve_seq_len(job.data.seq_len, model)
+    check_batches_keep_rope(model.config, seq_len, job.data.batch_size)
     job = with_absolute_paths(job, model_is_folder=not model.commit)
     notes, inputs = [*quantization.notes, *targets.notes], [model.folder, model.tokenizer_folder]
     if model.fp8_blocks:

@@ -3,6 +3,7 @@
 import json
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
@@ -65,6 +66,18 @@ class Architecture:
 
     def linears_of(self, layer: int) -> dict[str, tuple[int, int]]:
         return {path: self._shapes[path] for group in self.groups_of(layer) for path in group.linears}
+
+    def joined_rows(self, group: LinearGroup) -> dict[str, range]:
+        """Where each of the group's linears lies in the one that joins them."""
+        ends = accumulate(self._shapes[path][0] for path in group.linears)
+        return {path: range(end - self._shapes[path][0], end) for path, end in zip(group.linears, ends, strict=True)}
+
+    def stored_shape(self, path: str) -> tuple[int, int]:
+        """Of a linear, or of one that joins a group."""
+        if path in self._shapes:
+            return self._shapes[path]
+        parts = next(group.linears for group in self.family.groups if group.joined_as == path)
+        return sum(self._shapes[part][0] for part in parts), self._shapes[parts[0]][1]
 
     def routers(self) -> list[str]:
         kind = self.family.experts

@@ -107,7 +107,10 @@ def _checked(model: ModelSection, found: ModelConfig, tensors: dict[str, StoredT
     tensors = under_hub_names(expanded(tensors, found.fp8_blocks) if found.fp8_blocks else tensors, architecture)
     for layer in range(architecture.layers):
         for linear, shape in architecture.linears_of(layer).items():
-            require_tensor(tensors, architecture.family.module_name(layer, f"{linear}.weight"), shape)
+            name = architecture.family.module_name(layer, f"{linear}.weight")
+            if name not in tensors and (group := architecture.family.group_of(linear)) and group.joined_as:
+                name = name.replace(linear, group.joined_as)
+            require_tensor(tensors, name, shape)
     surplus = f"{architecture.family.layers}.{architecture.layers}"
     if any(name.startswith(f"{surplus}.") for name in tensors):
         raise Refusal(f"the model's config has {architecture.layers} layers, but its weight files hold {surplus}.")

@@ -76,18 +76,27 @@ def hub_style_view(tensors: Tensors, architecture: Architecture, declared: Decla
         modules.append(head)
     modules += [Module(tensors, name, Encoding(), (architecture.experts, table[1])) for name in architecture.routers()]
     norms = {family.final_norm: architecture.hidden}
+    matrices = {module.name: Held(module, range(module.shape[0]), range(module.shape[1])) for module in modules}
+
+    def linear(layer: int, path: str) -> Module:
+        encoding = declared.encoding(name := family.module_name(layer, path))
+        # Other tools name it as transformers' module.
+        encoding = declared.encoding(family.in_model(name)) if encoding.weights and family.renamed else encoding
+        return Module(tensors, name, encoding, architecture.stored_shape(path), path in architecture.biased)
+
     for layer in layers:
         norms |= {family.module_name(layer, path): width for path, width in architecture.norm_widths().items()}
-        for path, shape in architecture.linears_of(layer).items():
-            name = family.module_name(layer, path)
-            # Other tools name it as transformers' module.
-            encoding = declared.encoding(name)
-            encoding = declared.encoding(family.in_model(name)) if encoding.weights and family.renamed else encoding
-            modules.append(Module(tensors, name, encoding, shape, path in architecture.biased))
+        for group in architecture.groups_of(layer):
+            joined = linear(layer, group.joined_as) if group.joined_as else None
+            for path, rows in architecture.joined_rows(group).items():
+                module, first_row = (joined, rows.start) if joined else (linear(layer, path), 0)
+                matrices[family.module_name(layer, path)] = Held(
+                    module, range(len(rows)), range(module.shape[1]), first_row
+                )
     return View(
         tensors,
         layers,
-        {module.name: Held(module, range(module.shape[0]), range(module.shape[1])) for module in modules},
+        matrices,
         {name: (f"{name}.weight", width) for name, width in norms.items()},
         [
             tuple(family.module_name(layer, path) for path in paths)
