@@ -11,7 +11,7 @@ from typing import Any
 
 from quantrun.data.encoding import Encoded, Encoder
 from quantrun.data.examples import Example, Unusable
-from quantrun.data.locations import locate, sources_of
+from quantrun.data.locations import RECORD_SUFFIXES, locate, sources_of, suffix_of
 from quantrun.data.records import CHARACTERS_PER_TOKEN, SourceReader
 from quantrun.data.samples import Samples, Tokens
 from quantrun.errors import Refusal, printable
@@ -45,6 +45,11 @@ def choose_samples(data: DataSection, seq_len: int, preprocessor: Any) -> Sample
         warnings.append(
             f"the samples are repetitive: {repeated:.0%} of their runs of {_PHRASE_TOKENS} tokens occur earlier in "
             f"them, and {len(set(map(tuple, sequences)))} of {len(sequences)} are distinct."
+        )
+    pictured = [(*own.tokens, own.pictures.files, own.pictures.pixel_file) for own in chosen if own.pictures]
+    if len(set(pictured)) < (1 - _HEAVY_REPETITION) * len(pictured):
+        warnings.append(
+            f"the samples with images are repetitive: {len(set(pictured))} of {len(pictured)} are distinct."
         )
     return Samples(sequences, {n: own.pictures for n, own in enumerate(chosen) if own.pictures}, reports, warnings)
 
@@ -93,7 +98,8 @@ class _Choice:
         examples = self._reader.examples()
         first = next(examples)
         packing = self._reader.location.settings.packing
-        self._is_packed = first.is_passage if packing is None else packing
+        has_records = any(suffix_of(file) in RECORD_SUFFIXES for file in self._reader.location.files)
+        self._is_packed = first.is_passage and not has_records if packing is None else packing
         examples = chain([first], examples)
         chosen = self._packed(examples) if self._is_packed else self._one_each(examples, bool(first.images))
         self._check_unusable(self._usable + len(self._unusable))
@@ -211,5 +217,10 @@ class _Choice:
             yield f"data.prompt goes with images, and {name} gave none."
         for column in self._reader.ignored_images:
             yield f"the model takes no images, so the field '{column}' of {name} is not used."
+        if texts := list(self._reader.unused_texts):
+            yield (
+                f"only the images of {name} are used, and not {', '.join(texts):.100}. "
+                "data.column takes one field as the answer, and data.shape=images leaves all out."
+            )
         if others := location.passed_over:
             yield f"{len(others)} files in {name} are not read, such as {others[0].name!r}. A glob can name them."

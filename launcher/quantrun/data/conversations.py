@@ -37,6 +37,8 @@ def _message(stored: dict[str, Any]) -> Message:
     if content is None and not {"content", "value", "tool_calls"} & set(map(plain_name, stored)):
         raise Broken(f"a message has neither 'content' nor 'value', but {', '.join(fields):.100}")
     parts = [part for own in (content if isinstance(content, list) else [content]) if (part := _part(own))]
+    if isinstance(images := fields.get("images"), list):
+        parts[:0] = [{"image": image} for image in images]
     message = {"role": _ROLES[plain_name(str(role))], "content": parts}
     if calls := fields.get("tool_calls"):
         message["tool_calls"] = [_tool_call(call) for call in calls] if isinstance(calls, list) else calls
@@ -46,6 +48,8 @@ def _message(stored: dict[str, Any]) -> Message:
 def _part(stored: Any) -> str | dict[str, Any]:
     if not isinstance(stored, dict):
         return clean_text(stored)
+    if stored.keys().isdisjoint(("type", "text", *_IMAGE_FIELDS)):  # Such as a tool's result.
+        return json.dumps(stored, ensure_ascii=False, default=str)
     kind = str(stored.get("type") or ("text" if stored.get("text") is not None else "image"))
     if "text" in kind:
         return clean_text(stored.get("text"))
@@ -59,6 +63,11 @@ def _tool_call(call: Any) -> Any:
     with suppress(TypeError, KeyError, ValueError, RecursionError):
         return {**call, "function": {**call["function"], "arguments": json.loads(call["function"]["arguments"])}}
     return call
+
+
+def without_image_places(messages: list[Message]) -> list[Message]:
+    """Those that a record's own images would fill, where these are not used."""
+    return [{**own, "content": [part for part in own["content"] if part != {"image": None}]} for own in messages]
 
 
 def with_images(messages: list[Message], listed: list[Any], characters: int) -> tuple[list[Message], list[Any]]:

@@ -52,9 +52,9 @@ class Encoder:
         """Of an example without images: all of its tokens, less the start."""
         content: Any = example.content
         if isinstance(content, list) and isinstance(content[0], int):
-            return self._without_start(content)
+            return self._imageless(self._without_start(content))
         text = content if isinstance(content, str) else self._rendered(content, example.tools)
-        tokens = list(self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"])
+        tokens = self._imageless(list(self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]))
         return tokens if example.is_passage else self._without_start(tokens)
 
     def sample(self, example: Example, images: list[bytes]) -> Encoded:
@@ -67,11 +67,18 @@ class Encoder:
             return Encoded(content, pictures=example.pictures)
         # Ready ids are what their maker wants the model to see.
         tokens = (
-            content if isinstance(content, list) and isinstance(content[0], int) else self.start + self.body(example)
+            self._imageless(content)
+            if isinstance(content, list) and isinstance(content[0], int)
+            else self.start + self.body(example)
         )
         if tokens == self.start and tokens is not content:
             raise Unusable("the tokenizer finds no tokens in it")
         return Encoded(tokens[: self.seq_len], len(tokens) > self.seq_len)
+
+    def _imageless(self, tokens: Tokens) -> Tokens:
+        if self.takes_images and self.image_token in tokens:
+            raise Unusable("it has an image's tokens, and no image")
+        return tokens
 
     def _without_start(self, tokens: Tokens) -> Tokens:
         """A template writes a BOS of its own, and text that came from one has it too."""

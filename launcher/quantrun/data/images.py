@@ -61,6 +61,8 @@ def decoded(content: bytes) -> Image.Image:
         image = ImageOps.exif_transpose(image)
         if image.mode.startswith("I"):  # 16 bits of grey, which a conversion would clip.
             image = image.convert("I").point(lambda value: value / 257).convert("L")
+        if image.mode == "F" and image.getextrema()[1] <= 1:  # type: ignore[operator]
+            image = image.point(lambda value: value * 255).convert("L")
         if image.has_transparency_data:
             image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
         return image.convert("RGB")

@@ -24,9 +24,11 @@ LOCAL_ALTERNATIVES = (
 COMPRESSION_SUFFIXES = (".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz")
 JSON_SUFFIXES, TABLE_SUFFIXES = (".json", ".jsonl", ".ndjson"), (".csv", ".tsv", ".tab")
 IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".webp", ".gif", ".bmp", ".tif", ".tiff", ".avif")
-_RECORD_SUFFIXES = (*JSON_SUFFIXES, *TABLE_SUFFIXES, ".parquet")
-_DATA_SUFFIXES = (*_RECORD_SUFFIXES, ".txt", ".text", ".md", ".raw", ".tokens")
-_NOT_DATA = re.compile(r"(readme|licen[cs]e|copying|notice|dataset_infos?)(\.\w+)?", re.IGNORECASE)
+RECORD_SUFFIXES = (*JSON_SUFFIXES, *TABLE_SUFFIXES, ".parquet")
+_DATA_SUFFIXES = (*RECORD_SUFFIXES, ".txt", ".text", ".md", ".raw", ".tokens")
+_NOT_DATA = re.compile(
+    r"(readme|changelog|licen[cs]e|copying|notice|dataset_infos?)(\.\w+)?|config\.json", re.IGNORECASE
+)
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _DECLARES_SPLITS = re.compile(rb"^(configs|dataset_info):", re.MULTILINE)
 
@@ -107,13 +109,24 @@ def _files(path: Path, settings: DataSource) -> Location:
     else:
         raise Refusal(f"the data file {path} does not exist. A hub dataset is named as owner/name.")
     is_visible = re.compile(r"(?!\.|__MACOSX|~\$)").match
-    found = sorted(file for file in found if file.is_file() and all(map(is_visible, file.relative_to(root).parts)))
+    found = sorted(file for file in found if all(map(is_visible, file.relative_to(root).parts)))
+    if dangling := next((file for file in found if not file.exists() and suffix_of(file) in _DATA_SUFFIXES), None):
+        raise Refusal(f"{dangling} is a link to a file that does not exist.")
+    linked = [file for file in found if path.is_dir() and file.is_symlink() and file.is_dir()]
+    found = [file for file in found if file.is_file()]
     kept = found
     if path.is_dir():
         images = [file for file in found if suffix_of(file) in IMAGE_SUFFIXES]
         # Records beside images refer to them, and text files beside images are their captions.
-        records = [file for file in found if suffix_of(file) in (_RECORD_SUFFIXES if images else _DATA_SUFFIXES)]
+        records = [file for file in found if suffix_of(file) in (RECORD_SUFFIXES if images else _DATA_SUFFIXES)]
+        # And Markdown beside records describes them.
+        if any(suffix_of(file) in RECORD_SUFFIXES for file in records):
+            records = [file for file in records if suffix_of(file) != ".md"]
         kept, found = records or images, [file for file in found if suffix_of(file) not in IMAGE_SUFFIXES]
     if not kept:
+        if linked:
+            raise Refusal(
+                f"{path} holds only links to folders, such as {linked[0].name!r}. A glob can name their files."
+            )
         raise Refusal(f"{path} holds no data files." if path.is_dir() else f"no file matches {path}.")
-    return Location("files", settings, tuple(kept), tuple(sorted({*found} - {*kept})))
+    return Location("files", settings, tuple(kept), tuple(sorted({*found, *linked} - {*kept})))

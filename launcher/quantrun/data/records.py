@@ -2,16 +2,17 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
-from quantrun.data.examples import Broken, Example
+from quantrun.data.examples import Broken, Example, plain_name
 from quantrun.data.hub_datasets import dataset_rows
 from quantrun.data.json_files import json_records, looks_like_json
 from quantrun.data.locations import IMAGE_SUFFIXES, JSON_SUFFIXES, TABLE_SUFFIXES, Location, suffix_of
-from quantrun.data.shapes import DEFAULT_IMAGE_PROMPT, Reading, Shape, fields_of, is_known_field, recognize
+from quantrun.data.shapes import DEFAULT_IMAGE_PROMPT, Reading, Shape, fields_of, is_chat, is_known_field, recognize
 from quantrun.data.slices import parse_split
 from quantrun.data.tables import parquet_rows, table_rows
 from quantrun.data.text_files import bounded_lines, first_bytes, opened_text, passages
@@ -36,6 +37,7 @@ class SourceReader:
     shapes: dict[str, None] = field(default_factory=dict)
     counts: Counter[str] = field(default_factory=Counter)
     ignored_images: dict[str, None] = field(default_factory=dict)
+    unused_texts: dict[str, None] = field(default_factory=dict)
 
     @property
     def name(self) -> str:
@@ -71,7 +73,9 @@ class SourceReader:
         if suffix in JSON_SUFFIXES or looks_like_json(path, settings.encoding):
             return self._shaped(json_records(path, settings.encoding), str(path), "line", path.parent)
         if suffix in TABLE_SUFFIXES or settings.column:
-            rows = table_rows(path, settings.encoding, lambda name: is_known_field(name, settings))
+            rows = table_rows(
+                path, settings.encoding, lambda name: is_known_field(name, settings), bool(settings.column)
+            )
             return self._shaped(rows, str(path), "line", path.parent)
         if settings.shape not in (None, "text") or settings.image_column:
             raise Refusal(f"{path} is read as plain text, which has no fields. Name it .jsonl or .csv if it is such.")
@@ -93,26 +97,28 @@ class SourceReader:
         if shape.name == "images" and not self.takes_images:
             raise Refusal(f"{self.name} holds images, and the model takes none. Give text, or name its data.column.")
         prompt = self.location.settings.prompt or DEFAULT_IMAGE_PROMPT
-        return Reading(shape, folder, prompt, self.tokens * _MOST_CHARACTERS_PER_TOKEN)
+        seeks_images = self.takes_images and not self.location.settings.image_column
+        return Reading(shape, folder, prompt, self.tokens * _MOST_CHARACTERS_PER_TOKEN, self.takes_images, seeks_images)
 
     def _shaped(self, rows: Iterator[tuple[int, Any]], name: str, unit: str, folder: Path | None) -> Iterator[Example]:
         rows = (row for row in rows if row[1] not in (None, {}))
-        first = list(islice(rows, _RECORDS_TO_RECOGNIZE))
-        if len(first) == 1 and (inner := self._wrapped_records(first[0][1])):
-            rows, unit = enumerate(inner, start=1), "record"
+        first, settings = list(islice(rows, _RECORDS_TO_RECOGNIZE)), self.location.settings
+        if len(first) == 1 and (wrapped := self._wrapping_field(fields := fields_of(first[0][1]))):
+            rows, unit = enumerate(fields[wrapped], start=1), "record"
             first = list(islice(rows, _RECORDS_TO_RECOGNIZE))
+            if plain_name(settings.column or "") == wrapped:
+                settings = settings.model_copy(update={"column": None})
         if not first:
             return
-        shape = recognize([record for _, record in first], self.location.settings, self.takes_images, name)
-        if shape.image_field and shape.name != "images" and not self.takes_images:
-            self.ignored_images[shape.image_field] = None
-            shape = Shape(shape.name, shape.fields, None)
-        self.shapes[str(shape)] = None
-        reading = self._reading(shape, folder)
+        reading = self._recognized([record for _, record in first], settings, name, folder)
         for number, record in chain(first, rows):
             place = f"{name}, {unit} {number}"
             try:
                 example = reading.example(record, place)
+                # Tables of several shapes have every field in every record, and fill some.
+                if not example and isinstance(record, dict) and any(record.values()):
+                    with suppress(Refusal):
+                        example = self._recognized([record], settings, name, folder).example(record, place)
             except Broken as error:
                 raise Refusal(f"{place}: {error}.") from None
             if example:
@@ -120,10 +126,29 @@ class SourceReader:
             else:
                 self.counts["empty"] += 1
 
-    def _wrapped_records(self, record: Any) -> list[Any] | None:
+    def _recognized(self, records: list[Any], settings: DataSource, name: str, folder: Path | None) -> Reading:
+        shape = recognize(records, settings, self.takes_images, name)
+        if shape.image_field and shape.name != "images" and not self.takes_images:
+            self.ignored_images[shape.image_field] = None
+            shape = Shape(shape.name, shape.fields, None)
+        reading = self._reading(shape, folder)
+        self.shapes[str(shape)] = None
+        self.unused_texts |= dict.fromkeys(shape.unused)
+        return reading
+
+    def _wrapping_field(self, fields: dict[str, Any]) -> str | None:
         """Of a file that is one object, such as {"version": 1, "data": [...]}."""
-        fields = fields_of(record)
-        lists = [value for value in fields.values() if isinstance(value, list) and value and isinstance(value[0], dict)]
-        namings = self.location.settings, DataSource()
-        is_record = "" in fields or any(is_known_field(name, settings) for name in fields for settings in namings)
+        settings = self.location.settings
+        lists = [
+            name
+            for name, value in fields.items()
+            if name and isinstance(value, list) and value and isinstance(value[0], dict | str) and not is_chat(value)
+        ]
+        if (named := plain_name(settings.column or "")) in lists:
+            return named
+        # A list of strings beside a list of records describes those, and one of images is a record's own.
+        lists = [name for name in lists if isinstance(fields[name][0], dict)] or lists
+        lists = [name for name in lists if name not in ("tools", "image", "images")]
+        others = fields.keys() - lists
+        is_record = any(is_known_field(name, naming) for name in others for naming in (settings, DataSource()))
         return lists[0] if len(lists) == 1 and not is_record else None

@@ -1,12 +1,15 @@
 """Recognizing what a file's records hold, and making an example of each."""
 
+from contextlib import suppress
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from quantrun.data.conversations import Message, read_messages, turn, with_images
+from quantrun.data.conversations import Message, read_messages, turn, with_images, without_image_places
 from quantrun.data.examples import Broken, Example, ImageSource, clean_text, plain_name
 from quantrun.data.json_files import parse_json
+from quantrun.data.locations import IMAGE_SUFFIXES
 from quantrun.data.samples import Pictures
 from quantrun.errors import Refusal
 from quantrun.job import DataSource
@@ -26,6 +29,7 @@ _IMAGE_FIELDS = ("image", "images", "image_url", "image_path", "file_name")
 _KNOWN_FIELDS = {*_IMAGE_FIELDS, *(name for fields in _SHAPES.values() for names in fields for name in names)}
 # The field of a record that is no object.
 _WHOLE = ""
+_LONGEST_NAME = 4096
 
 
 def is_known_field(name: str, settings: DataSource) -> bool:
@@ -49,6 +53,8 @@ class Shape:
     # Those that it reads, as this file names them.
     fields: tuple[str, ...]
     image_field: str | None
+    # Text beside images, of which no shape is known.
+    unused: tuple[str, ...] = ()
 
     def __str__(self) -> str:
         used = ", ".join(filter(None, [*self.fields, self.image_field]))
@@ -68,21 +74,27 @@ def recognize(records: list[Any], settings: DataSource, takes_images: bool, sour
         return plain_name(column)
 
     image = named("image_column", settings.image_column) if settings.image_column else None
-    image = image or next((name for name in _IMAGE_FIELDS if name in seen), None)
+    filled = {name: value for name, value in seen.items() if value not in (None, "", [])}
+    image = image or _image_field(filled) or next((name for name in _IMAGE_FIELDS[:-1] if name in seen), None)
     if settings.column or _WHOLE in seen:
         column = named("column", settings.column) if settings.column else _WHOLE
-        name = settings.shape or ("images" if column == image else _shape_of_value(seen[column]))
+        name = settings.shape or (
+            "images"
+            if column == image
+            else _shape_of_value(seen[column] if column in ("text", _WHOLE) else _cell(seen[column]))
+        )
         if name in ("alpaca", "prompt_completion"):
             raise Refusal(f"the shape {name} takes two fields by their names, so data.column cannot choose one.")
         return Shape(name, (), column) if name == "images" else Shape(name, (column,), image)
-    for name, needs in _SHAPES.items():
-        found = tuple(next((own for own in names if own in seen), None) for names in needs)
+    # A shape whose fields are all empty comes after every other.
+    for name, needs in sorted(_SHAPES.items(), key=lambda shape: filled.keys().isdisjoint(chain(*shape[1]))):
+        found = tuple(next((own for known in (filled, seen) for own in names if own in known), None) for names in needs)
         if all(found) and settings.shape in (None, name):
             optional = [own for own in _ALPACA_INPUTS if own in seen and name == "alpaca"]
             return Shape(name, (*filter(None, found), *optional), image)
     texts = [name for name, value in seen.items() if isinstance(value, str) and name != image]
     if image and (settings.shape == "images" or (settings.shape is None and (takes_images or not texts))):
-        return Shape("images", (), image)
+        return Shape("images", (), image, () if settings.shape else tuple(name for name in texts if " " in seen[name]))
     # Beside other fields, a lone string is as likely to be an id as the text.
     if texts and len(seen) == 1 and settings.shape in (None, "text"):
         return Shape("text", (texts[0],), None)
@@ -97,8 +109,41 @@ def recognize(records: list[Any], settings: DataSource, takes_images: bool, sour
     )
 
 
+def _image_field(fields: dict[str, Any]) -> str | None:
+    """By its name, or else by its value. A `file_name` may be that of any file."""
+    by_name = (
+        name
+        for name in _IMAGE_FIELDS
+        if fields.get(name) and (name != "file_name" or _is_image(fields[name], spaces=True))
+    )
+    by_value = (name for name, value in fields.items() if name not in _KNOWN_FIELDS and _is_image(value))
+    return next(chain(by_name, by_value), None)
+
+
+def _is_image(value: Any, spaces: bool = False) -> bool:
+    """Without `spaces`, a sentence that ends in a file's name is none."""
+    value = value[0] if isinstance(value, list) and value else value
+    if not isinstance(value, str):
+        return isinstance(value, dict) and {"bytes", "path"} <= value.keys()
+    is_name = len(value) < _LONGEST_NAME and (spaces or " " not in value)
+    return value.startswith("data:image/") or (is_name and value.partition("?")[0].lower().endswith(IMAGE_SUFFIXES))
+
+
+def _cell(value: Any) -> Any:
+    """The list that a table's cell holds as JSON, or else the value as it is."""
+    if isinstance(value, str) and value.startswith("[") and value.endswith("]"):
+        with suppress(Refusal):
+            return parse_json(value, "")
+    return value
+
+
+def is_chat(value: Any) -> bool:
+    first = value[0] if isinstance(value, list) and value else None
+    return isinstance(first, dict) and not fields_of(first).keys().isdisjoint(("role", "from"))
+
+
 def _shape_of_value(value: Any) -> str:
-    if isinstance(value, dict) and {"bytes", "path"} & value.keys():
+    if _is_image(value) or (isinstance(value, dict) and {"bytes", "path"} & value.keys()):
         return "images"
     if isinstance(value, list) and value:
         return "messages" if isinstance(value[0], dict) else "input_ids" if type(value[0]) is int else "text"
@@ -115,6 +160,9 @@ class Reading:
     prompt: str
     # The most of a record that is kept.
     characters: int
+    takes_images: bool
+    # Whether a record's images may be in another field than the first records'.
+    seeks_images: bool
 
     def example(self, record: Any, place: str) -> Example | None:
         """None for a record with nothing in it."""
@@ -122,6 +170,10 @@ class Reading:
         if all(value is None for value in fields.values()):
             return None
         stored = fields.get(shape.image_field or "") if shape.image_field is not None else None
+        if not stored and self.seeks_images:
+            own = _image_field({name: value for name, value in fields.items() if name not in shape.fields})
+            stored = None if own is None else fields[own]
+        stored = _cell(stored)
         images = [image for image in (stored if isinstance(stored, list) else [stored]) if image]
         if shape.fields and shape.fields[0] not in fields and not images:
             raise Broken(f"no field '{shape.fields[0]}'. It has: {', '.join(fields):.200}")
@@ -136,7 +188,9 @@ class Reading:
         messages = self._messages(fields, value, place)
         if not messages or (shape.name == "images" and not images):
             return None
-        messages, images = with_images(messages, images, self.characters)
+        messages, images = with_images(
+            messages if self.takes_images else without_image_places(messages), images, self.characters
+        )
         tools = _listed(fields.get("tools"), place) if shape.name in ("messages", "sharegpt") else None
         return Example(place, messages, tuple(map(self._image, images)), tools or None)
 
@@ -148,15 +202,20 @@ class Reading:
             said = read_messages(_listed(value, place))
         elif name == "alpaca":
             asked = (clean_text(part) for part in (value, *map(fields.get, _ALPACA_INPUTS)))
-            said = turn("user", "\n\n".join(filter(None, asked))) + turn("assistant", fields.get(self.shape.fields[1]))
+            said = turn("user", "\n\n".join(filter(None, asked))) + turn("assistant", self._answer(fields))
         else:
-            sides = {"user": value, "assistant": fields.get(self.shape.fields[1])}
+            sides = {"user": value, "assistant": self._answer(fields)}
+            sides |= {role: chat for role, side in sides.items() if is_chat(chat := _cell(side))}
             said = [
                 message
                 for role, side in sides.items()
                 for message in (read_messages(side) if isinstance(side, list) else turn(role, side))
             ]
         return turn("system", fields.get("system")) + said if said and said[0]["role"] != "system" else said
+
+    def _answer(self, fields: dict[str, Any]) -> Any:
+        answers = map(fields.get, _SHAPES[self.shape.name][1])
+        return next((answer for answer in answers if answer not in (None, "", [])), None)
 
     def _prepared(self, fields: dict[str, Any]) -> Pictures | None:
         if not fields.get("pixel_file"):

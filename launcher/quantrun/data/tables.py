@@ -3,6 +3,7 @@
 import csv
 import shutil
 import tempfile
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, suppress
 from itertools import islice
@@ -16,6 +17,7 @@ from quantrun.errors import Refusal, first_line
 
 # How far down the header may stand, below a title and notes.
 _HEAD_LINES = 30
+_QUOTING_LINES = 20_000
 _NO_DELIMITER = "\x1f"
 _PARQUET_ROWS = 64
 
@@ -26,21 +28,51 @@ class _Header(NamedTuple):
     names: list[str]
 
 
-def _find_header(lines: list[str], path: Path, is_known: Callable[[str], bool]) -> _Header:
+def _filled(row: _Header) -> list[str]:
+    return [name.strip() for name in row.names if name.strip()]
+
+
+def _cells(line: str, delimiter: str) -> list[str]:
+    with suppress(csv.Error):
+        return next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
+    return []
+
+
+def _is_a_record(row: _Header, lines: list[str], is_known: Callable[[str], bool]) -> bool:
+    """One with a value such as "text", under a header that has no known name."""
+    others = (row._replace(names=_cells(line, row.delimiter)) for line in lines[: row.line - 1])
+    names = _filled(row)
+    if len(names) < 2 or sum(map(is_known, names)) > 1 or all(len(_filled(own)) < len(row.names) for own in others):
+        return False
+    later = (cell for line in lines[row.line :] for cell in _cells(line, row.delimiter))
+    return (
+        len(names) > 2 or any(name[0].isdigit() or name.count(" ") > 1 for name in names) or any(map(is_known, later))
+    )
+
+
+def _find_header(lines: list[str], path: Path, is_known: Callable[[str], bool], is_named: bool) -> _Header:
     """The first row with a column of a known name. Without one, nothing tells a header from a title or a record."""
     delimiters = "\t,;|" if suffix_of(path) != ".csv" else ",;\t|"
-    rows = []
+    rows, found = list[list[str]](), []
     for number, line in enumerate(lines, start=1):
-        ways = []
-        for delimiter in delimiters:
-            with suppress(csv.Error):
-                cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
-                ways.append(_Header(number, delimiter, cells))
+        ways = [_Header(number, delimiter, _cells(line, delimiter)) for delimiter in delimiters]
         if known := [way for way in ways if any(map(is_known, way.names))]:
-            header = max(known, key=lambda way: len(way.names))
-            # A spreadsheet does not quote commas where its delimiter is another, and one column does not show which.
-            return header if len(header.names) > 1 else header._replace(delimiter=_NO_DELIMITER)
-        rows += [[name.strip() for name in way.names if name.strip()] for way in ways]
+            found.append(max(known, key=lambda way: len(way.names)))
+        rows += map(_filled, ways)
+    if found and (is_named or not _is_a_record(found[0], lines, is_known)):
+        header, *later = found
+        # A title may be a known name too.
+        if len(_filled(header)) == 1 and later and len(_filled(later[0])) > 1:
+            below = [_cells(line, later[0].delimiter) for line in lines[later[0].line :] if line.strip()]
+            between = lines[header.line : later[0].line - 1]
+            if (
+                below
+                and len(below[0]) == len(later[0].names)
+                and sum(bool(line.strip(" \t\r\n,;|")) for line in between) < 3
+            ):
+                header = later[0]
+        # A spreadsheet does not quote commas where its delimiter is another, and one column does not show which.
+        return header if len(header.names) > 1 else header._replace(delimiter=_NO_DELIMITER)
     if not any(rows):
         raise Refusal(f"the data file {path} is empty: it holds no text to calibrate on.")
     names = next((row for row in rows if len(row) > 1), None) or next(filter(None, rows))
@@ -50,23 +82,29 @@ def _find_header(lines: list[str], path: Path, is_known: Callable[[str], bool]) 
     )
 
 
-def _quotes_cells(lines: list[str], delimiter: str) -> bool:
+def _quotes_cells(lines: Iterator[str], delimiter: str) -> bool:
     """Many TSV files quote nothing, so that a quotation mark is only text."""
     try:
-        list(csv.reader(lines, delimiter=delimiter, strict=True))
+        deque(csv.reader(lines, delimiter=delimiter, strict=True), maxlen=0)
     except csv.Error as error:
-        return delimiter != "\t" or "expected after" not in str(error)
+        return "expected after" not in str(error)
     return True
 
 
-def table_rows(path: Path, encoding: str | None, is_known: Callable[[str], bool]) -> Iterator[tuple[int, Any]]:
-    """With the line on which each starts. An empty cell is None."""
+def table_rows(
+    path: Path, encoding: str | None, is_known: Callable[[str], bool], is_named: bool = False
+) -> Iterator[tuple[int, Any]]:
+    """With the line on which each starts. An empty cell is None. `is_named` says that the job names the column."""
     usual_limit = csv.field_size_limit(text_files.MAX_RECORD_CHARACTERS)
     try:
         with opened_text(path, encoding) as file:
             head = list(islice(bounded_lines(file, path), _HEAD_LINES))
-        header = _find_header(head, path, is_known)
-        quoting: Any = csv.QUOTE_MINIMAL if _quotes_cells(head[header.line :], header.delimiter) else csv.QUOTE_NONE
+        header = _find_header(head, path, is_known, is_named)
+        quoting: Any = csv.QUOTE_MINIMAL
+        if header.delimiter == "\t" or (header.delimiter == _NO_DELIMITER and suffix_of(path) in (".tsv", ".tab")):
+            with opened_text(path, encoding) as file:
+                if not _quotes_cells(islice(bounded_lines(file, path), header.line, _QUOTING_LINES), header.delimiter):
+                    quoting = csv.QUOTE_NONE
         with opened_text(path, encoding) as file:
             lines = islice(bounded_lines(file, path), header.line, None)
             rows = csv.reader(lines, delimiter=header.delimiter, quoting=quoting, skipinitialspace=True, strict=True)
