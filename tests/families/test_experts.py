@@ -60,6 +60,9 @@ def test_each_experts_tokens_are_counted_and_an_idle_one_falls_back(layout, stee
     assert {sum(tokens) for tokens in (first, *others)} == {2 * report["data"]["tokens"]}
     fallbacks = {(own["algorithm"], own["name"]): own["fallbacks"] for own in report["layers"] if own["fallbacks"]}
     idle = [f"{BLOCK}.experts.{NEVER}.{linear}" for linear in ("w1", "w2", "w3")]
+    # The rare token's channel is dead in an expert that never gets it.
+    for linear in ("w1", "w3"):
+        assert "1 of 128 input channels were dead" in fallbacks.pop(("int4_gptq", f"{BLOCK}.experts.0.{linear}"))[0]
     assert {key for key in fallbacks if BLOCK in key[1]} == {
         (a, n) for a in ("int4_awq", "int4_gptq", "int8_sq") for n in idle
     }
@@ -75,6 +78,17 @@ def test_experts_share_an_input_scale_and_keep_their_own_weight_scales(layout, a
         assert scale > 0 and scale == pytest.approx(float(alone[f"{BLOCK}.experts.0.{kind}"].input_scale), rel=1e-4)
     quiet, loud = (linears[f"{BLOCK}.experts.{expert}.w2"].step.max() for expert in (0, LOUD))
     assert algorithm == "int8_sq" or quiet > 50 * loud
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_smoothing_the_others_does_not_narrow_an_idle_experts_range(layout, steered):
+    """Its up projection shrinks by as much as the shared range has."""
+    smoothed, plain = (journalled(steered / layout, algorithm)[0] for algorithm in ("int8_sq", "fp8"))
+    up, down = (f"{BLOCK}.experts.{NEVER}.{name}" for name in ("w3", "w2"))
+    shrunk = float(read_tensors(steered / "model")[f"{up}.weight"].norm() / smoothed[up].decode().norm())
+    assert shrunk > 2
+    covered = float(smoothed[down].input_scale) * 127 * shrunk
+    assert covered == pytest.approx(float(plain[down].input_scale) * 448, rel=0.01)
 
 
 def test_the_shared_input_scale_covers_the_loudest_expert(steered):
@@ -134,3 +148,13 @@ def test_what_a_mixture_cannot_have_is_refused(tmp_path):
     edit_config(llama4, num_local_experts=4)
     with pytest.raises(Refusal, match=r"experts\.\w+_proj .* has the shape"):
         plan(llama4)
+
+
+@pytest.mark.parametrize(
+    "settings", [("int4", "quantization.symmetric=false"), ("block_fp8", "quantization.group_size=32")]
+)
+def test_vllm_is_not_promised_what_it_reorders_wrongly_in_llama_4(settings, tmp_path):
+    model = save_family(tmp_path / "model", "llama4_text")
+    (target,) = make_plan(make_job(model, tmp_path / "out", settings[1], algorithm=settings[0])).targets
+    assert "vLLM" not in target.engines
+    assert settings[0] != "int4" or "reorders" in " ".join(target.objections)

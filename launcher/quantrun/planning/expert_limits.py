@@ -13,9 +13,17 @@ _NOT_IN_VLLM = {"hf": ("int8",), "modelopt": ("fp8_dynamic", "block_fp8")}
 def objection_to_experts(engine: str, format_name: str, candidate: Candidate, architecture: Architecture) -> str | None:
     if engine == TRANSFORMERS:
         return _stacking_objection(candidate, architecture)
+    if engine != VLLM:
+        return None
     recipes = (candidate.recipes.get(GroupId(layer, "expert0_down")) for layer in architecture.expert_layers)
-    unknown = {scheme_name(recipe.scheme) for recipe in recipes if recipe} & {*_NOT_IN_VLLM.get(format_name, ())}
-    return f"has no layer for experts in {min(unknown)}" if engine == VLLM and unknown else None
+    if unknown := {scheme_name(own.scheme) for own in recipes if own} & {*_NOT_IN_VLLM.get(format_name, ())}:
+        return f"has no layer for experts in {min(unknown)}"
+    queries = (recipe.scheme.weights for group, recipe in candidate.recipes.items() if group.group == "qkv")
+    if architecture.family.name.startswith("llama4") and any(
+        not w.symmetric or w.granularity == "block" for w in queries
+    ):
+        return "reorders the rows of Llama 4's q_proj and k_proj, and cannot do so with zero points or block scales"
+    return None
 
 
 def leaves_stacked_experts(candidate: Candidate, architecture: Architecture) -> bool:

@@ -21,6 +21,7 @@ from quantrun.journal import Journal
 from quantrun.planning.layout import Window, describe_layers
 from quantrun.planning.pacing import Pacer
 from quantrun.quantized import LinearRecord
+from quantrun.run.expert_ranges import ExpertInput, ExpertRanges, share_ranges
 from quantrun.run.preparation import Prepared
 from quantrun.run.resuming import survey_journal
 from quantrun.run.saving import Saver
@@ -33,8 +34,6 @@ _FORWARD_SHARE = 0.8
 
 # For each journal entry that is still to be made, the candidates that lack it.
 Tasks = dict[GroupId, list[CandidateSolver]]
-# The largest input of any expert, by candidate, layer and side of the expert.
-ExpertRanges = dict[tuple[str | int, ...], float]
 
 
 @dataclass
@@ -183,22 +182,15 @@ class Calibration:
     def _expert_ranges(self, own: Tasks, measured: Measured, smoothings: dict[str, Smoothings]) -> ExpertRanges:
         if not self._architecture.experts:
             return {}
-        found = [
-            (
-                self._kind(solver, group),
-                solver.input_range(group, shares.channel_max, smoothings[solver.candidate.name]),
-            )
-            for group, shares in measured.inputs.items()
-            for solver in own[group]
-            if self._kind(solver, group)
-        ]
-        # Sorted, the largest of each kind comes last.
-        return dict(sorted(pair for of_rank in self._mesh.world.share(found) for pair in of_rank))
-
-    def _kind(self, solver: CandidateSolver, group_id: GroupId) -> tuple[str | int, ...]:
-        """Empty for a group of no expert's."""
-        group = self._architecture.family.group(group_id.group)
-        return () if group.expert is None else (solver.candidate.name, group_id.layer, group.split)
+        found = []
+        for group, shares in measured.inputs.items():
+            linears = self._architecture.family.group(group.group)
+            for solver in own[group] if linears.expert is not None else ():
+                if solver.candidate.recipes[group].scheme.has_input_scale:
+                    name, maxima = solver.candidate.name, shares.channel_max.cpu()
+                    smoothed = maxima / smoothings[name].get(group, 1)
+                    found.append(ExpertInput(name, group, linears.split, float(maxima.max()), float(smoothed.max())))
+        return share_ranges(found, smoothings, self._mesh.world)
 
     def _solve(
         self,
@@ -215,7 +207,7 @@ class Calibration:
             if group.group == KV_CACHE:
                 solved = solver.cache_scales(group.layer, measured.caches[group.layer], smoothings[name])
             else:
-                solved = solver.solve(group, statistics, smoothings[name], ranges.get(self._kind(solver, group)))
+                solved = solver.solve(group, statistics, smoothings[name], ranges.get((name, group)))
             self._journal.write(name, group, solved)
             self._keep_records(name, group.layer, solved.records)
             self._work.groups_solved += 1

@@ -42,12 +42,6 @@ class CandidateSolver:
         feeding = family.group_of(fed_by := family.group(group_id.group).fed_by)
         return bool(fed_by) and (feeding is None or GroupId(group_id.layer, feeding.name) in recipes)
 
-    def input_range(self, group_id: GroupId, channel_max: torch.Tensor, smoothings: Smoothings) -> float:
-        """Of an expert's input, as smoothing leaves it."""
-        return float(
-            (channel_max / smoothings[group_id].to(self.device) if group_id in smoothings else channel_max).max()
-        )
-
     def smoothing(self, group_id: GroupId, statistics: InputStatistics) -> torch.Tensor:
         """The first phase. Scaling a weight's rows does not change its best s, so groups do not wait for each other."""
         group = self._group(group_id)
