@@ -24,7 +24,7 @@ LEVELS = [
     "run",
     "engine exporters verification",
     "planning solvers",
-    "sources data journal output staging snapshot",
+    "sources data journal output staging inventory snapshot",
     "job job_file algorithms schemes formats trtllm_names families quantized packing "
     "activity atomic errors environment redaction run_folder units __init__",
 ]

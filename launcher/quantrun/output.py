@@ -14,6 +14,7 @@ from typing import Any
 from quantrun.atomic import write_json, write_text
 from quantrun.errors import Refusal
 from quantrun.formats import FORMATS
+from quantrun.inventory import added_files
 from quantrun.job import Job
 from quantrun.run_folder import RunFolder
 
@@ -21,8 +22,6 @@ log = logging.getLogger(__name__)
 
 _JOB_HEADER = "# The resolved job. quantrun wrote this file, and rewrites it on each run in this folder.\n"
 _CHECKPOINT_NAME = re.compile(rf"(\w+/)?({'|'.join(FORMATS)})")
-# Every model card has it.
-CARD_SIGNATURE = " by quantrun "
 
 
 def _writable_ancestor(folder: Path) -> Path:
@@ -136,6 +135,8 @@ class OutputFolder:
                 f"the output folder holds other work: {self.job_file}, which the resolved job would replace. "
                 "Choose another folder, or rename that file."
             )
+        if overwrite:
+            self.check_nothing_added(self._with_earlier(self.elsewhere[:1] if self.elsewhere else ()))
         if overwrite or not self.root.exists():
             return
         if not self.is_ours:
@@ -167,11 +168,19 @@ class OutputFolder:
             raise Refusal(f"{place} is inside the output folder. Leave out output.checkpoint_dir.")
         if not self.holds(name):
             return
-        card = place / "README.md"
-        if not card.is_file() or CARD_SIGNATURE.encode() not in card.read_bytes():
+        if added_files(place) is None:
             raise Refusal(f"{place} holds other work, which quantrun never replaces. Choose a new or empty folder.")
         if not overwrite and (not self.is_ours or self.report.exists()):
             raise Refusal(f"{place} holds a checkpoint. Choose another folder, or pass --overwrite to replace it.")
+
+    def check_nothing_added(self, checkpoints: Iterable[str]) -> None:
+        """Such as an engine that was built in a checkpoint's folder."""
+        for place in map(self.place, checkpoints):
+            if added := added_files(place):
+                raise Refusal(
+                    f"replacing {place} would remove {', '.join(added):.200}, which quantrun did not write. "
+                    "Move that, or choose another folder."
+                )
 
     def check_spares(self, inputs: Iterable[Path], checkpoints: Iterable[str]) -> None:
         """Refuse to write over what the job reads."""

@@ -15,7 +15,7 @@ from quantrun.errors import Refusal, RunFailure
 from quantrun.nemo import ExportConfig, QuantizationConfig, ptq
 from quantrun.planning.layout import Layout
 from tests.support.exports import journalled, source_of
-from tests.support.jobs import read_report, torchrun
+from tests.support.jobs import make_job, read_report, run_here, torchrun
 from tests.support.looping_script import LENGTHS, SAMPLES, quantize, scheduled_loop
 from tests.support.models import ROOT, edit_tensors, tokenizer
 
@@ -96,3 +96,10 @@ def test_refusals_come_before_the_loop_and_failures_are_raised(model, tmp_path):
     edit_tensors(model, lambda tensors: tensors["model.layers.3.mlp.up_proj.weight"].fill_(torch.nan))
     with pytest.raises(RunFailure, match=r"layers\.3\.mlp\.up_proj\.weight .* NaN"):
         ptq(model, ExportConfig(tmp_path / "out", "hf"), quantization_config=QuantizationConfig(algorithm=None))
+
+
+def test_a_loop_that_fails_leaves_no_groups_behind(model, tmp_path):
+    with pytest.raises(ZeroDivisionError):
+        ptq(model, ExportConfig(tmp_path / "out", export_format="hf"), forward_loop=lambda model: 1 / 0)
+    assert not torch.distributed.is_initialized()
+    run_here(make_job(model, tmp_path / "next"))

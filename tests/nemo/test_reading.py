@@ -15,6 +15,8 @@ from torch.distributed.checkpoint import metadata as dcp
 from quantrun.errors import Refusal, RunFailure
 from quantrun.formats import FORMATS
 from quantrun.planning.plan import make_plan
+from quantrun.sources.nemo.checkpoint import _settings
+from quantrun.sources.nemo.graph import Call
 from quantrun.sources.weights import WeightReader
 from quantrun.verification.verify import verify_checkpoint
 from tests.support.exports import source_of
@@ -167,6 +169,8 @@ DAMAGES = {
     "merge_lora": lambda c: add_key(c, "module.decoder.layers.mlp.linear_fc1.adapter.linear_in.weight"),
     "quantized and smoothed": lambda c: add_key(c, "module.decoder.layers.0.mlp.input_quantizer._pre_quant_scale"),
     "lacks its tokenizer": lambda c: edit_graph(c, "<root>.model.tokenizer", pretrained_model_name=str(CORPUS.parent)),
+    "was changed by eos_token": lambda c: edit_graph(c, "<root>.model.tokenizer", eos_token="<|end|>", bos_token=None),
+    "not in Hugging Face": lambda c: replace_text(c / "context" / "io.json", "pretrained_model_name'", "path'"),
     "NeMo 1 checkpoint": lambda c: (c / "model_config.yaml").touch(),
 }  # fmt: skip
 
@@ -249,3 +253,23 @@ def test_verification_finds_a_misplaced_amax(model, tmp_path):
     assert [fault.subject for fault in verify_checkpoint(folder, source_of(model)).faults] == [
         "model.layers.2.mlp.down_proj.weight"
     ]
+
+
+def test_a_given_tokenizer_is_also_that_of_the_nemo_context(checkpoint, tmp_path):
+    tokenizer(adds_bos=False).save_pretrained(other := tmp_path / "other")
+    run_here(make_job(checkpoint, tmp_path / "out", f"model.tokenizer={other}", "output.formats=trtllm"))
+    carried = tmp_path / "out/trtllm/nemo_context/nemo_tokenizer/tokenizer.json"
+    assert carried.read_bytes() == (other / "tokenizer.json").read_bytes()
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments", "length"),
+    [
+        ("MistralConfig7B", {"hidden_size": 4096, "seq_length": None}, 32768),
+        ("Llama31Config8B", {"seq_length": 2048}, 131072),
+        ("Llama31Config8B", {"seq_length": 262144}, 262144),
+        ("Llama31Config", {"hidden_size": 4096, "seq_length": 2048}, 2048),
+    ],
+)
+def test_the_context_length_is_not_that_of_a_recipes_samples(name, arguments, length):
+    assert _settings(Call(f"nemo.{name}", arguments))["seq_length"] == length

@@ -14,6 +14,7 @@ from quantrun.output import OutputFolder
 from quantrun.planning.workload import Machine
 from quantrun.run.preparation import prepare
 from quantrun.run.progress import describe_progress
+from tests.support.exports import export
 from tests.support.jobs import fail, make_job, run_here, weights
 from tests.support.models import edit_config, edit_tensors, save_model
 
@@ -189,3 +190,19 @@ def test_two_jobs_cannot_share_a_folder(model, out):
 def test_the_eta_extends_the_pace_so_far():
     assert describe_progress(0.25, 1500) == "25%, 25:00 elapsed, ETA 1:15:00"
     assert describe_progress(0, 3).endswith("ETA not yet known")
+
+
+@pytest.mark.parametrize("elsewhere", [False, True])
+def test_what_was_added_to_a_checkpoint_is_never_replaced_with_it(model, tmp_path, elsewhere):
+    place = tmp_path / ("served" if elsewhere else "out/hf")
+    job = make_job(model, tmp_path / "out", "output.overwrite=true", *[f"output.checkpoint_dir={place}"] * elsewhere)
+    run_here(job)
+    (place / "engine").mkdir()
+    fail(job, Refusal, "would remove engine")
+    with pytest.raises(Refusal, match="would remove engine"):
+        export(tmp_path / "out", "hf")
+    (place / "engine").rename(place / ".cache")
+    run_here(job)
+    if elsewhere:
+        (place / "README.md").write_text("Our models, quantized by quantrun last week.")
+        fail(job, Refusal, "never replaces")

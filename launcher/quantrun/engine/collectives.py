@@ -100,7 +100,7 @@ def join_for_good(device: torch.device, timeout_minutes: float) -> None:
 def joined_world(device: torch.device, timeout_minutes: float) -> Iterator[World]:
     """Join torchrun's ranks, or be the only one. A process group that the caller made is used and left.
 
-    After a failure nothing is torn down: that could wait on dead peers, and would have the living ones
+    After a failure among peers nothing is torn down: that could wait on dead peers, and would have the living ones
     report a lost connection before the cause is on record.
     """
     timeout_minutes += _TIMEOUT_MARGIN_MINUTES
@@ -115,8 +115,13 @@ def joined_world(device: torch.device, timeout_minutes: float) -> Iterator[World
 
     try:
         yield World(dist.get_rank(), dist.get_world_size(), device, timeout_minutes, *groups)
-    except (Refusal, Stopped):  # Raised on all ranks alike.
-        leave()
+    except Exception as error:
+        # These two are raised on all ranks alike.
+        if isinstance(error, Refusal | Stopped):
+            leave()
+        elif owned and dist.get_world_size() == 1:
+            forget_groups()
+            leave()
         raise
     leave()
 

@@ -140,8 +140,13 @@ def record_samples(
     with megatron.callers_groups_set_aside():
         mesh = Mesh(world, layout)
         recorder = _Recorder(model, trust_remote_code, mesh, pixel_folder)
-        with torch.no_grad(), megatron.running_on(world.device):
-            forward_loop(recorder)
+        try:
+            with torch.no_grad(), megatron.running_on(world.device):
+                forward_loop(recorder)
+        except Exception:
+            if world.size == 1:  # Its caller may go on, as in a notebook.
+                mesh.close()
+            raise
         mesh.close()
     world.refuse_together(recorder.problem)
     speaks = mesh.position.shard == mesh.position.stage == 0

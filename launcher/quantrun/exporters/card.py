@@ -11,7 +11,6 @@ import yaml
 from quantrun import __version__
 from quantrun.exporters.contents import Export
 from quantrun.formats import GPTQMODEL, OLD_TRTLLM, TRANSFORMERS, TRTLLM, VLLM
-from quantrun.output import CARD_SIGNATURE
 from quantrun.units import describe_bytes
 
 _LICENCE_KEYS = ("license", "license_name", "license_link")
@@ -39,8 +38,7 @@ def model_card(export: Export, report: dict[str, Any], entry: dict[str, Any], so
     lines = [
         f"---\n{yaml.safe_dump(metadata, sort_keys=False)}---\n",
         f"# {_code(hub_name or source.folder.name)} in {target.candidate.name}\n",
-        f"Made from {origin}{CARD_SIGNATURE}{__version__}, in the {target.format} format. "
-        "The source's licence applies.",
+        f"Made from {origin} by quantrun {__version__}, in the {target.format} format. The source's licence applies.",
         *([f"Its own card is [{source_card}]({source_card})."] if source_card else []),
         "\n| | |\n|---|---|",
         *(f"| {name} | {value} |" for name, value in [*_recipe(export, report), *_figures(export, report, entry)]),

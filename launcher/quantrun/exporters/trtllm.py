@@ -17,6 +17,7 @@ from quantrun.exporters.unquantized import account_for_tensors, without_unused
 from quantrun.families import KV_CACHE, GroupId
 from quantrun.schemes import Scheme
 from quantrun.sources.headers import TensorSpec
+from quantrun.sources.side_files import is_tokenizer_file, side_files_in
 from quantrun.sources.weights import WeightReader, torch_dtype
 from quantrun.trtllm_names import TRTLLM_LINEARS, TRTLLM_NORMS, TRTLLM_PARTS
 
@@ -55,16 +56,26 @@ class Trtllm:
                 own_head = head in accounting.copied
                 bundles.append(self._vocabulary("lm_head.weight", head if own_head else self._source.embedding_tensor))
             shards.append(Shard([f"rank{stage * self._tp + rank}.safetensors" for rank in range(self._tp)], bundles))
-        # TensorRT-LLM's NeMo front end takes the tokenizer and the model's class from there.
-        context = self._source.nemo_context
-        files = filter(Path.is_file, sorted(context.rglob("*"))) if context else ()
         return Contents(
             shards,
             {"config.json": trtllm_config(self._export)},
             without_unused(accounting, self._used),
             self._casts,
-            copies={Path("nemo_context", file.relative_to(self._source.folder / "context")): file for file in files},
+            copies={"nemo_context" / name: file for name, file in self._nemo_context().items()},
         )
+
+    def _nemo_context(self) -> dict[Path, Path]:
+        """TensorRT-LLM's NeMo front end takes the tokenizer and the model's class from there."""
+        context, tokenizer = self._source.nemo_context, self._source.tokenizer_folder
+        if context is None:
+            return {}
+        files = {file.relative_to(context): file for file in sorted(context.rglob("*")) if file.is_file()}
+        if tokenizer.is_relative_to(self._source.folder):
+            return files
+        given = {
+            "nemo_tokenizer" / name: file for name, file in side_files_in(tokenizer).items() if is_tokenizer_file(name)
+        }
+        return {name: file for name, file in files.items() if name.parts[0] != "nemo_tokenizer"} | given
 
     def _read(self, name: str) -> torch.Tensor:
         self._used.add(name)

@@ -19,6 +19,7 @@ from quantrun.exporters.modelopt import Modelopt
 from quantrun.exporters.nemo import Nemo
 from quantrun.exporters.trtllm import Trtllm
 from quantrun.exporters.unquantized import copy_side_files
+from quantrun.inventory import CARD, inventory_line
 from quantrun.output import OutputFolder
 from quantrun.run.progress import progress
 from quantrun.staging import Staging
@@ -58,7 +59,7 @@ def publish(export: Export, staging: Staging, report: dict[str, Any], activity: 
             activity.begin(f"verifying {name}")
             with activity.timed("verify"):
                 entry["verification"] = _verified(export, staging)
-        write_text(folder / "README.md", model_card(export, report, entry, source_card))
+        write_text(folder / CARD, model_card(export, report, entry, source_card) + inventory_line(folder))
         staging.publish(entry)
     except OSError as error:
         if error.errno not in _FULL_DISK:

@@ -61,6 +61,7 @@ def export_later(folder: Path, overrides: Mapping[str, Any]) -> list[dict[str, A
         exports = [Export(source, journal, target, job.output) for target in targets.checkpoints]
         stagings = [staging_of(export, output) for export in exports]
         output.check_spares([source.folder], [staging.name for staging in stagings])
+        output.check_nothing_added(staging.name for staging in stagings if job.output.overwrite)
         for staging in stagings:
             if output.holds(staging.name) and not staging.published() and not job.output.overwrite:
                 raise Refusal(f"{staging.destination} exists, and was made otherwise. Pass --overwrite to replace it.")

@@ -13,9 +13,7 @@ from quantrun.sources.block_fp8 import fp8_blocks
 from quantrun.sources.nemo.checkpoint import describe, read_checkpoint
 from quantrun.sources.nemo.index import Index
 from quantrun.sources.nemo.locating import find_checkpoint, is_nemo, nemo_1_refusal
-from quantrun.sources.nemo.tensors import (
-    adapter_refusal,
-)
+from quantrun.sources.nemo.tensors import adapter_refusal
 from quantrun.sources.side_files import has_vocabulary, is_tokenizer_file, side_files_in
 from quantrun.sources.vocabulary import read_vocabulary
 
@@ -49,7 +47,7 @@ class ModelFiles:
     @property
     def max_positions(self) -> int | None:
         limit = self.text_config.get("max_position_embeddings", self.text_config.get("n_positions"))
-        return limit if type(limit) is int else None
+        return limit if type(limit) is int and limit > 1 else None
 
     @property
     def tokenizer_folder(self) -> Path:
@@ -127,8 +125,13 @@ def _given_tokenizer(model: ModelSection) -> Path | None:
 def _megatron_model(model: ModelSection, checkpoint: Path) -> ModelFiles:
     described = describe(checkpoint)
     tokenizer = _given_tokenizer(model) or described.tokenizer
+    advice = "Name one with --set model.tokenizer=NAME|DIR, or with --model_id."
+    if described.tokenizer_problem and model.tokenizer is None:
+        raise Refusal(
+            f"the tokenizer of {checkpoint} {described.tokenizer_problem}. {advice} In NeMo, a Hugging Face tokenizer "
+            "is saved with its changes by io.load_context(PATH).model.tokenizer.tokenizer.save_pretrained(DIR)."
+        )
     if isinstance(tokenizer, str):
-        advice = "Name one with --set model.tokenizer=NAME|DIR, or with --model_id."
         if not is_hub_name(tokenizer):
             raise Refusal(f"{checkpoint} lacks its tokenizer, which was {tokenizer!r:.200}. {advice}")
         try:

@@ -1,5 +1,6 @@
 """A NeMo or Megatron-Bridge checkpoint as a Hugging Face config, a tokenizer and an index of tensors."""
 
+import re
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ from quantrun.sources.nemo.tensors import TensorFinder, adapter_refusal
 from quantrun.sources.side_files import has_vocabulary
 from quantrun.sources.vocabulary import Vocabulary
 
+_CHANGES_A_TOKENIZER = re.compile(r"chat_template|vocab_file|merges_file|additional_special_tokens|[a-z]{3,4}_token")
 _BRIDGE_CLASSES = ("GPTModelProvider", "Llama", "CodeLlama", "Mistral", "Qwen2", "Qwen3")
 _BRIDGE_DEFAULTS = {"share_embeddings_and_output_weights": True, "add_bias_linear": True}
 
@@ -29,6 +31,8 @@ class Description:
     tokenizer: Path | str | None
     # Side files that lie apart from the tokenizer, by the name that they have in a Hugging Face folder.
     side_files: dict[Path, Path] = field(default_factory=dict)
+    # Why the tokenizer's files are not the tokenizer that the model was trained with. Completes 'its tokenizer ...'.
+    tokenizer_problem: str | None = None
 
 
 def describe(checkpoint: Path) -> Description:
@@ -60,10 +64,30 @@ def _of_nemo(context: Path) -> Description:
     return Description(
         path,
         config.name,
-        class_defaults(config.name) | config.arguments,
+        _settings(config),
         _within(context, name) or (name if isinstance(name, str) else None),
         {Path(file.name): file} if file.is_file() else {},
+        _tokenizer_problem(model.get("tokenizer")),
     )
+
+
+def _settings(config: Call) -> dict[str, Any]:
+    """`seq_length` is the context length of an imported model, and the samples' length where a recipe set it."""
+    defaults, length = class_defaults(config.name), config.arguments.get("seq_length")
+    is_stock_model = "hidden_size" not in config.arguments
+    # NeMo imports a Mistral without a sliding window with None.
+    if length is None or (is_stock_model and type(length) is int and length < defaults["seq_length"]):
+        length = defaults["seq_length"]
+    return defaults | config.arguments | {"seq_length": length}
+
+
+def _tokenizer_problem(tokenizer: Any) -> str | None:
+    if not isinstance(tokenizer, Call) or "Null" in tokenizer.name:
+        return None
+    if "pretrained_model_name" not in tokenizer.arguments:
+        return f"is a {tokenizer.name!r:.60}, and not in Hugging Face's format"
+    changed = [key for key, value in tokenizer.arguments.items() if value and _CHANGES_A_TOKENIZER.fullmatch(key)]
+    return f"was changed by {', '.join(changed)} in io.json, which its files do not show" if changed else None
 
 
 def _of_bridge(checkpoint: Path) -> Description:
