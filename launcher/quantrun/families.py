@@ -87,6 +87,7 @@ class Family:
     # What transformers assumes when config.json is silent. None follows from the attention heads.
     default_kv_heads: int | None = None
     default_head_dim: int | None = None
+    default_sizes: tuple[tuple[str, int], ...] = ()
     # Linears with a bias, by the config flag that adds it. Those under None always have one.
     biases: tuple[tuple[str | None, tuple[str, ...]], ...] = ()
     # Norms over each attention head.
@@ -106,6 +107,8 @@ class Family:
     # The vision tower and its projector, which stay as they are.
     vision: tuple[str, ...] = ()
     renamed: tuple[tuple[str, str], ...] = ()
+    # Whether an image's tokens also attend to its later ones.
+    sees_images_whole: bool = False
     # The model type of the decoder, where a vision model can have others.
     text_type: str | None = None
     # A model's own record also has their groups, after those of the plain MLP.
@@ -135,6 +138,9 @@ class Family:
     def on_disk(self, name: str) -> str:
         name = name.replace(f".{self.experts.module}.", f".{self.experts.block}.") if self.experts else name
         return next((stored + name.removeprefix(own) for stored, own in self.renamed if _is_within(name, own)), name)
+
+    def both_names(self, name: str) -> list[str]:
+        return list(dict.fromkeys((name, self.in_model(name))))
 
     def is_of_vision(self, name: str) -> bool:
         return any(_is_within(name, module) for module in self.vision)
@@ -186,6 +192,14 @@ _GEMMA2 = Family(
     # The fused kernel leaves out the cap on attention scores.
     attention_kernel="eager",
 )
+_GEMMA3 = replace(
+    _GEMMA2,
+    name="gemma3_text",
+    architecture="Gemma3ForCausalLM",
+    default_sizes=(("num_attention_heads", 8), ("vocab_size", 262208)),
+    head_norms=_HEAD_NORMS,
+    attention_kernel="sdpa",
+)
 _LLAMA4 = Family(
     "llama4_text",
     "Llama4ForCausalLM",
@@ -224,12 +238,22 @@ FAMILIES = {
             groups=tuple(replace(group, joined_as=_PHI3_JOINED.get(group.name, "")) for group in _DENSE_GROUPS),
         ),
         _GEMMA2,
+        _GEMMA3,
         replace(
-            _GEMMA2,
-            name="gemma3_text",
-            architecture="Gemma3ForCausalLM",
-            head_norms=_HEAD_NORMS,
-            attention_kernel="sdpa",
+            _GEMMA3,
+            name="gemma3",
+            architecture="Gemma3ForConditionalGeneration",
+            root="language_model.model",
+            head="language_model.lm_head",
+            vision=("vision_tower", "multi_modal_projector"),
+            renamed=(
+                ("language_model.model", "model.language_model"),
+                ("language_model.lm_head", "lm_head"),
+                ("vision_tower.vision_model", "model.vision_tower"),
+                ("vision_tower", "model.vision_tower"),
+                ("multi_modal_projector", "model.multi_modal_projector"),
+            ),
+            sees_images_whole=True,
         ),
         replace(
             _QWEN2,

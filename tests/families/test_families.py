@@ -69,6 +69,8 @@ class Runs:
                 inputs |= {name: value for name, value in made.items() if "pixel" in name or "grid" in name}
                 if "mm_token_type_ids" in made and "image_grid_thw" in made:
                     inputs["mm_token_type_ids"] = (inputs["input_ids"] == own.image_token_id).int()
+                if "token_type_ids" in made:
+                    inputs["token_type_ids"] = (inputs["input_ids"] == own.tokenizer.image_token_id).int()
             yield inputs
 
 

@@ -9,7 +9,7 @@ import transformers
 from PIL import Image
 
 from tests.support.data import TEXT, as_lines
-from tests.support.models import VOCABULARY, randomized, tokenizer
+from tests.support.models import VOCABULARY, edit_tensors, randomized, tokenizer
 from tests.support.processors import processor
 
 _TEXT = {
@@ -67,7 +67,18 @@ def _llama4():
     )
 
 
+def _gemma3():
+    tower = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2}
+    return transformers.Gemma3Config(
+        text_config={**_GEMMA, "sliding_window_pattern": 2},
+        vision_config={**tower, "image_size": 64, "patch_size": 8, "vision_use_head": False},
+        mm_tokens_per_image=16,
+        image_token_index=_token("gemma3", "<image_soft_token>"),
+    )
+
+
 CONFIGS = {
+    "gemma3": _gemma3,
     "phi3": lambda: transformers.Phi3Config(**_TEXT, sliding_window=8, partial_rotary_factor=0.75),
     "gemma2": lambda: transformers.Gemma2Config(**_GEMMA, attn_logit_softcapping=0.5),
     "gemma3_text": lambda: transformers.Gemma3TextConfig(**_GEMMA, sliding_window_pattern=2),
@@ -86,16 +97,25 @@ CONFIGS = {
     "llama4_text": lambda: transformers.Llama4TextConfig(**_LLAMA4, interleave_moe_layer_step=2),
     "llama4": _llama4,
 }
-SEEING = ("qwen2_5_vl", "idefics3", "llama4")
+SEEING = ("qwen2_5_vl", "idefics3", "llama4", "gemma3")
 
 
 def auto_class(family):
     return transformers.AutoModelForImageTextToText if family in SEEING else transformers.AutoModelForCausalLM
 
 
+def _as_gemma3_is_released(tensors):
+    """transformers starts the projector at zero, and saves the tower under a shorter name."""
+    tensors["multi_modal_projector.mm_input_projection_weight"].normal_(std=0.1)
+    for name in [name for name in tensors if name.startswith("vision_tower.")]:
+        tensors[name.replace("vision_tower.", "vision_tower.vision_model.")] = tensors.pop(name)
+
+
 def save_family(folder, family, dtype=torch.float32, **options):
     torch.manual_seed(0)
     randomized(auto_class(family).from_config(CONFIGS[family]())).to(dtype).save_pretrained(folder, **options)
+    if family == "gemma3":
+        edit_tensors(folder, _as_gemma3_is_released)
     (processor(family) if family in SEEING else tokenizer()).save_pretrained(folder)
     return folder
 

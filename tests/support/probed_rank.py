@@ -23,10 +23,10 @@ def run_probed(job, device):
         stage, mesh = engine._stage, engine._mesh
         forward, outputs = stage.forward, []
 
-        def probed_forward(hidden, positions):
+        def probed_forward(hidden, arrangement):
             for index, layer in stage.layers.items():
                 probes["loaded_elements"][index] = sum(p.numel() for p in layer.parameters() if p.dim() == 2)
-            outputs.append(forward(hidden, positions))
+            outputs.append(forward(hidden, arrangement))
             return outputs[-1]
 
         with mock.patch.object(stage, "forward", probed_forward):

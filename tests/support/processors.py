@@ -22,6 +22,7 @@ _SPECIAL_TOKENS = {
         "<|tile_x_separator|>",
         "<|tile_y_separator|>",
     ],
+    "gemma3": {"boi_token": "<start_of_image>", "image_token": "<image_soft_token>", "eoi_token": "<end_of_image>"},
     "idefics3": ["<image>", "<fake_token_around_image>", "<global-img>", "<end_of_utterance>"],
 }
 
@@ -30,6 +31,15 @@ _SPECIAL_TOKENS = {
 def processor(family="qwen2_5_vl"):
     """Each has another way of making an image smaller."""
     own = copy.deepcopy(tokenizer())
+    if family == "gemma3":
+        marks = {
+            "extra_special_tokens": _SPECIAL_TOKENS[family],
+            "bos_token": own.bos_token,
+            "eos_token": own.eos_token,
+        }
+        own = type(own)(tokenizer_object=own.backend_tokenizer, **marks)
+        images = transformers.Gemma3ImageProcessor(size={"height": 64, "width": 64})
+        return transformers.Gemma3Processor(images, own, _TEMPLATE.format(image=own.boi_token), image_seq_length=16)
     own.add_special_tokens({"extra_special_tokens": _SPECIAL_TOKENS[family]})
     if family == "qwen2_5_vl":
         template = _TEMPLATE.format(image="<|vision_start|><|image_pad|><|vision_end|>")

@@ -42,10 +42,11 @@ class Encoder:
 
     @property
     def image_token(self) -> int | None:
-        """That which stands for a patch. Llama 4's `image_token` only marks where an image belongs."""
+        """That which stands for a patch. Llama 4's and Gemma's `image_token` only marks where an image belongs."""
         if not self.takes_images:
             return None
-        name = getattr(self._preprocessor, "img_patch_token", self._preprocessor.image_token)
+        owner = self.tokenizer if hasattr(self._preprocessor, "boi_token") else self._preprocessor
+        name = getattr(self._preprocessor, "img_patch_token", owner.image_token)
         return int(self.tokenizer.convert_tokens_to_ids(str(name)))
 
     def body(self, example: Example) -> Tokens:
@@ -147,7 +148,7 @@ class Encoder:
             yield from (Pictures(files, {"size": {"longest_edge": edge}}) for edge in edges)
         elif tiles := getattr(processor, "max_patches", None):
             yield from (Pictures(files, {"max_patches": tiles >> halving}) for halving in range(1, tiles.bit_length()))
-        else:
+        elif not hasattr(self._preprocessor, "image_seq_length"):  # Otherwise every image has so many tokens.
             side = min(max(sides), _LONGEST_SIDE)
             while (side := side * 3 // 4) >= _SHORTEST_SIDE:
                 yield Pictures(within(side), {})

@@ -40,14 +40,25 @@ def _cells(line: str, delimiter: str) -> list[str]:
 
 def _is_a_record(row: _Header, lines: list[str], is_known: Callable[[str], bool]) -> bool:
     """One with a value such as "text", under a header that has no known name."""
-    others = (row._replace(names=_cells(line, row.delimiter)) for line in lines[: row.line - 1])
+    above = (row._replace(names=_cells(line, row.delimiter)) for line in lines[: row.line - 1])
     names = _filled(row)
-    if len(names) < 2 or sum(map(is_known, names)) > 1 or all(len(_filled(own)) < len(row.names) for own in others):
+    if len(names) < 2 or sum(map(is_known, names)) > 1 or all(len(_filled(own)) < len(row.names) for own in above):
         return False
-    later = (cell for line in lines[row.line :] for cell in _cells(line, row.delimiter))
-    return (
-        len(names) > 2 or any(name[0].isdigit() or name.count(" ") > 1 for name in names) or any(map(is_known, later))
-    )
+    below = (cell for line in lines[row.line :] for cell in _cells(line, row.delimiter))
+    return len(names) > 2 or not all(map(_is_like_a_name, names)) or any(map(is_known, below))
+
+
+def _is_like_a_name(cell: str) -> bool:
+    return not cell[0].isdigit() and cell.count(" ") < 2
+
+
+def _is_a_title(row: _Header, later: _Header, lines: list[str]) -> bool:
+    """One that is a known name, above a row that heads a wider table."""
+    if len(_filled(row)) > 1 or len(names := _filled(later)) < 2 or not all(map(_is_like_a_name, names)):
+        return False
+    notes = [line for line in lines[row.line : later.line - 1] if line.strip(" \t\r\n,;|")]
+    first_record = next((line for line in lines[later.line :] if line.strip()), "")
+    return len(notes) < 3 and len(_cells(first_record, later.delimiter)) == len(later.names)
 
 
 def _find_header(lines: list[str], path: Path, is_known: Callable[[str], bool], is_named: bool) -> _Header:
@@ -60,17 +71,7 @@ def _find_header(lines: list[str], path: Path, is_known: Callable[[str], bool], 
             found.append(max(known, key=lambda way: len(way.names)))
         rows += map(_filled, ways)
     if found and (is_named or not _is_a_record(found[0], lines, is_known)):
-        header, *later = found
-        # A title may be a known name too.
-        if len(_filled(header)) == 1 and later and len(_filled(later[0])) > 1:
-            below = [_cells(line, later[0].delimiter) for line in lines[later[0].line :] if line.strip()]
-            between = lines[header.line : later[0].line - 1]
-            if (
-                below
-                and len(below[0]) == len(later[0].names)
-                and sum(bool(line.strip(" \t\r\n,;|")) for line in between) < 3
-            ):
-                header = later[0]
+        header = found[1] if found[1:] and _is_a_title(found[0], found[1], lines) else found[0]
         # A spreadsheet does not quote commas where its delimiter is another, and one column does not show which.
         return header if len(header.names) > 1 else header._replace(delimiter=_NO_DELIMITER)
     if not any(rows):

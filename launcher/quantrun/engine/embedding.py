@@ -11,6 +11,7 @@ from torch import nn
 
 from quantrun.data.samples import Pictures, Tokens
 from quantrun.data.tokenizer import load_preprocessor
+from quantrun.engine.arrangement import Arrangement
 from quantrun.engine.model import model_without_layers
 from quantrun.sources.weights import WeightReader, torch_dtype
 
@@ -53,11 +54,14 @@ class Embedder:
             return reached.embeddings[0]
         raise AssertionError("the model did not call its decoder")
 
-    def positions(self, samples: Sequence[tuple[Tokens, Pictures | None]]) -> torch.Tensor | None:
-        """[axes, samples, positions] where images have positions of their own, and otherwise None. Needs no weights."""
-        if not any(pictures and pictures.grids for _, pictures in samples):
-            return None
+    def arrangement(self, samples: Sequence[tuple[Tokens, Pictures | None]]) -> Arrangement:
+        """Needs no weights."""
         longest = max(len(tokens) for tokens, _ in samples)
+        if self._family.sees_images_whole and any(pictures for _, pictures in samples):
+            ids = torch.tensor([[*tokens, *[-1] * (longest - len(tokens))] for tokens, _ in samples])
+            return Arrangement(is_image=(ids == self._model.config.image_token_id).to(self._device))
+        if not any(pictures and pictures.grids for _, pictures in samples):
+            return Arrangement()
         positions = torch.arange(longest).repeat(3, len(samples), 1)
         for row, (tokens, pictures) in enumerate(samples):
             if pictures:
@@ -67,7 +71,7 @@ class Embedder:
                     ids, mm_token_type_ids=is_image, image_grid_thw=torch.tensor(pictures.grids)
                 )
                 positions[:, row, : len(tokens)] = own[:, 0]
-        return positions.to(self._device)
+        return Arrangement(positions.to(self._device))
 
     def unload(self) -> None:
         for module in filter(None, self._family.vision):

@@ -8,6 +8,7 @@ import torch
 from transformers import DynamicCache
 
 from quantrun.algorithms import Candidate
+from quantrun.engine.arrangement import Arrangement
 from quantrun.engine.embedding import Embedder
 from quantrun.engine.experts import with_own_experts
 from quantrun.engine.model import empty_decoder
@@ -19,8 +20,8 @@ from quantrun.sources.weights import WeightReader
 
 # Layers are kept, on the device or else on the host, while this share of the memory that was free at the start is.
 _SPARE_SHARE = 0.5
-# Embedded, with its positions where those are not the usual ones.
-Prompt = tuple[torch.Tensor, torch.Tensor | None]
+# Embedded.
+Prompt = tuple[torch.Tensor, Arrangement]
 Rounding = Callable[[torch.Tensor], torch.Tensor]
 
 
@@ -69,14 +70,16 @@ class StreamedModel:
     def generate(self, prompt: Prompt, embedder: Embedder, limit: int, end: int | None) -> list[int]:
         source, cache = self._reader.source, _RoundingCache(self._decoder.config, self._cache_roundings)
         head, answer = f"{self._family.head}.weight", list[int]()
-        head, (embedded, positions) = head if head in source.tensors else source.embedding_tensor, prompt
+        head, (embedded, arrangement) = head if head in source.tensors else source.embedding_tensor, prompt
         while len(answer) < limit and answer[-1:] != [end]:
-            options = {"position_ids": positions, "past_key_values": cache, "use_cache": True}
-            hidden = self._decoder(inputs_embeds=embedded[None], **options)[0][0, -1]
+            options = arrangement.arguments(self._decoder.config, embedded[None], cache)
+            hidden = self._decoder(inputs_embeds=embedded[None], past_key_values=cache, use_cache=True, **options)[0][
+                0, -1
+            ]
             logits = torch.cat([rows.to(self._device, self._dtype) @ hidden for rows in self._reader.row_chunks(head)])
             answer.append(int(logits.argmax()))
             embedded = embedder.rows(answer[-1:])
-            positions = None if positions is None else (positions.max() + 1).expand(len(positions), 1, 1)
+            arrangement = arrangement.of_the_next_token()
         return answer
 
     def _read(self, name: str) -> torch.Tensor:

@@ -72,10 +72,13 @@ def check_tensors(source: Source, model: Any) -> None:
     architecture, family = source.architecture, source.architecture.family
     embedding, head = (f"{module}.weight" for module in (family.embedding, family.head))
     joined = tuple(f"{group.joined_as}.weight" for group in family.groups if group.joined_as)
+    towers = {family.in_model(name): name for name in source.tensors if family.is_of_vision(name)}
     for own, parameter in model.named_parameters(remove_duplicate=False):
         name = family.on_disk(own)
         # The source has been checked for each of the linears that such a parameter holds.
         if ".experts." in name or name.endswith(joined):
             continue
+        # A tower may be stored under either of two prefixes.
+        name = towers.get(own, name)
         shared = name == embedding or (name == head and architecture.tied)
         require_tensor(source.tensors, source.embedding_tensor if shared else name, tuple(parameter.shape))

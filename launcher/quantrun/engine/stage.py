@@ -8,6 +8,7 @@ from torch import nn
 
 from quantrun.activity import Activity
 from quantrun.engine import megatron
+from quantrun.engine.arrangement import Arrangement
 from quantrun.engine.collectives import Mesh
 from quantrun.engine.experts import with_own_experts
 from quantrun.engine.model import empty_decoder
@@ -70,11 +71,12 @@ class Stage:
         self._decoder.layers = nn.ModuleList()
         self.layers = {}
 
-    def forward(self, hidden: torch.Tensor, positions: torch.Tensor | None = None) -> torch.Tensor:
+    def forward(self, hidden: torch.Tensor, arrangement: Arrangement) -> torch.Tensor:
         """[samples, positions, hidden]. Padding is on the right, where causal attention hides it."""
         if not self.layers:
             return hidden
-        output: torch.Tensor = self._decoder(inputs_embeds=hidden, position_ids=positions, use_cache=False)[0]
+        arguments = arrangement.arguments(self._decoder.config, hidden)
+        output: torch.Tensor = self._decoder(inputs_embeds=hidden, use_cache=False, **arguments)[0]
         return output
 
     def _load_layer(self, index: int) -> nn.Module:

@@ -31,7 +31,9 @@ class Stream:
     ) -> None:
         self.batches, self.store, self._pictures, self._embedder = batches, store, pictures, embedder
         # Every stage works them out for itself, so they need not travel with the activations.
-        self._positions = [embedder.positions([(ids, pictures.get(n)) for n, ids in own.items()]) for own in batches]
+        self._arrangements = [
+            embedder.arrangement([(ids, pictures.get(n)) for n, ids in own.items()]) for own in batches
+        ]
         # The layer whose input is at rest.
         self.layer = 0
         self._stage, self._mesh, self._width = stage, mesh, width
@@ -81,7 +83,9 @@ class Stream:
             if received is not None and received.shape != self._shape(index):
                 return received
             before_batch(index)
-            output = self._stage.forward(self._fetch(index) if received is None else received, self._positions[index])
+            output = self._stage.forward(
+                self._fetch(index) if received is None else received, self._arrangements[index]
+            )
             if self._is_last and keep_output and index in self._kept:
                 self.store.put(self._outputs + index, output)
             return output

@@ -35,7 +35,10 @@ class Hf(HubStyle):
         if self.export.target.legacy_kv_scale:
             config["kv_cache_dtype"] = "float8_e4m3fn"
         elif self.candidate.recipes or self.candidate.kv_cache:
-            ignored = [*map(self._pattern, self.export.unquantized_linears()), self.family.head]
+            ignored = [
+                *map(self._pattern, self.export.unquantized_linears()),
+                *self.family.both_names(self.family.head),
+            ]
             ignored += [rf"re:(.*\.)?{module.rpartition('.')[2]}\..*" for module in self.family.vision]
             linears = {scheme: list(map(self._pattern, names)) for scheme, names in self.linears_by_scheme().items()}
             config["quantization_config"] = quantization_config(linears, ignored, self.candidate.kv_cache)
@@ -43,7 +46,7 @@ class Hf(HubStyle):
 
     def _pattern(self, linear: str) -> str:
         """Where transformers and vLLM each have their own name for a module, a pattern takes in both."""
-        names = dict.fromkeys((linear, self.family.in_model(linear)))
+        names = self.family.both_names(linear)
         endings = dict.fromkeys(re.escape(name[name.index(".layers.") :]) for name in names)
         return linear if len(names) == 1 else f"re:.*({'|'.join(endings)})$"
 

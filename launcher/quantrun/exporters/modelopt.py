@@ -55,11 +55,9 @@ class Modelopt(HubStyle):
             weights = {"quant_algo": "MIXED_PRECISION", "quantized_layers": layers}
         else:
             weights = next(iter(by_scheme.values()), {"quant_algo": None})
-        towers = [
-            f"{module}*"
-            for module in dict.fromkeys([*self.family.vision, *map(self.family.in_model, self.family.vision)])
-        ]
-        excluded = [self.family.head, *towers, *self.export.unquantized_linears()] if linears else []
+        towers = [f"{name}*" for module in self.family.vision for name in self.family.both_names(module)]
+        head = self.family.both_names(self.family.head)
+        excluded = [*head, *towers, *self.export.unquantized_linears()] if linears else []
         config["quantization_config"] = {
             "quant_method": "modelopt",
             "producer": _PRODUCER,

@@ -116,7 +116,7 @@ def _owners(
     """The groups that each override decides, with None for the job's own algorithm. The last match wins."""
     family = architecture.family
     outside = (
-        family.head,
+        *family.both_names(family.head),
         family.embedding,
         *family.vision,
         *map(family.in_model, family.vision),

@@ -37,7 +37,7 @@ def generate_samples(plan: Plan, samples: Samples, device: torch.device, activit
         example = Example("the prompt", [{"role": "user", "content": asked}] if image else prompt)
         tokens, _, pictures, _ = encoder.sample(example, [image] if image else [])
         embedder = Embedder(WeightReader(source), device, dtype, job.model.trust_remote_code)
-        embedded = embedder.rows(tokens, pictures), embedder.positions([(tokens, pictures)])
+        embedded = embedder.rows(tokens, pictures), embedder.arrangement([(tokens, pictures)])
         embedder.unload()
         for name, candidate in {"original": None, **{own.name: own for own in plan.candidates}}.items():
             model = StreamedModel(WeightReader(source), Journal(plan.output.journal), candidate, device, dtype)

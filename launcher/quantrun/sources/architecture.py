@@ -142,6 +142,7 @@ def parse_architecture(whole: dict[str, Any], path: Path) -> Architecture:
         )
 
     def size(key: str, default: int | None = None) -> int:
+        default = dict(family.default_sizes).get(key, default)
         value = default if config.get(key) is None else config[key]
         if type(value) is not int or value < 1:
             raise Refusal(f"{path}: '{key}' must be a positive whole number, not {value!r:.40}.")

@@ -69,9 +69,15 @@ class View:
 def hub_style_view(tensors: Tensors, architecture: Architecture, declared: Declared) -> View:
     family, layers = architecture.family, range(architecture.layers)
     table = (architecture.vocabulary, architecture.hidden)
+
+    def encoding_of(name: str) -> Encoding:
+        """Other tools name it as transformers' module."""
+        encoding = declared.encoding(name)
+        return declared.encoding(family.in_model(name)) if encoding.weights and family.renamed else encoding
+
     modules = [Module(tensors, family.embedding, Encoding(), table)]
     # A tied head may be stored too, and one that the config quantizes must be.
-    head = Module(tensors, family.head, declared.encoding(family.head), table)
+    head = Module(tensors, family.head, encoding_of(family.head), table)
     if not architecture.tied or head.encoding.weights or head.tensor_name("weight") in tensors.stored:
         modules.append(head)
     modules += [Module(tensors, name, Encoding(), (architecture.experts, table[1])) for name in architecture.routers()]
@@ -79,10 +85,8 @@ def hub_style_view(tensors: Tensors, architecture: Architecture, declared: Decla
     matrices = {module.name: Held(module, range(module.shape[0]), range(module.shape[1])) for module in modules}
 
     def linear(layer: int, path: str) -> Module:
-        encoding = declared.encoding(name := family.module_name(layer, path))
-        # Other tools name it as transformers' module.
-        encoding = declared.encoding(family.in_model(name)) if encoding.weights and family.renamed else encoding
-        return Module(tensors, name, encoding, architecture.stored_shape(path), path in architecture.biased)
+        name = family.module_name(layer, path)
+        return Module(tensors, name, encoding_of(name), architecture.stored_shape(path), path in architecture.biased)
 
     for layer in layers:
         norms |= {family.module_name(layer, path): width for path, width in architecture.norm_widths().items()}
