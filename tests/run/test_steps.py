@@ -12,9 +12,9 @@ from quantrun.errors import Refusal, RunFailure
 from quantrun.job_file import build_job, read_settings
 from quantrun.output import OutputFolder
 from quantrun.planning.workload import Machine
+from quantrun.run.later import export_later
 from quantrun.run.preparation import prepare
 from quantrun.run.progress import describe_progress
-from tests.support.exports import export
 from tests.support.jobs import fail, make_job, run_here, weights
 from tests.support.models import edit_config, edit_tensors, save_model
 
@@ -200,7 +200,7 @@ def test_what_was_added_to_a_checkpoint_is_never_replaced_with_it(model, tmp_pat
     (place / "engine").mkdir()
     fail(job, Refusal, "would remove engine")
     with pytest.raises(Refusal, match="would remove engine"):
-        export(tmp_path / "out", "hf")
+        export_later(tmp_path / "out", {"output.overwrite": True})
     (place / "engine").rename(place / ".cache")
     run_here(job)
     if elsewhere:
