@@ -51,7 +51,7 @@ _CLASSES: dict[str, tuple[str | None, dict[str, Any]]] = {
     "Llama31Config70B": ("Llama31Config", _shape(80, 8192, 28672, 64) | _LLAMA31),
     "Llama31Config405B": ("Llama31Config", _shape(126, 16384, 53248, 128) | _LLAMA31),
     "Llama31NemotronNano8BConfig": ("Llama31Config8B", {"kv_channels": 128}),
-    "Llama31Nemotron70BConfig": ("Llama31Config70B", {"kv_channels": 128}),
+    "Llama31Nemotron70BConfig": ("Llama31Config70B", {}),
     "Llama32Config1B": ("Llama31Config", _shape(16, 2048, 8192, 32) | _LLAMA32),
     "Llama32Config3B": ("Llama31Config", _shape(28, 3072, 8192, 24) | _LLAMA32),
     "MistralConfig7B": (None, _shape(32, 4096, 14336, 32) | {"seq_length": 32768, "window_size": [4096, 0]}),
