@@ -1,5 +1,7 @@
 # FP8 with KV cache scales for TensorRT-LLM and vLLM, on eight GPUs that each hold two of a layer's experts.
-model: meta-llama/Llama-4-Scout-17B-16E-Instruct
+model:
+  source: checkpoints/Llama-4-Scout-17B-16E-Instruct  # in NeMo's format, with context/ and weights/
+  tokenizer: meta-llama/Llama-4-Scout-17B-16E-Instruct  # and the processor for images
 quantization:
   algorithm: fp8
   kv_cache: fp8

@@ -5,7 +5,7 @@ import pytest
 from quantrun.job_file import build_job, read_settings
 from tests.support.data import TEXTS, as_lines
 from tests.support.families import save_data, save_family
-from tests.support.jobs import DEVICE, read_report, run_here, run_on_ranks
+from tests.support.jobs import DEVICE, make_job, read_report, run_here, run_on_ranks
 from tests.support.models import CORPUS, ROOT, save_model
 
 JOBS = sorted((ROOT / "jobs").glob("*.yaml"))
@@ -29,6 +29,9 @@ def test_a_shipped_job_runs(file, tmp_path):
     if str(shipped.data.source).startswith("jobs/"):
         data = ROOT / shipped.data.source
     swapped = {"model.source": str(model), "output.dir": str(tmp_path / "out"), "engine.device": DEVICE}
+    if shipped.model.source.startswith("checkpoints/"):
+        run_here(make_job(model, tmp_path / "converted", "output.formats=nemo", algorithm="no_quant"))
+        swapped |= {"model.source": str(tmp_path / "converted/nemo"), "model.tokenizer": str(model)}
     swapped |= {"data.mix": [str(data), str(CORPUS)]} if shipped.data.mix else {"data.source": str(data)}
     swapped |= {"data.samples": 6, "data.seq_len": 200} | ({"parallel.tp": 2} if shipped.parallel.tp else {})
     job = build_job(settings, swapped)

@@ -28,6 +28,11 @@ class LinearGroup:
     # The one linear whose rows they are, where the model itself fuses them.
     joined_as: str = ""
 
+    @property
+    def kind(self) -> str:
+        """Its name without its expert's number."""
+        return self.name if self.expert is None else self.name.replace(str(self.expert), "", 1)
+
 
 def _mlp_groups(
     name: str, module: str, linears: tuple[str, ...], fed_by: str, expert: int | None = None
@@ -88,6 +93,8 @@ class Family:
     default_kv_heads: int | None = None
     default_head_dim: int | None = None
     default_sizes: tuple[tuple[str, int], ...] = ()
+    default_rope_base: float = 1e4
+    default_epsilon: float = 1e-6
     # Linears with a bias, by the config flag that adds it. Those under None always have one.
     biases: tuple[tuple[str | None, tuple[str, ...]], ...] = ()
     # Norms over each attention head.
@@ -205,6 +212,8 @@ _LLAMA4 = Family(
     "Llama4ForCausalLM",
     default_kv_heads=8,
     default_head_dim=128,
+    default_rope_base=5e5,
+    default_epsilon=1e-5,
     biases=(_ATTENTION_BIAS,),
     groups=(*_DENSE_GROUPS[:2], *_mlp_groups("", "feed_forward", _MLP_LINEARS, "post_attention_layernorm")),
     experts=Experts(
@@ -267,6 +276,8 @@ FAMILIES = {
             "mixtral",
             "MixtralForCausalLM",
             default_kv_heads=8,
+            default_rope_base=1e6,
+            default_epsilon=1e-5,
             experts=Experts("block_sparse_moe", "mlp", linears=("w1", "w3", "w2")),
         ),
         Family(

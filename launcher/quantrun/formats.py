@@ -126,7 +126,7 @@ FORMATS = {
         {scheme: _any(NEMO) for scheme in ("none", "fp8", "block_fp8", "int8", "int4", "w4a8", "nvfp4")},
         kv_caches={"fp8": (NEMO,), "nvfp4": (NEMO,)},
         mixes=(),
-        families=_LLAMA_LIKE,
+        families=(*_LLAMA_LIKE, "mixtral", "llama4", "llama4_text"),
         holds={"int4": Takes(asymmetric_bits=())},
     ),
 }

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from quantrun.sources.nemo.classes import KNOWN_CLASSES, class_defaults
-from quantrun.sources.nemo.settings import REQUIRED_SETTINGS
+from quantrun.sources.nemo.settings import required_settings
 from tests.support.exports import journalled
 from tests.support.jobs import make_job, reader_python, run_here
 from tests.support.judges import SHAPE, ask
@@ -72,7 +72,7 @@ def test_the_table_of_defaults_is_nemos(name, judged):
     real = judged[1]["defaults"][name]
     assert class_defaults(name) == {key: real[key] for key in class_defaults(name)}
     assert ("scale_factor" in real) == ("scale_factor" in class_defaults(name))
-    assert [key for key, allowed in REQUIRED_SETTINGS.items() if real.get(key, allowed[0]) not in allowed] == []
+    assert [key for key, allowed in required_settings(name).items() if real.get(key, allowed[0]) not in allowed] == []
 
 
 @pytest.mark.parametrize("name", WRITTEN_BY_NEMO)

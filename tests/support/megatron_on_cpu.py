@@ -24,6 +24,14 @@ WITHOUT_FUSED_KERNELS = {
     "deallocate_pipeline_outputs": False,
 }
 PROMPT = torch.randint(0, 380, (7, 24), generator=torch.Generator().manual_seed(0))
+PIXELS = torch.randn(2, 3, 56, 56, generator=torch.Generator().manual_seed(0))
+
+
+def with_images(patch_token):
+    """Each tile becomes four tokens."""
+    ids = PROMPT.clone()
+    ids[0, 3:7] = ids[4, 10:14] = patch_token
+    return ids
 
 
 class CudaMeansCpu(TorchFunctionMode):
@@ -33,7 +41,7 @@ class CudaMeansCpu(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
-def start(tp, pp=1):
+def start(tp, pp=1, ep=1):
     from megatron.core import parallel_state
     from megatron.core.tensor_parallel import random
 
@@ -46,7 +54,7 @@ def start(tp, pp=1):
     if not dist.is_initialized():
         dist.init_process_group("gloo")
     parallel_state.destroy_model_parallel()
-    parallel_state.initialize_model_parallel(tp, pp)
+    parallel_state.initialize_model_parallel(tp, pp, expert_model_parallel_size=ep)
 
 
 def stand_in_for_transformer_engine():

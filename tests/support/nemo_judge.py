@@ -98,13 +98,14 @@ def _round_the_cache(attention, key_amax, value_amax):
 
 
 def class_defaults(names):
-    from nemo.collections.llm.gpt.model import llama, llama_nemotron, mistral, qwen2, qwen3
+    from nemo.collections.llm.gpt.model import llama, llama_nemotron, mistral, mixtral, qwen2, qwen3
 
     def default(field):
         value = field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
         return value if isinstance(value, int | float | str | list | None) else getattr(value, "__name__", "")
 
-    classes = {**vars(llama), **vars(llama_nemotron), **vars(mistral), **vars(qwen2), **vars(qwen3)}
+    modules = llama, llama_nemotron, mistral, mixtral, qwen2, qwen3
+    classes = {name: own for module in modules for name, own in vars(module).items()}
     return {name: {field.name: default(field) for field in dataclasses.fields(classes[name])} for name in names}
 
 

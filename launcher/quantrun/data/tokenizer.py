@@ -49,7 +49,8 @@ def load_preprocessor(model: ModelFiles, trust_remote_code: bool) -> Any:
         raise Refusal(f"cannot load the processor in {model.tokenizer_folder}: {first_line(error)}") from None
     if not hasattr(processor, "image_processor") or not hasattr(processor, "image_token"):
         raise Refusal(
-            f"{model.tokenizer_folder} has no processor for images. Name one with --set model.tokenizer=NAME."
+            f"{model.tokenizer_folder} has no processor for images. "
+            "Name one with --set model.tokenizer=NAME|DIR, or with --model_id."
         )
     return processor
 

@@ -1,8 +1,8 @@
 """The input of the first decoder layer, by the model's own code: its embedding, and for images its vision tower."""
 
 import inspect
-from collections.abc import Sequence
-from functools import cached_property
+from collections.abc import Callable, Sequence
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -23,16 +23,31 @@ class _Reached(Exception):
         self.embeddings = embeddings
 
 
+def read_rows(
+    reader: WeightReader, name: str, device: torch.device, dtype: torch.dtype, ids: torch.Tensor
+) -> torch.Tensor:
+    return reader.pick_rows(name, ids.cpu()).to(torch_dtype(reader.source.dtype)).to(device, dtype)
+
+
+def hold_only_used_rows(embedding: Any, rows_of: Callable[[torch.Tensor], torch.Tensor]) -> None:
+    def fetch(module: nn.Module, arguments: tuple[torch.Tensor]) -> Any:
+        used, places = arguments[0].unique(return_inverse=True)
+        module.weight = nn.Parameter(rows_of(used), requires_grad=False)
+        return places
+
+    embedding.padding_idx = None
+    embedding.register_forward_pre_hook(fetch)
+
+
 class Embedder:
-    """Holds only the rows of the embedding that a sample uses. The tower is loaded for the first image."""
+    """The tower is loaded for the first image."""
 
     def __init__(self, reader: WeightReader, device: torch.device, dtype: torch.dtype, trust_remote_code: bool) -> None:
         self._reader, self._device, self._dtype, self._trust_remote_code = reader, device, dtype, trust_remote_code
         self._family = reader.source.architecture.family
         self._model = model_without_layers(reader.source)
         self._embedding = self._model.get_input_embeddings()
-        self._embedding.padding_idx = None
-        self._embedding.register_forward_pre_hook(self._fetch_rows)
+        hold_only_used_rows(self._embedding, partial(read_rows, reader, reader.source.embedding_tensor, device, dtype))
         for buffer in self._model.buffers():
             buffer.data = buffer.to(device)
 
@@ -76,13 +91,6 @@ class Embedder:
     def unload(self) -> None:
         for module in filter(None, self._family.vision):
             self._model.get_submodule(self._family.in_model(module)).to("meta")
-
-    def _fetch_rows(self, embedding: nn.Module, arguments: tuple[torch.Tensor]) -> Any:
-        used, places = arguments[0].unique(return_inverse=True)
-        source = self._reader.source
-        rows = self._reader.pick_rows(source.embedding_tensor, used.cpu()).to(torch_dtype(source.dtype))
-        embedding.weight = nn.Parameter(rows.to(self._device, self._dtype), requires_grad=False)
-        return places
 
     def _pixels(self, pictures: Pictures) -> dict[str, torch.Tensor]:
         from quantrun.data.images import decoded

@@ -142,7 +142,7 @@ def _write_index(
 
 
 def _placed(written: Iterable[Written], placements: dict[str, Placement]) -> Iterator[tuple[Written, Placement]]:
-    """A tensor that came in several runs of rows has them one below the other."""
+    """A tensor that came in several runs of rows has them one below the other. Stacked ones come whole."""
     rows: dict[str, int] = {}
     for chunk in written:
         place, above = placements[chunk.name], rows.get(chunk.name, 0)

@@ -1,6 +1,7 @@
 """Checkpoints that are a Hugging Face folder under the source's own names: `hf`, `modelopt` and `gptq`."""
 
 from abc import ABC, abstractmethod
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -55,12 +56,23 @@ class HubStyle(ABC):
             if self.family.group(group.group).joined_as:
                 parts = [copies.pop(f"{name}.weight")[0] for name in self.family.linear_names(group)]
                 copies[f"{self.family.stored_names(group)[0]}.weight"] = parts
-        bundles = [_copy_of(reader, name, parts) for name, parts in copies.items()]
+        stacks = list(self._stacked_experts(reader, copies))
+        bundles = [*(_copy_of(reader, name, parts) for name, parts in copies.items()), *stacks]
         for entry in self.candidate.entries(self.architecture.layers):
             bundles.append(self._cache_bundle(entry) if entry.group == KV_CACHE else self._group_bundle(entry))
         shards = _fill_shards(bundles, self.export.options.shard_size)
         documents = {**_index(shards), **self.documents(self._plain_config(accounting))}
         return Contents(shards, documents, accounting, self.casts())
+
+    def _stacked_experts(self, reader: WeightReader, copies: dict[str, list[str]]) -> Iterator[Bundle]:
+        """Unquantized, Llama 4's are loaded only as they are released. They are taken out of `copies`."""
+        kind, stacks = self.family.experts, defaultdict[str, list[list[str]]](list)
+        for group_id in self.export.unquantized_groups():
+            if kind and kind.is_transposed and (group := self.family.group(group_id.group)).expert is not None:
+                path = f"{kind.block}.experts.{'down_proj' if group.split == 'row' else 'gate_up_proj'}"
+                parts = [copies.pop(f"{name}.weight")[0] for name in self.family.linear_names(group_id)]
+                stacks[self.family.module_name(group_id.layer, path)].append(parts)
+        return (_stack_of(reader, name, experts) for name, experts in stacks.items())
 
     def _group_bundle(self, group: GroupId) -> Bundle:
         journal, scheme = self.export.journal, self.candidate.recipes[group].scheme
@@ -118,6 +130,14 @@ def _copy_of(reader: WeightReader, name: str, parts: list[str]) -> Bundle:
     # Servers look for a tied matrix under the embedding's name.
     target = f"{source.architecture.family.embedding}.weight" if name == source.embedding_tensor else name
     return Bundle({target: spec}, lambda: (Piece(target, chunk) for part in parts for chunk in reader.row_chunks(part)))
+
+
+def _stack_of(reader: WeightReader, name: str, experts: list[list[str]]) -> Bundle:
+    outputs, inputs = reader.source.tensors[experts[0][0]].shape
+    spec = TensorSpec(reader.source.dtype, (len(experts), inputs, outputs * len(experts[0])))
+    return Bundle(
+        {name: spec}, lambda: (Piece(name, torch.cat(list(map(reader.read, own))).T[None]) for own in experts)
+    )
 
 
 def _fill_shards(bundles: Iterable[Bundle], shard_bytes: int) -> list[Shard]:

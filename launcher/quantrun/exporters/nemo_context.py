@@ -19,20 +19,22 @@ _FIDDLE = "fiddle._src.config"
 def place_in_context(side_file: Path) -> Path:
     if side_file == _GENERATION:
         return Path("context", "artifacts", side_file)
-    return Path("context", _TOKENIZER, side_file) if is_tokenizer_file(side_file) else side_file
+    is_preprocessing = is_tokenizer_file(side_file) or side_file.match("*processor_config.json")
+    return Path("context", _TOKENIZER, side_file) if is_preprocessing else side_file
 
 
 def context_documents(source: Source, config: dict[str, Any], tied: bool) -> dict[str, Any]:
     """io.json is the last."""
-    model, documents = nemo_model(config, replace(source.architecture, tied=tied), source.dtype), {}
+    generation, documents = None, {}
     if _GENERATION in source.side_files():
-        model.arguments["config"].arguments["generation_config"] = Call(
+        generation = Call(
             "nemo.lightning.io.artifact.hf_auto.from_pretrained",
             {
                 "auto_cls": Call("transformers.generation.configuration_utils.GenerationConfig", {}),
                 "pretrained_model_name_or_path": "./artifacts",
             },
         )
+    model = nemo_model(config, replace(source.architecture, tied=tied), source.dtype, generation)
     if has_vocabulary(source.tokenizer_folder):
         model.arguments["tokenizer"] = Call(
             "nemo.collections.common.tokenizers.huggingface.auto_tokenizer.AutoTokenizer",

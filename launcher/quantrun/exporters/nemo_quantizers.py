@@ -6,7 +6,9 @@ import torch
 
 from quantrun.algorithms import Candidate
 from quantrun.schemes import FP8_MAX, SCHEMES, NumberFormat, Scheme, scheme_name
-from quantrun.sources.nemo.names import LINEARS
+from quantrun.sources.architecture import Architecture
+from quantrun.sources.nemo.names import EXPERTS, LINEARS
+from quantrun.sources.nemo.tower import LANGUAGE
 
 _FLOAT_BITS = {8: (4, 3), 4: (2, 1)}
 # For each quantizer of a module: its number format, and the shape of its amax if it has one. None is disabled.
@@ -50,17 +52,21 @@ def _attributes(number_format: NumberFormat | None) -> dict[str, Any]:
     }
 
 
-def model_state(candidate: Candidate, layers: int) -> dict[str, Any]:
+def model_state(candidate: Candidate, architecture: Architecture) -> dict[str, Any]:
     """Patterns cannot name layers, which each pipeline stage counts from zero. Each module's own state does that."""
     patterns: dict[str, Any] = {"default": _attributes(None)}
+    is_everywhere, root = dict[str, bool](), LANGUAGE if architecture.family.vision else ""
+    for group in architecture.group_ids():
+        kind = architecture.family.group(group.group).kind
+        is_everywhere[kind] = is_everywhere.get(kind, True) and group in candidate.recipes
     for scheme in candidate.schemes:
-        for group, linear in LINEARS.items():
-            everywhere = sum(entry.group == group for entry in candidate.recipes) == layers
+        for kind, everywhere in is_everywhere.items():
+            linear = LINEARS[kind].replace(EXPERTS, "local_experts.*")
             weights = [_attributes(part) | {"enable": everywhere} for part in weight_quantizers(scheme).values()]
-            patterns[f"*{linear}.weight_quantizer"] = weights if len(weights) > 1 else weights[0]
-            patterns[f"*{linear}.input_quantizer"] = _attributes(scheme.activations if everywhere else None)
+            patterns[f"{root}*{linear}.weight_quantizer"] = weights if len(weights) > 1 else weights[0]
+            patterns[f"{root}*{linear}.input_quantizer"] = _attributes(scheme.activations if everywhere else None)
     if candidate.kv_cache:
-        patterns["*[kv]_bmm_quantizer"] = _attributes(candidate.kv_cache)
+        patterns[f"{root}*[kv]_bmm_quantizer"] = _attributes(candidate.kv_cache)
     mode = {"config": {"quant_cfg": patterns, "algorithm": "max"}, "metadata": {}}
     return {"modelopt_state_dict": [("quantize", mode)], "modelopt_version": "0.37.0"}
 

@@ -27,10 +27,10 @@ def objection_to_experts(engine: str, format_name: str, candidate: Candidate, ar
 
 
 def leaves_stacked_experts(candidate: Candidate, architecture: Architecture) -> bool:
-    """Loaders take Llama 4's experts one by one only from a quantized checkpoint."""
+    """Loaders take Llama 4's experts one by one from a quantized checkpoint, and stacked from any other."""
     kind = architecture.family.experts
     quantized = all(GroupId(layer, "expert0_down") in candidate.recipes for layer in architecture.expert_layers)
-    return kind is not None and kind.is_transposed and not quantized
+    return kind is not None and kind.is_transposed and not quantized and bool(candidate.recipes or candidate.kv_cache)
 
 
 def _stacking_objection(candidate: Candidate, architecture: Architecture) -> str | None:

@@ -12,12 +12,13 @@ from quantrun.algorithms import Candidate, Recipe
 from quantrun.families import GroupId
 from quantrun.job import OutputSection
 from quantrun.planning.serving import split_problem
+from quantrun.sources.nemo.names import is_gated
 from quantrun.sources.nemo.settings import nemo_objection
 from quantrun.sources.source import ModelConfig
 
 
 def has_scales_in_rank_order(group: GroupId, recipe: Recipe) -> bool:
-    return group.group == "gate_up" and not recipe.scheme.weights.has_tensor_scale
+    return is_gated(group.group) and not recipe.scheme.weights.has_tensor_scale
 
 
 def _weights_imply_scales(recipe: Recipe) -> bool:

@@ -22,6 +22,7 @@ from quantrun.planning.data import (
 from quantrun.planning.layout import check_split, check_tp, has_stage_counts
 from quantrun.planning.nemo_limits import fitted_to_nemo
 from quantrun.planning.targets import Target, check_options_have_effect, plan_targets
+from quantrun.sources.numerics import read_numerics
 from quantrun.sources.source import ModelConfig, Source, find_model, open_source, survey_source
 
 # "estimate" needs neither weights, data nor an output folder. "queue" checks all three, and downloads no weights.
@@ -73,6 +74,10 @@ def _plan(job: Job, purpose: Purpose) -> Plan:
     notes, inputs = [*quantization.notes, *targets.notes], [model.folder, model.tokenizer_folder]
     if model.fp8_blocks:
         notes.append("The source is in block FP8, which is expanded as it is read. Its rounding stays in the result.")
+    if model.index and model.architecture.family.name.startswith("llama4") and read_numerics(model.config).rope_scaling:
+        notes.append(
+            "NeMo keeps only the factor of Llama 4's RoPE scaling. The rest is taken from Llama 3, as it does."
+        )
     if model.index and model.folder != Path(job.model.source, job.model.subfolder or ""):
         notes.append(f"Using the checkpoint {model.folder}.")
     job = job.changed(model=_pinned(model), quantization=quantization.settled, data={"seq_len": seq_len})

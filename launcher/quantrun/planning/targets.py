@@ -12,6 +12,7 @@ from quantrun.planning.expert_limits import leaves_stacked_experts, objection_to
 from quantrun.planning.nemo_limits import nemo_problem
 from quantrun.planning.serving import serving_tps, split_problem
 from quantrun.schemes import kv_cache_name, scheme_name
+from quantrun.sources.nemo.settings import as_nemo_keeps
 from quantrun.sources.numerics import read_numerics, sliding_window
 from quantrun.sources.source import ModelConfig
 from quantrun.trtllm_names import TRTLLM_DECODERS
@@ -65,6 +66,11 @@ def plan_targets(
         )
     if "nemo" in options.formats and options.nemo_tp:
         notes.append(f"Restore the nemo checkpoint at TP {options.nemo_tp}. At another, NeMo 2.7 can misplace scales.")
+    if "nemo" in options.formats and as_nemo_keeps(model.config) != model.config:
+        warnings.append(
+            "a nemo checkpoint keeps only the factor of Llama 4's RoPE scaling, as NeMo's own importer does. "
+            "Make other formats from this source, and not from that checkpoint."
+        )
     for target in targets:
         reasons = " ".join(target.objections)
         if not target.engines:
@@ -122,8 +128,8 @@ def _problem(format_name: str, candidate: Candidate, options: OutputSection, mod
     table, schemes = FORMATS[format_name], candidate.schemes
     if model.architecture.family.name not in table.families:
         return f"has no layout for {model.architecture.family.name} models"
-    if leaves_stacked_experts(candidate, model.architecture):
-        return "has a layout for this family's experts only if all of them are quantized"
+    if format_name != "nemo" and leaves_stacked_experts(candidate, model.architecture):
+        return "has a layout for this family's experts only if all of them are quantized, or nothing is"
     if not schemes and "none" not in table.schemes:
         return "has no layout for unquantized weights"
     for scheme in schemes:

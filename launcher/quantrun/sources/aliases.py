@@ -23,17 +23,23 @@ class AliasedTensor(StoredTensor):
 def under_hub_names(stored: dict[str, StoredTensor], architecture: Architecture) -> dict[str, StoredTensor]:
     family, tensors = architecture.family, dict[str, StoredTensor]()
     joined = [group for group in family.groups if group.joined_as]
-    for own, tensor in stored.items():
+    for own, tensor in with_experts_apart(stored, architecture).items():
         name = family.on_disk(own)
-        if family.experts and (stacked := _STACKED.fullmatch(name)):
-            tensors |= _unstacked(stacked[1], stacked[2] == "down_proj", own, tensor, architecture)
-        elif group := next((group for group in joined if name.endswith(f".{group.joined_as}.weight")), None):
+        if group := next((group for group in joined if name.endswith(f".{group.joined_as}.weight")), None):
             tensors |= _parted(group, own, tensor, architecture)
         elif name != own and name in stored:
             raise Refusal(f"{name} is stored twice: also as {own}.")
         else:
             knows_its_name = name == own or isinstance(tensor, BlockScaledTensor)
             tensors[name] = tensor if knows_its_name else AliasedTensor(tensor.dtype, tensor.shape, tensor.file, own)
+    return tensors
+
+
+def with_experts_apart(stored: dict[str, StoredTensor], architecture: Architecture) -> dict[str, StoredTensor]:
+    tensors = dict(stored)
+    for name in stored if architecture.family.experts else ():
+        if stacked := _STACKED.fullmatch(architecture.family.on_disk(name)):
+            tensors |= _unstacked(stacked[1], stacked[2] == "down_proj", name, tensors.pop(name), architecture)
     return tensors
 
 

@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+from quantrun.families import FAMILIES
 from quantrun.sources.architecture import text_config
 
 
@@ -16,15 +17,15 @@ class Numerics(NamedTuple):
 def read_numerics(config: dict[str, Any]) -> Numerics:
     """transformers 5 keeps the base in `rope_parameters`, and version 4 beside `rope_scaling`.
 
-    The defaults are Llama's. Only families that share them are exported to formats that spell these out.
+    The defaults are right for the families that are exported to formats that spell these out.
     """
-    config = text_config(config)
+    family, config = FAMILIES.get(str(config.get("model_type")), FAMILIES["llama"]), text_config(config)
     stored = config.get("rope_scaling") or config.get("rope_parameters")
     rope = dict(stored) if isinstance(stored, dict) else {}
-    base = rope.pop("rope_theta", None) or config.get("rope_theta") or 10000.0
+    base = rope.pop("rope_theta", None) or config.get("rope_theta") or family.default_rope_base
     older_kind = rope.pop("type", "default")
     scaling = None if rope.setdefault("rope_type", older_kind) == "default" else rope
-    return Numerics(base, scaling, config.get("rms_norm_eps", 1e-6), config.get("hidden_act", "silu"))
+    return Numerics(base, scaling, config.get("rms_norm_eps", family.default_epsilon), config.get("hidden_act", "silu"))
 
 
 def sliding_window(config: dict[str, Any]) -> int | None:
@@ -32,4 +33,4 @@ def sliding_window(config: dict[str, Any]) -> int | None:
     if config.get("model_type") == "mistral" or config.get("use_sliding_window"):
         window: int | None = config.get("sliding_window", 4096)
         return window
-    return None
+    return config.get("sliding_window") if config.get("model_type") == "mixtral" else None

@@ -71,7 +71,7 @@ def open_source(model: ModelSection, found: ModelConfig) -> Source:
     if found.index:
         check_not_adapted(found.index)
         finder = TensorFinder(found.index)
-        tensors: dict[str, StoredTensor] = {**model_tensors(finder, found.architecture)}
+        tensors: dict[str, StoredTensor] = {**model_tensors(finder, found.architecture, found.config)}
         return _checked(model, found, tensors, mismatch_warning(finder, model.legacy_ckpt))
     warning = hub.fetch_files(model, found.commit, found.folder) if found.commit else None
     return _checked(model, found, read_headers(found.folder), warning)

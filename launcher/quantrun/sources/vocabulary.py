@@ -1,5 +1,6 @@
 """What a config says of its tokenizer, read from the tokenizer's files for a source that has no such config."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,6 +12,7 @@ class Vocabulary(NamedTuple):
     size: int | None = None
     bos: int | None = None
     eos: int | None = None
+    ids: Mapping[str, int] = {}
 
 
 def read_vocabulary(folder: Path) -> Vocabulary:
@@ -28,6 +30,6 @@ def read_vocabulary(folder: Path) -> Vocabulary:
         ids |= {token["content"]: token["id"] for token in backend.get("added_tokens", ())}
         tokens = (config.get(f"{kind}_token") for kind in ("bos", "eos"))
         bos, eos = (ids.get(token["content"] if isinstance(token, dict) else token) for token in tokens)
-        return Vocabulary(max(ids.values()) + 1 if plain else None, bos, eos)
+        return Vocabulary(max(ids.values()) + 1 if plain else None, bos, eos, ids)
     except (KeyError, TypeError, ValueError, AttributeError):
         raise Refusal(f"the tokenizer files in {folder} are damaged.") from None

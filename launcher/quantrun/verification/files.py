@@ -9,6 +9,7 @@ import torch
 from safetensors import safe_open
 
 from quantrun.errors import Refusal
+from quantrun.sources.aliases import AliasedTensor
 from quantrun.sources.architecture import read_json_object
 from quantrun.sources.headers import StoredTensor, read_header, shard_names
 from quantrun.sources.side_files import is_vocabulary
@@ -54,7 +55,10 @@ class Tensors:
 
     def get(self, name: str) -> torch.Tensor:
         """Mapped, so only what is indexed is read."""
-        return self.mapping.get(name, self.stored[name])
+        if not isinstance(stored := self.stored[name], AliasedTensor):
+            return self.mapping.get(name, stored)
+        part = self.mapping.get(stored.stored_name, stored)[stored.index]
+        return part.T if stored.is_transposed else part
 
 
 def read_document(path: Path) -> dict[str, Any]:

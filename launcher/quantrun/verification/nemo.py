@@ -79,7 +79,7 @@ def open_nemo(folder: Path, findings: Findings) -> tuple[ModelConfig, View]:
         model = find_model(ModelSection(source=str(folder.absolute()), offline=True))
         assert model.index
         finder, architecture = TensorFinder(model.index), model.architecture
-        stored: dict[str, StoredTensor] = {**model_tensors(finder, architecture)}
+        stored: dict[str, StoredTensor] = {**model_tensors(finder, architecture, model.config)}
         encodings: dict[str, Encoding] = {}
         for layer in range(architecture.layers):
             encodings |= _read_quantizers(finder, architecture, layer, stored, findings)
@@ -106,8 +106,8 @@ def _check_second_index(folder: Path, first: TensorFinder, findings: Findings) -
         findings.fault("megatron/.metadata", "does not list the tensors that weights/.metadata does")
 
 
-def _quantizer_states(finder: TensorFinder, key: str) -> dict[str, Any]:
-    span = finder.index.objects.get(f"{key}._extra_state/shard_0_1")
+def _quantizer_states(finder: TensorFinder, key: str, shard: str) -> dict[str, Any]:
+    span = finder.index.objects.get(f"{key}._extra_state/shard_{shard}")
     if span is None:
         return {}
     try:
@@ -140,8 +140,13 @@ def _read_quantizers(
 ) -> dict[str, Encoding]:
     """Adds each linear's share of the weight's amax to `stored`."""
 
-    def checked(path: str, shape: tuple[int, ...]) -> None:
-        amax = read_part(finder.take(path, layer, shape, shape[0], names.Rows()))
+    def take(path: str, shape: tuple[int, ...], length: int, rows: names.Rows, expert: int | None) -> ChunkedTensor:
+        if expert is None:
+            return finder.take(path, layer, shape, length, rows)
+        return finder.take(path, layer, (architecture.experts, *shape), length, rows, (expert,))
+
+    def checked(path: str, shape: tuple[int, ...], expert: int | None = None) -> None:
+        amax = read_part(take(path, shape, shape[0], names.Rows(), expert))
         if not amax.isfinite().all() or amax.min() < 0 or amax.max() == 0:
             findings.fault(finder.key(path, layer), "must be finite and positive")
 
@@ -149,25 +154,26 @@ def _read_quantizers(
         if finder.shape(path, layer):
             checked(path, (1,))
     encodings: dict[str, Encoding] = {}
-    for group in architecture.family.groups:
-        linear, (outputs, inputs) = names.LINEARS[group.name], architecture.group_shape(group)
+    for group in architecture.groups_of(layer):
+        linear, (outputs, inputs) = names.LINEARS[group.kind], architecture.group_shape(group)
         modules = {path: architecture.family.module_name(layer, path) for path in group.linears}
-        for name, state in _quantizer_states(finder, finder.key(linear, layer)).items():
+        shard = "0_1" if group.expert is None else f"{group.expert}_{architecture.experts}"
+        for name, state in _quantizer_states(finder, finder.key(linear, layer), shard).items():
             number_format, buffers = _number_format(state), state["_pytorch_state_metadata"]["buffers"]
             is_weights = name in ("weight_quantizer", "weight_quantizer.0")
             encodings |= dict.fromkeys(modules.values(), _Rounded(number_format)) if is_weights else {}
             if "_amax" not in buffers:
                 continue
             is_single, key = number_format.has_tensor_scale or not is_weights, f"{linear}.{name}._amax"
-            checked(key, shape := (1,) if is_single else number_format.scale_shape(outputs, inputs))
+            checked(key, shape := (1,) if is_single else number_format.scale_shape(outputs, inputs), group.expert)
             rows = {path: max(1, architecture.linear_shapes()[path][0] * shape[0] // outputs) for path in modules}
             # The gate's and the up projection's lie in the order of the ranks that saved them.
             ranks = math.prod(shape) // math.prod(buffers["_amax"]["shape"])
-            turns = ranks if group.name == "gate_up" else names.turns_of(group, architecture)
+            turns = ranks if names.is_gated(group.name) else names.turns_of(group, architecture)
             placed = dict.fromkeys(rows, names.Rows()) if is_single else names.interleaved(rows, turns)
             for path, module in modules.items() if is_weights else ():
-                stored[f"{module}.amax"] = finder.take(key, layer, shape, rows[path], placed[path])
+                stored[f"{module}.amax"] = take(key, shape, rows[path], placed[path], group.expert)
         if finder.shape(key := f"{linear}.input_quantizer._pre_quant_scale", layer):
-            smoothing = finder.take(key, layer, (inputs,), inputs, names.Rows())
+            smoothing = take(key, (inputs,), inputs, names.Rows(), group.expert)
             stored |= {f"{module}.pre_quant_scale": smoothing for module in modules.values()}
     return encodings

@@ -11,14 +11,16 @@ from typing import Any
 import torch
 
 from quantrun.errors import Refusal, first_line
+from quantrun.sources.aliases import with_experts_apart
 from quantrun.sources.architecture import Architecture
 from quantrun.sources.nemo.chunks import DamagedChunk
 from quantrun.sources.nemo.locating import is_nemo
+from quantrun.sources.nemo.settings import as_nemo_keeps
 from quantrun.sources.numerics import read_numerics
 from quantrun.sources.side_files import side_files_in
 from quantrun.sources.source import Source
 from quantrun.sources.weights import WeightReader
-from quantrun.verification.declared import DECLARED_BY, detect_format
+from quantrun.verification.declared import DECLARED_BY, Declared, detect_format
 from quantrun.verification.files import Tensors, check_side_files, open_indexed, read_document
 from quantrun.verification.findings import Findings, Unreadable
 from quantrun.verification.nearness import Comparison, check_plausible
@@ -84,7 +86,7 @@ def _verify(folder: Path, source: Source | None, every_row: bool, findings: Find
             views = trtllm_views(files, config, architecture)
         else:
             declared = DECLARED_BY[findings.format](folder, config, findings)
-            views = [hub_style_view(files[0], architecture, declared)]
+            views = [hub_style_view(_with_experts_apart(files[0], architecture), architecture, declared)]
         for view in views:
             others = check_tensors(view, findings)
             tower = set(filter(architecture.family.is_of_vision, others))
@@ -98,16 +100,26 @@ def _verify(folder: Path, source: Source | None, every_row: bool, findings: Find
     _check_values(views, architecture, source, every_row, findings)
 
 
+def _with_experts_apart(tensors: Tensors, architecture: Architecture) -> Tensors:
+    try:
+        return replace(tensors, stored=with_experts_apart(tensors.stored, architecture))
+    except Refusal as error:
+        raise Unreadable("the checkpoint", f"has experts that cannot be loaded: {str(error).rstrip('.')}") from None
+
+
 def _verify_nemo(folder: Path, source: Source | None, every_row: bool, findings: Findings) -> None:
     findings.format = "nemo"
     with _reading_config():
         model, view = open_nemo(folder, findings)
     findings.tensors = len(model.index.tensors) if model.index else 0
     check_side_files(model.side_files(), source.side_files() if source else None, findings)
-    check_tensors(view, findings)
+    others, family = check_tensors(view, findings), model.architecture.family
     if source:
-        _check_same_model(model.config, model.architecture, source, False, findings)
+        kept = replace(source, config=as_nemo_keeps(source.config))
+        _check_same_model(model.config, model.architecture, kept, False, findings)
     try:
+        if family.vision:
+            check_tower(set(filter(family.is_of_vision, others)), view.tensors, Declared(), family, source, findings)
         _check_values([view], model.architecture, source, every_row, findings)
     except DamagedChunk as error:
         raise Unreadable("the checkpoint", f"cannot be restored: {str(error).rstrip('.')}") from None

@@ -6,18 +6,22 @@ from pathlib import Path
 from typing import Any
 
 from quantrun.errors import Refusal
-from quantrun.sources.nemo.classes import COMMON_DEFAULTS, KNOWN_CLASSES, class_defaults
+from quantrun.families import FAMILIES
+from quantrun.sources.nemo.classes import COMMON_DEFAULTS, KNOWN_CLASSES, SEEING_CLASSES, class_defaults
 from quantrun.sources.nemo.graph import Call, arguments_of, read_nemo_model, read_run_config
 from quantrun.sources.nemo.index import Index, read_index
 from quantrun.sources.nemo.locating import is_nemo, weights_folder
 from quantrun.sources.nemo.names import EMBEDDING
 from quantrun.sources.nemo.settings import hub_config
 from quantrun.sources.nemo.tensors import TensorFinder, adapter_refusal
+from quantrun.sources.nemo.tower import TOWER_DEFAULTS, hub_tower
+from quantrun.sources.nemo.values import Settings
 from quantrun.sources.side_files import has_vocabulary
 from quantrun.sources.vocabulary import Vocabulary
 
 _CHANGES_A_TOKENIZER = re.compile(r"chat_template|vocab_file|merges_file|additional_special_tokens|[a-z]{3,4}_token")
 _BRIDGE_CLASSES = ("GPTModelProvider", "Llama", "CodeLlama", "Mistral", "Qwen2", "Qwen3")
+_IMAGE_TOKENS = {"image": "<|patch|>", "boi": "<|image_start|>", "eoi": "<|image_end|>"}
 _BRIDGE_DEFAULTS = {"share_embeddings_and_output_weights": True, "add_bias_linear": True}
 
 
@@ -33,6 +37,8 @@ class Description:
     side_files: dict[Path, Path] = field(default_factory=dict)
     # Why the tokenizer's files are not the tokenizer that the model was trained with. Completes 'its tokenizer ...'.
     tokenizer_problem: str | None = None
+    # The settings of a vision tower.
+    tower: dict[str, Any] | None = None
 
 
 def describe(checkpoint: Path) -> Description:
@@ -50,12 +56,15 @@ def _within(folder: Path, name: Any) -> Path | None:
 def _of_nemo(context: Path) -> Description:
     path = context / "io.json"
     model = read_nemo_model(path).arguments
-    config = model.get("config")
+    config, tower = model.get("config"), None
+    if isinstance(config, Call) and config.target.startswith("nemo.") and config.name in SEEING_CLASSES:
+        tower = TOWER_DEFAULTS | arguments_of(config.arguments.get("vision_transformer_config"))
+        config = config.arguments.get("language_transformer_config") or Call(f"nemo.{SEEING_CLASSES[config.name]}", {})
     if not isinstance(config, Call) or not config.target.startswith("nemo.") or config.name not in KNOWN_CLASSES:
         found = config.target if isinstance(config, Call) else None
         raise Refusal(
-            f"the config class {found!r:.120} in {path} is not supported. Supported: NeMo's own for dense Llama, "
-            "Mistral, Qwen2 and Qwen3 models. Convert another to the Hugging Face format first."
+            f"the config class {found!r:.120} in {path} is not supported. Supported: NeMo's own for Llama 2 to 4, "
+            "Mistral, Mixtral, Qwen2 and dense Qwen3. Convert another to the Hugging Face format first."
         )
     named = arguments_of(model.get("tokenizer")).get("pretrained_model_name")
     name = arguments_of(named).get("attr", named)
@@ -68,6 +77,7 @@ def _of_nemo(context: Path) -> Description:
         _within(context, name) or (name if isinstance(name, str) else None),
         {Path(file.name): file} if file.is_file() else {},
         _tokenizer_problem(model.get("tokenizer")),
+        tower,
     )
 
 
@@ -106,9 +116,21 @@ def _of_bridge(checkpoint: Path) -> Description:
 
 
 def read_checkpoint(checkpoint: Path, described: Description, vocabulary: Vocabulary) -> tuple[dict[str, Any], Index]:
-    config = hub_config(described.class_name, described.settings, described.path)
+    config = hub_config(described.class_name, Settings(described.settings, described.path))
     index = read_index(weights_folder(checkpoint))
     # Without a size, Megatron took the tokenizer's and padded it.
     rows = (TensorFinder(index).shape(f"{EMBEDDING}.weight") or (1,))[0]
     size = described.settings["vocab_size"] or min(rows, vocabulary.size or rows)
-    return {**config, "vocab_size": size, "bos_token_id": vocabulary.bos, "eos_token_id": vocabulary.eos}, index
+    config |= {"vocab_size": size, "bos_token_id": vocabulary.bos, "eos_token_id": vocabulary.eos}
+    if described.tower is None:
+        return config, index
+    if config["model_type"] != "llama4_text":
+        raise Refusal(f"{described.path} joins Llama 4's vision tower to the decoder of another family.")
+    return {
+        "model_type": "llama4",
+        "architectures": [FAMILIES["llama4"].architecture],
+        "text_config": {key: value for key, value in config.items() if key != "architectures"},
+        "vision_config": hub_tower(Settings(described.tower, described.path)),
+        "tie_word_embeddings": config["tie_word_embeddings"],
+        **{f"{kind}_token_index": vocabulary.ids[own] for kind, own in _IMAGE_TOKENS.items() if own in vocabulary.ids},
+    }, index

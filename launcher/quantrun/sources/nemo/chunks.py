@@ -5,6 +5,7 @@ import mmap
 import struct
 import zipfile
 from functools import lru_cache
+from operator import sub
 from typing import BinaryIO
 
 import torch
@@ -78,15 +79,14 @@ def read_rows(tensor: ChunkedTensor, rows: torch.Tensor, columns: slice = slice(
     """As stored. A vector's rows are its elements."""
     wanted = range(tensor.shape[1])[columns] if len(tensor.shape) > 1 else range(1)
     result = torch.empty(len(rows), len(wanted), DTYPES[tensor.dtype][2], dtype=torch.uint8)
-    stored_rows, is_stacked = tensor.rows.of(rows), tensor.layer is not None
+    stored_rows, lead = tensor.rows.of(rows), len(tensor.places)
     for chunk in tensor.chunks:
-        (top, left), (height, width) = ((*chunk.origin[is_stacked:], 0)[:2], (*chunk.shape[is_stacked:], 1)[:2])
+        (top, left), (height, width) = ((*chunk.origin[lead:], 0)[:2], (*chunk.shape[lead:], 1)[:2])
         start, stop = max(wanted.start, left), min(wanted.stop, left + width)
         inside = ((stored_rows >= top) & (stored_rows < top + height)).nonzero()[:, 0]
         if start >= stop or not len(inside):
             continue
-        held = _mapped(chunk, tensor.dtype)
-        held = held if tensor.layer is None else held[tensor.layer - chunk.origin[0]]
+        held = _mapped(chunk, tensor.dtype)[tuple(map(sub, tensor.places, chunk.origin))]
         held = (held if held.dim() > 2 else held[:, None])[:, start - left : stop - left]
         own = stored_rows[inside] - top
         # Runs of rows, since copying a slice is many times faster than indexing bytes.

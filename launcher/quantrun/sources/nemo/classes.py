@@ -2,7 +2,7 @@
 
 from typing import Any
 
-# Megatron's, and those that all of NeMo's Llama, Mistral and Qwen classes share.
+# Megatron's, and those that all of NeMo's classes for these families share.
 COMMON_DEFAULTS: dict[str, Any] = {
     "num_query_groups": None,
     "kv_channels": None,
@@ -25,6 +25,19 @@ _LLAMA3 = {"rotary_base": 500000, "seq_length": 8192}
 _LLAMA31 = {"rotary_base": 500000, **_LONG}
 _LLAMA32 = {**_LLAMA31, **_TIED, "scale_factor": 32.0}
 _NO_WINDOW = {"window_size": None, "kv_channels": 128, "seq_length": 4096, "rotary_base": 1000000}
+_LLAMA4 = {
+    "vocab_size": 202048,
+    "moe_ffn_hidden_size": 8192,
+    "moe_shared_expert_intermediate_size": 8192,
+    "moe_router_topk": 1,
+    "moe_layer_freq": 1,
+    "nope_layer_interval": 4,
+    "attention_chunk_size": 8192,
+    "qk_l2_norm": True,
+    "rope_scaling": True,
+    "rope_scaling_factor": 8.0,
+}
+_MIXTRAL = {"num_moe_experts": 8, "moe_router_topk": 2, "rotary_base": 1000000, "max_position_embeddings": 4096}
 _LARGE_QWEN = {"vocab_size": 152064, "layernorm_epsilon": 1e-5}
 
 
@@ -54,6 +67,16 @@ _CLASSES: dict[str, tuple[str | None, dict[str, Any]]] = {
     "Llama31Nemotron70BConfig": ("Llama31Config70B", {}),
     "Llama32Config1B": ("Llama31Config", _shape(16, 2048, 8192, 32) | _LLAMA32),
     "Llama32Config3B": ("Llama31Config", _shape(28, 3072, 8192, 24) | _LLAMA32),
+    "Llama4Config": (None, _shape(48, 5120, 16384, 40) | _LLAMA3 | _LLAMA4),
+    "Llama4Experts16Config": ("Llama4Config", {"num_moe_experts": 16}),
+    "Llama4Experts128Config": (
+        "Llama4Config",
+        {"num_moe_experts": 128, "moe_layer_freq": [0, 1] * 24, "rope_scaling": False, "qk_l2_norm": False},
+    ),
+    "MixtralConfig": (None, _shape(32, 4096, 14336, 32) | _MIXTRAL),
+    "MixtralConfig8x3B": ("MixtralConfig", _shape(32, 2560, 8960, 32)),
+    "MixtralConfig8x7B": ("MixtralConfig", {}),
+    "MixtralConfig8x22B": ("MixtralConfig", _shape(56, 6144, 16384, 48)),
     "MistralConfig7B": (None, _shape(32, 4096, 14336, 32) | {"seq_length": 32768, "window_size": [4096, 0]}),
     "MistralNeMoConfig12B": (None, _shape(40, 5120, 14336, 32) | _NO_WINDOW),
     "MistralNeMoConfig123B": (None, _shape(88, 12288, 28672, 96) | _NO_WINDOW),
@@ -94,6 +117,18 @@ _CLASSES: dict[str, tuple[str | None, dict[str, Any]]] = {
     "Qwen3Config32B": ("Qwen3Config", _shape(64, 5120, 25600, 64)),
 }
 KNOWN_CLASSES = tuple(_CLASSES)
+# Those of Llama 4 with its vision tower, and the class of the decoder if they are given none.
+SEEING_CLASSES = {
+    "Llama4OmniConfig": None,
+    "Llama4ScoutExperts16Config": "Llama4Experts16Config",
+    "Llama4MaverickExperts128Config": "Llama4Experts128Config",
+}
+
+
+def mixture_of(name: str) -> str | None:
+    """The family of a class that has experts."""
+    families = {"Mixtral": "mixtral", "Llama4": "llama4_text"}
+    return next((own for start, own in families.items() if name in _CLASSES and name.startswith(start)), None)
 
 
 def class_defaults(name: str) -> dict[str, Any]:

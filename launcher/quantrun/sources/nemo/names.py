@@ -7,14 +7,19 @@ from quantrun.sources.architecture import Architecture
 
 EMBEDDING, FINAL_NORM, HEAD = "embedding.word_embeddings", "decoder.final_layernorm", "output_layer"
 LAYERS, ATTENTION_CORE = "decoder.layers", "self_attention.core_attention"
-# By fused group.
+ROUTER, EXPERTS = "mlp.router", "mlp.experts.experts"
+# By the kind of fused group. Experts are stacked under one key, or have their number after `EXPERTS`.
 LINEARS = {
     "qkv": "self_attention.linear_qkv",
     "o": "self_attention.linear_proj",
     "gate_up": "mlp.linear_fc1",
     "down": "mlp.linear_fc2",
+    "shared_gate_up": "mlp.shared_experts.linear_fc1",
+    "shared_down": "mlp.shared_experts.linear_fc2",
+    "expert_gate_up": f"{EXPERTS}.linear_fc1",
+    "expert_down": f"{EXPERTS}.linear_fc2",
 }
-# The first is the usual key. The second is that of layers built without Transformer Engine's names.
+# The first is the usual key. The second is that of layers built without Transformer Engine's names, and before experts.
 NORM_WEIGHTS = {
     "input_layernorm": ("self_attention.linear_qkv.layer_norm_weight", "input_layernorm.weight"),
     "post_attention_layernorm": ("mlp.linear_fc1.layer_norm_weight", "pre_mlp_layernorm.weight"),
@@ -39,6 +44,14 @@ def interleaved(lengths: dict[str, int], turns: int) -> dict[str, Rows]:
     """In each turn, every member has an equal share of its rows."""
     runs = [length // turns for length in lengths.values()]
     return {path: Rows(sum(runs[:place]), runs[place], sum(runs)) for place, path in enumerate(lengths)}
+
+
+def numbered_linear(group: LinearGroup) -> str:
+    return LINEARS[group.kind].replace(EXPERTS, f"{EXPERTS}.{group.expert}")
+
+
+def is_gated(group_name: str) -> bool:
+    return group_name.endswith("gate_up")
 
 
 def turns_of(group: LinearGroup, architecture: Architecture) -> int:

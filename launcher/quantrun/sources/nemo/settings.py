@@ -1,18 +1,21 @@
 """Between Megatron's settings of a model and the Hugging Face config of the same model, in both directions."""
 
 import math
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from quantrun.errors import Refusal
 from quantrun.families import FAMILIES
-from quantrun.sources.architecture import Architecture
-from quantrun.sources.nemo.classes import LLAMA3_ROPE
+from quantrun.sources.architecture import Architecture, text_config
+from quantrun.sources.nemo.classes import LLAMA3_ROPE, mixture_of
 from quantrun.sources.nemo.graph import Call
+from quantrun.sources.nemo.mixtures import REQUIRED_OF_MIXTURES, hub_mixture, mixture_objection, nemo_mixture
+from quantrun.sources.nemo.tower import nemo_tower, tower_objection
+from quantrun.sources.nemo.values import UNSET, Required, Settings
 from quantrun.sources.numerics import read_numerics, sliding_window
 
-# Settings that change what a layer computes, with the values at which it is a layer of these families.
-REQUIRED_SETTINGS: dict[str, tuple[Any, ...]] = {
+_REQUIRED: Required = {
     "normalization": ("RMSNorm",),
     "gated_linear_unit": (True,),
     "activation_func": ("silu",),
@@ -21,16 +24,13 @@ REQUIRED_SETTINGS: dict[str, tuple[Any, ...]] = {
     "softmax_type": ("vanilla",),
     **dict.fromkeys(
         (
-            "num_moe_experts",
             "multi_latent_attention",
             "mtp_num_layers",
-            "rotary_interleaved",
             "mrope_section",
             "no_rope_freq",
             "layernorm_zero_centered_gamma",
             "apply_residual_connection_post_layernorm",
             "softmax_scale",
-            "qk_l2_norm",
             "attention_output_gate",
             "experimental_attention_variant",
             "window_attn_skip_freq",
@@ -39,9 +39,10 @@ REQUIRED_SETTINGS: dict[str, tuple[Any, ...]] = {
             "heterogeneous_block_specs",
             "use_mup",
         ),
-        (None, False),
+        UNSET,
     ),
 }
+_REQUIRED_OF_DENSE: Required = dict.fromkeys(("num_moe_experts", "rotary_interleaved", "qk_l2_norm"), UNSET)
 _SIZES = {
     "num_layers": "num_hidden_layers",
     "hidden_size": "hidden_size",
@@ -59,52 +60,61 @@ _CLASSES = {
     "mistral": ("mistral", "MistralModel", "MistralConfig7B"),
     "qwen2": ("qwen2", "Qwen2Model", "Qwen2Config"),
     "qwen3": ("qwen3", "Qwen3Model", "Qwen3Config"),
+    "mixtral": ("mixtral", "MixtralModel", "MixtralConfig8x7B"),
+    **dict.fromkeys(("llama4", "llama4_text"), ("llama", "LlamaModel", "Llama4Config")),
 }
 
 
-def hub_config(class_name: str, settings: dict[str, Any], path: Path) -> dict[str, Any]:
-    """`settings` include the defaults. The vocabulary's size and special tokens are left to the caller."""
-    for key, allowed in REQUIRED_SETTINGS.items():
-        value = settings.get(key, allowed[0])
-        if (value := value.name if isinstance(value, Call) else value) not in allowed:
-            raise Refusal(f"{path} sets {key} to {_shown(value)}, which no supported family has.")
+def required_settings(class_name: str) -> Required:
+    mixture = mixture_of(class_name)
+    return {**_REQUIRED, **(REQUIRED_OF_MIXTURES[mixture] if mixture else _REQUIRED_OF_DENSE)}
 
-    def number(key: str, default: float | None = None, kinds: tuple[type, ...] = (int, float)) -> Any:
-        value = default if settings.get(key) is None else settings[key]
-        if type(value) not in kinds or not 0 < value < math.inf:  # type: ignore[operator]
-            raise Refusal(f"{path}: '{key}' must be a positive number, not {_shown(value)}.")
-        return value
 
-    heads = number("num_attention_heads", kinds=(int,))
-    implied = {"num_query_groups": heads, "kv_channels": number("hidden_size", kinds=(int,)) // heads}
-    if settings.get("rope_scaling"):  # Megatron's own form of Llama 3's scaling.
-        settings = {**settings, **LLAMA3_ROPE, "scale_factor": number("rope_scaling_factor", 8.0)}
-    scaling = None
-    if "scale_factor" in settings:
-        scaling = {"rope_type": "llama3", **{name: number(key, LLAMA3_ROPE[key]) for key, name in _ROPE_NAMES.items()}}
-        scaling["factor"] = float(scaling["factor"])
-    if settings.get("seq_len_interpolation_factor") is not None:
-        if scaling:
-            raise Refusal(f"{path} scales RoPE in two ways at once, which no supported family does.")
-        scaling = {"rope_type": "linear", "factor": float(number("seq_len_interpolation_factor"))}
-    family, own = _family(class_name, settings, path)
+def hub_config(class_name: str, settings: Settings) -> dict[str, Any]:
+    """Of the decoder. The vocabulary's size and special tokens are left to the caller."""
+    settings.require(required_settings(class_name))
+    heads, mixture = settings.count("num_attention_heads"), mixture_of(class_name)
+    implied = {"num_query_groups": heads, "kv_channels": settings.count("hidden_size") // heads}
+    family, own = (
+        (mixture, hub_mixture(mixture, settings)) if mixture else _family(class_name, settings.values, settings.path)
+    )
     return {
         "model_type": family,
         "architectures": [FAMILIES[family].architecture],
-        **{name: number(key, implied.get(key), (int,)) for key, name in _SIZES.items()},
-        "max_position_embeddings": max(number(key, 1, (int,)) for key in ("seq_length", "max_position_embeddings")),
+        **{name: settings.count(key, implied.get(key)) for key, name in _SIZES.items()},
+        "max_position_embeddings": max(settings.count(key, 1) for key in ("seq_length", "max_position_embeddings")),
         "hidden_act": "silu",
-        "rms_norm_eps": float(number("layernorm_epsilon")),
+        "rms_norm_eps": float(settings.number("layernorm_epsilon")),
         # Every release of transformers, and of the servers, reads this form.
-        "rope_theta": float(number("rotary_base")),
-        "rope_scaling": scaling,
-        "tie_word_embeddings": bool(settings["share_embeddings_and_output_weights"]),
+        "rope_theta": float(settings.number("rotary_base")),
+        "rope_scaling": _rope_scaling(settings),
+        "tie_word_embeddings": bool(settings.values["share_embeddings_and_output_weights"]),
         **own,
     }
 
 
-def _shown(value: Any) -> str:
-    return f"{value!r:.60}" if isinstance(value, str | int | float | None) else f"a {type(value).__name__.lower()}"
+def _rope_scaling(settings: Settings) -> dict[str, Any] | None:
+    if settings.values.get("rope_scaling"):  # Megatron's own form of Llama 3's scaling.
+        factor = settings.number("rope_scaling_factor", 8.0)
+        settings = replace(settings, values={**settings.values, **LLAMA3_ROPE, "scale_factor": factor})
+    is_linear = settings.values.get("seq_len_interpolation_factor") is not None
+    if "scale_factor" not in settings.values:
+        factor = is_linear and float(settings.number("seq_len_interpolation_factor"))
+        return {"rope_type": "linear", "factor": factor} if is_linear else None
+    if is_linear:
+        raise Refusal(f"{settings.path} scales RoPE in two ways at once, which no supported family does.")
+    scaling = {name: settings.number(key, LLAMA3_ROPE[key]) for key, name in _ROPE_NAMES.items()}
+    return {"rope_type": "llama3", **scaling, "factor": float(scaling["factor"])}
+
+
+def as_nemo_keeps(config: dict[str, Any]) -> dict[str, Any]:
+    """Of Llama 4's RoPE scaling it keeps only the factor, and its converter takes the rest from Llama 3."""
+    scaling = read_numerics(config).rope_scaling
+    if not str(config.get("model_type")).startswith("llama4") or not scaling or scaling["rope_type"] != "llama3":
+        return config
+    kept = scaling | {name: LLAMA3_ROPE[key] for key, name in _ROPE_NAMES.items() if name != "factor"}
+    text = text_config(config) | {"rope_scaling": kept, "rope_theta": read_numerics(config).rope_base}
+    return config if kept == scaling else config | ({"text_config": text} if "text_config" in config else text)
 
 
 def _family(class_name: str, settings: dict[str, Any], path: Path) -> tuple[str, dict[str, Any]]:
@@ -131,22 +141,27 @@ def nemo_objection(config: dict[str, Any], architecture: Architecture) -> str | 
     """Why NeMo cannot describe this model. Completes 'the format ...'."""
     numerics, family = read_numerics(config), architecture.family.name
     kind = numerics.rope_scaling["rope_type"] if numerics.rope_scaling else None
-    if kind not in (None, "linear") and (kind, family) != ("llama3", "llama"):
+    if kind not in (None, "linear") and (kind != "llama3" or not family.startswith("llama")):
         return f"has no RoPE scaling of the type {kind!r:.40} for {family} models"
     if numerics.activation != "silu":
         return f"has no {family} model with the activation {numerics.activation!r:.40}"
     if family != "mistral" and sliding_window(config):
         return f"has no sliding window for {family} models"
+    if architecture.experts and (objection := mixture_objection(config, architecture)):
+        return objection
+    if architecture.family.vision and (objection := tower_objection(config.get("vision_config") or {})):
+        return objection
     is_all_or_none = len(architecture.biased) in (0, len(architecture.linear_shapes()))
     return None if is_all_or_none or family == "qwen2" else "has biases on all of a layer's linears or on none"
 
 
-def nemo_model(config: dict[str, Any], architecture: Architecture, dtype: str) -> Call:
+def nemo_model(config: dict[str, Any], architecture: Architecture, dtype: str, generation: Call | None) -> Call:
     """Every setting whose default differs between NeMo's classes is given."""
     module, model_class, config_class = _CLASSES[architecture.family.name]
     numerics, shape = read_numerics(config), architecture
     sizes = shape.layers, shape.hidden, shape.intermediate, shape.heads, shape.kv_heads, shape.head_dim
     window, scaling = sliding_window(config), numerics.rope_scaling or {}
+    precision = {"params_dtype": Call(f"torch.{dtype}", {}), "bf16": dtype == "bfloat16", "fp16": dtype == "float16"}
     settings: dict[str, Any] = {
         **dict(zip(_SIZES, sizes, strict=True)),
         "vocab_size": shape.vocabulary,
@@ -157,19 +172,27 @@ def nemo_model(config: dict[str, Any], architecture: Architecture, dtype: str) -
         "share_embeddings_and_output_weights": shape.tied,
         "add_bias_linear": len(shape.biased) == len(shape.linear_shapes()),
         "window_size": [window, 0] if window else None,
-        "params_dtype": Call(f"torch.{dtype}", {}),
-        "bf16": dtype == "bfloat16",
-        "fp16": dtype == "float16",
+        **precision,
+        **(nemo_mixture(config, architecture) if architecture.experts else {}),
+        **({"generation_config": generation} if generation else {}),
         # With it, the config cannot even be built where Transformer Engine is missing.
         "apply_rope_fusion": False,
     }
-    if architecture.family.name == "qwen3":
+    if architecture.family.name in ("qwen3", "mixtral"):
         settings["max_position_embeddings"] = settings["seq_length"]
-    if scaling.get("rope_type") == "linear":
+    is_llama3 = scaling.get("rope_type") == "llama3"
+    if scaling and not is_llama3:
         settings["seq_len_interpolation_factor"] = scaling["factor"]
-    elif scaling:
+    if config_class == "Llama4Config":
+        settings |= {"rope_scaling": is_llama3, "rope_scaling_factor": scaling.get("factor", 8.0)}
+    elif is_llama3:
         config_class = "Llama31Config"
         scaling = {"original_max_position_embeddings": settings["seq_length"], **scaling}
         settings |= {key: scaling.get(name, LLAMA3_ROPE[key]) for key, name in _ROPE_NAMES.items()}
     prefix = f"nemo.collections.llm.gpt.model.{module}"
-    return Call(f"{prefix}.{model_class}", {"config": Call(f"{prefix}.{config_class}", settings)})
+    decoder = Call(f"{prefix}.{config_class}", settings)
+    if not architecture.family.vision:
+        return Call(f"{prefix}.{model_class}", {"config": decoder})
+    omni = "nemo.collections.vlm.llama4.model.base.Llama4Omni"
+    parts = {"language_transformer_config": decoder, **nemo_tower(config["vision_config"], shape.hidden, precision)}
+    return Call(f"{omni}Model", {"config": Call(f"{omni}Config", parts | precision)})

@@ -1,16 +1,21 @@
 """A distributed checkpoint's tensors under their Hugging Face names, each as the chunks that hold it."""
 
+import copy
 import re
+from collections import defaultdict
 from dataclasses import dataclass
+from typing import Any
 
 from quantrun.errors import Refusal
+from quantrun.families import LinearGroup
 from quantrun.sources.architecture import Architecture
 from quantrun.sources.headers import DTYPES, StoredTensor
 from quantrun.sources.nemo import names
 from quantrun.sources.nemo.index import Chunk, Index, check_whole
 from quantrun.sources.nemo.names import Rows
+from quantrun.sources.nemo.tower import LANGUAGE, TOWER, tower_tensors
 
-_EMBEDDING_KEY = re.compile(rf"((?:module\.|model\.)*){re.escape(names.EMBEDDING)}\.weight")
+_EMBEDDING_KEY = re.compile(rf"((?:module\.|model\.)*(?:{re.escape(LANGUAGE)})?){re.escape(names.EMBEDDING)}\.weight")
 # Training state, and the scaling history that Transformer Engine keeps for training in FP8.
 _NO_PARAMETER = re.compile(r"^(chained_\d+\.)?(optimizer|rng_state|rerun_state_machine)|_extra_state")
 _KEYS_SHOWN = 3
@@ -20,8 +25,8 @@ _KEYS_SHOWN = 3
 class ChunkedTensor(StoredTensor):
     chunks: tuple[Chunk, ...]
     rows: Rows
-    # Its place on the first axis, where all layers are stacked under one key.
-    layer: int | None
+    # On the first axes, where layers or experts are stacked under one key.
+    places: tuple[int, ...]
 
 
 class TensorFinder:
@@ -30,6 +35,13 @@ class TensorFinder:
     def __init__(self, index: Index) -> None:
         self.index, self._used = index, dict[str, None]()
         self.prefix = next((found[1] for key in index.tensors if (found := _EMBEDDING_KEY.fullmatch(key))), "module.")
+        # By key, and then by place on the stacking axes. Chunks that span several places are under None.
+        self._stacks: dict[str, dict[tuple[int, ...] | None, list[Chunk]]] = {}
+
+    def beside_the_decoder(self, prefix: str) -> "TensorFinder":
+        other = copy.copy(self)
+        other.prefix = self.prefix.removesuffix(LANGUAGE) + prefix
+        return other
 
     def key(self, path: str, layer: int | None = None) -> str:
         return self.prefix + (path if layer is None else f"{names.LAYERS}.{layer}.{path}")
@@ -44,8 +56,10 @@ class TensorFinder:
         stacked = self.index.tensors.get(key := self.key(f"{names.LAYERS}.{path}"))
         return (key, layer) if layer is not None and stacked and stacked.shape[:1] > (layer,) else None
 
-    def take(self, path: str, layer: int | None, stored: tuple[int, ...], length: int, rows: Rows) -> ChunkedTensor:
-        """`length` of the rows of a tensor that must have the shape `stored`."""
+    def take(
+        self, path: str, layer: int | None, stored: tuple[int, ...], length: int, rows: Rows, at: tuple[int, ...] = ()
+    ) -> ChunkedTensor:
+        """`length` of the rows of a tensor that must have the shape `stored`, and is first indexed by `at`."""
         if not (found := self._find(path, layer)):
             raise Refusal(f"the model's config calls for {self.key(path, layer)}, which {self.index.folder} lacks.")
         (key, place), shape = found, self.shape(path, layer) or ()
@@ -59,14 +73,28 @@ class TensorFinder:
             self._used[key] = None
         if tensor.dtype not in DTYPES:
             raise Refusal(f"{key} in {self.index.folder} has the unsupported dtype {tensor.dtype:.40}.")
-        chunks = tuple(c for c in tensor.chunks if place is None or 0 <= place - c.origin[0] < c.shape[0])
-        return ChunkedTensor(tensor.dtype, (length, *stored[1:]), chunks[0].span.file, chunks, rows, place)
+        places = at if place is None else (place, *at)
+        chunks = self._chunks_at(key, places)
+        shape = (length, *stored[len(at) + 1 :])
+        return ChunkedTensor(tensor.dtype, shape, chunks[0].span.file, chunks, rows, places)
+
+    def _chunks_at(self, key: str, places: tuple[int, ...]) -> tuple[Chunk, ...]:
+        if key not in self._stacks:
+            self._stacks[key], lead = defaultdict(list), len(places)
+            for chunk in self.index.tensors[key].chunks:
+                self._stacks[key][chunk.origin[:lead] if {*chunk.shape[:lead]} <= {1} else None].append(chunk)
+        spanning = (
+            chunk
+            for chunk in self._stacks[key][None]
+            if all(0 <= place - chunk.origin[axis] < chunk.shape[axis] for axis, place in enumerate(places))
+        )
+        return (*self._stacks[key][places], *spanning)
 
     def unused(self) -> list[str]:
         return sorted(key for key in self.index.tensors if key not in self._used and not _NO_PARAMETER.search(key))
 
 
-def model_tensors(finder: TensorFinder, architecture: Architecture) -> dict[str, ChunkedTensor]:
+def model_tensors(finder: TensorFinder, architecture: Architecture, config: dict[str, Any]) -> dict[str, ChunkedTensor]:
     family, hidden, tensors = architecture.family, architecture.hidden, {}
     for name, path in {family.embedding: names.EMBEDDING, family.head: names.HEAD}.items():
         if name == family.embedding or not architecture.tied:
@@ -79,11 +107,22 @@ def model_tensors(finder: TensorFinder, architecture: Architecture) -> dict[str,
     for layer in range(architecture.layers):
         tensors |= {family.module_name(layer, path): t for path, t in _layer(finder, architecture, layer).items()}
     for key, tensor in finder.index.tensors.items():
-        is_stacked = key.startswith(finder.key(names.LAYERS)) and key.endswith(f"{names.LAYERS}.mlp.linear_fc2.weight")
+        is_stacked = key == finder.key(f"{names.LAYERS}.{names.LINEARS['o']}.weight")
         if key.startswith(finder.key("", architecture.layers)) or (
             is_stacked and tensor.shape[0] > architecture.layers
         ):
             raise Refusal(f"the model's config has {architecture.layers} layers, but {finder.index.folder} holds more.")
+    return tensors | (_tower(finder, config["vision_config"], hidden) if family.vision else {})
+
+
+def _tower(finder: TensorFinder, vision_config: dict[str, Any], hidden: int) -> dict[str, ChunkedTensor]:
+    tensors, whole, layers = {}, finder.beside_the_decoder(""), finder.beside_the_decoder(TOWER)
+    for key, layer, shape, own, turns in tower_tensors(vision_config, hidden):
+        # The class token is a vector under two axes of length 1.
+        at = (0, 0) if len(shape) == 3 else ()
+        length = shape[len(at)] // len(own)
+        for name, rows in names.interleaved(dict.fromkeys(own, length), turns).items():
+            tensors[name] = (whole if layer is None else layers).take(key, layer, shape, length, rows, at)
     return tensors
 
 
@@ -93,22 +132,33 @@ def _layer(finder: TensorFinder, architecture: Architecture, layer: int) -> dict
         keys = names.NORM_WEIGHTS[path]
         key = next((key for key in keys if finder.shape(key, layer)), keys[0])
         tensors[f"{path}.weight"] = finder.take(key, layer, (width,), width, Rows())
-    for group in architecture.family.groups:
-        lengths = {path: architecture.linear_shapes()[path][0] for path in group.linears}
-        placed = names.interleaved(lengths, names.turns_of(group, architecture))
-        for path, half in zip(group.linears, "wvv", strict=False):
-            for part in ("weight", "bias") if path in architecture.biased else ("weight",):
-                key, shape = (
-                    f"{names.LINEARS[group.name]}.{part}",
-                    architecture.group_shape(group)[: 1 + (part == "weight")],
-                )
-                if finder.shape(
-                    f"{key}_{half}", layer
-                ):  # Newer Megatron can keep the gate and the up projection apart.
-                    tensor = finder.take(f"{key}_{half}", layer, (lengths[path], *shape[1:]), lengths[path], Rows())
-                else:
-                    tensor = finder.take(key, layer, shape, lengths[path], placed[path])
-                tensors[f"{path}.{part}"] = tensor
+    if (kind := architecture.family.experts) and layer in architecture.expert_layers:
+        shape = architecture.experts, architecture.hidden
+        router = finder.take(f"{names.ROUTER}.weight", layer, shape, shape[0], Rows())
+        tensors[f"{kind.block}.{kind.router}.weight"] = router
+    for group in architecture.groups_of(layer):
+        tensors |= _group(finder, architecture, layer, group)
+    return tensors
+
+
+def _group(
+    finder: TensorFinder, architecture: Architecture, layer: int, group: LinearGroup
+) -> dict[str, ChunkedTensor]:
+    lengths = {path: architecture.linear_shapes()[path][0] for path in group.linears}
+    placed, tensors = names.interleaved(lengths, names.turns_of(group, architecture)), {}
+    for path, half in zip(group.linears, "wvv", strict=False):
+        for part in ("weight", "bias") if path in architecture.biased else ("weight",):
+            own, stacked = (f"{linear}.{part}" for linear in (names.numbered_linear(group), names.LINEARS[group.kind]))
+            shape, length = architecture.group_shape(group)[: 1 + (part == "weight")], lengths[path]
+            # Newer Megatron can keep the gate and the up projection apart, and then also the experts.
+            if finder.shape(f"{own}_{half}", layer):
+                tensor = finder.take(f"{own}_{half}", layer, (length, *shape[1:]), length, Rows())
+            elif group.expert is None or finder.shape(own, layer):
+                tensor = finder.take(own, layer, shape, length, placed[path])
+            else:
+                stack = (architecture.experts, *shape)
+                tensor = finder.take(stacked, layer, stack, length, placed[path], (group.expert,))
+            tensors[f"{path}.{part}"] = tensor
     return tensors
 
 
@@ -121,7 +171,7 @@ def adapter_refusal(folder: object) -> Refusal:
 
 def check_not_adapted(index: Index) -> None:
     """These would change what the weights compute, so no setting lets them be dropped."""
-    if any(".adapter." in key for key in index.tensors):
+    if any(".adapter." in key.replace(f"{TOWER}adapter.", "") for key in index.tensors):
         raise adapter_refusal(index.folder)
     if key := next((key for key in index.tensors if key.endswith("._pre_quant_scale")), None):
         raise Refusal(f"{index.folder} is already quantized and smoothed: it holds {key}. Give the original model.")
