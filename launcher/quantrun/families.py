@@ -1,6 +1,6 @@
 """Model families as data: where the layers are, and which linears share an input."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Literal, NamedTuple
 
@@ -21,7 +21,7 @@ class LinearGroup:
     linears: tuple[str, ...]
     split: Literal["column", "row"]
     # The norm or linear to whose output channels the input is proportional. Smoothing folds into it.
-    # Empty where the input also feeds a router, and so is not smoothed.
+    # Empty where there is none, or where it also feeds a router. Such an input is not smoothed.
     fed_by: str
     # The routed expert that it belongs to.
     expert: int | None = None
@@ -84,15 +84,34 @@ def _is_within(name: str, module: str) -> bool:
     return f"{name}.".startswith(f"{module}.")
 
 
+class Parts(NamedTuple):
+    """The modules of a decoder."""
+
+    layers: str = "layers"
+    embedding: str = "embed_tokens"
+    final_norm: str = "norm"
+    # A table of learned positions, which the decoder adds to its input.
+    positions: str = ""
+
+
+_USUAL_PARTS = Parts()
+
+
 @dataclass(frozen=True)
 class Family:
     # transformers' model type.
     name: str
     architecture: str
+    # Whether the record was made from a model's file headers.
+    is_generic: bool = field(default=False, kw_only=True)
+    # The family's own names for the usual keys of config.json.
+    config_keys: tuple[tuple[str, str], ...] = ()
     # What transformers assumes when config.json is silent. None follows from the attention heads.
     default_kv_heads: int | None = None
     default_head_dim: int | None = None
     default_sizes: tuple[tuple[str, int], ...] = ()
+    # The MLP's width, in hidden sizes.
+    default_widening: int = 0
     default_rope_base: float = 1e4
     default_epsilon: float = 1e-6
     # Linears with a bias, by the config flag that adds it. Those under None always have one.
@@ -103,13 +122,21 @@ class Family:
     other_norms: tuple[str, ...] = ()
     # What a norm adds to its stored weight.
     norm_offset: float = 0
+    norms_have_bias: bool = False
+    # Whether linears are transformers' Conv1D, whose weight is [inputs, outputs].
+    is_transposed: bool = False
+    # The endings of tensors that old releases hold, and that are no part of the model.
+    stale: tuple[str, ...] = ()
     default_tied: bool = False
     attention_kernel: str = "sdpa"
     groups: tuple[LinearGroup, ...] = _DENSE_GROUPS
     kv_linears: tuple[str, ...] = ("self_attn.k_proj", "self_attn.v_proj")
     attention: str = "self_attn"
+    # The module under which servers want the KV scales, if they do not find them under the attention's own name.
+    served_attention: str = ""
     # Names are those of the hub's weight files. `renamed` has the prefixes that transformers' modules have instead.
     root: str = "model"
+    parts: Parts = _USUAL_PARTS
     head: str = "lm_head"
     # The vision tower and its projector, which stay as they are.
     vision: tuple[str, ...] = ()
@@ -123,15 +150,19 @@ class Family:
 
     @property
     def layers(self) -> str:
-        return f"{self.root}.layers"
+        return f"{self.root}.{self.parts.layers}".lstrip(".")
 
     @property
     def embedding(self) -> str:
-        return f"{self.root}.embed_tokens"
+        return f"{self.root}.{self.parts.embedding}"
 
     @property
     def final_norm(self) -> str:
-        return f"{self.root}.norm"
+        return f"{self.root}.{self.parts.final_norm}"
+
+    @property
+    def norm_parameters(self) -> tuple[str, ...]:
+        return ("weight", "bias") if self.norms_have_bias else ("weight",)
 
     @property
     def decoder(self) -> str:
@@ -151,6 +182,11 @@ class Family:
 
     def is_of_vision(self, name: str) -> bool:
         return any(_is_within(name, module) for module in self.vision)
+
+    def is_stored_transposed(self, name: str) -> bool:
+        return self.is_transposed and name.endswith(
+            tuple(f".{group.joined_as or path}.weight" for group in self.groups for path in group.linears)
+        )
 
     def module_name(self, layer: int, path: str) -> str:
         return f"{self.layers}.{layer}.{path}"
@@ -226,6 +262,36 @@ _LLAMA4 = Family(
         is_transposed=True,
     ),
 )
+_GPT2_GROUPS = (
+    LinearGroup("qkv", ("attn.q_proj", "attn.k_proj", "attn.v_proj"), "column", "ln_1", joined_as="attn.c_attn"),
+    LinearGroup("o", ("attn.c_proj",), "row", "attn.v_proj"),
+    LinearGroup("up", ("mlp.c_fc",), "column", "ln_2"),
+    LinearGroup("down", ("mlp.c_proj",), "row", ""),
+)
+_GPT2 = Family(
+    "gpt2",
+    "GPT2LMHeadModel",
+    config_keys=(
+        ("hidden_size", "n_embd"),
+        ("num_attention_heads", "n_head"),
+        ("num_hidden_layers", "n_layer"),
+        ("intermediate_size", "n_inner"),
+        ("max_position_embeddings", "n_positions"),
+    ),
+    default_sizes=(("max_position_embeddings", 1024),),
+    default_widening=4,
+    default_tied=True,
+    biases=((None, tuple(path for group in _GPT2_GROUPS for path in group.linears)),),
+    norms_have_bias=True,
+    is_transposed=True,
+    stale=(".attn.bias", ".attn.masked_bias"),
+    groups=_GPT2_GROUPS,
+    kv_linears=("attn.k_proj", "attn.v_proj"),
+    attention="attn",
+    served_attention="attn.attn",
+    root="transformer",
+    parts=Parts("h", "wte", "ln_f", "wpe"),
+)
 
 FAMILIES = {
     family.name: family
@@ -246,6 +312,7 @@ FAMILIES = {
             "Phi3ForCausalLM",
             groups=tuple(replace(group, joined_as=_PHI3_JOINED.get(group.name, "")) for group in _DENSE_GROUPS),
         ),
+        _GPT2,
         _GEMMA2,
         _GEMMA3,
         replace(

@@ -120,7 +120,7 @@ FORMATS = {
         },
         kv_caches={},
         mixes=(),
-        families=_LLAMA_LIKE,
+        families=(*_LLAMA_LIKE, "gpt2"),
     ),
     "nemo": Format(
         {scheme: _any(NEMO) for scheme in ("none", "fp8", "block_fp8", "int8", "int4", "w4a8", "nvfp4")},

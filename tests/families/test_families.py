@@ -12,9 +12,9 @@ from quantrun.families import FAMILIES
 from quantrun.verification.verify import verify_checkpoint
 from tests.support.decoding import DECODERS
 from tests.support.exports import export, journalled, source_of
-from tests.support.families import CONFIGS, SEEING, load_family, save_data, save_family
+from tests.support.families import CONFIGS, SEEING, as_stored, load_family, save_data, save_family, source_tensors
 from tests.support.jobs import make_job, read_report, run_here, run_on_ranks
-from tests.support.models import read_tensors, tokenizer
+from tests.support.models import tokenizer
 from tests.support.processors import processor
 from tests.support.served import distance
 
@@ -82,24 +82,15 @@ def runs(tmp_path_factory):
 @cache
 def last_hidden_states(runs, family):
     model = load_family(runs.models[family])
-    model.get_submodule(FAMILIES[family].decoder).norm = torch.nn.Identity()
+    model.get_submodule(FAMILIES[family].decoder).set_submodule(FAMILIES[family].parts.final_norm, torch.nn.Identity())
     with torch.no_grad():
         return [model(**inputs, output_hidden_states=True).hidden_states[-1][0] for inputs in runs.inputs(family)]
-
-
-def as_stored(tensors, family):
-    joins = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj")}
-    for joined, parts in joins.items() if family == "phi3" else ():
-        for name in [name for name in tensors if f".{parts[0]}." in name]:
-            rows = [tensors.pop(name.replace(parts[0], part)) for part in parts]
-            tensors[name.replace(parts[0], joined)] = torch.cat(rows)
-    return tensors
 
 
 def with_journalled_weights(runs, family, output, algorithm):
     model, (linears, tensors) = load_family(runs.models[family]), journalled(output, algorithm, FAMILIES[family].layers)
     weights = {f"{name}.weight": linear.decode() for name, linear in linears.items()}
-    for name, tensor in as_stored(weights | tensors, family).items():
+    for name, tensor in as_stored(weights | tensors, family, runs.models[family]).items():
         own = FAMILIES[family].in_model(name)
         if expert := re.fullmatch(r"(.*\.experts)\.(\d+)\.(\w+)\.weight", own):
             place = {"gate_proj": 0, "w1": 0, "up_proj": 1, "w3": 1}.get(expert[3])
@@ -116,11 +107,8 @@ def assert_holds_the_journal(runs, family, algorithm, format_name, folder):
         DECODERS[format_name](folder),
         journalled(runs.output(family), algorithm, FAMILIES[family].layers),
     )
-    # Less the tensors that stack experts.
-    expected = {
-        name: tensor for name, tensor in read_tensors(runs.models[family]).items() if not name.endswith("_proj")
-    }
-    expected |= as_stored(changed | {f"{name}.weight": own.decode() for name, own in linears.items()}, family)
+    changed |= {f"{name}.weight": own.decode() for name, own in linears.items()}
+    expected = source_tensors(runs.models[family], family) | as_stored(changed, family, runs.models[family])
     assert {name for name in stored if not name.endswith("input_scale")} == expected.keys()
     for name, tensor in expected.items():
         torch.testing.assert_close(
@@ -172,7 +160,7 @@ def test_the_export_reloads_in_transformers(family, algorithm, runs):
         own for own in read_report(output)["checkpoints"] if (own["algorithm"], own["format"]) == (algorithm, "hf")
     )
     assert ("transformers" in entry["engines"]) != (
-        family in ("mixtral", "qwen3_moe") and algorithm in ("int8_sq", "nvfp4")
+        family == "gpt2" or (family in ("mixtral", "qwen3_moe") and algorithm in ("int8_sq", "nvfp4"))
     )
     if "transformers" not in entry["engines"]:
         assert_holds_the_journal(runs, family, algorithm, "hf", output / algorithm / "hf")
@@ -197,12 +185,16 @@ def test_the_modelopt_format_holds_the_journal_and_the_rest_of_the_source(family
 @each_family
 def test_smoothing_alone_leaves_the_logits_and_an_ignore_list_holds(family, runs):
     """At 8 bits in small groups, what is left of rounding is far below a fault in folding."""
-    settings = "quantization.bits=8", "quantization.group_size=16", "quantization.ignore=*.layers.1.self_attn"
+    settings = "quantization.bits=8", "quantization.group_size=16", "quantization.ignore=*.1.*attn"
     run_here(job := runs.job(family, "smoothed", *settings, algorithm="int4_awq"))
     output = runs.scratch / f"{family}-smoothed"
-    assert any("norm" in name for name in journalled(output, "int4_awq")[1])
+    assert any("norm" in name or ".ln_" in name for name in journalled(output, "int4_awq")[1])
     original = logits_of(load_family(runs.models[family]), runs, family)
-    assert distance(logits_of(load_family(output / "hf"), runs, family), original) < 0.02
+    # transformers reads no quantized GPT-2.
+    reloaded = (
+        with_journalled_weights(runs, family, output, "int4_awq") if family == "gpt2" else load_family(output / "hf")
+    )
+    assert distance(logits_of(reloaded, runs, family), original) < 0.02
     assert not verify_checkpoint(output / "hf", source_of(job.model.source)).faults
 
 

@@ -18,7 +18,12 @@ CASES = [
     *((family, "fp8", format_name) for family in CONFIGS for format_name in ("hf", "modelopt")),
     *((family, name, "hf") for family in CONFIGS if family not in MIXTURES for name in ("int4_gptq", "int8_sq")),
 ]
+CASES += [("gpt2", "int4_awq", "gptq")]
 REFUSED = [("mixtral", "int8_sq", "hf"), ("mixtral", "fp8_dynamic", "modelopt")]
+
+
+def ignored_in(family):
+    return "h.1.attn.c_proj" if family == "gpt2" else "layers.1.self_attn.o_proj"
 
 
 @pytest.fixture(scope="module")
@@ -27,7 +32,7 @@ def loaded(tmp_path_factory):
     models = {family: save_family(scratch / family, family, torch.bfloat16) for family in CONFIGS}
     for case in CASES + REFUSED:
         family, algorithm, format_name = case
-        settings = f"output.formats={format_name}", "quantization.ignore=*.layers.1.self_attn.o_proj", "data.samples=2"
+        settings = f"output.formats={format_name}", f"quantization.ignore=*.{ignored_in(family)}", "data.samples=2"
         cache = ["quantization.kv_cache=fp8"] * (algorithm == "fp8")
         report = run_here(make_job(models[family], scratch / "-".join(case), *settings, *cache, algorithm=algorithm))
         assert ("vLLM" in report["checkpoints"][0]["engines"]) == (case in CASES)
@@ -47,7 +52,7 @@ def test_vllm_fills_every_parameter(case, loaded):
     plain = [
         name for name, dtype in decoder.items() if name.endswith(("proj.weight", "w13_weight")) and "bfloat16" in dtype
     ]
-    assert len(plain) == 1 and plain[0].endswith("layers.1.self_attn.o_proj.weight")
+    assert len(plain) == 1 and plain[0].endswith(f"{ignored_in(case[0])}.weight")
 
 
 @pytest.mark.parametrize("case", REFUSED, ids="-".join)

@@ -39,6 +39,11 @@ def _modules(tensors, marker):
         yield module, {name.removeprefix(f"{module}."): tensors.pop(name) for name in own}
 
 
+def _is_conv1d(module):
+    """vLLM transposes the tensor named `weight` of such a module, and no other."""
+    return module.endswith((".c_attn", ".c_proj", ".c_fc"))
+
+
 def decode_hf(folder):
     tensors = read_tensors(folder)
     for module, parts in _modules(tensors, ".weight_scale"):
@@ -53,8 +58,11 @@ def decode_hf(folder):
                 )
         elif codes is None:
             codes = fp4(parts["weight_packed"])
+        elif _is_conv1d(module):
+            codes = codes.T
         scale = 2 ** (scale.float() - 127) if scale.dtype == torch.uint8 else scale
-        tensors[f"{module}.weight"] = codes.float() * stretched(scale, codes) / parts.get("weight_global_scale", 1)
+        weight = codes.float() * stretched(scale, codes) / parts.get("weight_global_scale", 1)
+        tensors[f"{module}.weight"] = weight.T if _is_conv1d(module) else weight
         if "input_scale" in parts or "input_global_scale" in parts:
             tensors[f"{module}.input_scale"] = parts.get("input_scale", 1 / parts.get("input_global_scale", 1))
     return tensors
@@ -72,8 +80,9 @@ def _nvidia_weight(weight, scale, scale_2, pre_quant_scale):
 def decode_modelopt(folder):
     tensors = read_tensors(folder)
     for module, parts in _modules(tensors, ".weight_scale"):
-        stored = parts["weight"], parts["weight_scale"], parts.get("weight_scale_2"), parts.get("pre_quant_scale", 1)
-        tensors[f"{module}.weight"] = _nvidia_weight(*stored)
+        turned = torch.t if _is_conv1d(module) else torch.clone
+        scales = parts["weight_scale"], parts.get("weight_scale_2"), parts.get("pre_quant_scale", 1)
+        tensors[f"{module}.weight"] = turned(_nvidia_weight(turned(parts["weight"]), *scales))
         tensors |= {f"{module}.input_scale": parts["input_scale"]} if "input_scale" in parts else {}
     return {name.replace("k_proj.k_", "k_").replace("v_proj.v_", "v_"): tensor for name, tensor in tensors.items()}
 

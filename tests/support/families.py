@@ -9,7 +9,7 @@ import transformers
 from PIL import Image
 
 from tests.support.data import TEXT, as_lines
-from tests.support.models import VOCABULARY, edit_tensors, randomized, tokenizer
+from tests.support.models import VOCABULARY, edit_tensors, randomized, read_tensors, tokenizer
 from tests.support.processors import processor
 
 _TEXT = {
@@ -77,11 +77,21 @@ def _gemma3():
     )
 
 
+def _gpt2():
+    shape = {"n_embd": 128, "n_layer": 3, "n_head": 4, "n_positions": 512}
+    # vLLM has no kernel for the usual spelling of this function on a CPU.
+    shape["activation_function"] = "gelu_pytorch_tanh"
+    return transformers.GPT2Config(
+        **shape, **{key: _TEXT[key] for key in _TEXT if key.endswith(("_id", "range", "ab_size"))}
+    )
+
+
 CONFIGS = {
     "gemma3": _gemma3,
     "phi3": lambda: transformers.Phi3Config(**_TEXT, sliding_window=8, partial_rotary_factor=0.75),
     "gemma2": lambda: transformers.Gemma2Config(**_GEMMA, attn_logit_softcapping=0.5),
     "gemma3_text": lambda: transformers.Gemma3TextConfig(**_GEMMA, sliding_window_pattern=2),
+    "gpt2": _gpt2,
     "qwen2_5_vl": _qwen_vl,
     "idefics3": _smolvlm,
     "mixtral": lambda: transformers.MixtralConfig(**_TEXT, num_local_experts=4, num_experts_per_tok=2),
@@ -111,11 +121,18 @@ def _as_gemma3_is_released(tensors):
         tensors[name.replace("vision_tower.", "vision_tower.vision_model.")] = tensors.pop(name)
 
 
+def _as_gpt2_is_released(tensors):
+    """A bare decoder, with each layer's causal mask."""
+    for name in list(tensors):
+        tensors[name.removeprefix("transformer.")] = tensors.pop(name)
+    tensors.update({f"h.{layer}.attn.bias": torch.ones(1, 1, 512, 512).tril() for layer in range(3)})
+
+
 def save_family(folder, family, dtype=torch.float32, **options):
     torch.manual_seed(0)
     randomized(auto_class(family).from_config(CONFIGS[family]())).to(dtype).save_pretrained(folder, **options)
-    if family == "gemma3":
-        edit_tensors(folder, _as_gemma3_is_released)
+    if as_released := {"gemma3": _as_gemma3_is_released, "gpt2": _as_gpt2_is_released}.get(family):
+        edit_tensors(folder, as_released)
     (processor(family) if family in SEEING else tokenizer()).save_pretrained(folder)
     return folder
 
@@ -129,6 +146,33 @@ def load_family(folder, dtype=torch.float32):
     harmless = re.compile(r".*\.mlp\.experts\..*\.input_scale|vision_model\..*\.[kv]_scale")
     assert [key for keys in info.values() for key in keys if not harmless.fullmatch(str(key))] == []
     return model.eval()
+
+
+def as_stored(tensors, family, folder):
+    """A journal's tensors with the linears joined and transposed as they are in the model's own files."""
+    joins = {
+        "phi3": {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj")},
+        "gpt2": {"c_attn": ("q_proj", "k_proj", "v_proj")},
+    }
+    for joined, parts in joins.get(family, {}).items():
+        for name in [name for name in tensors if name.endswith(f".{parts[0]}.weight")]:
+            rows = [tensors.pop(name.replace(parts[0], part)) for part in parts]
+            tensors[name.replace(parts[0], joined)] = torch.cat(rows)
+    if family != "gpt2":
+        return tensors
+    for name in [name for name in tensors if name.endswith("v_proj.bias")]:
+        whole = name.replace("v_proj", "c_attn")
+        tensors[whole] = torch.cat([*source_tensors(folder, family)[whole].chunk(3)[:2], tensors.pop(name)])
+    return {
+        re.sub(r"(?=[kv]_scale)", "attn.", name): tensor.T if tensor.dim() == 2 else tensor
+        for name, tensor in tensors.items()
+    }
+
+
+def source_tensors(folder, family):
+    """Those that a checkpoint holds under the same name, so less GPT-2's masks and tensors that stack experts."""
+    root, tensors = "transformer." * (family == "gpt2"), read_tensors(folder)
+    return {root + name: tensor for name, tensor in tensors.items() if not name.endswith(("_proj", ".attn.bias"))}
 
 
 def noise(width, height, seed=0):

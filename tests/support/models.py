@@ -68,7 +68,7 @@ def randomized(model):
                 parameter.normal_(std=0.1)
             elif "embed_tokens" in name:
                 parameter.normal_()
-            elif "norm" in name:
+            elif "norm" in name or ".ln_" in name:
                 parameter.log_normal_(mean=0, std=0.5)
     return model.eval()
 

@@ -13,7 +13,7 @@ from quantrun.sources.side_files import has_vocabulary
 
 def transformers_config(model: ModelFiles) -> Any:
     if (model.folder / "config.json").exists() and not model.fp8_blocks:
-        return AutoConfig.from_pretrained(model.folder, trust_remote_code=False)
+        return AutoConfig.from_pretrained(model.folder, trust_remote_code=model.trusts_code)
     return AutoConfig.for_model(**copy.deepcopy(model.config))
 
 

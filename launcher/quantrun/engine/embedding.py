@@ -16,11 +16,11 @@ from quantrun.engine.model import model_without_layers
 from quantrun.sources.weights import WeightReader, torch_dtype
 
 
-class _Reached(Exception):
-    """Ends the model's forward pass where the decoder would begin."""
+class Reached(Exception):
+    """Ends the model's forward pass once it has made what is wanted."""
 
-    def __init__(self, embeddings: torch.Tensor) -> None:
-        self.embeddings = embeddings
+    def __init__(self, hidden: torch.Tensor) -> None:
+        self.hidden = hidden
 
 
 def read_rows(
@@ -65,8 +65,8 @@ class Embedder:
         }
         try:
             self._seeing_model(input_ids=ids, use_cache=False, **inputs)
-        except _Reached as reached:
-            return reached.embeddings[0]
+        except Reached as reached:
+            return reached.hidden[0]
         raise AssertionError("the model did not call its decoder")
 
     def arrangement(self, samples: Sequence[tuple[Tokens, Pictures | None]]) -> Arrangement:
@@ -115,7 +115,7 @@ class Embedder:
         self._model.load_state_dict(tower, strict=False, assign=True)
 
         def stop(decoder: nn.Module, arguments: Any, options: dict[str, Any]) -> None:
-            raise _Reached(options["inputs_embeds"])
+            raise Reached(options["inputs_embeds"])
 
         self._model.get_submodule(family.decoder).register_forward_pre_hook(stop, with_kwargs=True)
         return self._model

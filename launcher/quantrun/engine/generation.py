@@ -12,6 +12,7 @@ from quantrun.engine.arrangement import Arrangement
 from quantrun.engine.embedding import Embedder
 from quantrun.engine.experts import with_own_experts
 from quantrun.engine.model import empty_decoder
+from quantrun.engine.own_forward import release_parameters
 from quantrun.families import KV_CACHE, GroupId
 from quantrun.journal import Journal
 from quantrun.planning.host import free_host_memory
@@ -49,8 +50,7 @@ class StreamedModel:
     ) -> None:
         self._reader, self._journal, self._candidate = reader, journal, candidate
         self._device, self._dtype, self._family = device, dtype, reader.source.architecture.family
-        self._decoder = empty_decoder(reader.source, device)
-        self._decoder.norm.weight = torch.nn.Parameter(self._read(f"{self._family.final_norm}.weight"))
+        layers = self._build()
         self._kept: dict[int, dict[str, torch.Tensor]] = {}
         self._room = {torch.device("cpu"): free_host_memory() * _SPARE_SHARE}
         if device.type == "cuda":
@@ -58,7 +58,7 @@ class StreamedModel:
         architecture = reader.source.architecture
         self._input_roundings: dict[tuple[int, str], Rounding] = {}
         self._cache_roundings: dict[int, list[Rounding]] = {}
-        for index, layer in enumerate(self._decoder.layers):
+        for index, layer in enumerate(layers):
             layer.register_forward_pre_hook(partial(self._load, index))
             layer.register_forward_hook(self._unload)
             if index in architecture.expert_layers:
@@ -82,6 +82,12 @@ class StreamedModel:
             arrangement = arrangement.of_the_next_token()
         return answer
 
+    def _build(self) -> list[torch.nn.Module]:
+        self._decoder = empty_decoder(self._reader, self._device, self._dtype)
+        final_norm = {name: self._read(f"{self._family.final_norm}.{name}") for name in self._family.norm_parameters}
+        self._decoder.get_submodule(self._family.parts.final_norm).load_state_dict(final_norm, assign=True)
+        return list(self._decoder.get_submodule(self._family.parts.layers))
+
     def _read(self, name: str) -> torch.Tensor:
         return self._reader.read(name).to(self._device, self._dtype)
 
@@ -91,10 +97,10 @@ class StreamedModel:
         if index not in self._kept and (place := next((p for p, room in self._room.items() if room > size), None)):
             self._room[place] -= size
             self._kept[index] = {path: tensor.to(place) for path, tensor in tensors.items()}
-        layer.load_state_dict({path: tensor.to(self._device) for path, tensor in tensors.items()}, assign=True)
+        layer.load_state_dict({path: own.to(self._device) for path, own in tensors.items()}, strict=False, assign=True)
 
     def _unload(self, layer: torch.nn.Module, inputs: Any, outputs: Any) -> None:
-        layer.to("meta")
+        release_parameters(layer)
 
     def _round_input(self, linear: tuple[int, str], module: torch.nn.Module, inputs: Any) -> Any:
         return self._input_roundings[linear](inputs[0]) if linear in self._input_roundings else None

@@ -10,6 +10,7 @@ from torch import nn
 
 from quantrun.engine.collectives import Mesh
 from quantrun.engine.experts import ExpertBlock
+from quantrun.engine.own_forward import layer_output
 from quantrun.engine.shares import Share, Sharing
 from quantrun.engine.stage import holds, own_part
 from quantrun.families import GroupId, LinearGroup
@@ -106,8 +107,8 @@ class Meter:
             self.caches[layer] = cache._replace(tokens=cache.tokens + len(tokens))
         return keys, values
 
-    def _check_output(self, layer: int, module: nn.Module, arguments: object, output: torch.Tensor) -> None:
-        self._finite_outputs[layer] &= all_finite(self._real_tokens(output))
+    def _check_output(self, layer: int, module: nn.Module, arguments: object, returned: Any) -> None:
+        self._finite_outputs[layer] &= all_finite(self._real_tokens(layer_output(returned)))
 
     def _real_tokens(self, activations: torch.Tensor) -> torch.Tensor:
         rows = activations.flatten(0, -2)

@@ -10,8 +10,8 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 from quantrun.data.tokenizer import transformers_config
 from quantrun.errors import Refusal
 from quantrun.families import LinearGroup
-from quantrun.sources.architecture import Architecture
 from quantrun.sources.source import Source, require_tensor
+from quantrun.sources.weights import WeightReader
 
 
 def _built(source: Source, config: Any) -> Any:
@@ -28,27 +28,55 @@ def empty_model(source: Source) -> Any:
         with torch.device("meta"):
             return _built(source, transformers_config(source))
     except Exception as error:  # transformers validates a config with errors of many types.
-        reason = " ".join(str(error).split())[:300]
-        raise Refusal(f"transformers cannot build the model in {source.folder}: {reason}") from None
+        raise _cannot_build(source, error) from None
 
 
-def empty_decoder(source: Source, device: torch.device) -> Any:
-    decoder = empty_model(source).get_submodule(source.architecture.family.decoder)
-    # Its frequencies are computed, not stored, so the meta device left them empty.
-    decoder.rotary_emb = type(decoder.rotary_emb)(decoder.config).to(device)
-    for index, layer in enumerate(decoder.layers):
-        for group in source.architecture.groups_of(index):
+def generic_model(source: Source, dtype: torch.dtype) -> Any:
+    """Its buffers are real."""
+    try:
+        with register_module_parameter_registration_hook(_to_meta):
+            config, auto_class = transformers_config(source), transformers.AutoModelForCausalLM
+            model = auto_class.from_config(config, dtype=dtype, trust_remote_code=source.trusts_code)
+    except Exception as error:  # As above.
+        raise _cannot_build(source, error) from None
+    return model.eval().requires_grad_(False)
+
+
+def _cannot_build(source: Source, error: Exception) -> Refusal:
+    if "trust_remote_code" in str(error) and not source.trusts_code:
+        return Refusal(f"the model in {source.folder} runs code of its own. Read it, then pass --trust-remote-code.")
+    reason = " ".join(str(error).split())[:300]
+    return Refusal(f"transformers cannot build the model in {source.folder}: {reason}")
+
+
+def _to_meta(module: Any, name: str, parameter: torch.nn.Parameter | None) -> Any:
+    return None if parameter is None or parameter.is_meta else torch.nn.Parameter(parameter.to("meta"))
+
+
+def empty_decoder(reader: WeightReader, device: torch.device, dtype: torch.dtype) -> Any:
+    """With its positions, and with an `nn.Linear` for each of the family's linears."""
+    architecture, family = reader.source.architecture, reader.source.architecture.family
+    decoder = empty_model(reader.source).get_submodule(family.decoder)
+    if positions := family.parts.positions:
+        table = reader.read(f"{family.root}.{positions}.weight").to(device, dtype)
+        decoder.set_submodule(positions, torch.nn.Embedding.from_pretrained(table))
+    else:
+        # Its frequencies are computed, not stored, so the meta device left them empty.
+        decoder.rotary_emb = type(decoder.rotary_emb)(decoder.config).to(device)
+    for index, layer in enumerate(decoder.get_submodule(family.parts.layers)):
+        for group in architecture.groups_of(index):
+            for path in group.linears if group.joined_as or family.is_transposed else ():
+                outputs, inputs = architecture.linear_shapes()[path]
+                layer.set_submodule(path, torch.nn.Linear(inputs, outputs, architecture.has_bias(path), "meta"))
             if group.joined_as:
-                _part(layer, group, source.architecture)
+                _join(layer, group)
     return decoder
 
 
-def _part(layer: torch.nn.Module, group: LinearGroup, architecture: Architecture) -> None:
+def _join(layer: torch.nn.Module, group: LinearGroup) -> None:
     """Puts a group's own linears in the place of the one that joins them, so that each can be sharded by its heads."""
     parent_path, _, name = group.joined_as.rpartition(".")
     parent = layer.get_submodule(parent_path)
-    for path in group.linears:
-        layer.set_submodule(path, torch.nn.Linear(*architecture.linear_shapes()[path][::-1], bias=False, device="meta"))
     delattr(parent, name)
     # A strong reference would be a cycle, and keep the weights of an unloaded layer until the next collection.
     own = weakref.proxy(layer)
@@ -57,13 +85,9 @@ def _part(layer: torch.nn.Module, group: LinearGroup, architecture: Architecture
 
 def model_without_layers(source: Source) -> Any:
     """Its buffers are real, as no file holds those that are computed."""
-
-    def to_meta(module: Any, name: str, parameter: torch.nn.Parameter | None) -> Any:
-        return None if parameter is None or parameter.is_meta else torch.nn.Parameter(parameter.to("meta"))
-
     config = transformers_config(source)
     config.get_text_config().num_hidden_layers = 0
-    with register_module_parameter_registration_hook(to_meta):
+    with register_module_parameter_registration_hook(_to_meta):
         return _built(source, config).requires_grad_(False)
 
 
@@ -71,12 +95,14 @@ def check_tensors(source: Source, model: Any) -> None:
     """Refuse a source that lacks a parameter of `model`."""
     architecture, family = source.architecture, source.architecture.family
     embedding, head = (f"{module}.weight" for module in (family.embedding, family.head))
-    joined = tuple(f"{group.joined_as}.weight" for group in family.groups if group.joined_as)
+    joined = {f".{group.joined_as}.": f".{group.linears[0]}." for group in family.groups if group.joined_as}
     towers = {family.in_model(name): name for name in source.tensors if family.is_of_vision(name)}
     for own, parameter in model.named_parameters(remove_duplicate=False):
         name = family.on_disk(own)
-        # The source has been checked for each of the linears that such a parameter holds.
-        if ".experts." in name or name.endswith(joined):
+        # The source has been checked for the weight of each linear that such a parameter holds.
+        if ".experts." in name or family.is_stored_transposed(name):
+            continue
+        if any(path in name and name.replace(path, first) in source.tensors for path, first in joined.items()):
             continue
         # A tower may be stored under either of two prefixes.
         name = towers.get(own, name)

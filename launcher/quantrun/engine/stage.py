@@ -45,10 +45,7 @@ class Stage:
         self._reader, self._mesh = reader, mesh
         self._architecture = reader.source.architecture
         self._family = self._architecture.family
-        self._decoder = empty_decoder(reader.source, mesh.device)
-        self._empty_layers = dict(enumerate(self._decoder.layers))
-        self._decoder.layers = nn.ModuleList()
-        self._decoder.norm = nn.Identity()
+        self._build()
 
     def load(self, layers: range, activity: Activity) -> None:
         """Each layer can be loaded once. A stop leaves the rest out."""
@@ -60,7 +57,7 @@ class Stage:
             self.layers[index].register_forward_pre_hook(
                 lambda module, arguments, index=index: activity.refine(f"running layer {index}")
             )
-        self._decoder.layers = nn.ModuleList([*[_Elsewhere()] * layers.start, *self.layers.values()])
+        self._connect(layers.start)
 
     def replace(self, layer: int, parameter: str, whole: torch.Tensor) -> None:
         group = self._family.group_of(parameter.rpartition(".")[0])
@@ -68,7 +65,7 @@ class Stage:
             self.layers[layer].get_parameter(parameter).copy_(whole[self._own_slice(parameter)])
 
     def unload(self) -> None:
-        self._decoder.layers = nn.ModuleList()
+        self._decoder.set_submodule(self._family.parts.layers, nn.ModuleList())
         self.layers = {}
 
     def forward(self, hidden: torch.Tensor, arrangement: Arrangement) -> torch.Tensor:
@@ -78,6 +75,19 @@ class Stage:
         arguments = arrangement.arguments(self._decoder.config, hidden)
         output: torch.Tensor = self._decoder(inputs_embeds=hidden, use_cache=False, **arguments)[0]
         return output
+
+    def _build(self) -> None:
+        self._decoder = empty_decoder(self._reader, self._mesh.device, self.dtype)
+        self._empty_layers = dict(enumerate(self._decoder.get_submodule(self._family.parts.layers)))
+        self._decoder.set_submodule(self._family.parts.final_norm, nn.Identity())
+        self.unload()
+
+    def _connect(self, first: int) -> None:
+        parts = self._family.parts
+        self._decoder.set_submodule(parts.layers, nn.ModuleList([*[_Elsewhere()] * first, *self.layers.values()]))
+        # The input of any later layer has them already.
+        if parts.positions and first:
+            self._decoder.get_submodule(parts.positions).weight.zero_()
 
     def _load_layer(self, index: int) -> nn.Module:
         layer: nn.Module = self._empty_layers.pop(index)
@@ -98,6 +108,7 @@ class Stage:
         # Attention code takes its number of heads from one or another of these.
         heads, kv_heads = architecture.heads // tp, max(1, architecture.kv_heads // tp)
         attention.num_key_value_heads, attention.num_key_value_groups = kv_heads, heads // kv_heads
+        attention.split_size = heads * architecture.head_dim
         attention.config = copy.copy(attention.config)
         attention.config.num_attention_heads = heads
         return layer.requires_grad_(False)

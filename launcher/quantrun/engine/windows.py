@@ -11,11 +11,10 @@ from quantrun.data.samples import Batch, Pictures
 from quantrun.engine import heap
 from quantrun.engine.boundary import BoundaryStore
 from quantrun.engine.collectives import Mesh, World
-from quantrun.engine.embedding import Embedder
+from quantrun.engine.generic import make_embedder, make_stage
 from quantrun.engine.measuring import Meter
 from quantrun.engine.merging import merge_caches, merge_to_solvers
 from quantrun.engine.shares import MergedShares, Sharing
-from quantrun.engine.stage import Stage
 from quantrun.engine.stream import Stream
 from quantrun.errors import RunFailure, Stopped
 from quantrun.families import KV_CACHE, GroupId
@@ -59,8 +58,8 @@ class WindowEngine:
         self._mesh, self._activity = mesh, activity
         self._architecture = reader.source.architecture
         heap.return_freed_tensors()
-        self._stage = Stage(reader, mesh, torch_dtype(compute_dtype))
-        embedder = Embedder(reader, mesh.device, self._stage.dtype, trust_remote_code)
+        self._stage = make_stage(reader, mesh, torch_dtype(compute_dtype))
+        embedder = make_embedder(reader, mesh.device, self._stage.dtype, trust_remote_code)
         self.stream = Stream(batches, pictures, embedder, self._stage, mesh, store, self._architecture.hidden)
 
     def measure(

@@ -11,6 +11,7 @@ import yaml
 from quantrun import __version__
 from quantrun.exporters.contents import Export
 from quantrun.formats import GPTQMODEL, OLD_TRTLLM, TRANSFORMERS, TRTLLM, VLLM
+from quantrun.planning.generic_limits import generic_warnings
 from quantrun.units import describe_bytes
 
 _LICENCE_KEYS = ("license", "license_name", "license_link")
@@ -106,6 +107,7 @@ def _serving(export: Export) -> list[str]:
     lines = [
         f"Engines that take this layout: {', '.join(target.engines) or 'none known'}.",
         *target.objections,
+        *(warning[0].upper() + warning[1:] for warning in generic_warnings(export.source.architecture)),
         f"{sizes} TP {', '.join(map(str, target.serving_tps))}.",
     ]
     engines = [VLLM] if target.legacy_kv_scale else target.engines

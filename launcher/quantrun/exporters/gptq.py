@@ -20,7 +20,7 @@ _LARGEST_CAST = 0.01
 
 class Gptq(HubStyle):
     def linear_specs(self, path: str, scheme: Scheme) -> dict[str, TensorSpec]:
-        (outputs, inputs), bits = self.architecture.linear_shapes()[path], scheme.weights.bits
+        (outputs, inputs), bits = self.architecture.stored_shape(path), scheme.weights.bits
         _, groups = scheme.weights.scale_shape(outputs, inputs)
         return {
             "qweight": TensorSpec("int32", (inputs * bits // 32, outputs)),
@@ -73,7 +73,7 @@ class Gptq(HubStyle):
         if unquantized := self.export.unquantized_linears():
             # gptqmodel reads the first. transformers reads the second, and matches it against the ends of names.
             settings["dynamic"] = {f"-:{re.escape(name)}$": {} for name in unquantized}
-            settings["modules_in_block_to_quantize"] = [self.export.quantized_linears()]
+            settings["modules_in_block_to_quantize"] = list(self.linears_by_scheme().values())
         return {"quantize_config.json": settings, "config.json": {**config, "quantization_config": settings}}
 
 

@@ -28,7 +28,8 @@ class Hf(HubStyle):
 
     def cache_tensors(self, key_scale: torch.Tensor, value_scale: torch.Tensor) -> dict[str, torch.Tensor]:
         if self.export.target.legacy_kv_scale:
-            return {f"{self.family.attention}.kv_scale": torch.maximum(key_scale, value_scale).float()[0]}
+            attention = self.family.served_attention or self.family.attention
+            return {f"{attention}.kv_scale": torch.maximum(key_scale, value_scale).float()[0]}
         return super().cache_tensors(key_scale, value_scale)
 
     def documents(self, config: dict[str, Any]) -> dict[str, Any]:
@@ -40,15 +41,21 @@ class Hf(HubStyle):
                 *self.family.both_names(self.family.head),
             ]
             ignored += [rf"re:(.*\.)?{module.rpartition('.')[2]}\..*" for module in self.family.vision]
+            if self.family.is_generic:
+                ignored.append(rf"re:(?!(.*\.)?{self.family.parts.layers}\.\d+\.)")
             linears = {scheme: list(map(self._pattern, names)) for scheme, names in self.linears_by_scheme().items()}
             config["quantization_config"] = quantization_config(linears, ignored, self.candidate.kv_cache)
         return {"config.json": config}
 
     def _pattern(self, linear: str) -> str:
         """Where transformers and vLLM each have their own name for a module, a pattern takes in both."""
+        if self.family.is_generic:
+            return rf"re:(.*\.)?{re.escape(linear.removeprefix(self.family.root).lstrip('.'))}$"
         names = self.family.both_names(linear)
+        if len(names) == 1:
+            return linear
         endings = dict.fromkeys(re.escape(name[name.index(".layers.") :]) for name in names)
-        return linear if len(names) == 1 else f"re:.*({'|'.join(endings)})$"
+        return f"re:.*({'|'.join(endings)})$"
 
 
 def quantization_config(
@@ -96,6 +103,10 @@ def linear_specs(shape: tuple[int, int], scheme: Scheme, dtype: str) -> dict[str
     if scheme.has_input_scale:
         specs[_input_scale_name(scheme)] = specs.get("weight_global_scale", TensorSpec(dtype, (1,)))
     return specs
+
+
+def is_packed(scheme: Scheme) -> bool:
+    return "pack" in _storage(scheme)
 
 
 def _storage(scheme: Scheme) -> str:

@@ -2,7 +2,9 @@
 
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
+from itertools import groupby
 from typing import Any
 
 import torch
@@ -42,7 +44,8 @@ class HubStyle(ABC):
 
     def cache_tensors(self, key_scale: torch.Tensor, value_scale: torch.Tensor) -> dict[str, torch.Tensor]:
         """By path within the layer."""
-        return {f"{self.family.attention}.k_scale": key_scale, f"{self.family.attention}.v_scale": value_scale}
+        attention = self.family.served_attention or self.family.attention
+        return {f"{attention}.k_scale": key_scale, f"{attention}.v_scale": value_scale}
 
     def casts(self) -> list[str]:
         return []
@@ -52,14 +55,19 @@ class HubStyle(ABC):
         accounting = account_for_tensors(self.export, reader)
         # The source's tensors that make up each of the checkpoint's.
         copies = {name: [name] for name in accounting.copied}
-        for group in self.export.unquantized_groups():
-            if self.family.group(group.group).joined_as:
-                parts = [copies.pop(f"{name}.weight")[0] for name in self.family.linear_names(group)]
-                copies[f"{self.family.stored_names(group)[0]}.weight"] = parts
+        for group in self.architecture.group_ids():
+            for kind in ("weight", "bias") if self.family.group(group.group).joined_as else ():
+                parts = [f"{name}.{kind}" for name in self.family.linear_names(group)]
+                # Smoothing may have changed one part of a bias, so that of a quantized group is left to it.
+                found = [copies.pop(part)[0] for part in parts if part in copies]
+                if found and group not in self.candidate.recipes:
+                    copies[f"{self.family.stored_names(group)[0]}.{kind}"] = found
         stacks = list(self._stacked_experts(reader, copies))
         bundles = [*(_copy_of(reader, name, parts) for name, parts in copies.items()), *stacks]
         for entry in self.candidate.entries(self.architecture.layers):
             bundles.append(self._cache_bundle(entry) if entry.group == KV_CACHE else self._group_bundle(entry))
+        if self.family.is_transposed:
+            bundles = [_transposed(bundle, self.family.is_stored_transposed) for bundle in bundles]
         shards = _fill_shards(bundles, self.export.options.shard_size)
         documents = {**_index(shards), **self.documents(self._plain_config(accounting))}
         return Contents(shards, documents, accounting, self.casts())
@@ -78,15 +86,21 @@ class HubStyle(ABC):
         journal, scheme = self.export.journal, self.candidate.recipes[group].scheme
         prefix = self.family.module_name(group.layer, "")
         smoothed = journal.tensor_shapes(self.candidate.name, group)
-        specs = {prefix + path: TensorSpec(self.source.dtype, shape) for path, shape in smoothed.items()}
         joined_as = self.family.group(group.group).joined_as
         paths = self.family.group(group.group).linears
+        biases = [f"{path}.bias" for path in paths if joined_as and self.architecture.has_bias(path)]
+        shapes = {path: shape for path, shape in smoothed.items() if path not in biases}
+        shapes |= {f"{joined_as}.bias": self.architecture.stored_shape(joined_as)[:1]} if biases else {}
+        specs = {prefix + path: TensorSpec(self.source.dtype, shape) for path, shape in shapes.items()}
         for path in [joined_as] if joined_as else paths:
             specs |= {f"{prefix}{path}.{part}": spec for part, spec in self.linear_specs(path, scheme).items()}
 
         def produce() -> Iterator[Piece]:
             solved = journal.read(self.candidate.name, group)
-            yield from (Piece(prefix + path, tensor) for path, tensor in solved.tensors.items())
+            yield from (Piece(prefix + path, tensor) for path, tensor in solved.tensors.items() if path not in biases)
+            for path in biases:
+                bias = solved.tensors[path] if path in smoothed else WeightReader(self.source).read(prefix + path)
+                yield Piece(f"{prefix}{joined_as}.bias", bias)
             linears = solved.linears
             if joined_as:
                 linears = {joined_as: joined([linears[path] for path in paths], scheme.weights.granularity == "tensor")}
@@ -103,7 +117,8 @@ class HubStyle(ABC):
 
     def _plain_config(self, accounting: Accounting) -> dict[str, Any]:
         source = self.source
-        config = {**source.config, "architectures": [self.family.architecture], "dtype": source.dtype}
+        classes = {} if self.family.is_generic else {"architectures": [self.family.architecture]}
+        config = {**source.config, **classes, "dtype": source.dtype}
         if "torch_dtype" in config:
             config["torch_dtype"] = source.dtype
         for part in ("text_config", "vision_config"):
@@ -138,6 +153,22 @@ def _stack_of(reader: WeightReader, name: str, experts: list[list[str]]) -> Bund
     return Bundle(
         {name: spec}, lambda: (Piece(name, torch.cat(list(map(reader.read, own))).T[None]) for own in experts)
     )
+
+
+def _transposed(bundle: Bundle, is_chosen: Callable[[str], bool]) -> Bundle:
+    """Loaders turn what is named `weight` back, and take packed weights and scales as they are."""
+
+    def produce() -> Iterator[Piece]:
+        for name, pieces in groupby(bundle.produce(), key=lambda piece: piece.name):
+            if is_chosen(name):
+                yield Piece(name, torch.cat([piece.values for piece in pieces]).T)
+            else:
+                yield from pieces
+
+    specs = {
+        name: replace(own, shape=own.shape[::-1]) if is_chosen(name) else own for name, own in bundle.specs.items()
+    }
+    return Bundle(specs, produce)
 
 
 def _fill_shards(bundles: Iterable[Bundle], shard_bytes: int) -> list[Shard]:

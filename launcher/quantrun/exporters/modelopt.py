@@ -41,7 +41,7 @@ class Modelopt(HubStyle):
         return nvidia.is_int4(scheme) and group is not None and len(group.linears) == 1
 
     def cache_tensors(self, key_scale: torch.Tensor, value_scale: torch.Tensor) -> dict[str, torch.Tensor]:
-        key, value = self.family.kv_linears
+        key, value = (self.family.served_attention or path for path in self.family.kv_linears)
         return {f"{key}.k_scale": key_scale.float()[0], f"{value}.v_scale": value_scale.float()[0]}
 
     def documents(self, config: dict[str, Any]) -> dict[str, Any]:

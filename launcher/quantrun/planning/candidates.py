@@ -52,6 +52,8 @@ def resolve_quantization(section: QuantizationSection, architecture: Architectur
         )
         if architecture.experts and any(recipe.smoothing for recipe in recipes.values()):
             notes.append(f"In {name}, the experts' inputs are not smoothed, since their norm also feeds the router.")
+        elif unfed := _unsmoothed_linears(recipes, architecture):
+            notes.append(f"In {name}, {unfed[0]} is not smoothed, since no scale passes the activation before it.")
         if algorithm.scheme != "none" and not recipes:
             raise Refusal(f"the ignore patterns and overrides leave {name} nothing to quantize.")
     if section.propagate and (len(candidates) > 1 or not candidates[0].needs_gram):
@@ -66,6 +68,11 @@ def resolve_quantization(section: QuantizationSection, architecture: Architectur
     if section.scheme is None:
         settled["algorithm"] = tuple(algorithms)
     return Quantization(tuple(candidates), settled, tuple(notes), tuple(warnings))
+
+
+def _unsmoothed_linears(recipes: dict[GroupId, Recipe], architecture: Architecture) -> list[str]:
+    groups = (architecture.family.group(group.group) for group, recipe in recipes.items() if recipe.smoothing)
+    return [group.linears[0] for group in groups if not group.fed_by]
 
 
 def _named_algorithms(settings: RecipeSettings, names: tuple[str, ...] | None, key: str) -> dict[str, Algorithm]:
@@ -117,7 +124,7 @@ def _owners(
     family = architecture.family
     outside = (
         *family.both_names(family.head),
-        family.embedding,
+        *architecture.tables(),
         *family.vision,
         *map(family.in_model, family.vision),
         *architecture.routers(),

@@ -70,6 +70,8 @@ def possible_tps(architecture: Architecture) -> list[int]:
 
 
 def tp_problem(tp: int, architecture: Architecture) -> str | None:
+    if architecture.family.is_generic and tp > 1:
+        return f"needs a family record, which the model type '{architecture.family.name}' lacks"
     if architecture.heads % tp:
         return f"does not divide the model's {architecture.heads} attention heads"
     if architecture.kv_heads % tp and tp % architecture.kv_heads:

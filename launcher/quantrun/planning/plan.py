@@ -19,6 +19,7 @@ from quantrun.planning.data import (
     resolve_seq_len,
     with_absolute_sources,
 )
+from quantrun.planning.generic_limits import check_generic_limits, generic_warnings
 from quantrun.planning.layout import check_split, check_tp, has_stage_counts
 from quantrun.planning.nemo_limits import fitted_to_nemo
 from quantrun.planning.targets import Target, check_options_have_effect, plan_targets
@@ -59,13 +60,14 @@ def make_plan(job: Job, purpose: Purpose = "run") -> Plan:
 
 def _plan(job: Job, purpose: Purpose) -> Plan:
     """Refuses in order of cost: a hub model's weights are fetched last."""
-    model = find_model(job.model)
+    model = find_model(job.model, may_download=purpose in ("run", "prefetch"))
     check_split(job.parallel, None if job.quantization.propagate else job.engine.window, model.architecture)
     if job.quantization.propagate and (job.engine.window not in (None, 1) or has_stage_counts(job.parallel)):
         raise Refusal("quantization.propagate takes one layer at a time. Leave out engine.window and the stage counts.")
     check_tp(job.output.inference_tp, model.architecture, "--inference-tp")
     quantization = resolve_quantization(job.quantization, model.architecture, job.output.inference_tp)
     candidates = fitted_to_nemo(quantization.candidates, job.output)
+    check_generic_limits(candidates, model.architecture)
     targets = plan_targets(job.output, candidates, model, in_subfolders=len(candidates) > 1)
     check_options_have_effect(job.output, targets.checkpoints, OutputSection.model_fields)
     seq_len = resolve_seq_len(job.data.seq_len, model)
@@ -104,7 +106,12 @@ def _plan(job: Job, purpose: Purpose) -> Plan:
         source = open_source(job.model, model)
     else:
         source = survey_source(job.model, model, may_lack_weights=purpose == "estimate")
-    warnings = (*quantization.warnings, *targets.warnings, *filter(None, [source.warning]))
+    warnings = (
+        *generic_warnings(model.architecture),
+        *quantization.warnings,
+        *targets.warnings,
+        *filter(None, [source.warning]),
+    )
     resolved = job.changed(model={"dtype": source.dtype}) if source.tensors else job
     return Plan(resolved, source, candidates, targets.checkpoints, seq_len, tuple(notes), warnings)
 

@@ -33,6 +33,7 @@ def checkpoint_bytes(plan: Plan, target: Target) -> int:
     vectors = [*architecture.norm_widths().values(), *(architecture.linear_shapes()[p][0] for p in architecture.biased)]
     small = tp * architecture.layers * sum(width * element + _HEADER_BYTES for width in vectors)
     plain = vocabularies * architecture.vocabulary * architecture.hidden + architecture.other_parameters
+    plain += sum(map(math.prod, list(architecture.tables().values())[1:]))
     plain += len(architecture.expert_layers) * architecture.experts * architecture.hidden
     beside = sum(file.stat().st_size for file in plan.source.side_files().values())
     linears = _linears_bytes(architecture, target.candidate, target.format, element, tp)

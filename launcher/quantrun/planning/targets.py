@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 from quantrun.algorithms import Candidate
 from quantrun.errors import Refusal
-from quantrun.families import GroupId
-from quantrun.formats import FORMATS, OLD_TRTLLM, VLLM, Format, Takes
+from quantrun.families import Family, GroupId
+from quantrun.formats import FORMATS, OLD_TRTLLM, TRANSFORMERS, TRTLLM, VLLM, Format, Takes
 from quantrun.job import OutputSection
 from quantrun.planning.expert_limits import leaves_stacked_experts, objection_to_experts
 from quantrun.planning.nemo_limits import nemo_problem
@@ -19,6 +19,7 @@ from quantrun.trtllm_names import TRTLLM_DECODERS
 
 # The kinds of RoPE scaling that TensorRT-LLM's engines apply to these families.
 _ENGINE_ROPE_TYPES = ("linear", "dynamic", "llama3")
+_SKIPS_SCALES = "skips the scales of Conv1D layers without an error, and computes nonsense"
 
 
 @dataclass(frozen=True)
@@ -76,7 +77,9 @@ def plan_targets(
         if not target.engines:
             warnings.append(f"no engine is known to load {target.name}. {reasons}")
         elif reasons:
-            notes.append(f"{target.name} is for {', '.join(target.engines)}. {reasons}")
+            (warnings if _SKIPS_SCALES in reasons else notes).append(
+                f"{target.name} is for {', '.join(target.engines)}. {reasons}"
+            )
     return Targets(tuple(targets), tuple(notes), tuple(warnings))
 
 
@@ -111,7 +114,11 @@ def _target(name: str, candidate: Candidate, format_name: str, options: OutputSe
         return Target(name, candidate, format_name, (f"early releases of {VLLM}",), (), tps, legacy_kv_scale=True)
     verdicts = _verdicts(FORMATS[format_name], candidate)
     for engine, objection in verdicts.items():
-        verdicts[engine] = objection or objection_to_experts(engine, format_name, candidate, model.architecture)
+        verdicts[engine] = (
+            _objection_to_family(engine, format_name, candidate, model.architecture.family)
+            or objection
+            or objection_to_experts(engine, format_name, candidate, model.architecture)
+        )
     return Target(
         name,
         candidate,
@@ -123,10 +130,22 @@ def _target(name: str, candidate: Candidate, format_name: str, options: OutputSe
     )
 
 
+def _objection_to_family(engine: str, format_name: str, candidate: Candidate, family: Family) -> str | None:
+    if family.is_generic and engine != TRANSFORMERS:
+        return "has not been tried with this model type"
+    if family.is_transposed and engine == TRTLLM:
+        return "is not known to have this family"
+    if family.is_transposed and engine == TRANSFORMERS and (candidate.recipes or candidate.kv_cache):
+        return _SKIPS_SCALES if format_name == "hf" else "fails on this family's quantized layers"
+    return None
+
+
 def _problem(format_name: str, candidate: Candidate, options: OutputSection, model: ModelConfig) -> str | None:
     """Completes 'the format ...'."""
     table, schemes = FORMATS[format_name], candidate.schemes
-    if model.architecture.family.name not in table.families:
+    if model.architecture.family.name not in table.families and not (
+        model.architecture.family.is_generic and format_name == "hf"
+    ):
         return f"has no layout for {model.architecture.family.name} models"
     if format_name != "nemo" and leaves_stacked_experts(candidate, model.architecture):
         return "has a layout for this family's experts only if all of them are quantized, or nothing is"

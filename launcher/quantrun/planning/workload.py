@@ -74,7 +74,7 @@ class Workload:
         routed = architecture.experts, architecture.experts_per_token
         return [
             Group(group.name, *architecture.group_shape(group), *((1, 1) if group.expert is None else routed))
-            for group in architecture.groups_of(min(architecture.expert_layers, default=0))
+            for group in architecture.groups_of(architecture.largest_layer)
             if not group.expert
         ]
 

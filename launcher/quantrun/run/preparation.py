@@ -11,6 +11,7 @@ from quantrun.data.samples import Samples
 from quantrun.data.stored import store_samples, stored_samples
 from quantrun.data.tokenizer import check_token_ids, load_preprocessor
 from quantrun.engine.model import check_tensors, empty_model
+from quantrun.engine.trial import try_generic_path
 from quantrun.errors import Refusal
 from quantrun.job import Job
 from quantrun.job_file import job_to_yaml
@@ -38,10 +39,10 @@ class Prepared:
 def prepare(job: Job, machine: Machine, ranks: int, free_bytes: int, held: ExitStack) -> Prepared:
     """`free_bytes` is the least that any rank's device has. The folder stays locked until `held` closes."""
     plan = make_plan(job)
-    samples = checked_samples(plan)
+    warnings = [*plan.warnings, *_check_model(plan), *disk_warnings(plan)]
+    samples = _samples(plan)
     workload = Workload.of(plan, machine.gpus > 0, len(samples.sequences))
     proposal = propose(job, workload, machine, ranks, free_bytes)
-    warnings = [*plan.warnings, *disk_warnings(plan)]
     given, output = RunFolder.of_launcher(), plan.output
     held.enter_context(output.locked(given))
     warnings += _claim_output(plan, samples, workload.compute_dtype)
@@ -57,7 +58,19 @@ def prepare(job: Job, machine: Machine, ranks: int, free_bytes: int, held: ExitS
 
 def checked_samples(plan: Plan) -> Samples:
     """With the refusals for which transformers is needed."""
+    _check_model(plan)
+    return _samples(plan)
+
+
+def _check_model(plan: Plan) -> list[str]:
+    """Returns warnings."""
+    if plan.source.architecture.family.is_generic:
+        return try_generic_path(plan.source, plan.candidates)
     check_tensors(plan.source, empty_model(plan.source))
+    return []
+
+
+def _samples(plan: Plan) -> Samples:
     if not plan.needs_data:
         return Samples([])
     samples = stored_samples(plan.output.samples, plan.job) or choose_samples(

@@ -11,8 +11,7 @@ from quantrun.data.examples import Example
 from quantrun.data.samples import Samples
 from quantrun.data.shapes import DEFAULT_IMAGE_PROMPT
 from quantrun.data.tokenizer import load_preprocessor
-from quantrun.engine.embedding import Embedder
-from quantrun.engine.generation import StreamedModel
+from quantrun.engine.generic import make_embedder, make_streamed_model
 from quantrun.errors import first_line
 from quantrun.journal import Journal
 from quantrun.planning.plan import Plan
@@ -36,11 +35,11 @@ def generate_samples(plan: Plan, samples: Samples, device: torch.device, activit
         tokenizer, asked = encoder.tokenizer, [{"type": "image"}, {"type": "text", "text": prompt}]
         example = Example("the prompt", [{"role": "user", "content": asked}] if image else prompt)
         tokens, _, pictures, _ = encoder.sample(example, [image] if image else [])
-        embedder = Embedder(WeightReader(source), device, dtype, job.model.trust_remote_code)
+        embedder = make_embedder(WeightReader(source), device, dtype, job.model.trust_remote_code)
         embedded = embedder.rows(tokens, pictures), embedder.arrangement([(tokens, pictures)])
         embedder.unload()
         for name, candidate in {"original": None, **{own.name: own for own in plan.candidates}}.items():
-            model = StreamedModel(WeightReader(source), Journal(plan.output.journal), candidate, device, dtype)
+            model = make_streamed_model(WeightReader(source), Journal(plan.output.journal), candidate, device, dtype)
             new = model.generate(embedded, embedder, _NEW_TOKENS, tokenizer.eos_token_id)
             answers[name] = tokenizer.decode(new, skip_special_tokens=True)
             log.info("Sample of %s: %r", name, prompt + answers[name])

@@ -73,6 +73,9 @@ class CandidateSolver:
             if family.group_of(group.fed_by) is None:
                 norm = f"{group.fed_by}.weight"
                 changed[norm], smoothing = fit_to_norm(smoothing, self._read(group_id, norm), family.norm_offset)
+                if family.norms_have_bias:
+                    bias = f"{group.fed_by}.bias"
+                    changed[bias] = (self._read(group_id, bias) / smoothing).to(self._dtype)
             smoothing = smoothing[self._feeders(group)]
             statistics = statistics.divided_by(smoothing)
             for weight in weights.values():

@@ -1,7 +1,7 @@
 """A source's tensors under the names of its family's hub release, with a matrix of its own for each linear."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from quantrun.errors import Refusal
 from quantrun.families import LinearGroup
@@ -23,29 +23,44 @@ class AliasedTensor(StoredTensor):
 def under_hub_names(stored: dict[str, StoredTensor], architecture: Architecture) -> dict[str, StoredTensor]:
     family, tensors = architecture.family, dict[str, StoredTensor]()
     joined = [group for group in family.groups if group.joined_as]
-    for own, tensor in with_experts_apart(stored, architecture).items():
+    for own, tensor in as_matrices(stored, architecture).items():
         name = family.on_disk(own)
-        if group := next((group for group in joined if name.endswith(f".{group.joined_as}.weight")), None):
+        if group := next((group for group in joined if name.rpartition(".")[0].endswith(f".{group.joined_as}")), None):
             tensors |= _parted(group, own, tensor, architecture)
         elif name != own and name in stored:
             raise Refusal(f"{name} is stored twice: also as {own}.")
         else:
-            knows_its_name = name == own or isinstance(tensor, BlockScaledTensor)
-            tensors[name] = tensor if knows_its_name else AliasedTensor(tensor.dtype, tensor.shape, tensor.file, own)
+            tensors[name] = tensor if name == own else _knowing_its_name(own, tensor)
     return tensors
 
 
-def with_experts_apart(stored: dict[str, StoredTensor], architecture: Architecture) -> dict[str, StoredTensor]:
-    tensors = dict(stored)
-    for name in stored if architecture.family.experts else ():
-        if stacked := _STACKED.fullmatch(architecture.family.on_disk(name)):
-            tensors |= _unstacked(stacked[1], stacked[2] == "down_proj", name, tensors.pop(name), architecture)
+def as_matrices(stored: dict[str, StoredTensor], architecture: Architecture) -> dict[str, StoredTensor]:
+    """With every weight as [outputs, inputs], each expert apart, and the root that a bare decoder's names lack."""
+    family, tensors = architecture.family, dict[str, StoredTensor]()
+    for own, tensor in stored.items():
+        is_bare = own.partition(".")[0] in family.parts and not family.is_generic
+        name = f"{family.root}.{own}" if is_bare else own
+        if name != own and name in stored:
+            raise Refusal(f"{name} is stored twice: also as {own}.")
+        if family.experts and (stacked := _STACKED.fullmatch(family.on_disk(name))):
+            tensors |= _unstacked(stacked[1], stacked[2] == "down_proj", own, tensor, architecture)
+        elif family.is_stored_transposed(name):
+            _check_divisible(own, tensor, tensor.shape)
+            tensors[name] = AliasedTensor(tensor.dtype, tensor.shape[::-1], tensor.file, own, is_transposed=True)
+        elif not name.endswith(family.stale):
+            tensors[name] = tensor if name == own else _knowing_its_name(own, tensor)
     return tensors
+
+
+def _knowing_its_name(own: str, tensor: StoredTensor) -> StoredTensor:
+    if isinstance(tensor, AliasedTensor | BlockScaledTensor):
+        return tensor
+    return AliasedTensor(tensor.dtype, tensor.shape, tensor.file, own)
 
 
 def _check_divisible(own: str, tensor: StoredTensor, expected: tuple[int, ...]) -> None:
     if isinstance(tensor, BlockScaledTensor):
-        raise Refusal(f"{own} holds several linears in block FP8, which is not expanded. Give the original model.")
+        raise Refusal(f"{own} is in block FP8, which is expanded only for plain linears. Give the original model.")
     if tensor.shape != expected:
         raise Refusal(
             f"{own} in {tensor.file} has the shape {list(tensor.shape)}, but the config calls for {list(expected)}."
@@ -53,10 +68,14 @@ def _check_divisible(own: str, tensor: StoredTensor, expected: tuple[int, ...]) 
 
 
 def _parted(group: LinearGroup, own: str, tensor: StoredTensor, architecture: Architecture) -> dict[str, StoredTensor]:
-    _check_divisible(own, tensor, architecture.stored_shape(group.joined_as))
+    shape = architecture.stored_shape(group.joined_as)
+    _check_divisible(own, tensor, shape[:1] if own.endswith(".bias") else shape)
+    whole = _knowing_its_name(own, tensor)
+    assert isinstance(whole, AliasedTensor)
+    before = (slice(None),) * whole.is_transposed
     return {
-        own.replace(group.joined_as, path): AliasedTensor(
-            tensor.dtype, (len(rows), tensor.shape[1]), tensor.file, own, (slice(rows.start, rows.stop),)
+        own.replace(group.joined_as, path): replace(
+            whole, shape=(len(rows), *tensor.shape[1:]), index=(*before, slice(rows.start, rows.stop))
         )
         for path, rows in architecture.joined_rows(group).items()
     }

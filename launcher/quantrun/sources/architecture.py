@@ -39,6 +39,10 @@ class Architecture:
     def kv_width(self) -> int:
         return self.kv_heads * self.head_dim
 
+    @property
+    def largest_layer(self) -> int:
+        return min(self.expert_layers, default=0)
+
     def linear_shapes(self) -> dict[str, tuple[int, int]]:
         """(outputs, inputs) of each linear that any layer has."""
         return self._shapes
@@ -79,6 +83,18 @@ class Architecture:
         parts = next(group.linears for group in self.family.groups if group.joined_as == path)
         return sum(self._shapes[part][0] for part in parts), self._shapes[parts[0]][1]
 
+    def has_bias(self, path: str) -> bool:
+        """Of a linear, or of one that joins a group."""
+        return next((group.linears[0] for group in self.family.groups if group.joined_as == path), path) in self.biased
+
+    def tables(self) -> dict[str, tuple[int, int]]:
+        """The embeddings of tokens and of learned positions, by module name."""
+        family = self.family
+        tables = {family.embedding: (self.vocabulary, self.hidden)}
+        if family.parts.positions and self.max_positions:
+            tables[f"{family.root}.{family.parts.positions}"] = (self.max_positions, self.hidden)
+        return tables
+
     def routers(self) -> list[str]:
         kind = self.family.experts
         return [self.family.module_name(n, f"{kind.block}.{kind.router}") for n in sorted(self.expert_layers) if kind]
@@ -89,6 +105,9 @@ class Architecture:
         before_groups = [group.fed_by for group in family.groups if group.fed_by and not family.group_of(group.fed_by)]
         wide = dict.fromkeys([*before_groups, *family.other_norms], self.hidden)
         return wide | dict.fromkeys(family.head_norms, self.head_dim)
+
+    def final_norms(self) -> dict[str, int]:
+        return {self.family.final_norm: self.hidden}
 
     def rank_slice(self, path: str, tp: int, rank: int) -> tuple[range, range]:
         """The rows and columns of a linear that one of `tp` ranks holds. Beyond the KV heads, ranks repeat them."""
@@ -141,8 +160,12 @@ def parse_architecture(whole: dict[str, Any], path: Path) -> Architecture:
             f"{path} has a decoder of the type {decoder!r:.60}; this family is supported with {family.text_type}."
         )
 
+    if config.get("add_cross_attention"):
+        raise Refusal(f"{path} describes a decoder that attends to an encoder, which is not supported.")
+
     def size(key: str, default: int | None = None) -> int:
         default = dict(family.default_sizes).get(key, default)
+        key = key if key in config else dict(family.config_keys).get(key, key)
         value = default if config.get(key) is None else config[key]
         if type(value) is not int or value < 1:
             raise Refusal(f"{path}: '{key}' must be a positive whole number, not {value!r:.40}.")
@@ -165,18 +188,20 @@ def parse_architecture(whole: dict[str, Any], path: Path) -> Architecture:
             "expert_layers": _expert_layers(config, layers, step, path),
         }
         family = replace(family, groups=(*family.groups, *kind.groups(count)))
+    usual_width = mixture.get("expert_width") or family.default_widening * hidden or None
+    has_limit = "max_position_embeddings" in config or family.parts.positions
     return Architecture(
         family=family,
         **mixture,
         other_parameters=_tower_estimate(whole.get("vision_config")),
         layers=layers,
         hidden=hidden,
-        intermediate=size(kind.dense_width_key if kind else "intermediate_size", mixture.get("expert_width")),
+        intermediate=size(kind.dense_width_key if kind else "intermediate_size", usual_width),
         heads=heads,
         kv_heads=size("num_key_value_heads", absent_kv_heads or heads),
         head_dim=size("head_dim", family.default_head_dim or hidden // heads),
         vocabulary=size("vocab_size"),
-        max_positions=size("max_position_embeddings") if "max_position_embeddings" in config else None,
+        max_positions=size("max_position_embeddings") if has_limit else None,
         tied=any(own.get("tie_word_embeddings", family.default_tied) for own in (whole, config)),
         biased=tuple(path for flag, paths in family.biases if flag is None or config.get(flag) for path in paths),
     )

@@ -10,6 +10,7 @@ from quantrun.job import ModelSection
 from quantrun.sources import hub
 from quantrun.sources.architecture import read_json_object, text_config
 from quantrun.sources.block_fp8 import fp8_blocks
+from quantrun.sources.generic import is_generic
 from quantrun.sources.nemo.checkpoint import describe, read_checkpoint
 from quantrun.sources.nemo.index import Index
 from quantrun.sources.nemo.locating import find_checkpoint, is_nemo, nemo_1_refusal
@@ -18,6 +19,7 @@ from quantrun.sources.side_files import has_vocabulary, is_tokenizer_file, side_
 from quantrun.sources.vocabulary import read_vocabulary
 
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
+_POSITION_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len")
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,8 @@ class ModelFiles:
     separate_tokenizer: Path | None = field(default=None, kw_only=True)
     # Of a checkpoint that is no Hugging Face folder, by the names that they would have in one.
     own_side_files: dict[Path, Path] | None = field(default=None, kw_only=True)
+    # Whether transformers may run the model's own code. One with a family record has no need of it.
+    trusts_code: bool = field(default=False, kw_only=True)
 
     @property
     def takes_images(self) -> bool:
@@ -46,7 +50,7 @@ class ModelFiles:
 
     @property
     def max_positions(self) -> int | None:
-        limit = self.text_config.get("max_position_embeddings", self.text_config.get("n_positions"))
+        limit = next((self.text_config[key] for key in _POSITION_KEYS if key in self.text_config), None)
         return limit if type(limit) is int and limit > 1 else None
 
     @property
@@ -103,7 +107,8 @@ def locate_model(model: ModelSection) -> ModelFiles:
     config = read_json_object(config_path)
     if blocks := fp8_blocks(config):
         del config["quantization_config"]
-    return ModelFiles(folder, commit, config, separate_tokenizer=_given_tokenizer(model), fp8_blocks=blocks)
+    tokenizer, trusts_code = _given_tokenizer(model), model.trust_remote_code and is_generic(config)
+    return ModelFiles(folder, commit, config, separate_tokenizer=tokenizer, fp8_blocks=blocks, trusts_code=trusts_code)
 
 
 def fetch_side_files(model: ModelSection, found: ModelFiles) -> None:

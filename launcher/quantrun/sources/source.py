@@ -12,6 +12,7 @@ from quantrun.sources import hub
 from quantrun.sources.aliases import under_hub_names
 from quantrun.sources.architecture import Architecture, parse_architecture
 from quantrun.sources.block_fp8 import BlockScaledTensor, expanded
+from quantrun.sources.generic import check_generic_config, generic_architecture, is_generic
 from quantrun.sources.headers import StoredTensor, entry_point, read_headers
 from quantrun.sources.model_files import ModelFiles, locate_model
 from quantrun.sources.nemo.tensors import (
@@ -58,13 +59,30 @@ class Source(ModelConfig):
             (subfolder, file.name, file.stat().st_size, self.commit or file.stat().st_mtime_ns)
             for file in self.weight_files
         ]
-        return hashlib.sha256(json.dumps([self.config, files], sort_keys=True).encode()).hexdigest()
+        code = [file.read_bytes().hex() for file in sorted(self.folder.glob("*.py")) if self.trusts_code]
+        return hashlib.sha256(json.dumps([self.config, files, *code], sort_keys=True).encode()).hexdigest()
 
 
-def find_model(model: ModelSection) -> ModelConfig:
+def find_model(model: ModelSection, may_download: bool = False) -> ModelConfig:
+    """A model without a family record is known by its file headers, for which its weights may have to be fetched."""
     files = locate_model(model)
     described_in = files.folder if files.index else files.folder / "config.json"
-    return ModelConfig(**vars(files), architecture=parse_architecture(files.config, described_in))
+    if not is_generic(files.config):
+        return ModelConfig(**vars(files), architecture=parse_architecture(files.config, described_in))
+    check_generic_config(files.config, described_in)
+    tensors = None
+    if files.commit and not hub.is_cached(files.folder):
+        tensors = hub.fetch_headers(model, files.commit, files.folder)
+        if not tensors and not may_download:
+            raise Refusal(
+                f"{model.source} has no family record, so its file headers are needed, which the hub did not give. "
+                f"Fetch it first: hf download {model.source}"
+            )
+        if not tensors:
+            hub.fetch_files(model, files.commit, files.folder)
+    return ModelConfig(
+        **vars(files), architecture=generic_architecture(files.config, tensors or read_headers(files.folder))
+    )
 
 
 def open_source(model: ModelSection, found: ModelConfig) -> Source:

@@ -27,14 +27,14 @@ _NVIDIA_SCHEMES = {
     "NVFP4_AWQ": "nvfp4",
     "W4A16_NVFP4": "nvfp4_weight",
 }
-_KV_SCALES = (("self_attn.k_scale", "self_attn.k_proj.k_scale"), ("self_attn.v_scale", "self_attn.v_proj.v_scale"))
+_KV_SCALES = (("k_scale", "k_proj.k_scale"), ("v_scale", "v_proj.v_scale"))
 
 
 @dataclass(frozen=True)
 class Declared:
     # Of a linear, by its module's name.
     encoding: Callable[[str], Encoding] = lambda module: Encoding()
-    # For each scale that a layer's KV cache needs, the paths under which servers find it.
+    # For each scale that a layer's KV cache needs, the paths within its attention under which servers find it.
     cache_scales: tuple[tuple[str, ...], ...] = ()
 
 
@@ -56,7 +56,7 @@ def declared_by_hf(folder: Path, config: dict[str, Any], findings: Findings) -> 
     quantization = config.get("quantization_config")
     if not quantization:
         is_legacy = config.get("kv_cache_dtype") == "float8_e4m3fn"
-        return Declared(cache_scales=(("self_attn.kv_scale",),) if is_legacy else ())
+        return Declared(cache_scales=(("kv_scale",),) if is_legacy else ())
     if (
         quantization.get("transform_config")
         or (quantization.get("sparsity_config") or {}).get("format", "dense") != "dense"

@@ -49,7 +49,7 @@ def _subject(held: Held) -> str:
 
 
 def check_plausible(view: View, findings: Findings, every_row: bool) -> None:
-    for name, _ in view.norms.values():
+    for name, _ in (*view.norms.values(), *view.norm_biases.items()):
         if not view.tensors.get(name).isfinite().all():
             findings.fault(view.tensors.subject(name), "holds NaN or infinite values")
     for held in view.matrices.values():
@@ -108,6 +108,14 @@ class Comparison:
         for name in self.view.norms.keys() - folded:
             stored = self.view.norms[name][0]
             self._compare_vector(self.view.tensors.subject(stored), self.view.tensors.get(stored), f"{name}.weight")
+        for name in self.view.norm_biases:
+            # Smoothing divides a norm's bias and weight alike.
+            weight = f"{name.removesuffix('bias')}weight"
+            got, original = self.view.tensors.get(weight).float(), self.reader.read(weight).float()
+            smoothing = torch.where(got == original, 1, original / got)
+            self._compare_vector(self.view.tensors.subject(name), self.view.tensors.get(name) * smoothing, name)
+        for name in source.architecture.tables().keys() - {family.embedding}:
+            self._compare_matrix(self.view.matrices[name], f"{name}.weight")
         for name in (family.embedding, family.head):
             if held := self.view.matrices.get(name):
                 is_own = name == family.head and f"{name}.weight" in source.tensors

@@ -46,7 +46,7 @@ def check_tensors(view: View, findings: Findings) -> set[str]:
             expected |= {module.tensor_name(name): part for name, part in parts.items()}
         else:
             explained |= {name for name in tensors.stored if name.startswith(f"{module.name}.")}
-    expected |= {name: Part(FLOATS, ((width,),)) for name, width in view.norms.values()}
+    expected |= {name: Part(FLOATS, ((width,),)) for name, width in (*view.norms.values(), *view.norm_biases.items())}
     for names in view.cache_scales:
         expected[next((name for name in names if name in tensors.stored), names[0])] = Part(FLOATS, ((), (1,)))
     for name, part in expected.items():
@@ -85,7 +85,8 @@ def check_groups(view: View, architecture: Architecture, findings: Findings) -> 
     for layer in view.layers:
         for group in architecture.groups_of(layer):
             modules = [view.matrices[family.module_name(layer, path)].module for path in group.linears]
-            norm = view.norms.get(family.module_name(layer, group.fed_by))
+            # A bias is not bounded by the norm's weight.
+            norm = None if view.norm_biases else view.norms.get(family.module_name(layer, group.fed_by))
             for module in modules:
                 _check_input_scale(
                     module, view.tensors.get(norm[0]).float() + family.norm_offset if norm else None, findings

@@ -31,9 +31,20 @@ def check_tower(
             findings.fault(module, "is stored unquantized, but the config's ignore list does not name it")
     for name in filter(family.is_of_vision, source.tensors) if source else ():
         assert source
-        if name not in stored:
-            findings.fault(name, "is missing")
-            continue
-        got, original = tensors.get(name).float(), WeightReader(source).read(name).float()
-        if got.shape != original.shape or not torch.allclose(got, original, rtol=_CAST_ERROR, atol=1e-7):
-            findings.fault(name, "is not the source's")
+        check_copy(name, tensors, WeightReader(source), findings)
+
+
+def check_copy(name: str, tensors: Tensors, reader: WeightReader, findings: Findings) -> None:
+    if name not in tensors.stored:
+        findings.fault(name, "is missing")
+    elif tensors.stored[name].shape != reader.source.tensors[name].shape or not _has_same_values(name, tensors, reader):
+        findings.fault(name, "is not the source's")
+
+
+def _has_same_values(name: str, tensors: Tensors, reader: WeightReader) -> bool:
+    start = 0
+    for original in map(torch.atleast_1d, reader.row_chunks(name)):
+        got, start = torch.atleast_1d(tensors.get(name))[start : start + len(original)], start + len(original)
+        if not torch.allclose(got.float(), original.float(), rtol=_CAST_ERROR, atol=1e-7):
+            return False
+    return True

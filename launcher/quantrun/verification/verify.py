@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from quantrun.errors import Refusal, first_line
-from quantrun.sources.aliases import with_experts_apart
+from quantrun.sources.aliases import as_matrices
 from quantrun.sources.architecture import Architecture
 from quantrun.sources.nemo.chunks import DamagedChunk
 from quantrun.sources.nemo.locating import is_nemo
@@ -23,6 +23,7 @@ from quantrun.sources.weights import WeightReader
 from quantrun.verification.declared import DECLARED_BY, Declared, detect_format
 from quantrun.verification.files import Tensors, check_side_files, open_indexed, read_document
 from quantrun.verification.findings import Findings, Unreadable
+from quantrun.verification.generic import check_copies, check_same_config
 from quantrun.verification.nearness import Comparison, check_plausible
 from quantrun.verification.nemo import open_nemo
 from quantrun.verification.structure import check_groups, check_scales, check_tensors
@@ -73,6 +74,9 @@ def _verify(folder: Path, source: Source | None, every_row: bool, findings: Find
         findings.tensors += len(tensors.stored)
         check_scales(tensors, findings)
         tensors.mapping.close()
+    if architecture is None and source and source.architecture.family.is_generic and not is_trtllm:
+        _verify_generic(folder, config, files[0], source, every_row, findings)
+        return
     if architecture is None:
         findings.warnings.append(
             f"the family {hub_config.get('model_type')!r:.60} is unknown, so only files and scales were checked."
@@ -86,7 +90,7 @@ def _verify(folder: Path, source: Source | None, every_row: bool, findings: Find
             views = trtllm_views(files, config, architecture)
         else:
             declared = DECLARED_BY[findings.format](folder, config, findings)
-            views = [hub_style_view(_with_experts_apart(files[0], architecture), architecture, declared)]
+            views = [hub_style_view(_as_matrices(files[0], architecture), architecture, declared)]
         for view in views:
             others = check_tensors(view, findings)
             tower = set(filter(architecture.family.is_of_vision, others))
@@ -100,11 +104,23 @@ def _verify(folder: Path, source: Source | None, every_row: bool, findings: Find
     _check_values(views, architecture, source, every_row, findings)
 
 
-def _with_experts_apart(tensors: Tensors, architecture: Architecture) -> Tensors:
+def _verify_generic(
+    folder: Path, config: dict[str, Any], tensors: Tensors, source: Source, every_row: bool, findings: Findings
+) -> None:
+    with _reading_config():
+        declared = DECLARED_BY[str(findings.format)](folder, config, findings)
+        view = hub_style_view(tensors, source.architecture, declared)
+        others = check_tensors(view, findings)
+    _check_strays(check_copies(others, tensors, source, findings), tensors, source, findings)
+    check_same_config(config, source, findings)
+    _check_values([view], source.architecture, source, every_row, findings)
+
+
+def _as_matrices(tensors: Tensors, architecture: Architecture) -> Tensors:
     try:
-        return replace(tensors, stored=with_experts_apart(tensors.stored, architecture))
+        return replace(tensors, stored=as_matrices(tensors.stored, architecture))
     except Refusal as error:
-        raise Unreadable("the checkpoint", f"has experts that cannot be loaded: {str(error).rstrip('.')}") from None
+        raise Unreadable("the checkpoint", f"cannot be loaded: {str(error).rstrip('.')}") from None
 
 
 def _verify_nemo(folder: Path, source: Source | None, every_row: bool, findings: Findings) -> None:

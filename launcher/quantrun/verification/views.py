@@ -64,6 +64,8 @@ class View:
     cache_scales: list[tuple[str, ...]]
     # Names that a server reads if they are there.
     optional: frozenset[str] = frozenset()
+    # By their names, with their widths.
+    norm_biases: dict[str, int] = field(default_factory=dict)
 
 
 def hub_style_view(tensors: Tensors, architecture: Architecture, declared: Declared) -> View:
@@ -75,18 +77,19 @@ def hub_style_view(tensors: Tensors, architecture: Architecture, declared: Decla
         encoding = declared.encoding(name)
         return declared.encoding(family.in_model(name)) if encoding.weights and family.renamed else encoding
 
-    modules = [Module(tensors, family.embedding, Encoding(), table)]
+    modules = [Module(tensors, name, Encoding(), shape) for name, shape in architecture.tables().items()]
     # A tied head may be stored too, and one that the config quantizes must be.
     head = Module(tensors, family.head, encoding_of(family.head), table)
-    if not architecture.tied or head.encoding.weights or head.tensor_name("weight") in tensors.stored:
+    is_stored = not architecture.tied or head.encoding.weights or head.tensor_name("weight") in tensors.stored
+    if is_stored and not family.is_generic:
         modules.append(head)
     modules += [Module(tensors, name, Encoding(), (architecture.experts, table[1])) for name in architecture.routers()]
-    norms = {family.final_norm: architecture.hidden}
+    norms = architecture.final_norms()
     matrices = {module.name: Held(module, range(module.shape[0]), range(module.shape[1])) for module in modules}
 
     def linear(layer: int, path: str) -> Module:
         name = family.module_name(layer, path)
-        return Module(tensors, name, encoding_of(name), architecture.stored_shape(path), path in architecture.biased)
+        return Module(tensors, name, encoding_of(name), architecture.stored_shape(path), architecture.has_bias(path))
 
     for layer in layers:
         norms |= {family.module_name(layer, path): width for path, width in architecture.norm_widths().items()}
@@ -103,10 +106,11 @@ def hub_style_view(tensors: Tensors, architecture: Architecture, declared: Decla
         matrices,
         {name: (f"{name}.weight", width) for name, width in norms.items()},
         [
-            tuple(family.module_name(layer, path) for path in paths)
+            tuple(family.module_name(layer, f"{family.served_attention or family.attention}.{path}") for path in paths)
             for layer in layers
             for paths in declared.cache_scales
         ],
+        norm_biases={f"{name}.bias": width for name, width in norms.items() if family.norms_have_bias},
     )
 
 

@@ -1,0 +1,108 @@
+"""The embedder, stage and generation of the generic path, and the choice between those and a family's."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import nn
+
+from quantrun.algorithms import Candidate
+from quantrun.data.samples import Pictures, Tokens
+from quantrun.engine.arrangement import Arrangement
+from quantrun.engine.collectives import Mesh
+from quantrun.engine.embedding import Embedder
+from quantrun.engine.generation import Prompt, StreamedModel
+from quantrun.engine.own_forward import OwnForward, release_parameters
+from quantrun.engine.stage import Stage
+from quantrun.errors import RunFailure
+from quantrun.journal import Journal
+from quantrun.sources.weights import WeightReader
+
+
+def _ready(reader: WeightReader, device: torch.device, dtype: torch.dtype) -> OwnForward:
+    own = OwnForward(reader, device, dtype)
+    own.load_surroundings()
+    return own
+
+
+class GenericEmbedder(Embedder):
+    def __init__(self, reader: WeightReader, device: torch.device, dtype: torch.dtype) -> None:
+        self._own, self._device = _ready(reader, device, dtype), device
+
+    def rows(self, tokens: Tokens, pictures: Pictures | None = None) -> torch.Tensor:
+        return self._own.run(torch.tensor([tokens], device=self._device), range(0))[0]
+
+    def arrangement(self, samples: Sequence[tuple[Tokens, Pictures | None]]) -> Arrangement:
+        longest = max(len(tokens) for tokens, _ in samples)
+        padded = [[*tokens, *tokens[-1:] * (longest - len(tokens))] for tokens, _ in samples]
+        return Arrangement(tokens=torch.tensor(padded, device=self._device))
+
+    def unload(self) -> None:
+        """There is no tower."""
+
+
+class GenericStage(Stage):
+    """Whole layers, as the model's own modules."""
+
+    def unload(self) -> None:
+        for layer in self.layers.values():
+            release_parameters(layer)
+        self.layers = {}
+
+    def forward(self, hidden: torch.Tensor, arrangement: Arrangement) -> torch.Tensor:
+        if not self.layers:
+            return hidden
+        assert arrangement.tokens is not None
+        output = self._own.run(arrangement.tokens, range(min(self.layers), max(self.layers) + 1), hidden)
+        if output.dtype != self.dtype:
+            raise RunFailure(
+                f"this model's layers hand on {output.dtype}, which windows would round. "
+                "Pass --set engine.compute_dtype=float32."
+            )
+        return output.contiguous()
+
+    def _build(self) -> None:
+        self._own = _ready(self._reader, self._mesh.device, self.dtype)
+        self._own.learn_to_skip()
+
+    def _load_layer(self, index: int) -> nn.Module:
+        self._own.load(self._own.parameters_of(self._own.layers[index]))
+        return self._own.layers[index]
+
+    def _connect(self, first: int) -> None:
+        """They are in their places."""
+
+
+class GenericStreamedModel(StreamedModel):
+    """It keeps no cache, since each model has a kind of its own."""
+
+    @torch.no_grad()
+    def generate(self, prompt: Prompt, embedder: Embedder, limit: int, end: int | None) -> list[int]:
+        tokens, answer = prompt[1].tokens, list[int]()
+        assert tokens is not None
+        while len(answer) < limit and answer[-1:] != [end]:
+            so_far = torch.cat([tokens, tokens.new_tensor([answer])], dim=1)
+            answer.append(int(self._own.whole(so_far)[0][0, -1].argmax()))
+        return answer
+
+    def _build(self) -> list[nn.Module]:
+        self._own = _ready(self._reader, self._device, self._dtype)
+        if (head := self._own.model.get_output_embeddings()) is not None:
+            self._own.load(self._own.parameters_of(head))
+        return self._own.layers
+
+
+def make_embedder(reader: WeightReader, device: torch.device, dtype: torch.dtype, trust_remote_code: bool) -> Embedder:
+    if reader.source.architecture.family.is_generic:
+        return GenericEmbedder(reader, device, dtype)
+    return Embedder(reader, device, dtype, trust_remote_code)
+
+
+def make_stage(reader: WeightReader, mesh: Mesh, dtype: torch.dtype) -> Stage:
+    return (GenericStage if reader.source.architecture.family.is_generic else Stage)(reader, mesh, dtype)
+
+
+def make_streamed_model(
+    reader: WeightReader, journal: Journal, candidate: Candidate | None, device: torch.device, dtype: torch.dtype
+) -> StreamedModel:
+    kind = GenericStreamedModel if reader.source.architecture.family.is_generic else StreamedModel
+    return kind(reader, journal, candidate, device, dtype)

@@ -1,0 +1,189 @@
+"""Before a model takes the generic path, a few tokens show whether its own code does what that path assumes.
+
+Random matrices stand in for those of the layers, so that the trial reads next to nothing of the model.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Collection, Iterable
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+
+from quantrun.algorithms import Candidate
+from quantrun.engine.model import generic_model
+from quantrun.engine.own_forward import OwnForward
+from quantrun.errors import QuantrunError, Refusal, first_line
+from quantrun.exporters.hf import is_packed
+from quantrun.families import GroupId
+from quantrun.sources.generic import generic_refusal
+from quantrun.sources.source import Source, require_tensor
+from quantrun.sources.weights import WeightReader
+
+_SAMPLES, _POSITIONS, _PREFIX = 2, 7, 4
+# Far above float32's noise from another order of summation.
+_TOLERANCE = 1e-3
+
+# Each linear's input in each of its calls, by its name on disk.
+Inputs = dict[str, list[torch.Tensor]]
+
+
+def try_generic_path(source: Source, candidates: Collection[Candidate]) -> list[str]:
+    """Returns warnings."""
+    try:
+        trial = _Trial(source, {group for candidate in candidates for group in candidate.recipes})
+        trial.check_tensors()
+        trial.check_linears()
+        trial.load_stand_ins()
+        trial.check_calls()
+        if any(candidate.needs_data for candidate in candidates):
+            trial.check_inputs()
+            trial.check_layers_stand_alone()
+    except QuantrunError:
+        raise
+    except Exception as error:  # The model's own code can raise anything.
+        reason = f"its forward pass failed on a few tokens with {type(error).__name__}: {first_line(error):.300}"
+        raise generic_refusal(source.architecture.family.name, reason) from None
+    return [
+        f"transformers will fail to load {candidate.name}, as this model's code expects unpacked weights. "
+        "It takes fp8, fp8_dynamic, int8 and int8_dynamic."
+        for candidate in candidates
+        if not trial.initializes(group for group, own in candidate.recipes.items() if is_packed(own.scheme))
+    ]
+
+
+def _is_near(got: torch.Tensor, wanted: torch.Tensor) -> bool:
+    return got.shape == wanted.shape and bool((got - wanted).norm() <= _TOLERANCE * wanted.norm())
+
+
+def _record(calls: list[torch.Tensor], linear: nn.Module, arguments: tuple[Any, ...]) -> None:
+    calls.append(arguments[0].clone())
+
+
+class _Trial:
+    def __init__(self, source: Source, quantized: Collection[GroupId]) -> None:
+        self._source, self._family, self._reader = source, source.architecture.family, WeightReader(source)
+        self._own = OwnForward(self._reader, torch.device("cpu"), torch.float32)
+        self._layers = range(source.architecture.layers)
+        self._groups = [self._family.linear_names(group) for group in sorted(quantized)]
+        self._generator = torch.Generator().manual_seed(0)
+        known = min(source.config.get("vocab_size") or 100, 100)
+        self._tokens, self._others = torch.randint(known, (2, _SAMPLES, _POSITIONS), generator=self._generator)
+
+    def check_tensors(self) -> None:
+        model, stored_names, tensors = self._own.model, self._own.stored_names, self._source.tensors
+        buffers, kept_wide = dict(model.named_buffers()), getattr(model, "_keep_in_fp32_modules_strict", None) or ()
+        for name, tensor in model.state_dict().items():
+            stored = stored_names.get(name, name)
+            if name not in buffers or stored not in tensors:
+                require_tensor(tensors, stored, tuple(tensor.shape))
+            if name.startswith(f"{self._own.layers_name}.") and stored != self._on_disk(name):
+                raise self._refusal(f"transformers takes {name} from {stored}.")
+            stays_wide = name in buffers or any(part in name for part in kept_wide)
+            if stays_wide and tensors[stored].dtype == "float32" != self._source.dtype:
+                raise self._refusal(f"it needs {stored} in float32. Pass --dtype float32.")
+
+    def check_linears(self) -> None:
+        """A checkpoint's config tells a loader to quantize every Linear in a numbered layer that it does not name."""
+        architecture, marker = self._source.architecture, f".{self._family.parts.layers}."
+        stored = {name for group in architecture.group_ids() for name in self._family.linear_names(group)}
+        for name, module in self._own.model.named_modules():
+            if isinstance(module, nn.Linear) and marker in f".{name}" and self._on_disk(name) not in stored:
+                raise self._refusal(f"the linear {name} is not one of those that its weight files show.")
+        for name in (name for group in self._groups for name in group):
+            if not isinstance(module := self._module(name), nn.Linear):
+                raise self._refusal(f"{name} is a {type(module).__name__}, not a Linear.", name)
+
+    def load_stand_ins(self) -> None:
+        own, tensors = self._own, self._source.tensors
+        own.load_surroundings()
+        names = [name for name, _ in own.model.named_parameters() if name.startswith(f"{own.layers_name}.")]
+        largest = max(math.prod(tensors[own.stored_names[name]].shape) for name in names)
+        noise = torch.empty(largest).normal_(std=self._source.architecture.hidden**-0.5, generator=self._generator)
+
+        def stand_in(stored: str) -> torch.Tensor:
+            shape = tensors[stored].shape
+            return noise[: math.prod(shape)].view(shape) if len(shape) > 1 else self._reader.read(stored)
+
+        own.load(names, stand_in)
+
+    def check_calls(self) -> None:
+        """A loader unpacks a weight when its linear is called."""
+        self._output, self._inputs = self._pass(self._tokens)
+        for name in (name for group in self._groups for name in group):
+            if not self._inputs[name]:
+                raise self._refusal(f"it does not call {name} as a module.", name)
+
+    def check_inputs(self) -> None:
+        """Statistics are taken of a group's first linear, and without the padding that follows a sample."""
+        output, inputs = self._pass(self._tokens[-1:, :_PREFIX])
+        if output.shape != (1, _PREFIX, self._source.architecture.hidden):
+            raise self._refusal("its layers do not hand on a row of its hidden size for each token.")
+        if not _is_near(output[0], self._output[-1, :_PREFIX]):
+            raise self._refusal("a token's result depends on later tokens or on other samples.")
+        for first, *others in self._groups:
+            (given, *more), alone = self._inputs[first], inputs[first][0].flatten(0, -2)
+            rows = given.flatten(0, -2)
+            if more or len(rows) != _SAMPLES * _POSITIONS or not _is_near(alone, rows[-_POSITIONS:][:_PREFIX]):
+                raise self._refusal(f"it does not call {first} once, with a row for each token.", first)
+            for other in others:
+                if len(self._inputs[other]) != 1 or not _is_near(self._inputs[other][0], given):
+                    raise self._refusal(f"{other} and {first}, which servers fuse, have different inputs.")
+
+    def check_layers_stand_alone(self) -> None:
+        """Two batches take turns, as in a window. That shows state which a layer leaves in a module, too."""
+        self._own.learn_to_skip()
+        batches = self._tokens, self._others
+        hidden = [self._own.run(tokens, range(0)) for tokens in batches]
+        try:
+            for layer in self._layers:
+                hidden = [self._own.run(t, range(layer, layer + 1), h) for t, h in zip(batches, hidden, strict=True)]
+        except QuantrunError:
+            raise
+        except Exception:  # As when a layer finds None in place of what an earlier one made.
+            hidden = []
+        if not hidden or not _is_near(hidden[0], self._output):
+            raise self._refusal(
+                "it carries state between layers, which cannot be calibrated a window at a time. "
+                "Algorithms that need no data, such as fp8_dynamic and int4, still work."
+            )
+
+    def initializes(self, packed: Iterable[GroupId]) -> bool:
+        """transformers runs a model's initialization after loading it, when a packed linear has no `weight`."""
+        model = generic_model(self._source, torch.float32)
+        for name in (name for group in packed for name in self._family.linear_names(group)):
+            del model.get_submodule(self._in_model(name)).weight
+        for module in model.modules():
+            module._is_hf_initialized = False
+        for tensor in model.state_dict(keep_vars=True).values():
+            tensor._is_hf_initialized = True
+        try:
+            model.initialize_weights()
+        except AttributeError:
+            return False
+        return True
+
+    def _pass(self, tokens: torch.Tensor) -> tuple[torch.Tensor, Inputs]:
+        inputs: Inputs = defaultdict(list)
+        with ExitStack() as hooks:
+            for name in (name for group in self._groups for name in group):
+                hooks.enter_context(self._module(name).register_forward_pre_hook(partial(_record, inputs[name])))
+            return self._own.run(tokens, self._layers), inputs
+
+    def _on_disk(self, name: str) -> str:
+        prefix = f"{self._own.layers_name}."
+        return f"{self._family.layers}.{name.removeprefix(prefix)}" if name.startswith(prefix) else ""
+
+    def _in_model(self, stored: str) -> str:
+        return self._own.layers_name + stored.removeprefix(self._family.layers)
+
+    def _module(self, stored: str) -> nn.Module:
+        module: nn.Module = self._own.model.get_submodule(self._in_model(stored))
+        return module
+
+    def _refusal(self, reason: str, linear: str | None = None) -> Refusal:
+        path = linear and linear[len(self._family.layers) + 1 :].partition(".")[2]
+        return generic_refusal(self._family.name, reason + (f" Pass --ignore '*.{path}'." if path else ""))

@@ -1,0 +1,31 @@
+"""A checkpoint of a model without a family record, held against its source's own tensors and config."""
+
+from typing import Any
+
+from quantrun.sources.source import Source
+from quantrun.sources.weights import WeightReader
+from quantrun.verification.files import Tensors
+from quantrun.verification.findings import Findings
+from quantrun.verification.tower import check_copy
+
+_MAY_DIFFER = ("quantization_config", "dtype", "torch_dtype", "transformers_version", "_name_or_path")
+
+
+def check_copies(stored: set[str], tensors: Tensors, source: Source, findings: Findings) -> set[str]:
+    """Of all but the linears' weights. Returns those of the `stored` names that the source lacks."""
+    architecture, reader = source.architecture, WeightReader(source)
+    linears = {
+        f"{name}.weight" for group in architecture.group_ids() for name in architecture.family.linear_names(group)
+    }
+    for name in sorted(source.tensors.keys() - linears):
+        check_copy(name, tensors, reader, findings)
+    return stored - source.tensors.keys()
+
+
+def check_same_config(config: dict[str, Any], source: Source, findings: Findings) -> None:
+    """Which keys change the result is not known, so all of the source's count."""
+    for key, value in source.config.items():
+        if key not in _MAY_DIFFER and key != "text_config" and config.get(key) != value:
+            findings.fault(
+                "config.json", f"gives {config.get(key)!r:.200} for {key}, where the source has {value!r:.200}"
+            )

@@ -1,0 +1,255 @@
+"""Decoders without a family record, against plain transformers."""
+
+import re
+from functools import cache
+
+import pytest
+import torch
+
+from quantrun.errors import Refusal
+from quantrun.job_file import build_job
+from quantrun.planning.plan import make_plan
+from quantrun.planning.sizes import checkpoint_bytes
+from quantrun.run.preparation import checked_samples
+from quantrun.verification.verify import verify_checkpoint
+from tests.support.exports import journalled, source_of
+from tests.support.generic import TYPES, load_generic, save_generic, save_with_own_code
+from tests.support.jobs import imported, make_job, quantrun, read_report, run_here, run_on_ranks
+from tests.support.models import edit_config, edit_tensors, tokenizer
+from tests.support.served import TOKENS, distance
+
+MODELS = *TYPES, "own"
+LAYOUTS = {"alone": (1, 1), "pp2-dp2": (2, 2)}
+TRUSTING = "model.trust_remote_code=true"
+each_model = pytest.mark.parametrize("name", MODELS)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def own_modules_folder(tmp_path_factory):
+    """transformers copies a model's code to a folder in the user's home."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("HF_MODULES_CACHE", folder := str(tmp_path_factory.mktemp("modules")))
+        patch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", folder)
+        yield
+
+
+class Runs:
+    def __init__(self, scratch):
+        self.scratch = scratch
+        self.models = {name: save_generic(scratch / name, name) for name in TYPES}
+        self.models["own"] = save_with_own_code(scratch / "own")
+        # Of unequal lengths, so that batches are padded.
+        self.data = scratch / "data.jsonl"
+        self.samples = [TOKENS.flatten().roll(n).tolist()[: 9 + 2 * n] for n in range(7)]
+        self.data.write_text("".join(f'{{"input_ids": {ids}}}\n' for ids in self.samples))
+        self.output = cache(self._output)
+
+    def job(self, name, output, *settings, algorithm="int4_gptq,fp8"):
+        ignored = ["quantization.ignore=*.dt_proj"] * (name == "mamba")
+        folder = self.scratch / f"{name}-{output}"
+        return make_job(self.models[name], folder, TRUSTING, *ignored, *settings, algorithm=algorithm, data=self.data)
+
+    def _output(self, layout):
+        pp, dp = LAYOUTS[layout]
+        jobs = [self.job(name, layout, f"parallel.pp={pp}", "engine.window=2") for name in MODELS]
+        run_on_ranks(pp * dp, jobs, self.scratch)
+        return {name: self.scratch / f"{name}-{layout}" for name in MODELS}
+
+    def probes(self, name, layout, kind):
+        files = sorted((self.output(layout)[name] / "probes").iterdir())
+        return {key: value for file in files for key, value in torch.load(file)[kind].items()}
+
+
+@pytest.fixture(scope="module")
+def runs(tmp_path_factory):
+    return Runs(tmp_path_factory.mktemp("generic"))
+
+
+def layers_of(model):
+    return next(module for module in model.modules() if isinstance(module, torch.nn.ModuleList))
+
+
+@each_model
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_outputs_and_statistics_are_those_of_the_plain_forward_pass(name, layout, runs):
+    model, outputs, inputs = load_generic(runs.models[name]), [], {}
+    family = source_of(runs.models[name]).architecture.family
+    statistics, staged = (runs.probes(name, layout, kind) for kind in ("statistics", "outputs"))
+    layers_of(model)[-1].register_forward_hook(lambda _, __, own: outputs.append(own[0].flatten(0, -2)))
+    for layer, group in statistics:
+        rows = inputs[layer, group] = []
+        linear = layers_of(model)[layer].get_submodule(family.group(group).linears[0])
+        linear.register_forward_pre_hook(lambda _, given, rows=rows: rows.append(given[0].flatten(0, -2)))
+    assert len(staged) == len(runs.samples) and {layer for layer, _ in statistics} == {0, 1, 2}
+    for ids, output in staged.items():
+        with torch.no_grad():
+            model(torch.tensor([ids]), use_cache=False)
+        assert distance(output, outputs[-1]) < 1e-5
+    for group, got in statistics.items():
+        rows = torch.cat(inputs[group])
+        assert got["tokens"] == len(rows)
+        assert distance(got["gram"], rows.T @ rows) < 1e-5
+        assert distance(got["channel_max"], rows.abs().amax(dim=0)) < 1e-5
+
+
+@each_model
+@pytest.mark.parametrize("algorithm", ["int4_gptq", "fp8"])
+def test_the_export_reloads_in_transformers(name, algorithm, runs):
+    output, expected = runs.output("alone")[name], load_generic(runs.models[name])
+    for module, linear in journalled(output, algorithm, "")[0].items():
+        layers_of(expected).get_submodule(module[1:]).weight.data = linear.decode()
+    is_said_to_fail = any(f"will fail to load {algorithm}" in own for own in read_report(output)["warnings"])
+    assert is_said_to_fail == ((name, algorithm) == ("mamba", "int4_gptq"))
+    if is_said_to_fail:
+        with pytest.raises(AttributeError, match="weight"):
+            load_generic(output / algorithm / "hf")
+        return
+    reloaded = load_generic(output / algorithm / "hf")
+    with torch.no_grad():
+        reloaded(TOKENS, use_cache=False)
+        for module in reloaded.modules():
+            module.quantization_enabled = False
+        assert distance(*(model(TOKENS, use_cache=False).logits for model in (reloaded, expected))) < 1e-5
+    assert "is untested" in read_report(output)["warnings"][0]
+    assert "is untested" in (output / algorithm / "hf/README.md").read_text()
+
+
+@each_model
+def test_the_sample_is_what_transformers_generates(name, runs):
+    algorithm = "fp8_dynamic" if name == "mamba" else "int4"
+    report = run_here(
+        runs.job(name, "sample", "output.generate_sample=true", "output.prompt=Why?", algorithm=algorithm)
+    )
+    ids = tokenizer()("Why?", return_tensors="pt").input_ids
+    for answer, folder in {"original": runs.models[name], algorithm: runs.scratch / f"{name}-sample/hf"}.items():
+        made = load_generic(folder).generate(ids, max_new_tokens=30, do_sample=False, eos_token_id=1)
+        assert report["sample"]["answers"][answer] == tokenizer().decode(made[0, len(ids[0]) :], True)
+
+
+def test_propagation_schemes_and_ignore_lists_work_together(runs):
+    settings = "quantization.propagate=true", "quantization.ignore=h.1.mlp", "quantization.bits=8"
+    job = runs.job("bloom", "mixed", *settings, algorithm="int4_gptq")
+    run_here(build_job(job.model_dump(), {"quantization.overrides": [{"match": "h.2.*", "algorithm": "fp8_dynamic"}]}))
+    reloaded = load_generic(runs.scratch / "bloom-mixed/hf")
+    schemes = [getattr(layer.mlp.dense_h_to_4h, "quantization_scheme", None) for layer in layers_of(reloaded)]
+    assert [scheme and scheme.weights.type for scheme in schemes] == ["int", None, "float"]
+    assert distance(reloaded(TOKENS).logits, load_generic(runs.models["bloom"])(TOKENS).logits) < 0.05
+
+
+def test_the_plan_needs_no_torch_and_knows_the_size(runs):
+    flags = "--model", runs.models["opt"], "--algorithm", "fp8", "--output", runs.scratch / "unused"
+    result = quantrun("plan", *flags, PYTHONPROFILEIMPORTTIME="1")
+    assert result.returncode == 0 and "torch" not in imported(result)
+    assert "is untested" in result.stdout + result.stderr
+    plan = make_plan(runs.job("opt", "planned", algorithm="fp8"))
+    written = sum(file.stat().st_size for file in (runs.output("alone")["opt"] / "fp8/hf").iterdir())
+    assert checkpoint_bytes(plan, plan.targets[0]) == pytest.approx(written, rel=0.05)
+
+
+@pytest.mark.parametrize(
+    ("setting", "message"),
+    [
+        ("parallel.tp=2", "needs a family record"),
+        ("quantization.algorithm=int4_awq", "where the smoothing of int4_awq would fold"),
+        ("quantization.algorithm=int8_sq", "where the smoothing of int8_sq would fold"),
+        ("quantization.kv_cache=fp8", "KV cache cannot be measured"),
+        ("output.formats=modelopt", "Formats that work: hf."),
+        ("quantization.ignore=*.q_proj", "Servers fuse them"),
+    ],
+)
+def test_what_takes_a_record_is_refused(setting, message, runs):
+    with pytest.raises(Refusal, match=message):
+        make_plan(runs.job("granite", "refused", setting))
+
+
+_CARRIES_STATE = (
+    "first.mlp.register_forward_hook(lambda _, __, own: setattr(self, 'kept', own)); "
+    "last.mlp.register_forward_hook(lambda _, __, own: own + self.kept)"
+)
+UNFIT = {
+    "state": (_CARRIES_STATE, "carries state between layers"),
+    "looks ahead": ("last.mlp.register_forward_hook(lambda _, __, own: own.flip(1))", "depends on later tokens"),
+    "other inputs": (
+        "last.mlp.forward = lambda x, m=last.mlp: m.down_proj(m.gate_proj(x) * m.up_proj(-x))",
+        "which servers fuse, have different inputs",
+    ),
+    "twice": (
+        "last.mlp.forward = lambda x, forward=last.mlp.forward: forward(forward(x))",
+        "once, with a row for each token",
+    ),
+    "positions first": (
+        "last.mlp.forward = lambda x, forward=last.mlp.forward: forward(x.transpose(0, 1)).transpose(0, 1)",
+        "once, with a row for each token",
+    ),
+    "missing tensor": ("self.extra = torch.nn.Parameter(torch.ones(3))", "the tensor extra, which its weight files"),
+    "fails": ("last.mlp.act_fn = None", "failed on a few tokens with TypeError"),
+}
+
+
+@pytest.mark.parametrize("case", UNFIT)
+def test_a_model_that_cannot_be_run_in_windows_is_refused(case, tmp_path):
+    model = save_with_own_code(tmp_path / "model", UNFIT[case][0])
+    with pytest.raises(Refusal, match=UNFIT[case][1]):
+        checked_samples(make_plan(make_job(model, tmp_path / "out", TRUSTING)))
+
+
+@torch.no_grad()
+def test_state_does_not_matter_without_calibration(tmp_path):
+    model = save_with_own_code(tmp_path / "model", _CARRIES_STATE)
+    run_here(make_job(model, tmp_path / "out", TRUSTING, algorithm="int8_weight"))
+    assert 0 < distance(*(load_generic(own)(TOKENS).logits for own in (tmp_path / "out/hf", model))) < 0.03
+
+
+def test_a_weight_that_is_read_directly_is_refused_with_the_remedy(runs):
+    with pytest.raises(Refusal, match=re.escape("as a module. Pass --ignore '*.mixer.dt_proj'")):
+        checked_samples(make_plan(make_job(runs.models["mamba"], runs.scratch / "unused", algorithm="fp8_dynamic")))
+
+
+def test_a_models_code_runs_only_when_trusted_and_is_part_of_its_identity(tmp_path):
+    model = save_with_own_code(tmp_path / "model")
+    job = make_job(model, tmp_path / "out", TRUSTING)
+    before = make_plan(job).source.fingerprint()
+    with (model / "modeling_own.py").open("a") as code:
+        code.write(f"\nopen({str(tmp_path / 'ran')!r}, 'w').close()\n")
+    assert make_plan(job).source.fingerprint() != before
+    with pytest.raises(Refusal, match="then pass --trust-remote-code"):
+        checked_samples(make_plan(make_job(model, tmp_path / "out")))
+    assert not (tmp_path / "ran").exists()
+    checked_samples(make_plan(job))
+    assert (tmp_path / "ran").exists()
+
+
+def _add_expert(tensors):
+    tensors["model.layers.0.mlp.experts.0.w1.weight"] = torch.ones(4, 4)
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda model: edit_tensors(model, _add_expert), "it has experts"),
+        (lambda model: edit_config(model, vision_config={}), "more than text"),
+        (lambda model: edit_config(model, architectures=["GraniteForMaskedLM"]), "no causal language model"),
+        (lambda model: edit_config(model, model_type=None), "must be the name of a model type"),
+        (lambda model: edit_config(model, model_type="unheard_of"), "transformers cannot build"),
+        (lambda model: edit_config(model, num_hidden_layers=4), "list of the 3 stored layers"),
+        (lambda model: edit_config(model, intermediate_size=64), r"config calls for \[64, 64\]"),
+        (lambda model: edit_config(model, quantization_config={"bits": 4}), "already quantized"),
+    ],
+)
+def test_other_kinds_of_model_are_refused(damage, message, tmp_path):
+    damage(model := save_generic(tmp_path / "model", "granite"))
+    with pytest.raises(Refusal, match=message):
+        checked_samples(make_plan(make_job(model, tmp_path / "out")))
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["model.decoder.layers.1.fc1.weight_scale", "model.decoder.layers.1.fc1.bias", "model.decoder.project_in.weight"],
+)
+def test_verification_finds_a_changed_tensor_or_config(name, runs, tmp_path):
+    run_here(make_job(runs.models["opt"], tmp_path, algorithm="int8_weight"))
+    edit_tensors(tmp_path / "hf", lambda tensors: tensors[name].mul_(2))
+    (fault,) = verify_checkpoint(tmp_path / "hf", source_of(runs.models["opt"])).faults
+    assert name.rpartition(".")[0] in str(fault)
+    edit_config(tmp_path / "hf", do_layer_norm_before=False)
+    assert "do_layer_norm_before" in str(verify_checkpoint(tmp_path / "hf", source_of(runs.models["opt"])).faults)
