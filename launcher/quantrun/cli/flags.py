@@ -49,7 +49,7 @@ AsJson = Annotated[bool, flag("", "Print JSON.", "--json")]
 def _job_flags(
     model: Annotated[str | None, flag("NAME|DIR", "A hub name, a model folder or a NeMo checkpoint.")] = None,
     dtype: Annotated[str | None, flag("DTYPE", "bfloat16, float16 or float32. Default: the model's.")] = None,
-    trust_remote_code: Annotated[bool, flag("", "Let the tokenizer run its own code.", "--trust-remote-code")] = False,
+    trust_remote_code: Annotated[bool, flag("", "Run the tokenizer's or model's code.", "--trust-remote-code")] = False,
     algorithm: Annotated[
         str | None, flag("A,B", f"From {', '.join(ALGORITHMS)}. Default: {DEFAULT_ALGORITHM}.")
     ] = None,
