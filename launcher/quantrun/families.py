@@ -136,6 +136,7 @@ class Family:
     served_attention: str = ""
     # Names are those of the hub's weight files. `renamed` has the prefixes that transformers' modules have instead.
     root: str = "model"
+    may_lack_root: bool = False
     parts: Parts = _USUAL_PARTS
     head: str = "lm_head"
     # The vision tower and its projector, which stay as they are.
@@ -290,6 +291,7 @@ _GPT2 = Family(
     attention="attn",
     served_attention="attn.attn",
     root="transformer",
+    may_lack_root=True,
     parts=Parts("h", "wte", "ln_f", "wpe"),
 )
 

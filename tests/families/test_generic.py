@@ -126,6 +126,7 @@ def test_the_sample_is_what_transformers_generates(name, runs):
         assert report["sample"]["answers"][answer] == tokenizer().decode(made[0, len(ids[0]) :], True)
 
 
+@torch.no_grad()
 def test_propagation_schemes_and_ignore_lists_work_together(runs):
     settings = "quantization.propagate=true", "quantization.ignore=h.1.mlp", "quantization.bits=8"
     job = runs.job("bloom", "mixed", *settings, algorithm="int4_gptq")
@@ -168,6 +169,18 @@ _CARRIES_STATE = (
 )
 UNFIT = {
     "state": (_CARRIES_STATE, "carries state between layers"),
+    "another layer's weight": (
+        "last.mlp.register_forward_hook(lambda _, __, own: own + own @ first.self_attn.q_proj.weight)",
+        "carries state between layers",
+    ),
+    "changes weights": (
+        "last.register_forward_pre_hook(lambda *_: first.mlp.up_proj.weight.data.mul_(2).numel() and None)",
+        "changes its weights as it runs",
+    ),
+    "loops": (
+        "self.model.forward = lambda f=self.model.forward, **own: f(inputs_embeds=f(**own)[0], use_cache=False)",
+        "once each, in their order",
+    ),
     "looks ahead": ("last.mlp.register_forward_hook(lambda _, __, own: own.flip(1))", "depends on later tokens"),
     "other inputs": (
         "last.mlp.forward = lambda x, m=last.mlp: m.down_proj(m.gate_proj(x) * m.up_proj(-x))",
@@ -198,6 +211,15 @@ def test_state_does_not_matter_without_calibration(tmp_path):
     model = save_with_own_code(tmp_path / "model", _CARRIES_STATE)
     run_here(make_job(model, tmp_path / "out", TRUSTING, algorithm="int8_weight"))
     assert 0 < distance(*(load_generic(own)(TOKENS).logits for own in (tmp_path / "out/hf", model))) < 0.03
+
+
+def test_a_mask_that_a_models_own_code_keeps_arrives(tmp_path):
+    model = save_with_own_code(
+        tmp_path / "model", "last.attn = torch.nn.Module(); last.attn.register_buffer('bias', torch.zeros(2))"
+    )
+    edit_tensors(model, lambda tensors: tensors.update({"model.layers.2.attn.bias": torch.ones(2)}))
+    run_here(make_job(model, tmp_path / "out", TRUSTING, algorithm="fp8_dynamic"))
+    assert load_generic(tmp_path / "out/hf").model.layers[2].attn.bias.tolist() == [1, 1]
 
 
 def test_a_weight_that_is_read_directly_is_refused_with_the_remedy(runs):

@@ -12,7 +12,7 @@ from tests.exporters.test_real_readers import run_reader
 from tests.support.exports import journalled, source_of
 from tests.support.families import as_stored, load_family, save_family
 from tests.support.jobs import make_job, run_here
-from tests.support.models import edit_tensors
+from tests.support.models import edit_config, edit_tensors
 from tests.support.served import TOKENS, distance
 
 
@@ -48,6 +48,12 @@ def test_verification_finds_a_changed_tensor(gpt2, tmp_path, name):
     run_here(make_job(gpt2, tmp_path / "out", algorithm="int8_sq"))
     edit_tensors(tmp_path / "out/hf", change)
     assert name in str(verify_checkpoint(tmp_path / "out/hf", source_of(gpt2)).faults)
+
+
+def test_verification_finds_a_changed_setting(gpt2, tmp_path):
+    run_here(make_job(gpt2, tmp_path / "out", algorithm="no_quant"))
+    edit_config(tmp_path / "out/hf", activation_function="relu", layer_norm_epsilon=0.5, scale_attn_weights=False)
+    assert len(verify_checkpoint(tmp_path / "out/hf", source_of(gpt2)).faults) == 3
 
 
 @pytest.mark.slow

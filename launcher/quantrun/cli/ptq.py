@@ -93,5 +93,5 @@ def ptq(
         with in_nemos_words():
             job = job_of(request, parse_assignments(assignments or ()))
             if speaks():
-                make_plan(job, "queue")
+                make_plan(job, "queue", will_download=True)
             start(job)

@@ -55,7 +55,7 @@ def _enter(hidden: torch.Tensor, layer: nn.Module, arguments: Any, options: dict
     return ((hidden, *arguments[1:]), options) if arguments else ((), {**options, _HIDDEN: hidden})
 
 
-def _leave_before(layer: nn.Module, arguments: Any, options: dict[str, Any]) -> None:
+def leave_before(layer: nn.Module, arguments: Any, options: dict[str, Any]) -> None:
     raise Reached(arguments[0] if arguments else options[_HIDDEN])
 
 
@@ -116,7 +116,7 @@ class OwnForward:
                 enter, first = partial(_enter, hidden.clone()), self.layers[layers.start]
                 changes.enter_context(first.register_forward_pre_hook(enter, with_kwargs=True))
             if layers.stop < len(self.layers):
-                leave = self.layers[layers.stop].register_forward_pre_hook(_leave_before, with_kwargs=True)
+                leave = self.layers[layers.stop].register_forward_pre_hook(leave_before, with_kwargs=True)
             else:
                 leave = self.layers[-1].register_forward_hook(_leave_after)
             changes.enter_context(leave)

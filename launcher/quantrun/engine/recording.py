@@ -81,7 +81,8 @@ class _Recorder(megatron.Scheduled):
         zero = torch.zeros((), device=self.device)
         if stage < layout.pp - 1:
             return zero.expand(shape[1], shape[0], 1).contiguous()
-        return zero.expand(*shape) if labels is not None else zero.expand(*shape, self._model.architecture.vocabulary)
+        vocabulary = self._model.architecture.vocabulary or self._model.config.get("vocab_size", 1)
+        return zero.expand(*shape) if labels is not None else zero.expand(*shape, vocabulary)
 
     def _kept(self, pixels: dict[str, torch.Tensor]) -> Pictures:
         """Pixels are too many to hold, so they go to a file that is named after its content."""

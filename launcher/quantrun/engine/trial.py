@@ -6,16 +6,17 @@ Random matrices stand in for those of the layers, so that the trial reads next t
 import math
 from collections import defaultdict
 from collections.abc import Collection, Iterable
-from contextlib import ExitStack
-from functools import partial
+from contextlib import ExitStack, suppress
+from functools import cached_property, partial
 from typing import Any
 
 import torch
 from torch import nn
 
 from quantrun.algorithms import Candidate
+from quantrun.engine.embedding import Reached
 from quantrun.engine.model import generic_model
-from quantrun.engine.own_forward import OwnForward
+from quantrun.engine.own_forward import OwnForward, leave_before, release_parameters
 from quantrun.errors import QuantrunError, Refusal, first_line
 from quantrun.exporters.hf import is_packed
 from quantrun.families import GroupId
@@ -26,6 +27,7 @@ from quantrun.sources.weights import WeightReader
 _SAMPLES, _POSITIONS, _PREFIX = 2, 7, 4
 # Far above float32's noise from another order of summation.
 _TOLERANCE = 1e-3
+_WITHOUT_DATA = "Algorithms that need no data, such as fp8_dynamic and int4, still work."
 
 # Each linear's input in each of its calls, by its name on disk.
 Inputs = dict[str, list[torch.Tensor]]
@@ -37,8 +39,7 @@ def try_generic_path(source: Source, candidates: Collection[Candidate]) -> list[
         trial = _Trial(source, {group for candidate in candidates for group in candidate.recipes})
         trial.check_tensors()
         trial.check_linears()
-        trial.load_stand_ins()
-        trial.check_calls()
+        trial.check_passes()
         if any(candidate.needs_data for candidate in candidates):
             trial.check_inputs()
             trial.check_layers_stand_alone()
@@ -97,25 +98,26 @@ class _Trial:
             if not isinstance(module := self._module(name), nn.Linear):
                 raise self._refusal(f"{name} is a {type(module).__name__}, not a Linear.", name)
 
-    def load_stand_ins(self) -> None:
-        own, tensors = self._own, self._source.tensors
+    def check_passes(self) -> None:
+        """Whole passes, with every layer at hand."""
+        own, calls, before = self._own, list[nn.Module](), self._noise.sum()
         own.load_surroundings()
-        names = [name for name, _ in own.model.named_parameters() if name.startswith(f"{own.layers_name}.")]
-        largest = max(math.prod(tensors[own.stored_names[name]].shape) for name in names)
-        noise = torch.empty(largest).normal_(std=self._source.architecture.hidden**-0.5, generator=self._generator)
-
-        def stand_in(stored: str) -> torch.Tensor:
-            shape = tensors[stored].shape
-            return noise[: math.prod(shape)].view(shape) if len(shape) > 1 else self._reader.read(stored)
-
-        own.load(names, stand_in)
-
-    def check_calls(self) -> None:
-        """A loader unpacks a weight when its linear is called."""
+        for layer in own.layers:
+            own.load(own.parameters_of(layer), self._stand_in)
         self._output, self._inputs = self._pass(self._tokens)
+        if not self._noise.sum().equal(before):
+            raise self._refusal("it changes its weights as it runs.")
+        # A loader unpacks a weight when its linear is called.
         for name in (name for group in self._groups for name in group):
             if not self._inputs[name]:
                 raise self._refusal(f"it does not call {name} as a module.", name)
+        with ExitStack() as hooks, torch.no_grad(), suppress(Reached):
+            for layer in own.layers:
+                hooks.enter_context(layer.register_forward_pre_hook(lambda called, _: calls.append(called)))
+            if (head := own.model.get_output_embeddings()) is not None:
+                hooks.enter_context(head.register_forward_pre_hook(leave_before, with_kwargs=True))
+            own.whole(self._tokens)
+        self._calls_each_once = calls == own.layers
 
     def check_inputs(self) -> None:
         """Statistics are taken of a group's first linear, and without the padding that follows a sample."""
@@ -135,20 +137,25 @@ class _Trial:
 
     def check_layers_stand_alone(self) -> None:
         """Two batches take turns, as in a window. That shows state which a layer leaves in a module, too."""
-        self._own.learn_to_skip()
-        batches = self._tokens, self._others
-        hidden = [self._own.run(tokens, range(0)) for tokens in batches]
+        if not self._calls_each_once:
+            raise self._refusal(f"it does not run its layers once each, in their order. {_WITHOUT_DATA}")
+        # As in a stage, no other layer has its weights.
+        own, batches = OwnForward(self._reader, torch.device("cpu"), torch.float32), (self._tokens, self._others)
+        own.load_surroundings()
+        own.learn_to_skip()
+        hidden = [own.run(tokens, range(0)) for tokens in batches]
         try:
-            for layer in self._layers:
-                hidden = [self._own.run(t, range(layer, layer + 1), h) for t, h in zip(batches, hidden, strict=True)]
+            for index, layer in enumerate(own.layers):
+                own.load(own.parameters_of(layer), self._stand_in)
+                hidden = [own.run(t, range(index, index + 1), h) for t, h in zip(batches, hidden, strict=True)]
+                release_parameters(layer)
         except QuantrunError:
             raise
         except Exception:  # As when a layer finds None in place of what an earlier one made.
             hidden = []
         if not hidden or not _is_near(hidden[0], self._output):
             raise self._refusal(
-                "it carries state between layers, which cannot be calibrated a window at a time. "
-                "Algorithms that need no data, such as fp8_dynamic and int4, still work."
+                f"it carries state between layers, which cannot be calibrated a window at a time. {_WITHOUT_DATA}"
             )
 
     def initializes(self, packed: Iterable[GroupId]) -> bool:
@@ -165,6 +172,16 @@ class _Trial:
         except AttributeError:
             return False
         return True
+
+    @cached_property
+    def _noise(self) -> torch.Tensor:
+        in_layers = (own for name, own in self._source.tensors.items() if name.startswith(f"{self._family.layers}."))
+        noise = torch.empty(max(math.prod(tensor.shape) for tensor in in_layers))
+        return noise.normal_(std=self._source.architecture.hidden**-0.5, generator=self._generator)
+
+    def _stand_in(self, stored: str) -> torch.Tensor:
+        shape = self._source.tensors[stored].shape
+        return self._noise[: math.prod(shape)].view(shape) if len(shape) > 1 else self._reader.read(stored)
 
     def _pass(self, tokens: torch.Tensor) -> tuple[torch.Tensor, Inputs]:
         inputs: Inputs = defaultdict(list)

@@ -35,13 +35,13 @@ def run_request(request: Request, forward_loop: ForwardLoop | None) -> None:
             return
         if forward_loop and _is_calibrated(job):
             job = _with_recorded_samples(job, _ALONE, Layout(1, 1, 1), forward_loop)
-        make_plan(job, "queue")
+        make_plan(job, "queue", will_download=True)
         _run_in_a_child(job)
 
 
 def _is_calibrated(job: Job) -> bool:
     """With the refusals that need no data, so that they come before the loop is run."""
-    plan = make_plan(job, "estimate")
+    plan = make_plan(job, "estimate", will_download=True)
     plan.output.check(job.output.overwrite)
     return plan.needs_data
 

@@ -51,16 +51,17 @@ class Plan:
         return any(candidate.needs_data for candidate in self.candidates)
 
 
-def make_plan(job: Job, purpose: Purpose = "run") -> Plan:
+def make_plan(job: Job, purpose: Purpose = "run", will_download: bool = False) -> Plan:
+    """With `will_download`, any purpose fetches the weights of a model of which nothing can be known without them."""
     try:
-        return _plan(job, purpose)
+        return _plan(job, purpose, will_download or purpose in ("run", "prefetch"))
     except OSError as error:
         raise Refusal(describe_os_error(error)) from None
 
 
-def _plan(job: Job, purpose: Purpose) -> Plan:
+def _plan(job: Job, purpose: Purpose, may_download: bool) -> Plan:
     """Refuses in order of cost: a hub model's weights are fetched last."""
-    model = find_model(job.model, may_download=purpose in ("run", "prefetch"))
+    model = find_model(job.model, may_download)
     check_split(job.parallel, None if job.quantization.propagate else job.engine.window, model.architecture)
     if job.quantization.propagate and (job.engine.window not in (None, 1) or has_stage_counts(job.parallel)):
         raise Refusal("quantization.propagate takes one layer at a time. Leave out engine.window and the stage counts.")

@@ -22,8 +22,7 @@ from quantrun.slurm.profile import Profile, time_seconds
 from quantrun.slurm.script import Batch, log_option
 from quantrun.slurm.status import job_status, run_name, runs_of, slurm_id_of
 from quantrun.sources.hub import cache_folder
-from quantrun.sources.model_files import is_hub_name
-from quantrun.sources.source import find_model
+from quantrun.sources.model_files import is_hub_name, locate_model
 from quantrun.units import describe_seconds
 
 Say = Callable[[str], None]
@@ -72,7 +71,7 @@ def prepare_submission(
 
 
 def _checked(job: Job, machine: Machine, profile: Profile, prefetch: bool, say: Say) -> Job:
-    plan = make_plan(job, "queue")
+    plan = make_plan(job, "queue", will_download=prefetch)
     expected = forecast(plan, machine)
     say(expected.describe())
     for warning in (*expected.warnings, *disk_warnings(plan)):
@@ -106,7 +105,7 @@ def _input_to_come(job: Job) -> str | None:
         if not is_hub_name(source) or Path(source.partition("/")[0]).exists():
             return source
         try:
-            find_model(job.model)
+            locate_model(job.model)
         except Refusal:
             return source
     for settings in sources_of(job.data):

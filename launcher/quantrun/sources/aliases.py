@@ -38,7 +38,7 @@ def as_matrices(stored: dict[str, StoredTensor], architecture: Architecture) -> 
     """With every weight as [outputs, inputs], each expert apart, and the root that a bare decoder's names lack."""
     family, tensors = architecture.family, dict[str, StoredTensor]()
     for own, tensor in stored.items():
-        is_bare = own.partition(".")[0] in family.parts and not family.is_generic
+        is_bare = family.may_lack_root and own.partition(".")[0] in family.parts
         name = f"{family.root}.{own}" if is_bare else own
         if name != own and name in stored:
             raise Refusal(f"{name} is stored twice: also as {own}.")

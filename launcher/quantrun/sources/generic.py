@@ -29,6 +29,7 @@ _FUSED = (
     ("w1", "w3"),
     ("c_fc_0", "c_fc_1"),
 )
+# Old releases hold them. transformers' own classes compute them instead; a repository's code may want them.
 _CAUSAL_MASKS = (".attn.bias", ".attention.bias", ".masked_bias")
 
 Shapes = dict[str, tuple[int, int]]
@@ -102,7 +103,7 @@ def generic_architecture(config: dict[str, Any], tensors: dict[str, StoredTensor
         str(declared[0]) if isinstance(declared, list) and declared else "",
         is_generic=True,
         groups=_groups(model_type, linears),
-        stale=_CAUSAL_MASKS,
+        stale=() if "auto_map" in config else _CAUSAL_MASKS,
         root=root,
         parts=Parts(layers, "", ""),
     )

@@ -5,6 +5,13 @@ from typing import Any, NamedTuple
 from quantrun.families import FAMILIES
 from quantrun.sources.architecture import text_config
 
+# Further such settings, of some families. Only Hugging Face's configs state them.
+FURTHER_NUMERICS = (
+    *("activation_function", "layer_norm_epsilon", "scale_attn_weights", "scale_attn_by_inverse_layer_idx"),
+    *("hidden_activation", "attn_logit_softcapping", "final_logit_softcapping", "query_pre_attn_scalar"),
+    *("norm_topk_prob", "attention_chunk_size", "use_qk_norm"),
+)
+
 
 class Numerics(NamedTuple):
     rope_base: float

@@ -63,7 +63,7 @@ class Source(ModelConfig):
         return hashlib.sha256(json.dumps([self.config, files, *code], sort_keys=True).encode()).hexdigest()
 
 
-def find_model(model: ModelSection, may_download: bool = False) -> ModelConfig:
+def find_model(model: ModelSection, may_download: bool = True) -> ModelConfig:
     """A model without a family record is known by its file headers, for which its weights may have to be fetched."""
     files = locate_model(model)
     described_in = files.folder if files.index else files.folder / "config.json"
@@ -76,7 +76,7 @@ def find_model(model: ModelSection, may_download: bool = False) -> ModelConfig:
         if not tensors and not may_download:
             raise Refusal(
                 f"{model.source} has no family record, so its file headers are needed, which the hub did not give. "
-                f"Fetch it first: hf download {model.source}"
+                "Give a folder that holds it, or let 'quantrun run' or 'submit --prefetch' download it."
             )
         if not tensors:
             hub.fetch_files(model, files.commit, files.folder)

@@ -8,7 +8,7 @@ from quantrun.verification.files import Tensors
 from quantrun.verification.findings import Findings
 from quantrun.verification.tower import check_copy
 
-_MAY_DIFFER = ("quantization_config", "dtype", "torch_dtype", "transformers_version", "_name_or_path")
+MAY_DIFFER = {"quantization_config", "dtype", "torch_dtype", "transformers_version", "_name_or_path"}
 
 
 def check_copies(stored: set[str], tensors: Tensors, source: Source, findings: Findings) -> set[str]:
@@ -22,10 +22,7 @@ def check_copies(stored: set[str], tensors: Tensors, source: Source, findings: F
     return stored - source.tensors.keys()
 
 
-def check_same_config(config: dict[str, Any], source: Source, findings: Findings) -> None:
-    """Which keys change the result is not known, so all of the source's count."""
-    for key, value in source.config.items():
-        if key not in _MAY_DIFFER and key != "text_config" and config.get(key) != value:
-            findings.fault(
-                "config.json", f"gives {config.get(key)!r:.200} for {key}, where the source has {value!r:.200}"
-            )
+def check_same_settings(config: dict[str, Any], source: Source, keys: set[str], findings: Findings) -> None:
+    for key in sorted(keys):
+        if (own := config.get(key)) != (theirs := source.text_config[key]):
+            findings.fault("config.json", f"gives {own!r:.200} for {key}, where the source has {theirs!r:.200}")

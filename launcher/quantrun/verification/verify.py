@@ -12,18 +12,18 @@ import torch
 
 from quantrun.errors import Refusal, first_line
 from quantrun.sources.aliases import as_matrices
-from quantrun.sources.architecture import Architecture
+from quantrun.sources.architecture import Architecture, text_config
 from quantrun.sources.nemo.chunks import DamagedChunk
 from quantrun.sources.nemo.locating import is_nemo
 from quantrun.sources.nemo.settings import as_nemo_keeps
-from quantrun.sources.numerics import read_numerics
+from quantrun.sources.numerics import FURTHER_NUMERICS, read_numerics
 from quantrun.sources.side_files import side_files_in
 from quantrun.sources.source import Source
 from quantrun.sources.weights import WeightReader
 from quantrun.verification.declared import DECLARED_BY, Declared, detect_format
 from quantrun.verification.files import Tensors, check_side_files, open_indexed, read_document
 from quantrun.verification.findings import Findings, Unreadable
-from quantrun.verification.generic import check_copies, check_same_config
+from quantrun.verification.generic import MAY_DIFFER, check_copies, check_same_settings
 from quantrun.verification.nearness import Comparison, check_plausible
 from quantrun.verification.nemo import open_nemo
 from quantrun.verification.structure import check_groups, check_scales, check_tensors
@@ -99,6 +99,8 @@ def _verify(folder: Path, source: Source | None, every_row: bool, findings: Find
                 check_tower(tower, view.tensors, declared, architecture.family, source, findings)
     if source:
         _check_same_model(hub_config, architecture, source, is_trtllm, findings)
+        shared = source.text_config.keys() & text_config(hub_config).keys()
+        check_same_settings(text_config(hub_config), source, shared & {*FURTHER_NUMERICS}, findings)
     elif is_trtllm and "rotary_base" not in config:
         findings.warnings.append("config.json has no rotary_base, so the engine takes 10000.")
     _check_values(views, architecture, source, every_row, findings)
@@ -112,7 +114,8 @@ def _verify_generic(
         view = hub_style_view(tensors, source.architecture, declared)
         others = check_tensors(view, findings)
     _check_strays(check_copies(others, tensors, source, findings), tensors, source, findings)
-    check_same_config(config, source, findings)
+    # Which keys change the result is not known, so all of the source's count.
+    check_same_settings(text_config(config), source, source.text_config.keys() - MAY_DIFFER, findings)
     _check_values([view], source.architecture, source, every_row, findings)
 
 
