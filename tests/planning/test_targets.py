@@ -1,5 +1,6 @@
 """What the table of formats and the serving layout allow, from a config alone."""
 
+from copy import deepcopy
 from pathlib import Path
 
 import pytest
@@ -113,6 +114,8 @@ def test_engines_that_would_refuse_a_checkpoint_are_named():
     ],
 )
 def test_numerics_are_read_as_transformers_reads_them(family, stored):
-    numerics, config = read_numerics(stored), AutoConfig.for_model(family, **stored)
-    assert numerics == read_numerics(config.to_dict())
+    stored = {"text_config": stored} if family == "llama4" else stored
+    numerics, whole = read_numerics({"model_type": family, **stored}), AutoConfig.for_model(family, **deepcopy(stored))
+    assert numerics == read_numerics(whole.to_dict())
+    config = whole.get_text_config()
     assert (numerics.rope_base, numerics.norm_epsilon) == (config.rope_parameters["rope_theta"], config.rms_norm_eps)
