@@ -1,7 +1,5 @@
 """A checkpoint of a model without a family record, held against its source's own tensors and config."""
 
-from typing import Any
-
 from quantrun.sources.source import Source
 from quantrun.sources.weights import WeightReader
 from quantrun.verification.files import Tensors
@@ -20,9 +18,3 @@ def check_copies(stored: set[str], tensors: Tensors, source: Source, findings: F
     for name in sorted(source.tensors.keys() - linears):
         check_copy(name, tensors, reader, findings)
     return stored - source.tensors.keys()
-
-
-def check_same_settings(config: dict[str, Any], source: Source, keys: set[str], findings: Findings) -> None:
-    for key in sorted(keys):
-        if (own := config.get(key)) != (theirs := source.text_config[key]):
-            findings.fault("config.json", f"gives {own!r:.200} for {key}, where the source has {theirs!r:.200}")

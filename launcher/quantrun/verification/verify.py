@@ -23,7 +23,7 @@ from quantrun.sources.weights import WeightReader
 from quantrun.verification.declared import DECLARED_BY, Declared, detect_format
 from quantrun.verification.files import Tensors, check_side_files, open_indexed, read_document
 from quantrun.verification.findings import Findings, Unreadable
-from quantrun.verification.generic import MAY_DIFFER, check_copies, check_same_settings
+from quantrun.verification.generic import MAY_DIFFER, check_copies
 from quantrun.verification.nearness import Comparison, check_plausible
 from quantrun.verification.nemo import open_nemo
 from quantrun.verification.structure import check_groups, check_scales, check_tensors
@@ -100,7 +100,7 @@ def _verify(folder: Path, source: Source | None, every_row: bool, findings: Find
     if source:
         _check_same_model(hub_config, architecture, source, is_trtllm, findings)
         shared = source.text_config.keys() & text_config(hub_config).keys()
-        check_same_settings(text_config(hub_config), source, shared & {*FURTHER_NUMERICS}, findings)
+        _check_same_settings(text_config(hub_config), source, shared & {*FURTHER_NUMERICS}, findings)
     elif is_trtllm and "rotary_base" not in config:
         findings.warnings.append("config.json has no rotary_base, so the engine takes 10000.")
     _check_values(views, architecture, source, every_row, findings)
@@ -115,7 +115,7 @@ def _verify_generic(
         others = check_tensors(view, findings)
     _check_strays(check_copies(others, tensors, source, findings), tensors, source, findings)
     # Which keys change the result is not known, so all of the source's count.
-    check_same_settings(text_config(config), source, source.text_config.keys() - MAY_DIFFER, findings)
+    _check_same_settings(text_config(config), source, source.text_config.keys() - MAY_DIFFER, findings)
     _check_values([view], source.architecture, source, every_row, findings)
 
 
@@ -172,6 +172,16 @@ def _check_strays(names: set[str], tensors: Tensors, source: Source | None, find
             findings.fault(tensors.subject(name), "is stored, but the config gives it no place in the model")
 
 
+def _report_setting(key: str, own: Any, theirs: Any, findings: Findings) -> None:
+    findings.fault("config.json", f"gives {own!r:.200} for {key}, where the source has {theirs!r:.200}")
+
+
+def _check_same_settings(config: dict[str, Any], source: Source, keys: set[str], findings: Findings) -> None:
+    for key in sorted(keys):
+        if config.get(key) != source.text_config[key]:
+            _report_setting(key, config.get(key), source.text_config[key], findings)
+
+
 def _check_same_model(
     config: dict[str, Any], architecture: Architecture, source: Source, is_trtllm: bool, findings: Findings
 ) -> None:
@@ -196,6 +206,6 @@ def _check_same_model(
             and math.isclose(value, theirs[key], rel_tol=1e-6)
         )
         if value != theirs[key] and not is_close:
-            findings.fault("config.json", f"gives {value!r:.200} for {key}, where the source has {theirs[key]!r:.200}")
+            _report_setting(key, value, theirs[key], findings)
     if architecture.tied and not original.tied:
         findings.fault("config.json", "ties the head to the embedding, and the source does not")
