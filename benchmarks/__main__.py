@@ -7,9 +7,10 @@ from benchmarks.memory import memory
 from benchmarks.planning import plan
 from benchmarks.sampling import sampling
 from benchmarks.scaling import ranks, samples
+from benchmarks.tuning import tuning
 from benchmarks.vision import vision
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, rich_markup_mode=None, pretty_exceptions_enable=False)
-for command in (compare, ranks, samples, sampling, memory, plan, export, fidelity, vision):
+for command in (compare, ranks, samples, sampling, memory, plan, export, fidelity, vision, tuning):
     app.command()(command)
 app(prog_name="scripts/benchmark")

@@ -25,7 +25,8 @@ class Cost:
     phases: dict[str, float] = field(default_factory=dict)
 
 
-def run_quantrun(workload: Workload, folder: Path, *flags: str) -> Cost:
+def run_quantrun(workload: Workload, folder: Path, *flags: str, evaluates: bool = False) -> Cost:
+    flags += () if evaluates else ("--no-eval",)
     process_seconds = _run(
         ["quantrun", "run", *workload.flags(), f"--output={folder}", "--overwrite", *flags], workload, folder
     )

@@ -22,11 +22,11 @@ LEVELS = [
     "nemo",
     "launching slurm",
     "run",
-    "engine exporters verification",
+    "engine exporters verification page",
     "planning solvers",
     "sources data journal output staging inventory snapshot",
     "job job_file algorithms schemes formats trtllm_names families quantized packing "
-    "activity atomic errors environment redaction run_folder units __init__",
+    "accuracy activity atomic errors environment redaction run_folder units __init__",
 ]
 LEVEL_OF = {name: level for level, names in enumerate(LEVELS) for name in names.split()}
 

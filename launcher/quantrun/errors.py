@@ -20,6 +20,10 @@ class RunFailure(QuantrunError):
     """The job started and could not finish. Finished layers are in the journal."""
 
 
+class AccuracyMissed(RunFailure):
+    """The result is outside the job's limits. No checkpoint was published, and the journal is kept."""
+
+
 class Stopped(QuantrunError):
     """The job was told to stop, and continues when it is run again."""
 

@@ -92,6 +92,13 @@ def _with_unit(duration: Any) -> Any:
     return f"{parts[1]}{parts[2][0]}"
 
 
+def _valid_increase(increase: Any) -> Any:
+    parts = re.fullmatch(r"(\d*\.?\d+(?:e-?\d{1,2})?) *(%?)", str(increase).strip().lower()[:40])
+    if not parts or not float(parts[1]):
+        raise ValueError("it should be a positive share such as 2%, or points of perplexity such as 0.5")
+    return parts[1] + parts[2]
+
+
 def _lower_case(value: Any) -> Any:
     return value.strip().lower() if isinstance(value, str) else value
 
@@ -209,6 +216,31 @@ class DataSection(DataSource):
         return self
 
 
+class EvaluationSection(DataSource):
+    """Without a source, it takes samples of the job's data that are not calibrated on."""
+
+    enabled: bool | None = None
+    samples: Count | None = None
+    max_kl: Annotated[float, Field(gt=0, le=100)] | None = None
+    max_perplexity_increase: Annotated[str, BeforeValidator(_valid_increase)] | None = None
+
+    @property
+    def has_gate(self) -> bool:
+        return self.max_kl is not None or self.max_perplexity_increase is not None
+
+
+class TuneSection(Section):
+    enabled: bool = False
+    target_bits: Annotated[float, Field(gt=1, le=32)] | None = None
+    trials: Annotated[int, Field(ge=2, le=100)] = 8
+    wider: ListOf[AlgorithmName] | None = None
+    tolerable_loss: Annotated[float, Field(ge=0, lt=1)] | None = None
+
+    @property
+    def is_on(self) -> bool:
+        return self.enabled or self.target_bits is not None or self.tolerable_loss is not None
+
+
 class ParallelSection(Section):
     """With none of tp, pp and dp, the planner chooses all three."""
 
@@ -255,7 +287,14 @@ class OutputSection(Section):
 
 
 # `model: org/name` is short for `model: {source: org/name}`.
-MAIN_KEYS = {"model": "source", "quantization": "algorithm", "data": "source", "output": "dir"}
+MAIN_KEYS = {
+    "model": "source",
+    "quantization": "algorithm",
+    "data": "source",
+    "evaluation": "source",
+    "tune": "enabled",
+    "output": "dir",
+}
 
 
 def expand_sections(settings: dict[str, Any]) -> dict[str, Any]:
@@ -267,7 +306,7 @@ def expand_sections(settings: dict[str, Any]) -> dict[str, Any]:
             expanded[name] = {
                 key: value for key, value in section.items() if value is not None or f"{name}.{key}" not in known
             }
-        elif name in MAIN_KEYS and isinstance(section, str):
+        elif name in MAIN_KEYS and isinstance(section, str | bool):
             expanded[name] = {MAIN_KEYS[name]: section}
         elif section is not None or name not in Job.model_fields:
             expanded[name] = section
@@ -278,6 +317,8 @@ class Job(Section):
     model: ModelSection
     quantization: QuantizationSection = QuantizationSection()
     data: DataSection = DataSection()
+    evaluation: EvaluationSection = EvaluationSection()
+    tune: TuneSection = TuneSection()
     parallel: ParallelSection = ParallelSection()
     engine: EngineSection = EngineSection()
     output: OutputSection
@@ -286,6 +327,12 @@ class Job(Section):
     @classmethod
     def _expand(cls, settings: Any) -> Any:
         return expand_sections(settings) if isinstance(settings, dict) else settings
+
+    @property
+    def evaluation_data(self) -> DataSection | None:
+        """Of an evaluation with a source of its own. Lengths, seed and limits are those of the calibration."""
+        own = self.evaluation.model_dump(include=set(DataSource.model_fields))
+        return self.data.model_copy(update={**own, "mix": ()}) if self.evaluation.source else None
 
     def changed(self, **sections: dict[str, Any]) -> "Job":
         """A copy with some keys replaced, as in `job.changed(parallel={"dp": 2})`."""

@@ -7,7 +7,7 @@ import hashlib
 import json
 import shutil
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, fields
 from pathlib import Path
@@ -63,11 +63,24 @@ class Journal:
         return identity
 
     def candidates(self) -> list[Candidate]:
-        """As they were solved, whatever the defaults are today."""
+        """As they were solved, whatever the defaults are today. Of a job that was tuned, the mix alone."""
         try:
-            return [Candidate.from_description(*stored) for stored in self.identity()["recipes"].items()]
+            solved = self.identity()["recipes"]
+            described = read_json_object(self._manifest).get("tuned", solved)
+            return [Candidate.from_description(*stored) for stored in described.items()]
         except (KeyError, TypeError, ValueError, AttributeError):
             raise Refusal(f"{self._manifest} is damaged. Run the job again with --overwrite.") from None
+
+    def adopt(self, mix: Candidate, sources: Mapping[GroupId, str]) -> None:
+        """Make a candidate of entries that others hold."""
+        shutil.rmtree(self.folder / mix.name, ignore_errors=True)
+        (self.folder / mix.name).mkdir()
+        for entry, source in sources.items():
+            try:
+                self.path(mix.name, entry).hardlink_to(self.path(source, entry))
+            except OSError:  # Not every file system has links.
+                shutil.copy2(self.path(source, entry), self.path(mix.name, entry))
+        write_json(self._manifest, {**read_json_object(self._manifest), "tuned": {mix.name: mix.describe()}})
 
     def stamp(self, candidate: str) -> str:
         """Changes whenever one of the candidate's entries is written."""

@@ -72,6 +72,18 @@ class OutputFolder:
         return self.root / "report.json"
 
     @property
+    def page(self) -> Path:
+        return self.root / "report.html"
+
+    @property
+    def tuned_job(self) -> Path:
+        return self.root / "tuned.yaml"
+
+    @property
+    def held_out(self) -> Path:
+        return self.work / "held-out.jsonl"
+
+    @property
     def report_draft(self) -> Path:
         """The report from the end of calibration until the job's last checkpoint is published."""
         return self.work / "report.json"
@@ -191,7 +203,13 @@ class OutputFolder:
 
     def _result_names(self, checkpoints: Iterable[str]) -> list[str]:
         """What this job writes, and what the one before it wrote. Nothing else in the folder is ever touched."""
-        return [*self._with_earlier(checkpoints), self.report.name, self.job_file.name]
+        return [
+            *self._with_earlier(checkpoints),
+            self.report.name,
+            self.page.name,
+            self.job_file.name,
+            self.tuned_job.name,
+        ]
 
     def _with_earlier(self, checkpoints: Iterable[str]) -> list[str]:
         earlier = self._checkpoint_list.read_text().split() if self._checkpoint_list.exists() else []
@@ -224,8 +242,10 @@ class OutputFolder:
             for name in self._result_names(checkpoints):
                 self.set_aside(name)
             self._checkpoint_list.unlink(missing_ok=True)
-            self.report_draft.unlink(missing_ok=True)
             shutil.rmtree(self.exports, ignore_errors=True)
+        # They hold the verdict of a run that may have had other limits.
+        for stale in (self.report_draft, self.page, self.held_out):
+            stale.unlink(missing_ok=True)
         self.add_checkpoints(checkpoints)
 
     def add_checkpoints(self, checkpoints: Iterable[str]) -> None:

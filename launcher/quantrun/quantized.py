@@ -4,6 +4,8 @@ from dataclasses import dataclass, field, replace
 
 import torch
 
+from quantrun.schemes import NumberFormat
+
 
 @dataclass(frozen=True, kw_only=True)
 class Grid:
@@ -50,6 +52,17 @@ def joined(linears: list[QuantizedLinear], has_one_scale: bool) -> QuantizedLine
 
 
 @dataclass(frozen=True)
+class Rounding:
+    """What a server does to a linear's input, or to the keys or values that it caches."""
+
+    number_format: NumberFormat | None
+    # The calibrated one, where the format has such.
+    scale: float | None = None
+    # For each channel, applied first. Other tools leave smoothing there.
+    multiplier: torch.Tensor | None = None
+
+
+@dataclass(frozen=True)
 class LinearRecord:
     """How a linear's quantization went."""
 
@@ -57,6 +70,11 @@ class LinearRecord:
     # ‖X (W - Q)ᵀ‖ / ‖X Wᵀ‖ over the calibration inputs X. Known only where H was gathered.
     relative_error: float | None = None
     fallbacks: tuple[str, ...] = ()
+    # ‖W - Q‖ / ‖W‖, on a sample of the rows.
+    weight_error: float | None = None
+    # Of the calibration inputs after any smoothing: the largest magnitude, and that of the median channel.
+    input_max: float | None = None
+    input_median: float | None = None
 
 
 @dataclass(frozen=True)

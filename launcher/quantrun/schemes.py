@@ -1,5 +1,6 @@
 """Number formats: which values a quantized tensor can hold, and how many share a scale."""
 
+import math
 from dataclasses import dataclass
 from typing import Literal
 
@@ -39,6 +40,11 @@ class NumberFormat:
         side = self.group_size or inputs
         rows = {"tensor": outputs, "block": side}.get(self.granularity, 1)
         return outputs // rows, inputs // side
+
+    def stored_bits(self, outputs: int, inputs: int, model_bits: int) -> int:
+        """Of a weight with its scales and zero points."""
+        per_scale = (model_bits if self.scale_format == "model" else 8) + self.bits * (not self.symmetric)
+        return outputs * inputs * self.bits + math.prod(self.scale_shape(outputs, inputs)) * per_scale
 
 
 class NarrowFormat(NumberFormat):

@@ -10,6 +10,7 @@ from quantrun.data.choosing import choose_samples
 from quantrun.data.images import decoded
 from quantrun.families import FAMILIES
 from quantrun.verification.verify import verify_checkpoint
+from tests.support.accuracy import assert_same_figures, independent_figures
 from tests.support.decoding import DECODERS
 from tests.support.exports import export, journalled, source_of
 from tests.support.families import CONFIGS, SEEING, as_stored, load_family, save_data, save_family, source_tensors
@@ -196,6 +197,17 @@ def test_smoothing_alone_leaves_the_logits_and_an_ignore_list_holds(family, runs
     )
     assert distance(logits_of(reloaded, runs, family), original) < 0.02
     assert not verify_checkpoint(output / "hf", source_of(job.model.source)).faults
+
+
+@each_family
+def test_the_evaluation_is_that_of_transformers(family, runs):
+    """On the samples that other tests calibrate on, with their images."""
+    settings = "evaluation.enabled=null", f"evaluation.source={runs.data[family in SEEING]}"
+    report = run_here(runs.job(family, "evaluated", *settings, algorithm="int4"))
+    source = load_family(runs.models[family])
+    quantized = with_journalled_weights(runs, family, runs.scratch / f"{family}-evaluated", "int4")
+    expected = independent_figures(source, quantized, runs.inputs(family), getattr(source.config, "image_token_id", -1))
+    assert_same_figures(report["evaluation"]["results"]["int4"], expected, tolerance=1e-3)
 
 
 @each_family

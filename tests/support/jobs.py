@@ -27,6 +27,7 @@ def make_job(model, output, *assignments, algorithm="int4_gptq", data=CORPUS):
         "model": str(model),
         "quantization": algorithm,
         "data": {"source": str(data), "samples": 10, "seq_len": 64, "batch_size": 2},
+        "evaluation": {"enabled": False},
         "engine": {"device": DEVICE},
         "output": str(output),
     }
@@ -50,7 +51,7 @@ def imported(result):
 
 def run_here(job, activity=None):
     run_rank(job, torch.device("cuda", 0) if DEVICE == "cuda" else torch.device("cpu"), activity or Activity())
-    return read_report(job.output.dir)
+    return read_report(job.output.dir if job.output.export else Path(job.output.dir, "work"))
 
 
 def fail(job, error, message, activity=None):

@@ -1,6 +1,7 @@
 """The command line. Imports no torch, so that help, plans and refusals are instant."""
 
 import io
+import logging
 import sys
 from typing import Annotated
 
@@ -8,6 +9,7 @@ import typer
 
 from quantrun import __version__
 from quantrun.cli.data import data
+from quantrun.cli.evaluating import evaluate
 from quantrun.cli.ptq import ptq
 from quantrun.cli.results import clean, export, verify
 from quantrun.cli.starting import plan, run, submit
@@ -29,11 +31,13 @@ def _commands(
     """Quantize a trained model on any number of GPUs."""
 
 
-for _command in (run, plan, data, submit, status, logs, cancel, export, verify, clean, ptq):
-    app.command()(_command)
+for _command in (run, plan, data, submit, status, logs, cancel, export, verify, evaluate, clean, ptq):
+    app.command("eval" if _command is evaluate else None)(_command)
 
 
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):  # Samples and paths can hold what the locale cannot show.
         sys.stdout.reconfigure(errors="backslashreplace")
+    # Where torchao is installed, transformers imports it, and torch warns of how it registers its types.
+    logging.getLogger("torch.utils._pytree").addFilter(lambda record: "register_constant" not in record.getMessage())
     app(prog_name="quantrun")

@@ -22,13 +22,13 @@ def data(context: typer.Context, job_file: JobFile = None, as_json: AsJson = Fal
         seq_len = resolve_seq_len(job.data.seq_len, model)
         job = job.changed(data=check_data(job.data, seq_len, model.takes_images, asks_the_hub=True))
         fetch_side_files(job.model, model)
-        from quantrun.data.choosing import choose_samples
         from quantrun.data.encoding import Encoder
+        from quantrun.data.held_out import job_samples
         from quantrun.data.preview import describe, preview
         from quantrun.data.tokenizer import check_token_ids, load_preprocessor
 
         preprocessor = load_preprocessor(model, job.model.trust_remote_code)
-        samples = choose_samples(job.data, seq_len, preprocessor)
+        samples = job_samples(job, seq_len, preprocessor, is_calibrated=True)
         check_token_ids(samples, model)
         shown = preview(samples, Encoder(preprocessor, seq_len))
         print(json.dumps(shown, indent=2) if as_json else describe(shown), flush=True)

@@ -25,6 +25,11 @@ FLAG_KEYS = {
     "seq_len": "data.seq_len",
     "batch_size": "data.batch_size",
     "seed": "data.seed",
+    "eval_data": "evaluation.source",
+    "max_kl": "evaluation.max_kl",
+    "max_perplexity_increase": "evaluation.max_perplexity_increase",
+    "tune": "tune.enabled",
+    "target_bits": "tune.target_bits",
     "tp": "parallel.tp",
     "pp": "parallel.pp",
     "dp": "parallel.dp",
@@ -43,6 +48,8 @@ def flag(metavar: str, description: str, *names: str) -> Any:
 Formats = Annotated[str | None, flag("A,B", f"Checkpoint formats: {', '.join(FORMATS)}.", "--format")]
 InferenceTp = Annotated[str | None, flag("N", "The tensor-parallel size at which the result is served.")]
 InferencePp = Annotated[str | None, flag("N", "The pipeline-parallel size at which the result is served.")]
+MaxKl = Annotated[str | None, flag("X", "Fail above this KL from the source, in nats per token.")]
+MaxIncrease = Annotated[str | None, flag("X[%]", "Fail if perplexity rises by more points, or percent.")]
 AsJson = Annotated[bool, flag("", "Print JSON.", "--json")]
 
 
@@ -65,6 +72,12 @@ def _job_flags(
     seq_len: Annotated[str | None, flag("N", "Tokens in a sample, at most. Default: 512, or 2048 with vision.")] = None,
     batch_size: Annotated[str | None, flag("N", "Samples in a micro-batch. Default: 4.")] = None,
     seed: Annotated[str | None, flag("N", "Decides which samples are drawn. Default: 0.")] = None,
+    eval_data: Annotated[str | None, flag("SOURCE", "Evaluate on this. Default: more of the data.")] = None,
+    no_eval: Annotated[bool, flag("", "Skip the evaluation.", "--no-eval")] = False,
+    max_kl: MaxKl = None,
+    max_perplexity_increase: MaxIncrease = None,
+    tune: Annotated[bool, flag("", "Widen the most sensitive layers until those limits are met.", "--tune")] = False,
+    target_bits: Annotated[str | None, flag("X", "Tune for accuracy, within so many bits per weight.")] = None,
     tp: Annotated[str | None, flag("N", "Tensor-parallel size. Default: 1, or the planner's choice.")] = None,
     pp: Annotated[str | None, flag("N", "Pipeline-parallel size. Default: as for --tp.")] = None,
     dp: Annotated[str | None, flag("N", "Data-parallel size. Default: all remaining GPUs.")] = None,
@@ -95,12 +108,13 @@ def overrides_from(context: typer.Context) -> dict[str, Any]:
     if sources := given.get("data"):
         mix = [{"source": source} for source in sources] if len(sources) > 1 else []
         flags |= {"data.source": None if mix else sources[0], "data.mix": mix}
+    flags |= {"evaluation.enabled": False} if given.get("no_eval") else {}
     return {**parse_assignments(given.get("assignments", ())), **flags}
 
 
 def job_from(file: Path | None, context: typer.Context, needs_output: bool = True) -> Job:
     settings, overrides = expand_sections(read_settings(file)) if file else {}, overrides_from(context)
-    if context.params["algorithm"]:  # It names a scheme and a method, so it replaces those of the file.
+    if context.params.get("algorithm"):  # It names a scheme and a method, so it replaces those of the file.
         overrides = {"quantization.scheme": None, "quantization.method": None, **overrides}
     if not needs_output and isinstance(settings.setdefault("output", {}), dict):
         settings["output"].setdefault("dir", "out")

@@ -28,6 +28,7 @@ def export(
     inference_pp: InferencePp = None,
     model: Annotated[str | None, flag("DIR", "Where the job's model is now, if it has moved.")] = None,
     overwrite: Annotated[bool, flag("", "Replace a checkpoint that is there.", "--overwrite")] = False,
+    accept: Annotated[bool, flag("", "Write a result that missed the job's limits on accuracy.", "--accept")] = False,
     assignments: Annotated[list[str] | None, flag("output.KEY=VALUE", "Set any output key.", "--set")] = None,
 ) -> None:
     """Write more formats from a job's journal, on the CPU and without calibrating again.
@@ -39,7 +40,7 @@ def export(
         interrupt_on_stop_request()
         from quantrun.run.later import export_later
 
-        export_later(folder, overrides_from(context))
+        export_later(folder, overrides_from(context), accept)
 
 
 def verify(
@@ -51,12 +52,7 @@ def verify(
 ) -> None:
     """Read a checkpoint as a server would. Exits with 1 if it has a fault."""
     with ending_on_errors("the verification was stopped."):
-        if not (path / "config.json").exists() and not any(path.glob("*.safetensors")) and not is_nemo(path):
-            inside = sorted(
-                str(config.parent) for depth in ("*", "*/*") for config in path.glob(f"{depth}/config.json")
-            )
-            hint = f" Give one of {', '.join(inside[:8])}." if inside else ""
-            raise Refusal(f"{path} is not a checkpoint folder: it has neither config.json nor weights.{hint}")
+        check_is_checkpoint(path)
         section = build_job({}, {"model.source": model, "output.dir": "."}).model if model is not None else None
         source = open_source(section, find_model(section)) if section else None
         from quantrun.verification.verify import verify_checkpoint
@@ -67,6 +63,13 @@ def verify(
         else:
             print(findings.describe(), file=sys.stderr)
         raise typer.Exit(1 if findings.faults else 0)
+
+
+def check_is_checkpoint(path: Path) -> None:
+    if not (path / "config.json").exists() and not any(path.glob("*.safetensors")) and not is_nemo(path):
+        inside = sorted(str(config.parent) for depth in ("*", "*/*") for config in path.glob(f"{depth}/config.json"))
+        hint = f" Give one of {', '.join(inside[:8])}." if inside else ""
+        raise Refusal(f"{path} is not a checkpoint folder: it has neither config.json nor weights.{hint}")
 
 
 def clean(folder: JobFolder) -> None:

@@ -5,6 +5,8 @@ import math
 import random
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import replace
 from itertools import accumulate, chain, islice, pairwise
 from pathlib import Path
 from typing import Any
@@ -24,20 +26,25 @@ _NAMED_IN_A_MESSAGE = 3
 _PHRASE_TOKENS, _HEAVY_REPETITION = 16, 0.5
 
 
-def choose_samples(data: DataSection, seq_len: int, preprocessor: Any) -> Samples:
-    """`preprocessor` is the model's tokenizer or processor. A source that runs out gives fewer, with a warning."""
+def choose_samples(data: DataSection, seq_len: int, preprocessor: Any, spare: int = 0) -> Samples:
+    """`preprocessor` is the model's tokenizer or processor. A source that runs out gives fewer, with a warning.
+
+    Up to `spare` more are held out, from records that the draw would have come to next. They change no other sample.
+    """
     encoder = Encoder(preprocessor, seq_len)
     weights = list(accumulate((part.weight for part in data.mix), initial=0)) if data.mix else [0, 1]
-    counts = [
-        round(data.samples * b / weights[-1]) - round(data.samples * a / weights[-1]) for a, b in pairwise(weights)
-    ]
-    chosen: list[Encoded] = []
+    counts, spares = (
+        [round(total * b / weights[-1]) - round(total * a / weights[-1]) for a, b in pairwise(weights)]
+        for total in (data.samples, spare)
+    )
+    chosen, held_out = list[Encoded](), list[Encoded]()
     reports, warnings = [], list[str]()
-    for settings, count in zip(sources_of(data, encoder.takes_images), counts, strict=True):
+    for settings, count, more in zip(sources_of(data, encoder.takes_images), counts, spares, strict=True):
         if not count:
             raise Refusal(f"the weight of {settings.source} gives it none of the {data.samples} samples. Raise either.")
-        choice = _Choice(settings, count, data, encoder)
+        choice = _Choice(settings, count, more, data, encoder)
         chosen += (own := choice.samples())
+        held_out += choice.held_out
         reports.append(choice.report(own))
         warnings += map(printable, choice.warnings(reports[-1]))
     sequences = [own.tokens for own in chosen]
@@ -51,7 +58,13 @@ def choose_samples(data: DataSection, seq_len: int, preprocessor: Any) -> Sample
         warnings.append(
             f"the samples with images are repetitive: {len(set(pictured))} of {len(pictured)} are distinct."
         )
-    return Samples(sequences, {n: own.pictures for n, own in enumerate(chosen) if own.pictures}, reports, warnings)
+    return replace(
+        _as_samples(chosen), sources=reports, warnings=warnings, held_out=_as_samples(held_out) if held_out else None
+    )
+
+
+def _as_samples(chosen: list[Encoded]) -> Samples:
+    return Samples([own.tokens for own in chosen], {n: own.pictures for n, own in enumerate(chosen) if own.pictures})
 
 
 def repeated_share(sequences: list[Tokens], image_token: int | None) -> float:
@@ -88,8 +101,9 @@ def _characters(example: Example) -> int:
 class _Choice:
     """Of one source. An unusable sample makes way for the next in the drawn order."""
 
-    def __init__(self, settings: DataSource, count: int, data: DataSection, encoder: Encoder) -> None:
-        self._count, self._data, self._encoder = count, data, encoder
+    def __init__(self, settings: DataSource, count: int, spare: int, data: DataSection, encoder: Encoder) -> None:
+        self._count, self._spare, self._data, self._encoder = count, spare, data, encoder
+        self.held_out: list[Encoded] = []
         self._reader = SourceReader(locate(settings), encoder.room, encoder.takes_images)
         self._unusable: list[str] = []
         self._usable, self._is_packed = 0, False
@@ -125,7 +139,7 @@ class _Choice:
         most = math.ceil(self._count / (1 - self._data.max_unusable)) + 1
         pool = max(most, self._count * (POOL_PER_IMAGE if has_images else POOL_PER_SAMPLE))
         waiting, chosen = (
-            iter(draw(self._pool(examples, pool), self._data.seed, most, lambda example: 1)),
+            iter(draw(self._pool(examples, pool), self._data.seed, most + 2 * self._spare, lambda example: 1)),
             dict[int, Encoded](),
         )
         with ThreadPoolExecutor(_DOWNLOADS_AT_ONCE) as threads:
@@ -140,6 +154,11 @@ class _Choice:
                         self._unusable.append(f"{example.place}: {error}")
                 self._usable = len(chosen)
                 self._check_unusable(most)
+        for _, example in waiting:
+            if len(self.held_out) == self._spare:
+                break
+            with suppress(Unusable):
+                self.held_out.append(self._encoder.sample(example, self._images(example) if example.images else []))
         return [chosen[position] for position in sorted(chosen)]
 
     def _images(self, example: Example) -> list[bytes]:
@@ -154,22 +173,29 @@ class _Choice:
     def _packed(self, examples: Iterator[Example]) -> list[Encoded]:
         """Drawn examples, joined in the source's order and cut into full samples."""
         room, effort = self._encoder.room, 4
-        wanted = self._count * room
+        wanted, spare = self._count * room, self._spare * room
         while True:
             pool = self._pool(examples, self._count * POOL_PER_SAMPLE * effort // 4)
-            drawn = draw(pool, self._data.seed, effort * wanted * CHARACTERS_PER_TOKEN, _characters)
-            bodies = self._bodies(drawn, wanted)
+            drawn = draw(pool, self._data.seed, effort * (wanted + spare) * CHARACTERS_PER_TOKEN, _characters)
+            bodies, self._unusable = self._bodies(drawn, wanted)
+            self._usable = len(bodies)
             is_all = len(drawn) == self._reader.counts["records"] and next(examples, None) is None
             if is_all or sum(map(len, bodies.values())) >= wanted:
                 break
             self._check_unusable(len(drawn))
             examples, effort = self._reader.examples(), effort * 4
+        unused = [own for own in drawn[len(bodies) + len(self._unusable) :] if not (own[1].images or own[1].pictures)]
+        self.held_out = self._cut(self._bodies(unused, spare)[0], spare)
+        return self._cut(bodies, wanted)
+
+    def _cut(self, bodies: dict[int, Tokens], wanted: int) -> list[Encoded]:
+        room = self._encoder.room
         stream = [token for position in sorted(bodies) for token in bodies[position]][:wanted]
         return [Encoded(self._encoder.start + stream[start : start + room]) for start in range(0, len(stream), room)]
 
-    def _bodies(self, drawn: list[tuple[int, Example]], wanted: int) -> dict[int, Tokens]:
-        """A record gives one sample's worth at most, so that a few long ones do not make up all of them."""
-        bodies, self._unusable = {}, []
+    def _bodies(self, drawn: list[tuple[int, Example]], wanted: int) -> tuple[dict[int, Tokens], list[str]]:
+        """With the unusable. A record gives one sample's worth at most, lest a few long ones make up all samples."""
+        bodies, unusable = {}, []
         end = [eos] if (eos := getattr(self._encoder.tokenizer, "eos_token_id", None)) is not None else []
         for position, example in drawn:
             if wanted <= 0:
@@ -181,14 +207,13 @@ class _Choice:
             try:
                 body = self._encoder.body(example)
             except Unusable as error:
-                self._unusable.append(f"{example.place}: {error}")
+                unusable.append(f"{example.place}: {error}")
                 continue
             if not example.is_passage:
                 body = body[: self._encoder.room]
                 body += [] if {*end} & {*body[-2:]} else end
             bodies[position], wanted = body, wanted - len(body)
-        self._usable = len(bodies)
-        return bodies
+        return bodies, unusable
 
     def report(self, chosen: list[Encoded]) -> dict[str, Any]:
         return {

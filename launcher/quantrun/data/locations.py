@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from quantrun.errors import Refusal
-from quantrun.job import DataSection, DataSource
+from quantrun.job import DataSection, DataSource, Job
 
 DEFAULT_TEXT, DEFAULT_IMAGES = "cnn_dailymail", "flickr30k"
 NAMED_DATASETS: dict[str, dict[str, Any]] = {
@@ -50,6 +50,10 @@ def sources_of(data: DataSection, takes_images: bool = False) -> list[DataSource
     if not data.mix:
         return [DataSource(**{"source": DEFAULT_IMAGES if takes_images else DEFAULT_TEXT, **shared})]
     return [DataSource(**shared | part.model_dump(exclude={"weight"}, exclude_none=True)) for part in data.mix]
+
+
+def sources_of_job(job: Job) -> list[DataSource]:
+    return [*sources_of(job.data), *(sources_of(job.evaluation_data) if job.evaluation_data else ())]
 
 
 def suffix_of(path: Path) -> str:

@@ -19,6 +19,7 @@ def preview(samples: Samples, encoder: Encoder) -> dict[str, Any]:
     spread = sorted({count * place // _SAMPLES_SHOWN for place in range(_SAMPLES_SHOWN)})
     return {
         **samples.summary(),
+        "held_out": len(samples.held_out.sequences) if samples.held_out else 0,
         "seq_len": encoder.seq_len,
         "chat_template": encoder.has_template,
         "lengths": [
@@ -50,8 +51,9 @@ def describe(shown: dict[str, Any]) -> str:
             "",
         ]
     images = f", {shown['images']} images" if shown["images"] else ""
+    more = f", and {shown['held_out']} to evaluate on" if shown["held_out"] else ""
     layout = "through the model's template" if shown["chat_template"] else "in the plain layout, for lack of a template"
-    lines += [f"Samples  {shown['samples']} ({shown['tokens']} tokens{images})", f"Chats    {layout}"]
+    lines += [f"Samples  {shown['samples']} ({shown['tokens']} tokens{images}){more}", f"Chats    {layout}"]
     lines += [f"Digest   {shown['digest']}", "", "Tokens in a sample"]
     most = max(own["samples"] for own in shown["lengths"])
     for own in shown["lengths"]:

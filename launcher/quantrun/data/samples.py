@@ -3,6 +3,7 @@
 import hashlib
 import json
 from array import array
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -30,6 +31,19 @@ class Samples:
     # For the report: what came from each source.
     sources: list[dict[str, Any]] = field(default_factory=list, compare=False)
     warnings: list[str] = field(default_factory=list, compare=False)
+    # For the evaluation. They are no part of the digest.
+    held_out: "Samples | None" = None
+
+    def only(self, numbers: Iterable[int]) -> "Samples":
+        """Numbered anew."""
+        kept = list(numbers)
+        pictures = {new: self.pictures[old] for new, old in enumerate(kept) if old in self.pictures}
+        return Samples([self.sequences[old] for old in kept], pictures, self.sources, self.warnings)
+
+    def identities(self) -> list[Hashable]:
+        """Equal for samples that the model cannot tell apart."""
+        images = {number: (own.files, own.pixel_file) for number, own in self.pictures.items()}
+        return [(tuple(tokens), images.get(number)) for number, tokens in enumerate(self.sequences)]
 
     @property
     def tokens(self) -> int:

@@ -6,10 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from quantrun.atomic import write_text
-from quantrun.data.locations import is_local, local_root, locate, sources_of
+from quantrun.data.held_out import evaluation_size
+from quantrun.data.locations import is_local, local_root, locate, sources_of_job
 from quantrun.data.samples import Pictures, Samples
 from quantrun.errors import Refusal
-from quantrun.job import Job
+from quantrun.job import DataSource, Job
 from quantrun.sources.side_files import tokenizer_files
 
 # They change neither the choice nor the tokens.
@@ -18,27 +19,36 @@ _WITHOUT_EFFECT = {"batch_size", "image_cache", "download_seconds"}
 
 def store_samples(file: Path, job: Job, samples: Samples) -> None:
     """`job` is resolved."""
-    pictures = {
-        n: [[base64.b64encode(f).decode() for f in files], *own] for n, (files, *own) in samples.pictures.items()
-    }
-    stored = {"chosen_by": _chosen_by(job), "files": _data_stamps(job), "digest": samples.digest}
-    found = {"ids": samples.sequences, "pictures": pictures, "sources": samples.sources, "warnings": samples.warnings}
-    write_text(file, json.dumps(stored | found))
+    write_text(file, json.dumps({"chosen_by": _chosen_by(job), "files": _data_stamps(job), **_as_json(samples)}))
 
 
-def stored_samples(file: Path, job: Job) -> Samples | None:
+def stored_samples(file: Path, job: Job, is_calibrated: bool = True) -> Samples | None:
     """None if they are damaged or were chosen otherwise, or if a data file is at hand and has changed."""
     try:
         stored = json.loads(file.read_bytes())
-        pictures = {
-            int(n): Pictures(tuple(map(base64.b64decode, files)), *own)
-            for n, (files, *own) in stored["pictures"].items()
-        }
-        samples = Samples(stored["ids"], pictures, stored["sources"], stored["warnings"])
         is_current = stored["chosen_by"] == _chosen_by(job) and _data_stamps(job).items() <= stored["files"].items()
-        return samples if is_current and samples.digest == stored["digest"] else None
+        return _from_json(stored) if is_current and bool(stored["ids"]) == is_calibrated else None
     except (OSError, ValueError, KeyError, TypeError, AttributeError, OverflowError):
         return None
+
+
+def _as_json(samples: Samples) -> dict[str, Any]:
+    pictures = {
+        n: [[base64.b64encode(f).decode() for f in files], *own] for n, (files, *own) in samples.pictures.items()
+    }
+    found = {"ids": samples.sequences, "pictures": pictures, "sources": samples.sources, "warnings": samples.warnings}
+    return {"digest": samples.digest, **found, "held_out": samples.held_out and _as_json(samples.held_out)}
+
+
+def _from_json(stored: dict[str, Any]) -> Samples:
+    pictures = {
+        int(n): Pictures(tuple(map(base64.b64decode, files)), *own) for n, (files, *own) in stored["pictures"].items()
+    }
+    held_out = stored["held_out"] and _from_json(stored["held_out"])
+    samples = Samples(stored["ids"], pictures, stored["sources"], stored["warnings"], held_out)
+    if samples.digest != stored["digest"]:
+        raise ValueError("the samples are damaged")
+    return samples
 
 
 def _chosen_by(job: Job) -> dict[str, Any]:
@@ -50,13 +60,14 @@ def _chosen_by(job: Job) -> dict[str, Any]:
         "tokenizer": {file.name: _stamp(file) for file in files},
         "model": job.model.model_dump(mode="json", include={"source", "revision", "subfolder"}),
         "data": job.data.model_dump(mode="json", exclude=_WITHOUT_EFFECT),
+        "evaluation": [job.evaluation.model_dump(include=set(DataSource.model_fields)), evaluation_size(job, True)],
     }
 
 
 def _data_stamps(job: Job) -> dict[str, list[int]]:
     """Of the local sources that this node can see."""
     files: list[Path] = []
-    for settings in sources_of(job.data):
+    for settings in sources_of_job(job):
         if is_local(source := str(settings.source)):
             try:
                 files += locate(settings).files or filter(Path.is_file, local_root(source).rglob("[!.]*"))

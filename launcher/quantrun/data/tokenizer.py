@@ -56,7 +56,8 @@ def load_preprocessor(model: ModelFiles, trust_remote_code: bool) -> Any:
 
 
 def check_token_ids(samples: Samples, model: ModelFiles) -> None:
-    largest, vocabulary = max(map(max, samples.sequences)), model.text_config.get("vocab_size")
+    sequences = [*samples.sequences, *(samples.held_out.sequences if samples.held_out else ())]
+    largest, vocabulary = max(map(max, sequences)), model.text_config.get("vocab_size")
     if type(vocabulary) is int and largest >= vocabulary:
         raise Refusal(
             f"the data, or the tokenizer in {model.tokenizer_folder}, gives the token id {largest}, but the model has "

@@ -210,3 +210,15 @@ class Mesh:
     def _ready(self, tensor: torch.Tensor) -> torch.Tensor:
         assert tensor.device == self.device and tensor.is_contiguous()
         return tensor
+
+
+@contextmanager
+def arranged(world: World, layout: Layout) -> Iterator[Mesh]:
+    """As in `joined_world`, nothing is torn down after a failure among peers."""
+    mesh = Mesh(world, layout)
+    try:
+        yield mesh
+    except (Refusal, Stopped):  # Raised on all ranks alike, and the process may go on to another job.
+        mesh.close()
+        raise
+    mesh.close()

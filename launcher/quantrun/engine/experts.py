@@ -1,6 +1,6 @@
 """A mixture of experts of which each shard holds some whole experts, and computes only the rows routed to them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -77,3 +77,8 @@ def with_own_experts(
     layer.add_module(kind.block, block)
     # The layer's forward pass still finds it under transformers' name, which must not count as a second module.
     vars(layer)[kind.module] = block
+
+
+def route_only(layers: Iterable[nn.Module], real_rows: torch.Tensor | None) -> None:
+    for block in (module for layer in layers for module in layer.children() if isinstance(module, ExpertBlock)):
+        block.real_rows = real_rows

@@ -5,16 +5,15 @@ from collections.abc import Sequence
 import torch
 from torch import nn
 
-from quantrun.algorithms import Candidate
 from quantrun.data.samples import Pictures, Tokens
 from quantrun.engine.arrangement import Arrangement
 from quantrun.engine.collectives import Mesh
 from quantrun.engine.embedding import Embedder
 from quantrun.engine.generation import Prompt, StreamedModel
+from quantrun.engine.head import Head
 from quantrun.engine.own_forward import OwnForward, release_parameters
 from quantrun.engine.stage import Stage
 from quantrun.errors import RunFailure
-from quantrun.journal import Journal
 from quantrun.sources.weights import WeightReader
 
 
@@ -72,6 +71,19 @@ class GenericStage(Stage):
         """They are in their places."""
 
 
+class GenericHead(Head):
+    """All that the model's own code does after its last layer."""
+
+    def __init__(self, reader: WeightReader, device: torch.device, dtype: torch.dtype) -> None:
+        self._own = _ready(reader, device, dtype)
+        self._own.learn_to_skip()
+        self._own.load_head()
+
+    def __call__(self, hidden: torch.Tensor, tokens: torch.Tensor) -> torch.Tensor:
+        logits: torch.Tensor = self._own.after_layers(tokens[None], hidden[None])[0][0]
+        return logits
+
+
 class GenericStreamedModel(StreamedModel):
     """It keeps no cache, since each model has a kind of its own."""
 
@@ -86,8 +98,7 @@ class GenericStreamedModel(StreamedModel):
 
     def _build(self) -> list[nn.Module]:
         self._own = _ready(self._reader, self._device, self._dtype)
-        if (head := self._own.model.get_output_embeddings()) is not None:
-            self._own.load(self._own.parameters_of(head))
+        self._own.load_head()
         return self._own.layers
 
 
@@ -101,8 +112,10 @@ def make_stage(reader: WeightReader, mesh: Mesh, dtype: torch.dtype) -> Stage:
     return (GenericStage if reader.source.architecture.family.is_generic else Stage)(reader, mesh, dtype)
 
 
-def make_streamed_model(
-    reader: WeightReader, journal: Journal, candidate: Candidate | None, device: torch.device, dtype: torch.dtype
-) -> StreamedModel:
+def make_head(reader: WeightReader, device: torch.device, dtype: torch.dtype) -> Head:
+    return (GenericHead if reader.source.architecture.family.is_generic else Head)(reader, device, dtype)
+
+
+def make_streamed_model(reader: WeightReader, device: torch.device, dtype: torch.dtype) -> StreamedModel:
     kind = GenericStreamedModel if reader.source.architecture.family.is_generic else StreamedModel
-    return kind(reader, journal, candidate, device, dtype)
+    return kind(reader, device, dtype)

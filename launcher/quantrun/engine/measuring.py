@@ -2,15 +2,15 @@
 
 from collections.abc import Collection
 from functools import partial
-from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
 from quantrun.engine.collectives import Mesh
-from quantrun.engine.experts import ExpertBlock
+from quantrun.engine.experts import route_only
 from quantrun.engine.own_forward import layer_output
+from quantrun.engine.rounding import hook_cache
 from quantrun.engine.shares import Share, Sharing
 from quantrun.engine.stage import holds, own_part
 from quantrun.families import GroupId, LinearGroup
@@ -42,14 +42,13 @@ class Meter:
         # Full width, and zero outside this shard's KV heads.
         self.caches: dict[int, CacheStatistics] = {}
         self._real_rows: torch.Tensor | None = None
-        self._blocks: list[ExpertBlock] = []
+        self._layers = list(layers.values())
         self._family, self._sharings, self._mesh = architecture.family, sharings, mesh
         self._cache_channels = own_part(architecture.kv_width, architecture.kv_heads, mesh)
         self._finite_outputs = {index: torch.tensor(True, device=mesh.device) for index in layers}
         self._hooks = []
         for index, layer in layers.items():
             self._hooks.append(layer.register_forward_hook(partial(self._check_output, index)))
-            self._blocks += [module for module in layer.children() if isinstance(module, ExpertBlock)]
             for group in architecture.groups_of(index):
                 if (sharing := sharings.get(group_id := GroupId(index, group.name))) and holds(group, mesh):
                     self.shares[group_id] = Share(sharing, mesh.position.shard - sharing.first_shard, mesh.device)
@@ -58,18 +57,16 @@ class Meter:
             if index in cached_layers:
                 self.caches[index] = CacheStatistics(0, *torch.zeros(2, architecture.kv_width, device=mesh.device))
                 attention = layer.get_submodule(self._family.attention)
-                hook = partial(self._stand_in_for_cache, index)
-                self._hooks.append(attention.register_forward_pre_hook(hook, with_kwargs=True))
+                self._hooks.append(hook_cache(attention, partial(self._measure_cache, index)))
 
     def begin_batch(self, real_rows: torch.Tensor | None) -> None:
         """With which of its rows are tokens, or None if it has no padding."""
         self._real_rows = real_rows
-        for block in self._blocks:
-            block.real_rows = real_rows
+        route_only(self._layers, real_rows)
 
     def detach(self) -> None:
         self.begin_batch(None)
-        self._blocks.clear()
+        self._layers.clear()
         while self._hooks:
             self._hooks.pop().remove()
 
@@ -91,12 +88,7 @@ class Meter:
         if self._sharings[group_id].with_gram:
             share.add_gram(self._mesh.gather_channels(tokens) if is_sharded else tokens)
 
-    def _stand_in_for_cache(self, layer: int, module: nn.Module, arguments: Any, options: dict[str, Any]) -> Any:
-        """Attention hands its cache K and V as a server stores them: after RoPE and any K norm."""
-        cache = SimpleNamespace(update=partial(self._measure_cache, layer), get_seq_length=lambda *_: 0)
-        return arguments, {**options, "past_key_values": cache}
-
-    def _measure_cache(self, layer: int, keys: torch.Tensor, values: torch.Tensor, *_: Any, **__: Any) -> Any:
+    def _measure_cache(self, layer: int, keys: torch.Tensor, values: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         cache = self.caches[layer]
         for states, maxima in ((keys, cache.key_max), (values, cache.value_max)):
             # [samples, heads, positions, head_dim] -> [tokens, channels]

@@ -73,6 +73,14 @@ def empty_decoder(reader: WeightReader, device: torch.device, dtype: torch.dtype
     return decoder
 
 
+def load_final_norm(decoder: Any, reader: WeightReader, device: torch.device, dtype: torch.dtype) -> torch.nn.Module:
+    family = reader.source.architecture.family
+    norm: torch.nn.Module = decoder.get_submodule(family.parts.final_norm)
+    tensors = {name: reader.read(f"{family.final_norm}.{name}").to(device, dtype) for name in family.norm_parameters}
+    norm.load_state_dict(tensors, assign=True)
+    return norm
+
+
 def _join(layer: torch.nn.Module, group: LinearGroup) -> None:
     """Puts a group's own linears in the place of the one that joins them, so that each can be sharded by its heads."""
     parent_path, _, name = group.joined_as.rpartition(".")

@@ -97,6 +97,10 @@ class OwnForward:
         tensors = {name: read(self.stored_names[name]).to(self._device, self._dtype) for name in names}
         self.model.load_state_dict(tensors, strict=False, assign=True)
 
+    def load_head(self) -> None:
+        if (head := self.model.get_output_embeddings()) is not None:
+            self.load(self.parameters_of(head))
+
     def parameters_of(self, module: nn.Module) -> list[str]:
         prefix = next(name for name, own in self.model.named_modules() if own is module)
         return [name for name, _ in module.named_parameters(prefix, remove_duplicate=False)]
@@ -108,13 +112,11 @@ class OwnForward:
     def run(self, tokens: torch.Tensor, layers: range, hidden: torch.Tensor | None = None) -> torch.Tensor:
         """What follows `layers`. `hidden` is the input of the first of them, which layer 0 can do without."""
         with ExitStack() as changes:
-            for layer in self.layers[: layers.start]:
-                vars(layer)["forward"] = partial(_skipped, self._return_length)
-                changes.callback(vars(layer).pop, "forward")
+            self._skip(self.layers[: layers.start], changes)
             if hidden is not None:
                 # A copy, as a layer may add to its input in place.
                 enter, first = partial(_enter, hidden.clone()), self.layers[layers.start]
-                changes.enter_context(first.register_forward_pre_hook(enter, with_kwargs=True))
+                changes.enter_context(first.register_forward_pre_hook(enter, prepend=True, with_kwargs=True))
             if layers.stop < len(self.layers):
                 leave = self.layers[layers.stop].register_forward_pre_hook(leave_before, with_kwargs=True)
             else:
@@ -125,6 +127,19 @@ class OwnForward:
             except Reached as reached:
                 return reached.hidden
         raise generic_refusal(self._architecture.family.name, "its forward pass does not call each of its layers.")
+
+    @torch.no_grad()
+    def after_layers(self, tokens: torch.Tensor, hidden: torch.Tensor) -> Any:
+        """The model's output, given that of its last layer."""
+        with ExitStack() as changes:
+            self._skip(self.layers, changes)
+            changes.enter_context(self.layers[-1].register_forward_pre_hook(partial(_enter, hidden), with_kwargs=True))
+            return self.whole(tokens)
+
+    def _skip(self, layers: list[nn.Module], changes: ExitStack) -> None:
+        for layer in layers:
+            vars(layer)["forward"] = partial(_skipped, self._return_length)
+            changes.callback(vars(layer).pop, "forward")
 
     def learn_to_skip(self) -> None:
         """Finds what the model expects of a layer. It runs a pass, so it must come before any hook that measures."""

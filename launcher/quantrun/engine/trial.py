@@ -33,14 +33,14 @@ _WITHOUT_DATA = "Algorithms that need no data, such as fp8_dynamic and int4, sti
 Inputs = dict[str, list[torch.Tensor]]
 
 
-def try_generic_path(source: Source, candidates: Collection[Candidate]) -> list[str]:
+def try_generic_path(source: Source, candidates: Collection[Candidate], evaluates: bool = False) -> list[str]:
     """Returns warnings."""
     try:
         trial = _Trial(source, {group for candidate in candidates for group in candidate.recipes})
         trial.check_tensors()
         trial.check_linears()
         trial.check_passes()
-        if any(candidate.needs_data for candidate in candidates):
+        if evaluates or any(candidate.needs_data for candidate in candidates):
             trial.check_inputs()
             trial.check_layers_stand_alone()
     except QuantrunError:

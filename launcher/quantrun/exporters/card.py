@@ -9,6 +9,7 @@ from typing import Any
 import yaml
 
 from quantrun import __version__
+from quantrun.accuracy import Accuracy, result_of
 from quantrun.exporters.contents import Export
 from quantrun.formats import GPTQMODEL, OLD_TRTLLM, TRANSFORMERS, TRTLLM, VLLM
 from quantrun.planning.generic_limits import generic_warnings
@@ -88,6 +89,10 @@ def _figures(export: Export, report: dict[str, Any], entry: dict[str, Any]) -> l
     rows = [
         ("Weights", f"{describe_bytes(entry['weight_bytes'])}, from {describe_bytes(entry['source_weight_bytes'])}")
     ]
+    if result := result_of(report, export.candidate.name):
+        figures = Accuracy.from_result(result).describe()
+        rows.append((f"On {report['evaluation']['tokens']} held-out tokens", figures))
+        rows += [("Published although it misses", limit) for limit in result["misses"]]
     own = [layer for layer in report["layers"] if layer["algorithm"] == export.candidate.name]
     if errors := [layer["relative_error"] for layer in own if layer["relative_error"] is not None]:
         summary = f"median {statistics.median(errors):.3f}, largest {max(errors):.3f}"

@@ -17,6 +17,7 @@ from quantrun.environment import NO_THREAD_CACHE, SrunTask
 from quantrun.errors import QuantrunError, RunFailure, Stopped, first_line
 from quantrun.job import Job
 from quantrun.launching.ending import end_with
+from quantrun.launching.errand import Errand
 from quantrun.launching.watch import STOP_SIGNALS
 from quantrun.launching.worker import memory_advice
 from quantrun.planning.host import usable_cores
@@ -29,7 +30,7 @@ _RENDEZVOUS_SECONDS = 600
 _ABORT = signal.SIGUSR2
 
 
-def launch(job: Job, ranks: int, task: SrunTask | None = None) -> None:
+def launch(job: Job, errand: Errand, ranks: int, task: SrunTask | None = None) -> None:
     """Starts `ranks` here, and returns when the job is done. If it is not, exits with the first cause."""
     with tempfile.TemporaryDirectory(prefix="quantrun-") as scratch:
         folder = RunFolder.of_launcher() or RunFolder(Path(scratch))
@@ -41,7 +42,7 @@ def launch(job: Job, ranks: int, task: SrunTask | None = None) -> None:
         if task is None or task.nodes == 1:
             os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
         with _passing_on_stops(folder):
-            failure = _run_agent(job_file, ranks, task, folder)
+            failure = _run_agent(errand, job_file, ranks, task, folder)
         if failure:
             end_with(failure, folder)
 
@@ -53,7 +54,9 @@ def _own_cores(task: SrunTask | None) -> int:
     return min(share, usable_cores())
 
 
-def _run_agent(job_file: Path, ranks: int, task: SrunTask | None, folder: RunFolder) -> QuantrunError | None:
+def _run_agent(
+    errand: Errand, job_file: Path, ranks: int, task: SrunTask | None, folder: RunFolder
+) -> QuantrunError | None:
     from torch.distributed import DistError
     from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, SignalException
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
@@ -82,7 +85,7 @@ def _run_agent(job_file: Path, ranks: int, task: SrunTask | None, folder: RunFol
     try:
         with _keeping_the_store_open(task):
             # -P: a file in the working directory must not stand in for a library.
-            elastic_launch(config, sys.executable)("-P", "-m", "quantrun", "run", str(job_file))
+            elastic_launch(config, sys.executable)("-P", "-m", "quantrun", *errand.arguments(job_file))
     except SignalException:
         return Stopped()
     except DistError as error:

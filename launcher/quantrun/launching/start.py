@@ -1,4 +1,4 @@
-"""`quantrun run`: join the ranks that were started, or start them."""
+"""Join the ranks that were started, or start them."""
 
 import os
 import socket
@@ -7,32 +7,29 @@ import sys
 from quantrun.environment import FIRST_GPU, SrunTask, srun_task, started_ranks, usable_gpus
 from quantrun.errors import Refusal
 from quantrun.job import Job
+from quantrun.launching.errand import Errand
 from quantrun.launching.local import launch
 from quantrun.launching.worker import work
 from quantrun.planning.host import free_host_memory
 from quantrun.planning.layout import Layout, layout_for_gpus, layout_for_nodes, layout_for_ranks
 from quantrun.planning.memory import IMPORT_BYTES
-from quantrun.planning.plan import make_plan
-from quantrun.run_folder import RunFolder
 from quantrun.units import describe_bytes
 
 
-def start(job: Job) -> None:
+def start(job: Job, errand: Errand) -> None:
     if place := started_ranks():
         layout_for_ranks(job.parallel, place.size)
-        work(job, place)
+        work(job, errand, place)
     elif task := srun_task():
         # Nothing is planned here, so that rank 0 alone downloads a hub model.
-        launch(job, _ranks_of_task(job, task), task)
+        launch(job, errand, _ranks_of_task(job, task), task)
     else:
         # A lone rank is launched too, so that something is left to say why it was killed.
-        launch(job, _ranks_here(job))
+        errand.check(job)
+        launch(job, errand, _ranks_here(job))
 
 
 def _ranks_here(job: Job) -> int:
-    # Rank 0 plans again. Doing it here first refuses a bad job before anything slow is imported.
-    # Under the batch script the download is left to rank 0, which hears a request to stop.
-    make_plan(job, "queue" if RunFolder.of_launcher() else "run")
     _check_host_holds(layout_for_gpus(job.parallel, 0))
     gpus = usable_gpus(job.engine.device)
     layout = layout_for_gpus(job.parallel, gpus)

@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING
 
 from quantrun.activity import Activity
 from quantrun.environment import StartedRanks, first_gpu, usable_gpus
-from quantrun.errors import QuantrunError, Refusal, RunFailure, Stopped, first_line
+from quantrun.errors import AccuracyMissed, QuantrunError, Refusal, RunFailure, Stopped, first_line
 from quantrun.job import Job
+from quantrun.launching.errand import Errand
 from quantrun.launching.watch import Watch
 from quantrun.output import OutputFolder
 from quantrun.run_folder import RunFolder
@@ -22,6 +23,7 @@ _MEMORY_ADVICE = {
     "running": "Lower --batch-size or engine.window, or raise --tp",
     "embedding": "Lower engine.boundary_memory",
     "restoring": "Lower engine.boundary_memory",
+    "evaluating": "Lower --batch-size or engine.window, or pass --no-eval",
     "preparing": "Lower --samples",
     "exporting": "Finish with quantrun export, which needs less",
     "verifying": "Finish with quantrun export, which needs less",
@@ -32,26 +34,25 @@ def memory_advice(doing: str) -> str:
     return _MEMORY_ADVICE.get(doing.partition(" ")[0], "Lower engine.window")
 
 
-def work(job: Job, place: StartedRanks) -> None:
+def work(job: Job, errand: Errand, place: StartedRanks) -> None:
     activity = Activity(RunFolder.of_launcher())
     watch = Watch(activity, place, job.parallel.timeout_minutes)
     watch.start()
     try:
-        _run(job, place, activity, watch)
+        _run(job, errand, place, activity, watch)
     except QuantrunError as error:
         watch.end(error)
     watch.finish()
 
 
-def _run(job: Job, place: StartedRanks, activity: Activity, watch: Watch) -> None:
+def _run(job: Job, errand: Errand, place: StartedRanks, activity: Activity, watch: Watch) -> None:
     device = device_of(job, place)
     watch.on_gpu = device.type == "cuda"
     from quantrun.engine.collectives import follows_from_a_peer
-    from quantrun.run.steps import run_rank
 
     try:
         with explaining_failures(job, place, activity):
-            run_rank(job, device, activity)
+            errand.run(job, device, activity)
     except RunFailure as failure:
         if isinstance(failure.__cause__, Exception) and follows_from_a_peer(failure.__cause__):
             watch.end_with_the_cause(failure)
@@ -76,7 +77,7 @@ def explaining_failures(job: Job, place: StartedRanks, activity: Activity) -> It
 
     try:
         yield
-    except (Refusal, Stopped):
+    except (AccuracyMissed, Refusal, Stopped):
         raise
     except Exception as error:
         failed = f"rank {place.rank} on {socket.gethostname()} failed while {activity.current}"

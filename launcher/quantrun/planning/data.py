@@ -8,7 +8,7 @@ from quantrun.data.locations import is_local, local_root, locate, sources_of
 from quantrun.data.records import SourceReader
 from quantrun.data.slices import parse_split
 from quantrun.errors import Refusal
-from quantrun.job import DataSection, DataSource
+from quantrun.job import DataSection, DataSource, Job
 from quantrun.sources.architecture import text_config
 from quantrun.sources.model_files import ModelFiles
 from quantrun.sources.numerics import read_numerics
@@ -40,14 +40,24 @@ def local_inputs(data: DataSection) -> list[Path]:
     return [local_root(source) for source in sources if is_local(source)]
 
 
-def with_absolute_sources(data: DataSection) -> dict[str, Any]:
+def with_absolute_sources(job: Job) -> dict[str, Any]:
     """As overrides of job keys."""
 
     def absolute(source: str | None) -> str | None:
         return str(Path(source).expanduser().absolute()) if source and is_local(source) else source
 
-    mix = [part.model_dump() | {"source": absolute(part.source)} for part in data.mix]
-    return {"data.source": absolute(data.source), "data.mix": mix}
+    mix = [part.model_dump() | {"source": absolute(part.source)} for part in job.data.mix]
+    sources = {"data.source": job.data.source, "evaluation.source": job.evaluation.source}
+    return {"data.mix": mix, **{key: absolute(source) for key, source in sources.items()}}
+
+
+def check_evaluation(job: Job) -> None:
+    section = job.evaluation
+    if section.enabled is False and (section.has_gate or job.tune.is_on):
+        raise Refusal("limits on accuracy and tuning need the evaluation. Leave out --no-eval, or those.")
+    of_a_source = section.model_dump(include=set(DataSource.model_fields), exclude_none=True)
+    if of_a_source and not section.source:
+        raise Refusal(f"evaluation.{min(of_a_source)} has no effect without --eval-data. Leave it out.")
 
 
 def check_data(data: DataSection, seq_len: int, takes_images: bool, asks_the_hub: bool) -> dict[str, Any]:

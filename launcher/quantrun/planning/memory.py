@@ -16,6 +16,8 @@ _USABLE_SHARE = 0.7
 _USEFUL_LAYERS_PER_STAGE = 8
 # An upper block triangle is a little more than half of its matrix.
 TRIANGLE_SHARE = 0.55
+# Whose logits an evaluation holds at once.
+SCORED_POSITIONS = 128
 
 
 @dataclass(frozen=True)
@@ -33,20 +35,22 @@ class MemoryNeed:
     replicas: int
     # A vision tower, which is unloaded before the first layer comes.
     tower: int = 0
+    # For the evaluation, which takes one layer at a time and then the head.
+    evaluating: int = 0
 
     def peak(self, depth: int) -> int:
         """With `depth` layers on each stage. Their weights are unloaded before the statistics are merged."""
         running = depth * (self.weights + self.grams) + self.forward
         merging = depth * self.grams + self.largest_gram
         waiting_to_be_solved = max(0, depth * self.grams // self.replicas - self.largest_gram)
-        return max(self.tower, running, merging, waiting_to_be_solved + self.solving)
+        return max(self.tower, self.evaluating, running, merging, waiting_to_be_solved + self.solving)
 
 
 def memory_need(workload: Workload, layout: Layout) -> MemoryNeed:
     groups, tp, element = workload.groups, layout.tp, workload.element_bytes
     solving = max(_solving_bytes(group, workload.with_gram) for group in groups)
     if not workload.samples:
-        return MemoryNeed(0, 0, 0, solving, 0, layout.dp)
+        return MemoryNeed(0, 0, 0, solving, 0, layout.dp, evaluating=_evaluating_bytes(workload, layout))
     grams = [int(4 * group.inputs**2 * TRIANGLE_SHARE) * workload.with_gram for group in groups]
     widest = max(group.inputs for group in groups)
     # The residual stream and attention, the MLP's three widths, and an input that is gathered for its H.
@@ -59,7 +63,18 @@ def memory_need(workload: Workload, layout: Layout) -> MemoryNeed:
         largest_gram=max(grams),
         replicas=layout.dp,
         tower=workload.architecture.other_parameters * element,
+        evaluating=_evaluating_bytes(workload, layout),
     )
+
+
+def _evaluating_bytes(workload: Workload, layout: Layout) -> int:
+    if not workload.evaluated:
+        return 0
+    need, architecture = memory_need(workload.evaluation, layout), workload.architecture
+    decoding = 9 * max(group.weights for group in workload.groups) // 2
+    # Two models' logits and their logarithms, in float32.
+    head = architecture.vocabulary * (architecture.hidden * workload.element_bytes + 16 * SCORED_POSITIONS)
+    return max(need.tower, need.weights + max(need.forward, decoding), head)
 
 
 def _solving_bytes(group: Group, with_gram: bool) -> int:

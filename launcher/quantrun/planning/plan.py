@@ -1,10 +1,11 @@
 """Checking a job against its model, data and output folder, and filling in what it leaves open."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
 from quantrun.algorithms import Candidate
+from quantrun.data.held_out import evaluation_size
 from quantrun.data.locations import sources_of
 from quantrun.data.stored import stored_samples
 from quantrun.errors import Refusal, describe_os_error
@@ -15,16 +16,18 @@ from quantrun.planning.candidates import resolve_quantization
 from quantrun.planning.data import (
     check_batches_keep_rope,
     check_data,
+    check_evaluation,
     local_inputs,
     resolve_seq_len,
     with_absolute_sources,
 )
 from quantrun.planning.generic_limits import check_generic_limits, generic_warnings
+from quantrun.planning.ladder import Ladder, plan_ladder
 from quantrun.planning.layout import check_split, check_tp, has_stage_counts
 from quantrun.planning.nemo_limits import fitted_to_nemo
 from quantrun.planning.targets import Target, check_options_have_effect, plan_targets
 from quantrun.sources.numerics import read_numerics
-from quantrun.sources.source import ModelConfig, Source, find_model, open_source, survey_source
+from quantrun.sources.source import ModelConfig, Source, find_model, model_dtype, open_source, survey_source
 
 # "estimate" needs neither weights, data nor an output folder. "queue" checks all three, and downloads no weights.
 Purpose = Literal["estimate", "queue", "prefetch", "run"]
@@ -41,6 +44,8 @@ class Plan:
     # Choices made for the user, who should hear of them.
     notes: tuple[str, ...]
     warnings: tuple[str, ...]
+    # Of a job that tunes. `candidates` are then its rungs, and `targets` are of the first.
+    ladder: Ladder | None = None
 
     @property
     def output(self) -> OutputFolder:
@@ -49,6 +54,10 @@ class Plan:
     @property
     def needs_data(self) -> bool:
         return any(candidate.needs_data for candidate in self.candidates)
+
+    @property
+    def evaluated_samples(self) -> int:
+        return evaluation_size(self.job, self.needs_data)
 
 
 def make_plan(job: Job, purpose: Purpose = "run", will_download: bool = False) -> Plan:
@@ -61,6 +70,7 @@ def make_plan(job: Job, purpose: Purpose = "run", will_download: bool = False) -
 
 def _plan(job: Job, purpose: Purpose, may_download: bool) -> Plan:
     """Refuses in order of cost: a hub model's weights are fetched last."""
+    check_evaluation(job)
     model = find_model(job.model, may_download)
     check_split(job.parallel, None if job.quantization.propagate else job.engine.window, model.architecture)
     if job.quantization.propagate and (job.engine.window not in (None, 1) or has_stage_counts(job.parallel)):
@@ -84,17 +94,23 @@ def _plan(job: Job, purpose: Purpose, may_download: bool) -> Plan:
     if model.index and model.folder != Path(job.model.source, job.model.subfolder or ""):
         notes.append(f"Using the checkpoint {model.folder}.")
     job = job.changed(model=_pinned(model), quantization=quantization.settled, data={"seq_len": seq_len})
+    if ladder := plan_ladder(job.changed(model={"dtype": model_dtype(job.model, model)}), candidates, model):
+        candidates = ladder.candidates
+        notes.append(ladder.describe())
     output = OutputFolder.of(job)
-    if not any(candidate.needs_data for candidate in candidates):
-        if job.data.source or job.data.mix:
-            notes.append(f"Nothing in this job is calibrated, so {job.data.source or 'data.mix'} is not read.")
-    elif not stored_samples(output.samples, job):
-        if not job.data.source and not job.data.mix:
-            notes.append(
-                f"Calibrating on {sources_of(job.data, model.takes_images)[0].source}, as the job names no data."
-            )
-        inputs += local_inputs(job.data)
-        job = job.changed(data=check_data(job.data, seq_len, model.takes_images, asks_the_hub=purpose != "estimate"))
+    is_calibrated = any(candidate.needs_data for candidate in candidates)
+    evaluated = job.evaluation_data if evaluation_size(job, is_calibrated) else None
+    reads_data = is_calibrated or (evaluation_size(job, is_calibrated) and not evaluated)
+    if not reads_data and (job.data.source or job.data.mix):
+        notes.append(f"Nothing in this job is calibrated, so {job.data.source or 'data.mix'} is not read.")
+    if not stored_samples(output.samples, job, is_calibrated):
+        if reads_data and not job.data.source and not job.data.mix:
+            use = "Calibrating" if is_calibrated else "Evaluating"
+            notes.append(f"{use} on {sources_of(job.data, model.takes_images)[0].source}, as the job names no data.")
+        for name, data in {"data": job.data if reads_data else None, "evaluation": evaluated}.items():
+            if data:
+                inputs += local_inputs(data)
+                job = job.changed(**{name: check_data(data, seq_len, model.takes_images, purpose != "estimate")})
     if job.quantization.propagate and (job.parallel.pp or 1) > 1:
         notes.append("With propagate, one layer runs at a time, so the pipeline's ranks serve as replicas.")
     if purpose != "estimate":
@@ -114,7 +130,8 @@ def _plan(job: Job, purpose: Purpose, may_download: bool) -> Plan:
         *filter(None, [source.warning]),
     )
     resolved = job.changed(model={"dtype": source.dtype}) if source.tensors else job
-    return Plan(resolved, source, candidates, targets.checkpoints, seq_len, tuple(notes), warnings)
+    ladder = ladder and replace(ladder, job=job.changed(model={"dtype": source.dtype}), model=source)
+    return Plan(resolved, source, candidates, targets.checkpoints, seq_len, tuple(notes), warnings, ladder)
 
 
 def _pinned(model: ModelConfig) -> dict[str, str | None]:
@@ -137,4 +154,4 @@ def with_absolute_paths(job: Job, model_is_folder: bool) -> Job:
         "output.checkpoint_dir": job.output.checkpoint_dir,
     }
     absolute = {key: str(Path(path).expanduser().absolute()) for key, path in paths.items() if path}
-    return build_job(job.model_dump(), absolute | with_absolute_sources(job.data))
+    return build_job(job.model_dump(), absolute | with_absolute_sources(job))

@@ -7,7 +7,7 @@ from quantrun.errors import Refusal
 from quantrun.job import Job
 from quantrun.planning.layout import Layout, Window, has_stage_counts, layout_for_ranks, plan_windows, possible_tps
 from quantrun.planning.memory import MemoryNeed, choose_window, memory_need
-from quantrun.planning.timing import START_SECONDS, window_seconds
+from quantrun.planning.timing import START_SECONDS, evaluation_seconds, window_seconds
 from quantrun.planning.workload import Machine, Workload
 from quantrun.units import describe_bytes
 
@@ -37,7 +37,7 @@ class Proposal:
     def seconds_per_depth(self) -> float:
         """What each layer on a stage adds to a window's time."""
         depths = sum(max(map(len, window.stages)) for window in self.windows)
-        return (self.total_seconds - self.seconds["start"]) / depths
+        return (self.total_seconds - self.seconds["start"] - self.seconds.get("evaluate", 0)) / depths
 
 
 def propose(job: Job, workload: Workload, machine: Machine, ranks: int, free_bytes: int) -> Proposal:
@@ -77,6 +77,8 @@ def _proposal(job: Job, workload: Workload, machine: Machine, layout: Layout, fr
         count = sum(len(each.layers) == size for each in windows)
         for phase, spent in window_seconds(workload, machine, layout, size).items():
             seconds[phase] = seconds.get(phase, 0) + count * spent
+    if workload.evaluated:
+        seconds["evaluate"] = evaluation_seconds(workload, machine, layout)
     return Proposal(layout, min(window, layers), windows, need, seconds)
 
 
@@ -113,6 +115,8 @@ def _shortage(job: Job, workload: Workload, layouts: list[Layout], free_bytes: i
             break
     if workload.with_gram and needed(least, replace(workload, candidates=())) <= free_bytes:
         remedies.append("an algorithm without GPTQ or AWQ, such as fp8")
+    if workload.evaluated and needed(least, replace(workload, evaluated=0)) <= free_bytes:
+        remedies.append("--no-eval")
     solving = memory_need(workload, least).solving
     why = f" Solving takes {describe_bytes(solving)} of one rank on any layout." if solving > free_bytes else ""
     return (

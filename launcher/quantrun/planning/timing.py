@@ -73,6 +73,15 @@ def window_seconds(workload: Workload, machine: Machine, layout: Layout, layers:
     }
 
 
+def evaluation_seconds(workload: Workload, machine: Machine, layout: Layout) -> float:
+    own, architecture = workload.evaluation, workload.architecture
+    window = window_seconds(own, machine, layout, layout.pp)
+    layers = math.ceil(architecture.layers / layout.pp) * (window["load"] + window["forward"])
+    head = 2 * own.samples * own.seq_len * architecture.vocabulary * architecture.hidden / (layout.tp * layout.dp)
+    rates = _rates(own, machine, max(1, layout.ranks // machine.nodes))
+    return workload.evaluation_passes * (layers + head / rates.forward_flops)
+
+
 def _rates(workload: Workload, machine: Machine, per_node: int) -> Rates:
     if machine.gpus:
         return Rates(**{**vars(_GPU), "forward_flops": _GPU.float32_flops}) if workload.element_bytes == 4 else _GPU

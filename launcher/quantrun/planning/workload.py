@@ -1,13 +1,25 @@
 """What the estimates of memory and time need to know of a job and of the machine that it runs on."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from quantrun.algorithms import Candidate
+from quantrun.job import Job
 from quantrun.planning.plan import Plan
 from quantrun.sources.architecture import Architecture
 from quantrun.sources.headers import DTYPES
+from quantrun.sources.source import Source
+
+# Ranking a rung's parts takes five passes over half of the samples.
+_PROBING_PASSES = 3
+
+
+def compute_dtype_of(job: Job, source: Source, on_gpu: bool) -> str:
+    if job.engine.compute_dtype != "auto":
+        return job.engine.compute_dtype
+    # 16-bit matrix products are many times slower on CPUs without native support.
+    return source.dtype if on_gpu else "float32"
 
 
 @dataclass(frozen=True)
@@ -47,25 +59,34 @@ class Workload:
     compute_dtype: str
     stored_dtype: str
     propagate: bool
+    # Held-out samples, and the most passes that they make through a model.
+    evaluated: int = 0
+    evaluation_passes: int = 0
 
     @classmethod
     def of(cls, plan: Plan, on_gpu: bool, samples: int | None = None) -> "Workload":
         """Every sample is taken to be of the full length."""
         job = plan.job
-        compute_dtype: str = job.engine.compute_dtype
-        if compute_dtype == "auto":
-            # 16-bit matrix products are many times slower on CPUs without native support.
-            compute_dtype = plan.source.dtype if on_gpu else "float32"
+        passes = 1 + (
+            job.tune.trials + _PROBING_PASSES * (len(plan.candidates) - 1) if plan.ladder else len(plan.candidates)
+        )
         return cls(
             plan.source.architecture,
             plan.candidates,
             (samples or job.data.samples) if plan.needs_data else 0,
             plan.seq_len,
             job.data.batch_size,
-            compute_dtype,
+            compute_dtype_of(job, plan.source, on_gpu),
             plan.source.dtype,
             job.quantization.propagate,
+            plan.evaluated_samples,
+            passes,
         )
+
+    @property
+    def evaluation(self) -> "Workload":
+        """One pass of the held-out samples, as if it were a calibration that gathers nothing."""
+        return replace(self, candidates=(), samples=self.evaluated, propagate=False, evaluated=0)
 
     @property
     def groups(self) -> list[Group]:

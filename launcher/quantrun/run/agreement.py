@@ -3,11 +3,15 @@
 import socket
 import time
 import uuid
+from collections.abc import Callable
 from typing import Any
 
 from quantrun import __version__
 from quantrun.engine.collectives import World
+from quantrun.errors import RunFailure
 from quantrun.job import Job
+from quantrun.journal import Journal
+from quantrun.planning.plan import Plan
 from quantrun.run.preparation import Prepared
 
 # NFS may keep saying for this long that a new file does not exist.
@@ -35,7 +39,6 @@ def check_same_files(prepared: Prepared, world: World) -> None:
         return mark, {str(file): file.stat().st_size for file in plan.source.weight_files}
 
     mark, sizes = world.from_rank_zero(leave_mark)
-    deadline = time.monotonic() + min(_SECONDS_TO_APPEAR, 60 * plan.job.parallel.timeout_minutes)
 
     def problem() -> str | None:
         if folder.read("mark") != mark:
@@ -45,9 +48,23 @@ def check_same_files(prepared: Prepared, world: World) -> None:
         ]
         return f"{_own(world)} does not see {unseen[0]} as rank 0 does." if unseen else None
 
+    found = _lasting(problem, plan)
+    world.refuse_together(found and f"{found} Put it on a file system that all nodes mount at the same path.")
+
+
+def check_journal_is_seen(plan: Plan, world: World) -> None:
+    """Other nodes have only just written some of it."""
+    journal, layers = Journal(plan.output.journal), plan.source.architecture.layers
+    files = [journal.path(own.name, entry) for own in plan.candidates for entry in own.entries(layers)]
+    if unseen := _lasting(lambda: next((str(file) for file in files if not file.exists()), None), plan):
+        raise RunFailure(f"{_own(world)} does not see {unseen}, which another rank wrote. Run the job again.")
+
+
+def _lasting(problem: Callable[[], str | None], plan: Plan) -> str | None:
+    deadline = time.monotonic() + min(_SECONDS_TO_APPEAR, 60 * plan.job.parallel.timeout_minutes)
     while (found := problem()) and time.monotonic() < deadline:
         time.sleep(0.5)
-    world.refuse_together(found and f"{found} Put it on a file system that all nodes mount at the same path.")
+    return found
 
 
 def _own(world: World) -> str:

@@ -11,7 +11,7 @@ from quantrun.output import OutputFolder
 _DECIDED_BY = {
     "model": (("model.source", "model.revision", "model.subfolder"), "its config or a weight file has changed"),
     "dtype": (("model.dtype",), ""),
-    "samples": (("data.",), "the data file or the tokenizer has changed"),
+    "samples": (("data.", "evaluation."), "the data file or the tokenizer has changed"),
     "recipes": (("quantization.",), "a default has changed"),
     "propagate": (("quantization.propagate",), ""),
 }

@@ -8,7 +8,6 @@ from typing import Any
 
 from quantrun.activity import Activity
 from quantrun.algorithms import Candidate
-from quantrun.atomic import write_json
 from quantrun.errors import Refusal, RunFailure, first_line, suggest
 from quantrun.exporters.contents import Export
 from quantrun.job import Job
@@ -17,7 +16,9 @@ from quantrun.journal import Journal
 from quantrun.output import OutputFolder
 from quantrun.planning.targets import check_options_have_effect, plan_targets
 from quantrun.run.exporting import announce, publish, staging_of
+from quantrun.run.gate import accept, check_gate
 from quantrun.run.logs import logged_to
+from quantrun.run.results import save_report
 from quantrun.sources.architecture import read_json_object
 from quantrun.sources.source import Source, find_model, open_source
 
@@ -35,7 +36,7 @@ _CHANGEABLE = (
 _OF_THE_RUN = ("output.dir", "output.generate_sample", "output.prompt")
 
 
-def export_later(folder: Path, overrides: Mapping[str, Any]) -> list[dict[str, Any]]:
+def export_later(folder: Path, overrides: Mapping[str, Any], accepts_a_miss: bool = False) -> list[dict[str, Any]]:
     """`overrides` are keyed `section.key`. Returns the new checkpoints' entries in the report."""
     output = OutputFolder.existing(folder)
     if fixed := [key for key in overrides if not key.startswith(_CHANGEABLE) or key in _OF_THE_RUN]:
@@ -56,6 +57,9 @@ def export_later(folder: Path, overrides: Mapping[str, Any]) -> list[dict[str, A
         solved = journal.candidates()
         source = _same_source(job, journal)
         chosen = _chosen(solved, overrides.get("quantization.algorithm"))
+        if accepts_a_miss:
+            accept(report, [candidate.name for candidate in chosen])
+        check_gate(report, [candidate.name for candidate in chosen], output)
         targets = plan_targets(job.output, chosen, source, in_subfolders=len(solved) > 1)
         check_options_have_effect(job.output, targets.checkpoints, [key.partition(".")[2] for key in overrides])
         exports = [Export(source, journal, target, job.output) for target in targets.checkpoints]
@@ -109,7 +113,4 @@ def _add_to_report(report: dict[str, Any], entry: dict[str, Any], output: Output
     by_pair = {(other["algorithm"], other["format"]): other for other in [*report["checkpoints"], entry]}
     report["checkpoints"] = list(by_pair.values())
     asked = report["job"]["output"]["formats"]
-    if sum(format_name in asked for _, format_name in by_pair) == algorithms * len(asked):
-        output.finish(report)
-    else:
-        write_json(output.report_draft, report)
+    save_report(report, output, sum(name in asked for _, name in by_pair) == algorithms * len(asked))

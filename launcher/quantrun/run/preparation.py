@@ -5,8 +5,8 @@ import uuid
 from contextlib import ExitStack
 from dataclasses import dataclass
 
-from quantrun.data.choosing import choose_samples
-from quantrun.data.locations import is_local, sources_of
+from quantrun.data.held_out import job_samples
+from quantrun.data.locations import is_local, sources_of_job
 from quantrun.data.samples import Samples
 from quantrun.data.stored import store_samples, stored_samples
 from quantrun.data.tokenizer import check_token_ids, load_preprocessor
@@ -50,7 +50,8 @@ def prepare(job: Job, machine: Machine, ranks: int, free_bytes: int, held: ExitS
     folder = output.begin_run(given.path.name if given and is_shared else _new_name())
     folder.reserve_room()
     # A job that is continued then needs the hub no more.
-    if plan.needs_data and not all(is_local(str(settings.source)) for settings in sources_of(plan.job.data)):
+    is_streamed = not all(is_local(str(settings.source)) for settings in sources_of_job(plan.job))
+    if is_streamed and (samples.sequences or samples.held_out):
         store_samples(output.samples, plan.job, samples)
     warnings += samples.warnings
     return Prepared(plan, proposal, samples, workload.compute_dtype, folder, tuple(warnings))
@@ -65,16 +66,16 @@ def checked_samples(plan: Plan) -> Samples:
 def _check_model(plan: Plan) -> list[str]:
     """Returns warnings."""
     if plan.source.architecture.family.is_generic:
-        return try_generic_path(plan.source, plan.candidates)
+        return try_generic_path(plan.source, plan.candidates, plan.evaluated_samples > 0)
     check_tensors(plan.source, empty_model(plan.source))
     return []
 
 
 def _samples(plan: Plan) -> Samples:
-    if not plan.needs_data:
+    if not plan.needs_data and not plan.evaluated_samples:
         return Samples([])
-    samples = stored_samples(plan.output.samples, plan.job) or choose_samples(
-        plan.job.data, plan.seq_len, load_preprocessor(plan.source, plan.job.model.trust_remote_code)
+    samples = stored_samples(plan.output.samples, plan.job, plan.needs_data) or job_samples(
+        plan.job, plan.seq_len, load_preprocessor(plan.source, plan.job.model.trust_remote_code), plan.needs_data
     )
     check_token_ids(samples, plan.source)
     return samples

@@ -11,10 +11,11 @@ import torch
 from quantrun import __version__
 from quantrun.activity import Activity
 from quantrun.engine.collectives import Mesh
-from quantrun.families import GroupId
+from quantrun.families import KV_CACHE, GroupId
 from quantrun.planning.host import peak_host_memory
 from quantrun.planning.layout import Window
 from quantrun.quantized import LinearRecord
+from quantrun.run.assessing import Assessment
 from quantrun.run.calibration import RankWork
 from quantrun.run.preparation import Prepared
 
@@ -46,6 +47,7 @@ def rank_entry(mesh: Mesh, work: RankWork, activity: Activity, import_bytes: int
 
 def build_report(
     prepared: Prepared,
+    assessment: Assessment,
     ranks: list[dict[str, Any]],
     windows: list[Window],
     records: dict[tuple[str, int, str], LinearRecord],
@@ -53,14 +55,25 @@ def build_report(
     plan, samples = prepared.plan, prepared.samples
     family = plan.source.architecture.family
     layers, caches, routed = [], [], dict[int, dict[int, int]]()
+    sources = plan.ladder.sources(assessment.mix or {}) if plan.ladder else {}
     for candidate in plan.candidates:
-        for (name, layer, path), record in sorted(records.items()):
-            if name != candidate.name:
+        for (name, layer, path), record in sorted(records.items(), key=lambda item: item[0][1:]):
+            group = family.group_of(path)
+            if name != sources.get(GroupId(layer, group.name if group else KV_CACHE), candidate.name):
                 continue
-            entry = {"name": family.module_name(layer, path), "algorithm": name}
-            if group := family.group_of(path):
+            entry = {"name": family.module_name(layer, path), "algorithm": candidate.name}
+            if group:
                 recipe = candidate.recipes[GroupId(layer, group.name)]
-                layers.append({**entry, "format": str(recipe.scheme), "method": recipe.method, **asdict(record)})
+                layers.append(
+                    {
+                        **entry,
+                        "layer": layer,
+                        "linear": path,
+                        "format": str(recipe.scheme),
+                        "method": recipe.method,
+                        **asdict(record),
+                    }
+                )
                 if group.expert is not None and recipe.needs_data:
                     routed.setdefault(layer, {})[group.expert] = record.tokens
             else:
@@ -79,6 +92,10 @@ def build_report(
         "data": samples.summary(),
         "notes": plan.notes,
         "warnings": prepared.warnings,
+        "source_weight_bytes": sum(file.stat().st_size for file in plan.source.weight_files),
+        "algorithms": [candidate.name for candidate in plan.candidates],
+        "evaluation": assessment.evaluation,
+        "tuning": assessment.tuning,
         "checkpoints": [],
         "sample": None,
         "ranks": ranks,

@@ -12,6 +12,7 @@ from quantrun.data.samples import Samples
 from quantrun.data.shapes import DEFAULT_IMAGE_PROMPT
 from quantrun.data.tokenizer import load_preprocessor
 from quantrun.engine.generic import make_embedder, make_streamed_model
+from quantrun.engine.journal_reader import JournalReader
 from quantrun.errors import first_line
 from quantrun.journal import Journal
 from quantrun.planning.plan import Plan
@@ -38,8 +39,10 @@ def generate_samples(plan: Plan, samples: Samples, device: torch.device, activit
         embedder = make_embedder(WeightReader(source), device, dtype, job.model.trust_remote_code)
         embedded = embedder.rows(tokens, pictures), embedder.arrangement([(tokens, pictures)])
         embedder.unload()
-        for name, candidate in {"original": None, **{own.name: own for own in plan.candidates}}.items():
-            model = make_streamed_model(WeightReader(source), Journal(plan.output.journal), candidate, device, dtype)
+        journal = Journal(plan.output.journal)
+        readers = {own.name: JournalReader(source, journal, own, device) for own in plan.candidates}
+        for name, reader in {"original": WeightReader(source), **readers}.items():
+            model = make_streamed_model(reader, device, dtype)
             new = model.generate(embedded, embedder, _NEW_TOKENS, tokenizer.eos_token_id)
             answers[name] = tokenizer.decode(new, skip_special_tokens=True)
             log.info("Sample of %s: %r", name, prompt + answers[name])

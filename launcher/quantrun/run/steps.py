@@ -1,32 +1,35 @@
 """A job from start to end, as each rank runs it."""
 
 import logging
-import socket
 import time
 from contextlib import ExitStack
+from dataclasses import replace
 from typing import Any
 
 import torch
 
 from quantrun.activity import Activity
 from quantrun.atomic import write_json
-from quantrun.engine.collectives import Mesh, World, joined_world
-from quantrun.errors import Refusal, Stopped
+from quantrun.engine.collectives import Mesh, arranged, joined_world
+from quantrun.errors import Refusal
 from quantrun.exporters.contents import Export
 from quantrun.job import Job
 from quantrun.journal import Journal
-from quantrun.planning.host import free_host_memory, peak_host_memory, usable_cores
-from quantrun.planning.memory import BOUNDARY_SHARE
+from quantrun.planning.host import peak_host_memory
 from quantrun.planning.plan import Plan
-from quantrun.planning.workload import Machine
 from quantrun.run.agreement import check_same_files, check_same_job
+from quantrun.run.assessing import assess, with_mix
 from quantrun.run.calibration import Calibration, RankWork
 from quantrun.run.exporting import announce, publish, staging_of
+from quantrun.run.gate import check_gate
 from quantrun.run.logs import logged_to
 from quantrun.run.preparation import Prepared, prepare
 from quantrun.run.progress import progress
 from quantrun.run.report import build_report, rank_entry
+from quantrun.run.results import save_report
+from quantrun.run.room import survey
 from quantrun.run.sample import generate_samples
+from quantrun.run.tuning import Metric
 from quantrun.run_folder import SECONDS_BETWEEN_BEATS, Ending, Progress
 
 log = logging.getLogger(__name__)
@@ -34,7 +37,9 @@ log = logging.getLogger(__name__)
 _FALLBACKS_SHOWN = 5
 
 
-def run_rank(job: Job, device: torch.device, activity: Activity) -> None:
+def run_rank(job: Job, device: torch.device, activity: Activity, metric: Metric | None = None) -> None:
+    if (metric is None) != (job.tune.tolerable_loss is None):
+        raise Refusal("tune.tolerable_loss and an eval_fn go together, in a call of quantrun.quantize.")
     started, import_bytes = time.perf_counter(), peak_host_memory()
     with ExitStack() as held:
         with joined_world(device, job.parallel.timeout_minutes) as world:
@@ -42,34 +47,33 @@ def run_rank(job: Job, device: torch.device, activity: Activity) -> None:
             activity.has_peers = world.size > 1
             with activity.timed("prepare"):
                 check_same_job(job, world)
-                machine, host_bytes, device_bytes = _survey(world)
-                prepared = world.from_rank_zero(lambda: prepare(job, machine, world.size, device_bytes, held))
+                room = survey(job, world)
+                prepared = world.from_rank_zero(lambda: prepare(job, room.machine, world.size, room.device_bytes, held))
                 check_same_files(prepared, world)
                 if activity.folder:
                     activity.folder.move_to(prepared.folder)
                 activity.folder = prepared.folder
                 held.enter_context(logged_to(prepared.plan.output.logs / f"rank{world.rank}.log", world.rank == 0))
                 _announce(prepared, device)
-                mesh = Mesh(world, prepared.proposal.layout)
-
-            given = job.engine.boundary_memory
-            budget = int(host_bytes * BOUNDARY_SHARE) if given is None else given
-            try:
-                work = _calibrate(prepared, mesh, activity, budget)
-            except (Refusal, Stopped):  # Raised on all ranks alike, and the process may go on to another job.
-                mesh.close()
-                raise
-            solved = world.share(work.records)
-            activity.seconds["total"] = time.perf_counter() - started
-            ranks = world.share(rank_entry(mesh, work, activity, import_bytes))
-            mesh.close()
+            with arranged(world, prepared.proposal.layout) as mesh:
+                activity.calibrating = True
+                work = _calibrate(prepared, mesh, activity, room.boundary_bytes)
+                assessment = assess(prepared, mesh, activity, room.boundary_bytes, metric)
+                activity.calibrating = False
+                solved = world.share(work.records)
+                activity.seconds["total"] = time.perf_counter() - started
+                ranks = world.share(rank_entry(mesh, work, activity, import_bytes))
             activity.has_peers = False
         # The groups are gone, so no rank waits on the export and none can time out during it.
         if world.rank != 0:
             return
+        if assessment.mix is not None:
+            prepared = replace(prepared, plan=with_mix(prepared.plan, assessment.mix))
         records = {name: record for of_rank in solved for name, record in of_rank.items()}
-        report, output = build_report(prepared, ranks, work.windows, records), prepared.plan.output
+        report, output = build_report(prepared, assessment, ranks, work.windows, records), prepared.plan.output
         _warn_of_fallbacks(report)
+        save_report(report, output, is_finished=False)
+        check_gate(report, report["algorithms"], output)
         if job.output.export:
             _export(prepared.plan, report, activity)
         if job.output.generate_sample:
@@ -77,24 +81,11 @@ def run_rank(job: Job, device: torch.device, activity: Activity) -> None:
         activity.seconds["total"] = time.perf_counter() - started
         report["ranks"][0] = rank_entry(mesh, work, activity, import_bytes)
         with activity.last_word:
-            if job.output.export:
-                output.finish(report)
-                log.info("Report: %s", output.report)
-            else:
-                write_json(output.report_draft, report)
+            save_report(report, output, is_finished=job.output.export)
+            if not job.output.export:
                 log.info("Calibrated. 'quantrun export' on %s writes the checkpoints.", output.root)
+            log.info("Report: %s", output.page)
             prepared.folder.note_ending(Ending(0, ""))
-
-
-def _survey(world: World) -> tuple[Machine, int, int]:
-    """With this rank's share of its host's free memory, and the least that any rank's device has."""
-    hosts, on_gpu = world.share(socket.gethostname()), world.device.type == "cuda"
-    ranks_here = hosts.count(socket.gethostname())
-    host_bytes = free_host_memory() // ranks_here
-    device_bytes = min(world.share(torch.cuda.mem_get_info(world.device)[0] if on_gpu else host_bytes))
-    cores = min(usable_cores(), ranks_here * torch.get_num_threads())
-    machine = Machine(len(set(hosts)), ranks_here * on_gpu, cores, device_bytes * on_gpu, host_bytes * ranks_here)
-    return machine, host_bytes, device_bytes
 
 
 def _calibrate(prepared: Prepared, mesh: Mesh, activity: Activity, boundary_budget: int) -> RankWork:
@@ -109,16 +100,14 @@ def _calibrate(prepared: Prepared, mesh: Mesh, activity: Activity, boundary_budg
                 noted_at, noted_layers = now, layers_done
                 prepared.folder.note_progress(Progress(layers_done, layers, remaining and now + remaining))
 
-        activity.calibrating = True
         work = Calibration(prepared, mesh, activity, on_progress).run(boundary_budget)
-        activity.calibrating = False
         on_progress(layers, layers)
     return work
 
 
 def _announce(prepared: Prepared, device: torch.device) -> None:
     plan, samples = prepared.plan, prepared.samples
-    algorithms = ", ".join(candidate.name for candidate in plan.candidates)
+    algorithms = ", ".join(candidate.name for candidate in plan.candidates[: 1 if plan.ladder else None])
     log.info(
         "Quantizing %s with %s on %s (%s).",
         plan.job.model.source,

@@ -6,7 +6,7 @@ from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from quantrun.data.locations import locate, sources_of
+from quantrun.data.locations import locate, sources_of_job
 from quantrun.data.samples import Samples
 from quantrun.data.stored import store_samples
 from quantrun.errors import Refusal
@@ -108,7 +108,7 @@ def _input_to_come(job: Job) -> str | None:
             locate_model(job.model)
         except Refusal:
             return source
-    for settings in sources_of(job.data):
+    for settings in sources_of_job(job):
         try:
             locate(settings)
         except Refusal:
@@ -163,7 +163,7 @@ def submit(submission: Submission) -> list[str]:
             _check_no_job_is_in(output)
             output.logs.mkdir(exist_ok=True)
         for job, samples in submission.samples.values():
-            if samples.sequences:
+            if samples.sequences or samples.held_out:
                 store_samples(OutputFolder.of(job).samples, job, samples)
         log = log_option(outputs[0].logs / "slurm.out")
         main_id = scheduler.submit(script, [*batch.options(), log], ["calibrate" if exports_apart else "run"])

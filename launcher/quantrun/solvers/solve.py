@@ -10,6 +10,8 @@ from quantrun.solvers.grid import fit_grid, tensor_scale
 from quantrun.solvers.rounding import nearest_codes
 from quantrun.solvers.statistics import InputStatistics, channel_importance, output_energy
 
+_SAMPLED_ROWS = 128
+
 
 def solve_group(
     weights: dict[str, torch.Tensor],
@@ -36,12 +38,15 @@ def solve_group(
 
     sizes = [len(weight) for weight in weights.values()]
     linears, records = {}, {}
+    input_range = _input_range(statistics)
     for name, weight, own_codes, own_grid in zip(
         weights, stacked.split(sizes), codes.split(sizes), _split(grid, sizes), strict=True
     ):
         linears[name] = QuantizedLinear(codes=own_codes, input_scale=input_scale, **vars(own_grid))
         error = None if gram is None else _relative_error(weight, linears[name], gram, (row_divisors or {}).get(name))
-        records[name] = LinearRecord(statistics.tokens if statistics else 0, error, fallbacks)
+        records[name] = LinearRecord(
+            statistics.tokens if statistics else 0, error, fallbacks, _weight_error(weight, linears[name]), *input_range
+        )
     return SolvedGroup(linears, records)
 
 
@@ -80,6 +85,26 @@ def _split(grid: Grid, sizes: list[int]) -> list[Grid]:
         Grid(scale=scale, zero_point=zero_point, global_scale=grid.global_scale)
         for scale, zero_point in zip(grid.scale.split(blocks), zero_points, strict=True)
     ]
+
+
+def _input_range(statistics: InputStatistics | None) -> tuple[float | None, float | None]:
+    if statistics is None or not statistics.tokens:
+        return None, None
+    return _short(statistics.channel_max.max()), _short(statistics.channel_max.median())
+
+
+def _weight_error(weight: torch.Tensor, quantized: QuantizedLinear) -> float | None:
+    """Of the first rows, as many as fill whole blocks."""
+    per_block = len(weight) // len(quantized.scale)
+    blocks = -(-_SAMPLED_ROWS // per_block)
+    rows = slice(_SAMPLED_ROWS if len(quantized.scale) == 1 else blocks * per_block)
+    zero_point = None if quantized.zero_point is None else quantized.zero_point[:blocks]
+    grid = Grid(scale=quantized.scale[:blocks], zero_point=zero_point, global_scale=quantized.global_scale)
+    return _short((grid.values(quantized.codes[rows]) - weight[rows]).norm() / weight[rows].norm())
+
+
+def _short(value: torch.Tensor) -> float | None:
+    return float(f"{float(value):.4g}") if value.isfinite() else None
 
 
 def _relative_error(

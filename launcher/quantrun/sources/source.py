@@ -52,6 +52,11 @@ class Source(ModelConfig):
         own, head = f"{family.embedding}.weight", f"{family.head}.weight"
         return head if self.architecture.tied and own not in self.tensors and head in self.tensors else own
 
+    @property
+    def head_tensor(self) -> str:
+        own = f"{self.architecture.family.head}.weight"
+        return own if own in self.tensors else self.embedding_tensor
+
     def fingerprint(self) -> str:
         """Changes when the model does, without reading the weights."""
         subfolder = str(self.folder).rpartition(self.commit)[2] if self.commit else ""
@@ -117,7 +122,7 @@ def _source(model: ModelSection, found: ModelConfig, tensors: dict[str, StoredTe
     if tower := [tensor for name, tensor in tensors.items() if architecture.family.is_of_vision(name)]:
         architecture = replace(architecture, other_parameters=sum(math.prod(tensor.shape) for tensor in tower))
     known = vars(replace(found, index=None, architecture=architecture))
-    return Source(**known, tensors=tensors, dtype=_dtype(model, found, tensors), warning=warning)
+    return Source(**known, tensors=tensors, dtype=model_dtype(model, found, tensors), warning=warning)
 
 
 def _checked(model: ModelSection, found: ModelConfig, tensors: dict[str, StoredTensor], warning: str | None) -> Source:
@@ -147,7 +152,7 @@ def require_tensor(tensors: dict[str, StoredTensor], name: str, shape: tuple[int
         raise Refusal(f"{name} in {stored.file} is {stored.dtype}. Give the original, unquantized model.")
 
 
-def _dtype(model: ModelSection, found: ModelConfig, tensors: dict[str, StoredTensor]) -> str:
+def model_dtype(model: ModelSection, found: ModelConfig, tensors: dict[str, StoredTensor] | None = None) -> str:
     if model.dtype != "auto":
         return model.dtype
     # As in transformers, the config's word counts before that of the files.

@@ -8,6 +8,7 @@ import torch
 from safetensors import safe_open
 
 from quantrun.errors import RunFailure
+from quantrun.quantized import Rounding
 from quantrun.sources.aliases import AliasedTensor
 from quantrun.sources.block_fp8 import BlockScaledTensor
 from quantrun.sources.nemo.chunks import read_part, read_rows
@@ -52,6 +53,14 @@ class WeightReader:
             raise RunFailure(f"{name} in {self.source.tensors[name].file} holds NaN or infinite values.")
         return tensor
 
+    def input_rounding(self, linear: str) -> Rounding | None:
+        """By its module's name. A source has none; the readers of quantized models do."""
+        return None
+
+    def cache_roundings(self, layer: int) -> list[Rounding]:
+        """Of K and V, or empty."""
+        return []
+
     def pick_rows(self, name: str, rows: torch.Tensor) -> torch.Tensor:
         """In float32, as stored and unchecked."""
         stored = self.source.tensors[name]
@@ -66,6 +75,9 @@ class WeightReader:
         wanted = range(shape[0]) if wanted is None else wanted
         for start in wanted[::rows]:
             yield self.read(name, (slice(start, min(start + rows, wanted.stop)),))
+
+    def head_chunks(self) -> Iterator[torch.Tensor]:
+        return self.row_chunks(self.source.head_tensor)
 
     def _mapped(self, name: str, part: tuple[slice, ...]) -> torch.Tensor:
         if isinstance(tensor := self.source.tensors[name], ChunkedTensor):

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from quantrun.errors import Refusal
-from quantrun.schemes import SCHEMES, NumberFormat
+from quantrun.schemes import KV_CACHE_FORMATS, SCHEMES, NumberFormat
 from quantrun.verification.encodings import AutoGptq, CompressedTensors, Encoding, Nvidia
 from quantrun.verification.files import read_document
 from quantrun.verification.findings import Findings
@@ -36,6 +36,7 @@ class Declared:
     encoding: Callable[[str], Encoding] = lambda module: Encoding()
     # For each scale that a layer's KV cache needs, the paths within its attention under which servers find it.
     cache_scales: tuple[tuple[str, ...], ...] = ()
+    cache_format: NumberFormat | None = None
 
 
 def detect_format(folder: Path, config: dict[str, Any]) -> str:
@@ -56,7 +57,9 @@ def declared_by_hf(folder: Path, config: dict[str, Any], findings: Findings) -> 
     quantization = config.get("quantization_config")
     if not quantization:
         is_legacy = config.get("kv_cache_dtype") == "float8_e4m3fn"
-        return Declared(cache_scales=(("kv_scale",),) if is_legacy else ())
+        return (
+            Declared(cache_scales=(("kv_scale",),), cache_format=KV_CACHE_FORMATS["fp8"]) if is_legacy else Declared()
+        )
     if (
         quantization.get("transform_config")
         or (quantization.get("sparsity_config") or {}).get("format", "dense") != "dense"
@@ -77,7 +80,18 @@ def declared_by_hf(folder: Path, config: dict[str, Any], findings: Findings) -> 
         found += [encoding for targets, encoding in groups if "Linear" in targets]
         return found[0] if found and not names(ignored, module) else Encoding()
 
-    return Declared(encoding, _KV_SCALES if quantization.get("kv_cache_scheme") else ())
+    cache = quantization.get("kv_cache_scheme")
+    return Declared(encoding, _KV_SCALES, _number_format(cache, "model")) if cache else Declared(encoding)
+
+
+def _number_format(arguments: dict[str, Any], scale_format: Any) -> NumberFormat:
+    granularity: Any = {"tensor_group": "group"}.get(
+        arguments.get("strategy") or "", arguments.get("strategy") or "tensor"
+    )
+    side = (arguments.get("block_structure") or [arguments.get("group_size")])[0]
+    size = int(side) if granularity in ("group", "block") else None
+    kind, bits = arguments["type"], int(arguments["num_bits"])
+    return NumberFormat(kind, bits, granularity, size, arguments.get("symmetric", True), scale_format)
 
 
 def _compressed_tensors(group: dict[str, Any], storage: str) -> Encoding:
@@ -87,18 +101,17 @@ def _compressed_tensors(group: dict[str, Any], storage: str) -> Encoding:
     block = weights.get("block_structure") or [weights.get("group_size")] * 2
     if storage not in (*_STORAGES, *_FP4_SCALES) or block[0] != block[1]:
         raise Refusal(f"compressed-tensors' format {storage!r:.40} with these blocks cannot be verified.")
-    granularity: Any = {"tensor_group": "group"}.get(weights["strategy"], weights["strategy"])
-    scale_format: Any = _FP4_SCALES.get(storage, "model")
-    size = int(block[0]) if granularity in ("group", "block") else None
-    number_format = NumberFormat(
-        weights["type"], int(weights["num_bits"]), granularity, size, weights["symmetric"], scale_format
-    )
+    scale_format = _FP4_SCALES.get(storage, "model")
     static = None
     if activations and activations.get("dynamic") in (False, None, "local"):
         static = NumberFormat(
             activations["type"], activations["num_bits"], "tensor", symmetric=activations["symmetric"]
         )
-    return CompressedTensors(number_format, static, weights.get("actorder") in ("group", True), storage)
+    inputs = (
+        _number_format(activations, scale_format if activations["num_bits"] == 4 else "model") if activations else None
+    )
+    reads_order = weights.get("actorder") in ("group", True)
+    return CompressedTensors(_number_format(weights, scale_format), static, reads_order, storage, inputs=inputs)
 
 
 def declared_by_modelopt(folder: Path, config: dict[str, Any], findings: Findings) -> Declared:
@@ -120,8 +133,13 @@ def declared_by_modelopt(folder: Path, config: dict[str, Any], findings: Finding
         for key, meaning in meanings.items():
             if config.get("quantization_config") and meaning(quantization.get(key)) != meaning(inline.get(key)):
                 findings.fault("hf_quant_config.json", f"and config.json disagree on {key}")
-    scales = _KV_SCALES if _is_set(quantization.get("kv_cache_quant_algo")) else ()
-    return Declared(nvidia_encodings(quantization, for_engine=False), scales)
+    cache = nvidia_cache_format(quantization)
+    return Declared(nvidia_encodings(quantization, for_engine=False), _KV_SCALES if cache else (), cache)
+
+
+def nvidia_cache_format(quantization: dict[str, Any]) -> NumberFormat | None:
+    algorithm = quantization.get("kv_cache_quant_algo")
+    return KV_CACHE_FORMATS.get(str(algorithm).lower(), KV_CACHE_FORMATS["fp8"]) if _is_set(algorithm) else None
 
 
 def _is_set(algorithm: Any) -> bool:
@@ -152,7 +170,7 @@ def _nvidia(settings: dict[str, Any], for_engine: bool) -> Encoding:
         weights = replace(weights, group_size=int(settings.get("group_size") or weights.group_size or 128))
     needs_vector = for_engine and (name in ("int8", "w4a8") or bool(settings.get("pre_quant_scale")))
     static, is_fused = scheme.activations if scheme.has_input_scale else None, not for_engine or weights.kind == "float"
-    return Nvidia(weights, static, is_fused=is_fused, needs_pre_quant_scale=needs_vector)
+    return Nvidia(weights, static, is_fused=is_fused, needs_pre_quant_scale=needs_vector, inputs=scheme.activations)
 
 
 def declared_by_gptq(folder: Path, config: dict[str, Any], findings: Findings) -> Declared:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import ClassVar, NamedTuple
 
 import torch
@@ -30,6 +30,8 @@ class Encoding:
     weights: NumberFormat | None = None
     # Set if activations have a calibrated scale.
     activations: NumberFormat | None = None
+    # How servers round activations, also where no scale is calibrated. It has no bearing on what is stored.
+    inputs: NumberFormat | None = field(default=None, kw_only=True, compare=False)
     # Whether servers take each column's group from a stored vector.
     reads_order: bool = False
     # Whether the weight is stored in floats, and rounded when it is used.
@@ -49,6 +51,10 @@ class Encoding:
     def input_range(self, get: Get) -> tuple[str, float] | None:
         """The static input scale's name, and the largest activation that it covers."""
         return None
+
+    def input_scale(self, get: Get) -> float | None:
+        found = self.input_range(get)
+        return found[1] / self._covered(1) if found else None
 
     def _covered(self, scale: float) -> float:
         assert self.activations

@@ -11,8 +11,9 @@ import torch
 from quantrun.errors import QuantrunError, first_line
 from quantrun.job import ModelSection
 from quantrun.quantized import Grid
-from quantrun.schemes import SCHEMES, NumberFormat
-from quantrun.solvers.grid import fit_grid
+from quantrun.schemes import KV_CACHE_FORMATS, SCHEMES, NumberFormat
+from quantrun.solvers.activations import rounded_activations
+from quantrun.solvers.grid import fit_grid, tensor_scale
 from quantrun.solvers.rounding import nearest_codes
 from quantrun.sources.architecture import Architecture
 from quantrun.sources.headers import StoredTensor
@@ -22,7 +23,7 @@ from quantrun.sources.nemo.index import load_inert, read_index
 from quantrun.sources.nemo.tensors import ChunkedTensor, TensorFinder, model_tensors
 from quantrun.sources.source import ModelConfig, find_model
 from quantrun.verification.declared import Declared
-from quantrun.verification.encodings import FLOATS, Encoding, Part
+from quantrun.verification.encodings import FLOATS, Encoding, Get, Part
 from quantrun.verification.files import Tensors
 from quantrun.verification.findings import Findings, Unreadable
 from quantrun.verification.views import Module, View, hub_style_view
@@ -47,7 +48,12 @@ class _Rounded(Encoding):
         return super().parts(outputs, inputs) | {
             "amax": Part(FLOATS, ((1,), blocks), optional=True),
             "pre_quant_scale": Part(FLOATS, ((inputs,),), optional=True),
+            "input_amax": Part(FLOATS, ((1,),), optional=True),
         }
+
+    def input_scale(self, get: Get) -> float | None:
+        amax = get("input_amax")
+        return None if amax is None or self.inputs is None else float(tensor_scale(amax, self.inputs, torch.float32))
 
 
 @dataclass(frozen=True)
@@ -62,8 +68,10 @@ class _Module(Module):
         if weights is None:
             return weight
         amax = self.get("amax")
-        # Without an amax, and under NVFP4's global one, scales follow from the weights. Some rows show only their own.
-        if amax is None or weights.scale_format == "e4m3":
+        if amax is not None and weights.scale_format == "e4m3":
+            return rounded_activations(weights, float(tensor_scale(amax, weights, torch.float32)))(weight)
+        # Without an amax, scales follow from the weights. Some rows show only their own.
+        if amax is None:
             if weights.granularity in ("tensor", "block"):
                 return weight
             grid = fit_grid(weight, weights, torch.float32)
@@ -83,8 +91,11 @@ def open_nemo(folder: Path, findings: Findings) -> tuple[ModelConfig, View]:
         encodings: dict[str, Encoding] = {}
         for layer in range(architecture.layers):
             encodings |= _read_quantizers(finder, architecture, layer, stored, findings)
-        if (folder / "megatron").exists():
-            _check_second_index(folder / "megatron", finder, findings)
+        second = TensorFinder(read_index(folder / "megatron")) if (folder / "megatron").exists() else None
+        if second:
+            _check_second_index(second, finder, findings)
+        # NeMo 2.7 takes the cache's format from the model's state, so only the later index has it by module.
+        cache = _cache_format(second or finder)
     except QuantrunError as error:
         raise Unreadable("the checkpoint", f"cannot be restored: {str(error).rstrip('.')}") from None
     for key in finder.unused():
@@ -92,17 +103,20 @@ def open_nemo(folder: Path, findings: Findings) -> tuple[ModelConfig, View]:
             findings.fault(key, "is stored, but the config gives it no place in the model")
     if encodings and not (model.index.folder / "modelopt_state" / "common.pt").exists():
         findings.fault("weights/modelopt_state/common.pt", "is missing, so NeMo would restore no quantizer")
-    view = hub_style_view(_Chunks(stored), architecture, Declared(lambda module: encodings.get(module, Encoding())))
+    declared = Declared(
+        lambda module: encodings.get(module, Encoding()), (("k_amax",), ("v_amax",)) if cache else (), cache
+    )
+    view = hub_style_view(_Chunks(stored), architecture, declared)
     matrices = {name: held._replace(module=_Module(**vars(held.module))) for name, held in view.matrices.items()}
     return model, replace(view, matrices=matrices)
 
 
-def _check_second_index(folder: Path, first: TensorFinder, findings: Findings) -> None:
+def _check_second_index(second: TensorFinder, first: TensorFinder, findings: Findings) -> None:
     def spans(finder: TensorFinder) -> set[tuple[str, int, int]]:
         chunks = (chunk for tensor in finder.index.tensors.values() for chunk in tensor.chunks)
         return {(chunk.span.file.name, chunk.span.offset, chunk.span.length) for chunk in chunks}
 
-    if spans(TensorFinder(read_index(folder))) != spans(first):
+    if spans(second) != spans(first):
         findings.fault("megatron/.metadata", "does not list the tensors that weights/.metadata does")
 
 
@@ -135,6 +149,13 @@ def _number_format(state: dict[str, Any]) -> NumberFormat:
     return NumberFormat(kind, bits if kind == "int" else sum(bits) + 1, granularity, blocks.get(-1))
 
 
+def _cache_format(finder: TensorFinder) -> NumberFormat | None:
+    if not finder.shape(f"{names.ATTENTION_CORE}.k_bmm_quantizer._amax", 0):
+        return None
+    state = _quantizer_states(finder, finder.key(names.ATTENTION_CORE, 0), "0_1").get("k_bmm_quantizer")
+    return _number_format(state) if state else KV_CACHE_FORMATS["fp8"]
+
+
 def _read_quantizers(
     finder: TensorFinder, architecture: Architecture, layer: int, stored: dict[str, StoredTensor], findings: Findings
 ) -> dict[str, Encoding]:
@@ -150,18 +171,24 @@ def _read_quantizers(
         if not amax.isfinite().all() or amax.min() < 0 or amax.max() == 0:
             findings.fault(finder.key(path, layer), "must be finite and positive")
 
-    for path in (f"{names.ATTENTION_CORE}.{kind}_bmm_quantizer._amax" for kind in "kv"):
-        if finder.shape(path, layer):
+    for kind in "kv":
+        if finder.shape(path := f"{names.ATTENTION_CORE}.{kind}_bmm_quantizer._amax", layer):
             checked(path, (1,))
+            name = architecture.family.module_name(layer, f"{architecture.family.attention}.{kind}_amax")
+            stored[name] = take(path, (1,), 1, names.Rows(), None)
     encodings: dict[str, Encoding] = {}
     for group in architecture.groups_of(layer):
         linear, (outputs, inputs) = names.LINEARS[group.kind], architecture.group_shape(group)
         modules = {path: architecture.family.module_name(layer, path) for path in group.linears}
         shard = "0_1" if group.expert is None else f"{group.expert}_{architecture.experts}"
-        for name, state in _quantizer_states(finder, finder.key(linear, layer), shard).items():
+        states = _quantizer_states(finder, finder.key(linear, layer), shard)
+        of_inputs = _number_format(states["input_quantizer"]) if "input_quantizer" in states else None
+        for name, state in states.items():
             number_format, buffers = _number_format(state), state["_pytorch_state_metadata"]["buffers"]
             is_weights = name in ("weight_quantizer", "weight_quantizer.0")
-            encodings |= dict.fromkeys(modules.values(), _Rounded(number_format)) if is_weights else {}
+            encodings |= (
+                dict.fromkeys(modules.values(), _Rounded(number_format, inputs=of_inputs)) if is_weights else {}
+            )
             if "_amax" not in buffers:
                 continue
             is_single, key = number_format.has_tensor_scale or not is_weights, f"{linear}.{name}._amax"
@@ -171,8 +198,9 @@ def _read_quantizers(
             ranks = math.prod(shape) // math.prod(buffers["_amax"]["shape"])
             turns = ranks if names.is_gated(group.name) else names.turns_of(group, architecture)
             placed = dict.fromkeys(rows, names.Rows()) if is_single else names.interleaved(rows, turns)
-            for path, module in modules.items() if is_weights else ():
-                stored[f"{module}.amax"] = take(key, shape, rows[path], placed[path], group.expert)
+            for path, module in modules.items() if is_weights or name == "input_quantizer" else ():
+                part = "amax" if is_weights else "input_amax"
+                stored[f"{module}.{part}"] = take(key, shape, rows[path], placed[path], group.expert)
         if finder.shape(key := f"{linear}.input_quantizer._pre_quant_scale", layer):
             smoothing = take(key, (inputs,), inputs, names.Rows(), group.expert)
             stored |= {f"{module}.pre_quant_scale": smoothing for module in modules.values()}

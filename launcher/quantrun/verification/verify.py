@@ -37,16 +37,28 @@ from quantrun.verification.views import (
     trtllm_views,
 )
 
+# The architecture is None for a family that is unknown.
+Opened = tuple[list[View], Architecture | None]
+
 
 def verify_checkpoint(folder: Path, source: Source | None = None, every_row: bool = True) -> Findings:
     """Without `every_row`, values are decoded for a sample of each matrix's rows. All else is checked in full."""
     findings = Findings()
     try:
         with torch.inference_mode():
-            (_verify_nemo if is_nemo(folder) else _verify)(folder, source, every_row, findings)
+            views, architecture = open_checkpoint(folder, source, findings)
+            if architecture:
+                _check_values(views, architecture, source, every_row, findings)
+    except DamagedChunk as error:
+        findings.fault("the checkpoint", f"cannot be restored: {str(error).rstrip('.')}")
     except Unreadable as error:
         findings.faults.append(error.fault)
     return findings
+
+
+def open_checkpoint(folder: Path, source: Source | None, findings: Findings) -> Opened:
+    """With all checks but those of the weights' values. The views can be read if it finds no fault."""
+    return (_open_nemo if is_nemo(folder) else _open)(folder, source, findings)
 
 
 @contextmanager
@@ -58,7 +70,7 @@ def _reading_config() -> Iterator[None]:
         raise Unreadable("the config", f"cannot be read as a server would: {reason}") from None
 
 
-def _verify(folder: Path, source: Source | None, every_row: bool, findings: Findings) -> None:
+def _open(folder: Path, source: Source | None, findings: Findings) -> Opened:
     config = read_document(folder / "config.json")
     findings.format = detect_format(folder, config)
     is_trtllm = findings.format == "trtllm"
@@ -75,13 +87,12 @@ def _verify(folder: Path, source: Source | None, every_row: bool, findings: Find
         check_scales(tensors, findings)
         tensors.mapping.close()
     if architecture is None and source and source.architecture.family.is_generic and not is_trtllm:
-        _verify_generic(folder, config, files[0], source, every_row, findings)
-        return
+        return _open_generic(folder, config, files[0], source, findings)
     if architecture is None:
         findings.warnings.append(
             f"the family {hub_config.get('model_type')!r:.60} is unknown, so only files and scales were checked."
         )
-        return
+        return [], None
     # Checked before a config's layer count is trusted to size anything.
     if architecture.layers > findings.tensors:
         raise Unreadable("config.json", f"has {architecture.layers} layers, but there are {findings.tensors} tensors")
@@ -103,12 +114,10 @@ def _verify(folder: Path, source: Source | None, every_row: bool, findings: Find
         _check_same_settings(text_config(hub_config), source, shared & {*FURTHER_NUMERICS}, findings)
     elif is_trtllm and "rotary_base" not in config:
         findings.warnings.append("config.json has no rotary_base, so the engine takes 10000.")
-    _check_values(views, architecture, source, every_row, findings)
+    return views, architecture
 
 
-def _verify_generic(
-    folder: Path, config: dict[str, Any], tensors: Tensors, source: Source, every_row: bool, findings: Findings
-) -> None:
+def _open_generic(folder: Path, config: dict[str, Any], tensors: Tensors, source: Source, findings: Findings) -> Opened:
     with _reading_config():
         declared = DECLARED_BY[str(findings.format)](folder, config, findings)
         view = hub_style_view(tensors, source.architecture, declared)
@@ -116,7 +125,7 @@ def _verify_generic(
     _check_strays(check_copies(others, tensors, source, findings), tensors, source, findings)
     # Which keys change the result is not known, so all of the source's count.
     _check_same_settings(text_config(config), source, source.text_config.keys() - MAY_DIFFER, findings)
-    _check_values([view], source.architecture, source, every_row, findings)
+    return [view], source.architecture
 
 
 def _as_matrices(tensors: Tensors, architecture: Architecture) -> Tensors:
@@ -126,7 +135,7 @@ def _as_matrices(tensors: Tensors, architecture: Architecture) -> Tensors:
         raise Unreadable("the checkpoint", f"cannot be loaded: {str(error).rstrip('.')}") from None
 
 
-def _verify_nemo(folder: Path, source: Source | None, every_row: bool, findings: Findings) -> None:
+def _open_nemo(folder: Path, source: Source | None, findings: Findings) -> Opened:
     findings.format = "nemo"
     with _reading_config():
         model, view = open_nemo(folder, findings)
@@ -136,12 +145,9 @@ def _verify_nemo(folder: Path, source: Source | None, every_row: bool, findings:
     if source:
         kept = replace(source, config=as_nemo_keeps(source.config))
         _check_same_model(model.config, model.architecture, kept, False, findings)
-    try:
-        if family.vision:
-            check_tower(set(filter(family.is_of_vision, others)), view.tensors, Declared(), family, source, findings)
-        _check_values([view], model.architecture, source, every_row, findings)
-    except DamagedChunk as error:
-        raise Unreadable("the checkpoint", f"cannot be restored: {str(error).rstrip('.')}") from None
+    if family.vision:
+        check_tower(set(filter(family.is_of_vision, others)), view.tensors, Declared(), family, source, findings)
+    return [view], model.architecture
 
 
 def _check_values(

@@ -8,9 +8,10 @@ import torch
 
 from quantrun.families import FAMILIES
 from quantrun.planning.layout import tp_problem
+from quantrun.schemes import NumberFormat
 from quantrun.sources.architecture import Architecture, parse_architecture
 from quantrun.trtllm_names import TRTLLM_DECODERS, TRTLLM_LINEARS, TRTLLM_NORMS, TRTLLM_PARTS
-from quantrun.verification.declared import Declared, nvidia_encodings
+from quantrun.verification.declared import Declared, nvidia_cache_format, nvidia_encodings
 from quantrun.verification.encodings import Encoding
 from quantrun.verification.files import Tensors, open_files
 from quantrun.verification.findings import Unreadable
@@ -66,6 +67,7 @@ class View:
     optional: frozenset[str] = frozenset()
     # By their names, with their widths.
     norm_biases: dict[str, int] = field(default_factory=dict)
+    cache_format: NumberFormat | None = None
 
 
 def hub_style_view(tensors: Tensors, architecture: Architecture, declared: Declared) -> View:
@@ -111,6 +113,7 @@ def hub_style_view(tensors: Tensors, architecture: Architecture, declared: Decla
             for paths in declared.cache_scales
         ],
         norm_biases={f"{name}.bias": width for name, width in norms.items() if family.norms_have_bias},
+        cache_format=declared.cache_format,
     )
 
 
@@ -181,7 +184,15 @@ def trtllm_views(ranks: list[Tensors], config: dict[str, Any], architecture: Arc
             if quantization.get("kv_cache_quant_algo"):
                 caches.append(f"{prefix}attention.kv_cache_scaling_factor")
         separate = frozenset(name.replace(".kv_cache", f".{kind}_cache") for name in caches for kind in "kv")
-        return View(tensors, layers, matrices, norms, [(name,) for name in caches], separate)
+        return View(
+            tensors,
+            layers,
+            matrices,
+            norms,
+            [(name,) for name in caches],
+            separate,
+            cache_format=nvidia_cache_format(quantization),
+        )
 
     return [view(tensors, *divmod(number, tp)) for number, tensors in enumerate(ranks)]
 

@@ -1,0 +1,133 @@
+"""Held-out samples through the source and through quantized models, a window at a time and on any layout."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import torch
+
+from quantrun.accuracy import Accuracy
+from quantrun.activity import Activity
+from quantrun.data.samples import Samples, replica_batches
+from quantrun.engine import heap
+from quantrun.engine.boundary import BoundaryStore
+from quantrun.engine.collectives import Mesh
+from quantrun.engine.experts import route_only
+from quantrun.engine.generic import make_embedder, make_head, make_stage
+from quantrun.engine.head import Head
+from quantrun.engine.rounding import round_as_served
+from quantrun.engine.scoring import NO_TARGET, Score, accuracy_of, score_logits
+from quantrun.engine.stage import Stage
+from quantrun.engine.stream import Stream
+from quantrun.engine.windows import stop_together
+from quantrun.job import Job, ParallelSection
+from quantrun.planning.layout import describe_layers, plan_windows
+from quantrun.planning.memory import SCORED_POSITIONS
+from quantrun.sources.weights import WeightReader, torch_dtype
+
+# Is told which rows of each batch are tokens.
+Listener = Callable[[torch.Tensor | None], None]
+# Is called once a stage has loaded its layers of a window.
+Watcher = Callable[[Stage, range, ExitStack], Listener]
+
+
+@dataclass(frozen=True)
+class Passes:
+    """How samples go through a model on this rank. All ranks call each method together."""
+
+    mesh: Mesh
+    activity: Activity
+    batch_size: int
+    dtype: torch.dtype
+    trust_remote_code: bool
+    boundary_budget: int
+    spill_dir: Path
+
+    @classmethod
+    def of(cls, job: Job, mesh: Mesh, activity: Activity, dtype: str, budget: int, spill_dir: Path) -> "Passes":
+        # The source's output rests while a quantized model's is made.
+        return cls(
+            mesh, activity, job.data.batch_size, torch_dtype(dtype), job.model.trust_remote_code, budget // 2, spill_dir
+        )
+
+    def stage(self, reader: WeightReader) -> Stage:
+        return make_stage(reader, self.mesh, self.dtype)
+
+    def load(self, stage: Stage, reader: WeightReader, layers: range, held: ExitStack) -> None:
+        """With the hooks that round as a server does."""
+        stage.load(layers, self.activity)
+        held.callback(stage.unload)
+        for index, layer in stage.layers.items():
+            for hook in round_as_served(layer, index, reader, self.mesh):
+                held.enter_context(hook)
+
+    @contextmanager
+    def through(self, reader: WeightReader, samples: Samples, watcher: Watcher | None = None) -> Iterator[Stream]:
+        """Yields the stream with the last layer's output at rest. If any rank is told to stop, all raise Stopped."""
+        mesh, activity, stage = self.mesh, self.activity, self.stage(reader)
+        batches = replica_batches(samples, self.batch_size, mesh.position.replica, mesh.layout.dp)
+        embedder = make_embedder(reader, mesh.device, self.dtype, self.trust_remote_code)
+        with closing(BoundaryStore(self.boundary_budget, self.spill_dir)) as store:
+            stream = Stream(batches, samples.pictures, embedder, stage, mesh, store, reader.source.architecture.hidden)
+            stream.embed(activity)
+            # With so few samples, deeper stages would save nothing.
+            for window in plan_windows(
+                reader.source.architecture.layers, mesh.layout.pp, ParallelSection(pp=mesh.layout.pp)
+            ):
+                layers = window.stages[mesh.position.stage]
+                with ExitStack() as held:
+                    self.load(stage, reader, layers, held)
+                    listener = watcher(stage, layers, held) if watcher else None
+                    stop_together(mesh.world, activity)
+                    activity.begin(f"evaluating {describe_layers(layers or window.layers)}")
+                    with heap.reusing_freed_tensors():
+                        stream.run(partial(_begin_batch, stream, stage, listener), True, activity.stop.is_set)
+                stop_together(mesh.world, activity)
+                stream.move_on(window.layers.stop)
+            yield stream
+
+
+def _begin_batch(stream: Stream, stage: Stage, listener: Listener | None, index: int) -> None:
+    route_only(stage.layers.values(), real_rows := stream.real_rows(index))
+    if listener:
+        listener(real_rows)
+
+
+class Evaluator:
+    """The source is run once, for any number of quantized models."""
+
+    def __init__(self, passes: Passes, source: WeightReader, samples: Samples, held: ExitStack) -> None:
+        self._passes, self._source, self._samples = passes, source, samples
+        self._expected = held.enter_context(passes.through(source, samples))
+        config = source.source.config
+        self._image_token = config.get("image_token_id", config.get("image_token_index", -1))
+
+    def accuracy(self, quantized: WeightReader, has_own_head: bool = False) -> Accuracy:
+        passes, scores = self._passes, dict[int, Score]()
+        with passes.through(quantized, self._samples) as stream, torch.no_grad():
+            passes.activity.begin("evaluating the head")
+            heads: list[Head] = []
+            for expected, got in zip(self._expected.resting(), stream.resting(), strict=True):
+                readers = [self._source, *[quantized] * has_own_head]
+                heads = heads or [make_head(reader, passes.mesh.device, passes.dtype) for reader in readers]
+                with heap.reusing_freed_tensors():
+                    for number in expected if not passes.activity.stop.is_set() else ():
+                        passes.activity.refine(f"evaluating sample {number}")
+                        scores[number] = self._score(number, heads, expected[number], got[number])
+            stop_together(passes.mesh.world, passes.activity)
+        merged = {number: own for of_rank in passes.mesh.world.share(scores) for number, own in of_rank.items()}
+        return accuracy_of(merged[number] for number in sorted(merged))
+
+    def _score(self, number: int, heads: list[Head], expected: torch.Tensor, got: torch.Tensor) -> Score:
+        """No model is trained to predict an image's tokens."""
+        device, tokens = self._passes.mesh.device, torch.tensor(self._samples.sequences[number])
+        targets = torch.nn.functional.pad(tokens[1:], (0, 1), value=NO_TARGET)
+        is_text = targets.ne(self._image_token if number in self._samples.pictures else -1)
+        total = torch.zeros(len(Score._fields), dtype=torch.float64, device=device)
+        for rows in is_text.nonzero()[:, 0].split(SCORED_POSITIONS):
+            own = tokens[rows].to(device)
+            logits = heads[0](expected[rows].to(device), own), heads[-1](got[rows].to(device), own)
+            total += score_logits(*logits, targets[rows].to(device))
+        return Score(*total.tolist())

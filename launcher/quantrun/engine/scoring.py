@@ -1,0 +1,50 @@
+"""Sums over positions from which KL, perplexity and agreement follow. They merge exactly across ranks."""
+
+import math
+import statistics
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import torch
+
+from quantrun.accuracy import Accuracy
+
+NO_TARGET = -100
+
+
+class Score(NamedTuple):
+    """Of one sample."""
+
+    positions: float
+    divergence: float
+    agreements: float
+    targets: float
+    source_loss: float
+    loss: float
+
+
+def score_logits(source: torch.Tensor, quantized: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+    """[positions, classes] twice, and each position's next token. Returns a `Score`'s fields, on the device."""
+    expected, got = (logits.float().log_softmax(-1) for logits in (source, quantized))
+    losses = [
+        torch.nn.functional.nll_loss(own, targets, ignore_index=NO_TARGET, reduction="sum") for own in (expected, got)
+    ]
+    agreements = (expected.argmax(-1) == got.argmax(-1)).sum()
+    # A class that both rule out would give NaN.
+    floor = torch.finfo(got.dtype).min
+    divergence = got.clamp_(min=floor).neg_().add_(expected.clamp_(min=floor)).mul_(expected.exp_()).sum(-1).sum()
+    parts = [divergence.new_full((), len(got)), divergence, agreements, (targets != NO_TARGET).sum(), *losses]
+    return torch.stack([part.double() for part in parts])
+
+
+def accuracy_of(scores: Iterable[Score]) -> Accuracy:
+    samples = [own for own in scores if own.positions]
+    total = Score(*map(sum, zip(*samples, strict=True)))
+    if not all(map(math.isfinite, total)):
+        return Accuracy(None, None, None, None, None, int(total.positions), is_finite=False)
+    kl, error = total.divergence / total.positions, None
+    if len(samples) > 1:
+        spread = statistics.stdev(own.divergence - kl * own.positions for own in samples)
+        error = spread * math.sqrt(len(samples)) / total.positions
+    source, own = (math.exp(min(loss / total.targets, 700)) if total.targets else None for loss in total[-2:])
+    return Accuracy(max(0, kl), error, total.agreements / total.positions, own, source, int(total.positions))

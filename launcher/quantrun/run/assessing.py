@@ -1,0 +1,93 @@
+"""Between calibration and export: how good each result is, and for a job that tunes, which mix is the result."""
+
+import json
+import logging
+from contextlib import ExitStack
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from quantrun.accuracy import Accuracy
+from quantrun.activity import Activity
+from quantrun.atomic import write_text
+from quantrun.data.samples import Samples
+from quantrun.engine.collectives import Mesh
+from quantrun.engine.evaluation import Evaluator, Passes
+from quantrun.engine.journal_reader import JournalReader
+from quantrun.job_file import job_to_yaml
+from quantrun.journal import Journal
+from quantrun.planning.ladder import Mix
+from quantrun.planning.plan import Plan
+from quantrun.planning.targets import plan_targets
+from quantrun.run.agreement import check_journal_is_seen
+from quantrun.run.preparation import Prepared
+from quantrun.run.tuning import Metric, tune
+from quantrun.sources.weights import WeightReader
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Assessment:
+    # The report's sections.
+    evaluation: dict[str, Any] | None = None
+    tuning: dict[str, Any] | None = None
+    mix: Mix | None = None
+
+
+def assess(prepared: Prepared, mesh: Mesh, activity: Activity, budget: int, metric: Metric | None) -> Assessment:
+    plan, samples = prepared.plan, prepared.samples.held_out
+    if samples is None:
+        return Assessment()
+    job, journal = plan.job, Journal(plan.output.journal)
+    passes = Passes.of(
+        job, mesh, activity, prepared.compute_dtype, budget, Path(job.engine.spill_dir or plan.output.work)
+    )
+    log.info(
+        "Evaluating on %d samples (%d tokens) that were not calibrated on.", len(samples.sequences), samples.tokens
+    )
+    with activity.timed("evaluate"), ExitStack() as held:
+        check_journal_is_seen(plan, mesh.world)
+        if mesh.world.rank == 0:
+            _keep_tokens(samples, plan.output.held_out)
+        evaluator = Evaluator(passes, WeightReader(plan.source), samples, held)
+        if plan.ladder:
+            tuned = tune(plan, samples, passes, evaluator, metric)
+            name, chosen = plan.ladder.candidate({}).name, tuned.chosen
+            return Assessment(
+                _section(samples, {name: _result(name, chosen.accuracy, chosen.misses)}), tuned.summary, chosen.mix
+            )
+        results = {}
+        for candidate in plan.candidates:
+            accuracy = evaluator.accuracy(JournalReader(plan.source, journal, candidate, mesh.device))
+            results[candidate.name] = _result(candidate.name, accuracy, accuracy.misses(job.evaluation))
+        return Assessment(_section(samples, results))
+
+
+def with_mix(plan: Plan, mix: Mix) -> Plan:
+    """Rank 0 makes the mix the journal's result, and writes the job that gives it."""
+    assert plan.ladder
+    candidate, output = plan.ladder.candidate(mix), plan.output
+    Journal(output.journal).adopt(candidate, plan.ladder.sources(mix))
+    plain = plan.ladder.plain_job(mix).changed(
+        output={"dir": f"{output.root}-tuned", "checkpoint_dir": None, "overwrite": False, "export": True}
+    )
+    write_text(output.tuned_job, job_to_yaml(plain))
+    log.info("The job that gives this mix without tuning: %s", output.tuned_job)
+    targets = plan_targets(plan.job.output, [candidate], plan.source, in_subfolders=False).checkpoints
+    return replace(plan, candidates=(candidate,), targets=targets)
+
+
+def _result(name: str, accuracy: Accuracy, misses: list[str]) -> dict[str, Any]:
+    log.log(logging.INFO if accuracy.is_finite else logging.WARNING, "%s: %s.", name, accuracy.describe())
+    return {**asdict(accuracy), "misses": misses, "accepted": False}
+
+
+def _section(samples: Samples, results: dict[str, Any]) -> dict[str, Any]:
+    return {"samples": len(samples.sequences), "tokens": samples.tokens, "digest": samples.digest, "results": results}
+
+
+def _keep_tokens(samples: Samples, file: Path) -> None:
+    """As a data file, for `quantrun eval` or any other tool."""
+    if not samples.pictures:
+        write_text(file, "".join(json.dumps({"input_ids": ids}) + "\n" for ids in samples.sequences))

@@ -1,0 +1,73 @@
+"""`quantrun eval`, as each rank runs it."""
+
+import json
+import sys
+import tempfile
+from contextlib import ExitStack
+from dataclasses import asdict
+from pathlib import Path
+
+import torch
+
+from quantrun.activity import Activity
+from quantrun.data.choosing import choose_samples
+from quantrun.data.samples import Samples
+from quantrun.data.tokenizer import check_token_ids, load_preprocessor
+from quantrun.engine.collectives import arranged, joined_world
+from quantrun.engine.evaluation import Evaluator, Passes
+from quantrun.engine.model import check_tensors, empty_model
+from quantrun.engine.trial import try_generic_path
+from quantrun.errors import AccuracyMissed, printable
+from quantrun.job import Job
+from quantrun.planning.evaluation import plan_evaluation
+from quantrun.planning.layout import Layout
+from quantrun.planning.proposal import propose
+from quantrun.planning.workload import Workload, compute_dtype_of
+from quantrun.run.agreement import check_same_job
+from quantrun.run.room import Room, survey
+from quantrun.sources.source import Source
+from quantrun.sources.weights import WeightReader
+from quantrun.verification.reader import CheckpointReader
+
+
+def judge_checkpoint(checkpoint: Path, as_json: bool, job: Job, device: torch.device, activity: Activity) -> None:
+    """The samples are those of the job's `data` section. Nothing is written."""
+    with joined_world(device, job.parallel.timeout_minutes) as world:
+        activity.begin("preparing the evaluation")
+        activity.has_peers = world.size > 1
+        check_same_job(job, world)
+        room = survey(job, world)
+        source, samples, layout = world.from_rank_zero(lambda: _prepare(checkpoint, job, room, world.size))
+        dtype = compute_dtype_of(job, source, device.type == "cuda")
+        with arranged(world, layout) as mesh, ExitStack() as held:
+            activity.calibrating = True
+            spill_dir = Path(job.engine.spill_dir or tempfile.gettempdir())
+            passes = Passes.of(job, mesh, activity, dtype, room.boundary_bytes, spill_dir)
+            evaluator = Evaluator(passes, WeightReader(source), samples, held)
+            accuracy = evaluator.accuracy(CheckpointReader(checkpoint, source), has_own_head=True)
+            activity.calibrating = False
+        activity.has_peers = False
+    if world.rank != 0:
+        return
+    misses, counts = accuracy.misses(job.evaluation), {"samples": len(samples.sequences), "tokens": samples.tokens}
+    figures = {**asdict(accuracy), "misses": misses, **counts, "digest": samples.digest}
+    words = f"On {counts['samples']} samples ({samples.tokens} tokens): {accuracy.describe()}."
+    print(json.dumps(figures, indent=2) if as_json else words, flush=True)
+    if misses or not accuracy.is_finite:
+        raise AccuracyMissed(f"{checkpoint} misses {' and '.join(misses) or 'any limit'}: {accuracy.describe()}.")
+
+
+def _prepare(checkpoint: Path, job: Job, room: Room, ranks: int) -> tuple[Source, Samples, Layout]:
+    source, seq_len = plan_evaluation(job)
+    if source.architecture.family.is_generic:
+        try_generic_path(source, [], evaluates=True)
+    else:
+        check_tensors(source, empty_model(source))
+    CheckpointReader(checkpoint, source)
+    samples = choose_samples(job.data, seq_len, load_preprocessor(source, job.model.trust_remote_code))
+    check_token_ids(samples, source)
+    for warning in samples.warnings:
+        print(f"warning: {printable(warning)}", file=sys.stderr)
+    dtype, count = compute_dtype_of(job, source, room.machine.gpus > 0), len(samples.sequences)
+    workload = Workload(source.architecture, (), 0, seq_len, job.data.batch_size, dtype, source.dtype, False, count, 2)
+    return source, samples, propose(job, workload, room.machine, ranks, room.device_bytes).layout

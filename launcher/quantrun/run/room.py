@@ -1,0 +1,31 @@
+"""What the ranks find to work with."""
+
+import socket
+from typing import NamedTuple
+
+import torch
+
+from quantrun.engine.collectives import World
+from quantrun.job import Job
+from quantrun.planning.host import free_host_memory, usable_cores
+from quantrun.planning.memory import BOUNDARY_SHARE
+from quantrun.planning.workload import Machine
+
+
+class Room(NamedTuple):
+    machine: Machine
+    # The least that any rank's device has free.
+    device_bytes: int
+    # Of this rank's host memory, for activations between windows.
+    boundary_bytes: int
+
+
+def survey(job: Job, world: World) -> Room:
+    hosts, on_gpu = world.share(socket.gethostname()), world.device.type == "cuda"
+    ranks_here = hosts.count(socket.gethostname())
+    host_bytes = free_host_memory() // ranks_here
+    device_bytes = min(world.share(torch.cuda.mem_get_info(world.device)[0] if on_gpu else host_bytes))
+    cores = min(usable_cores(), ranks_here * torch.get_num_threads())
+    machine = Machine(len(set(hosts)), ranks_here * on_gpu, cores, device_bytes * on_gpu, host_bytes * ranks_here)
+    given = job.engine.boundary_memory
+    return Room(machine, device_bytes, int(host_bytes * BOUNDARY_SHARE) if given is None else given)

@@ -1,0 +1,122 @@
+"""Finding the mix of schemes that meets a job's target, from the candidates that the journal holds."""
+
+import logging
+import math
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+from quantrun.accuracy import Accuracy
+from quantrun.data.samples import Samples
+from quantrun.engine.evaluation import Evaluator, Passes
+from quantrun.engine.journal_reader import JournalReader
+from quantrun.engine.sensitivity import measure_sensitivity
+from quantrun.errors import RunFailure
+from quantrun.journal import Journal
+from quantrun.planning.ladder import Ladder, Mix
+from quantrun.planning.plan import Plan
+from quantrun.planning.search import search, widening_path
+from quantrun.sources.weights import WeightReader
+
+log = logging.getLogger(__name__)
+
+# The caller's own figure for the model that a reader gives. Higher is better.
+Metric = Callable[[WeightReader], float]
+_PROBED_SAMPLES = 8
+
+
+@dataclass(frozen=True)
+class Trial:
+    mix: Mix
+    bits: float
+    accuracy: Accuracy
+    metric: float | None
+    # For each limit, the share of it that is used.
+    shares: dict[str, float]
+
+    @property
+    def misses(self) -> list[str]:
+        return [limit for limit, share in self.shares.items() if share > 1]
+
+    def describe(self) -> str:
+        metric = "" if self.metric is None else f", metric {self.metric:.6g}"
+        return f"{len(self.mix)} parts widened, {self.bits:.3f} bits: {self.accuracy.describe()}{metric}"
+
+
+@dataclass(frozen=True)
+class Tuned:
+    chosen: Trial
+    # For the report.
+    summary: dict[str, Any]
+
+
+def tune(plan: Plan, samples: Samples, passes: Passes, evaluator: Evaluator, metric: Metric | None) -> Tuned:
+    """All ranks take the same trials. Rank 0 alone calls `metric`."""
+    ladder, job, world, source = plan.ladder, plan.job, passes.mesh.world, WeightReader(plan.source)
+    assert ladder
+    journal, trials = Journal(plan.output.journal), list[Trial]()
+
+    def measured(reader: WeightReader) -> float | None:
+        passes.activity.begin("calling eval_fn")
+        return world.from_rank_zero(lambda: metric(reader)) if metric else None
+
+    def attempt(mix: Mix) -> Trial:
+        reader = JournalReader(plan.source, journal, ladder.candidate(mix), world.device, ladder.sources(mix))
+        accuracy, value = evaluator.accuracy(reader), measured(reader)
+        shares = accuracy.shares_of(job.evaluation) | _share_of_loss(original, value, job.tune.tolerable_loss)
+        trials.append(trial := Trial(mix, ladder.bits(mix), accuracy, value, shares))
+        log.info("Trial %d: %s.", len(trials), trial.describe())
+        return trial
+
+    original, sensitivity = measured(source), {}
+    if original is not None and not math.isfinite(original):
+        raise RunFailure(f"eval_fn gives {original} for the original model.")
+    chosen = first = attempt({})
+    if first.misses or not first.shares:
+        probed = samples.only(range(len(samples.sequences))[:: math.ceil(len(samples.sequences) / _PROBED_SAMPLES)])
+        for rung, candidate in enumerate(ladder.candidates):
+            if units := [unit for unit, rungs in ladder.units.items() if rung in rungs and candidate.recipes]:
+                reader = JournalReader(plan.source, journal, replace(candidate, kv_cache=None), world.device)
+                sensitivity[rung] = measure_sensitivity(passes, source, reader, units, probed)
+        mixes, expected = zip(*widening_path(ladder, sensitivity, job.tune.target_bits), strict=True)
+        if first.shares:
+            place = search(
+                list(expected), job.tune.trials, lambda n: max((attempt(mixes[n]) if n else first).shares.values())
+            )
+            chosen = next(trial for trial in trials if trial.mix == mixes[place])
+        elif mixes[-1]:
+            chosen = min(
+                first, attempt(mixes[-1]), key=lambda own: math.inf if own.accuracy.kl is None else own.accuracy.kl
+            )
+    return Tuned(chosen, _summary(ladder, trials, chosen, original, sensitivity.get(0, {})))
+
+
+def _share_of_loss(original: float | None, value: float | None, tolerable: float | None) -> dict[str, float]:
+    if original is None or value is None or tolerable is None:
+        return {}
+    allowed = max(tolerable * abs(original), 1e-300)
+    share = (original - value) / allowed if math.isfinite(value) else math.inf
+    return {f"the tolerable loss of {tolerable:g} from {original:.6g}": max(0, share)}
+
+
+def _summary(
+    ladder: Ladder, trials: list[Trial], chosen: Trial, original: float | None, sensitivity: dict[Any, float]
+) -> dict[str, Any]:
+    def finite(value: float | None) -> float | None:
+        return value if value is not None and math.isfinite(value) else None
+
+    listed = [
+        {
+            "widened": len(own.mix),
+            "bits": own.bits,
+            **asdict(own.accuracy),
+            "metric": finite(own.metric),
+            "misses": own.misses,
+        }
+        for own in trials
+    ]
+    widened = [
+        {"modules": ladder.patterns(unit), "to": ladder.candidates[rung].name, "sensitivity": finite(sensitivity[unit])}
+        for unit, rung in chosen.mix.items()
+    ]
+    return {"trials": listed, "chosen": trials.index(chosen), "source_metric": original, "widened": widened}
