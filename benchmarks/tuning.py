@@ -52,10 +52,8 @@ def tuning(
         for name, kl, folder in (("plain", before, plain), ("tuned", after, tuned)):
             print(f"{name}: KL {kl:.4f}, {describe_bytes((folder / 'hf' / 'model.safetensors').stat().st_size)}")
         trials, bits = report["tuning"]["trials"], report["tuning"]["trials"][report["tuning"]["chosen"]]["bits"]
-        print(
-            f"{len(trials)} trials in {report['ranks'][0]['seconds']['evaluate']:.0f} s: {trials[0]['bits']:.3f} -> {bits:.3f} bits",
-            flush=True,
-        )
+        seconds = report["ranks"][0]["seconds"]["evaluate"]
+        print(f"{len(trials)} trials in {seconds:.0f} s: {trials[0]['bits']:.3f} -> {bits:.3f} bits", flush=True)
         ladder = make_plan(build_job(read_settings(tuned / "job.yaml"), {}), "estimate").ladder
         assert ladder
         at_random = []

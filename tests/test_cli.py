@@ -50,7 +50,10 @@ DAMAGE = {
     "no weights": (lambda model: (model / "model.safetensors").unlink(), "holds no weights"),
     "no config": (lambda model: (model / "config.json").unlink(), "has no config.json"),
     "broken config": (lambda model: written(model / "config.json", "{"), "not valid JSON"),
-    "other family": (lambda model: edit_config(model, model_type="t5", is_encoder_decoder=True), "Families: llama"),
+    "other family": (
+        lambda model: edit_config(model, model_type="electra", architectures=["ElectraModel"]),
+        "Families: llama",
+    ),
     "other head": (lambda model: edit_config(model, architectures=["LlamaModel"]), "only LlamaForCausalLM"),
     "quantized": (lambda model: edit_config(model, quantization_config={"bits": 4}), "already quantized"),
     "wrong shape": (lambda model: edit_config(model, intermediate_size=256), "config calls for [256, 64]"),

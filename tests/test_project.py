@@ -18,15 +18,15 @@ PACKAGE = ROOT / "launcher" / "quantrun"
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 # A module may import from its own line and from those below.
 LEVELS = [
-    "__main__ cli",
-    "nemo",
+    "__main__ __init__ cli",
+    "api nemo",
     "launching slurm",
     "run",
     "engine exporters verification page",
     "planning solvers",
     "sources data journal output staging inventory snapshot",
     "job job_file algorithms schemes formats trtllm_names families quantized packing "
-    "accuracy activity atomic errors environment redaction run_folder units __init__",
+    "accuracy activity atomic errors environment redaction run_folder units",
 ]
 LEVEL_OF = {name: level for level, names in enumerate(LEVELS) for name in names.split()}
 

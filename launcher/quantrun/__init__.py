@@ -1,3 +1,45 @@
 """Post-training quantization across tensor-, pipeline- and data-parallel ranks."""
 
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
 __version__ = "0.1.0"
+
+if TYPE_CHECKING:
+    from quantrun.accuracy import Accuracy
+    from quantrun.api.function import quantize
+    from quantrun.api.loading import load
+    from quantrun.api.result import Result
+    from quantrun.errors import AccuracyMissed, QuantrunError, Refusal, RunFailure, Stopped
+    from quantrun.job import Job
+
+__all__ = [
+    "Accuracy",
+    "AccuracyMissed",
+    "Job",
+    "QuantrunError",
+    "Refusal",
+    "Result",
+    "RunFailure",
+    "Stopped",
+    "load",
+    "quantize",
+]
+# Imported on first use, so that importing the package does nothing.
+_HOMES = {
+    "Accuracy": "accuracy",
+    "Job": "job",
+    "Result": "api.result",
+    "load": "api.loading",
+    "quantize": "api.function",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in __all__:
+        raise AttributeError(f"module 'quantrun' has no attribute '{name}'")
+    return getattr(import_module(f"quantrun.{_HOMES.get(name, 'errors')}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

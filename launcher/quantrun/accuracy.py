@@ -19,14 +19,22 @@ class Accuracy:
     source_perplexity: float | None
     positions: int
     is_finite: bool = True
+    # ‖quantized - source‖ / ‖source‖, of an output that is no choice among classes.
+    output_error: float | None = None
 
     @classmethod
     def from_result(cls, result: dict[str, Any]) -> "Accuracy":
         return cls(**{own.name: result[own.name] for own in fields(cls)})
 
+    @property
+    def distance(self) -> float:
+        return next((own for own in (self.kl, self.output_error) if own is not None), float("inf"))
+
     def describe(self) -> str:
         if not self.is_finite:
             return "the output holds NaN or infinite values"
+        if self.kl is None:
+            return f"relative error of the output {self.output_error:.3g}"
         parts = [f"KL {self.kl:.4g}" + (f" ± {self.kl_error:.2g}" if self.kl_error else "")]
         if self.perplexity and self.source_perplexity:
             change = self.perplexity / self.source_perplexity - 1

@@ -104,6 +104,10 @@ class Family:
     architecture: str
     # Whether the record was made from a model's file headers.
     is_generic: bool = field(default=False, kw_only=True)
+    # An encoder's tokens also attend to later ones. Only the generic path takes other kinds than decoders.
+    kind: Literal["decoder", "encoder", "encoder_decoder"] = field(default="decoder", kw_only=True)
+    # Each layer's name, where they are in several lists.
+    layer_names: tuple[str, ...] = field(default=(), kw_only=True)
     # The family's own names for the usual keys of config.json.
     config_keys: tuple[tuple[str, str], ...] = ()
     # What transformers assumes when config.json is silent. None follows from the attention heads.
@@ -170,6 +174,11 @@ class Family:
         """Within transformers' model."""
         return self.in_model(self.root)
 
+    @property
+    def hides_padding(self) -> bool:
+        """Padding is on the right, where only causal attention hides it."""
+        return self.kind == "decoder"
+
     def in_model(self, name: str) -> str:
         name = name.replace(f".{self.experts.block}.", f".{self.experts.module}.") if self.experts else name
         return next((own + name.removeprefix(stored) for stored, own in self.renamed if _is_within(name, stored)), name)
@@ -190,7 +199,7 @@ class Family:
         )
 
     def module_name(self, layer: int, path: str) -> str:
-        return f"{self.layers}.{layer}.{path}"
+        return f"{self.layer_names[layer]}.{path}" if self.layer_names else f"{self.layers}.{layer}.{path}"
 
     @cached_property
     def _by_name_or_linear(self) -> dict[str, LinearGroup]:
@@ -294,6 +303,9 @@ _GPT2 = Family(
     may_lack_root=True,
     parts=Parts("h", "wte", "ln_f", "wpe"),
 )
+
+# They take the generic path, on which they are tested.
+ENCODERS = ("bert", "distilbert", "roberta", "xlm-roberta")
 
 FAMILIES = {
     family.name: family

@@ -6,13 +6,13 @@ engine backend. docs/formats.md says which of them have been run.
 
 from dataclasses import dataclass, field
 
-from quantrun.families import FAMILIES
+from quantrun.families import ENCODERS, FAMILIES
 from quantrun.schemes import NumberFormat
 from quantrun.trtllm_names import TRTLLM_DECODERS
 
 TRANSFORMERS, VLLM, GPTQMODEL = "transformers", "vLLM", "gptqmodel"
 TRTLLM, OLD_TRTLLM = "TensorRT-LLM", "TensorRT-LLM up to 1.2"
-NEMO = "NeMo 2.7"
+NEMO, OWN_LOADER = "NeMo 2.7", "quantrun.load"
 
 
 @dataclass(frozen=True)
@@ -128,5 +128,16 @@ FORMATS = {
         mixes=(),
         families=(*_LLAMA_LIKE, "mixtral", "llama4", "llama4_text"),
         holds={"int4": Takes(asymmetric_bits=())},
+    ),
+    "torchao": Format(
+        {
+            # transformers does not read a static input scale.
+            "int8": _any(OWN_LOADER),
+            "int8_dynamic": _any(OWN_LOADER, TRANSFORMERS),
+            "int8_weight": _any(OWN_LOADER, TRANSFORMERS),
+        },
+        kv_caches={},
+        mixes=(OWN_LOADER, TRANSFORMERS),
+        families=(*_LLAMA_LIKE, *ENCODERS),
     ),
 }

@@ -236,6 +236,11 @@ class OutputFolder:
                 raise Refusal(f"another job is running in {self.root}, on {other.host}. Choose another folder.")
             yield
 
+    def mark(self) -> None:
+        """Files in a folder that was never locked would count as someone else's work."""
+        with self.locked():
+            pass
+
     def claim(self, checkpoints: Collection[str], set_aside: bool) -> None:
         """Earlier results are kept until the new ones are whole, but not where they could be taken for them."""
         if set_aside:

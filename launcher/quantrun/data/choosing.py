@@ -191,7 +191,10 @@ class _Choice:
     def _cut(self, bodies: dict[int, Tokens], wanted: int) -> list[Encoded]:
         room = self._encoder.room
         stream = [token for position in sorted(bodies) for token in bodies[position]][:wanted]
-        return [Encoded(self._encoder.start + stream[start : start + room]) for start in range(0, len(stream), room)]
+        return [
+            Encoded(self._encoder.start + stream[start : start + room] + self._encoder.end)
+            for start in range(0, len(stream), room)
+        ]
 
     def _bodies(self, drawn: list[tuple[int, Example]], wanted: int) -> tuple[dict[int, Tokens], list[str]]:
         """With the unusable. A record gives one sample's worth at most, lest a few long ones make up all samples."""

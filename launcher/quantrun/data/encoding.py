@@ -31,7 +31,12 @@ class Encoder:
         bos = self.tokenizer.bos_token_id
         # What every sample begins with.
         self.start = [bos] if bos is not None and self.tokenizer("a")["input_ids"][:1] == [bos] else []
-        self.room = seq_len - len(self.start)
+        # An encoder's samples also end with a mark.
+        self.end: Tokens = []
+        marks = [getattr(self.tokenizer, f"{name}_token_id", None) for name in ("cls", "sep")]
+        if None not in marks and (probe := self.tokenizer("a")["input_ids"]) and [probe[0], probe[-1]] == marks:
+            self.start, self.end = probe[:1], probe[-1:]
+        self.room = max(1, seq_len - len(self.start) - len(self.end))
         self._templated = next(
             (own for own in (preprocessor, self.tokenizer) if getattr(own, "chat_template", None)), None
         )
@@ -67,14 +72,11 @@ class Encoder:
                 raise Unusable("its images are already prepared, and the model takes none or --seq-len is too short")
             return Encoded(content, pictures=example.pictures)
         # Ready ids are what their maker wants the model to see.
-        tokens = (
-            self._imageless(content)
-            if isinstance(content, list) and isinstance(content[0], int)
-            else self.start + self.body(example)
-        )
-        if tokens == self.start and tokens is not content:
+        if isinstance(content, list) and isinstance(content[0], int):
+            return Encoded(self._imageless(content)[: self.seq_len], len(content) > self.seq_len)
+        if not (body := self.body(example)):
             raise Unusable("the tokenizer finds no tokens in it")
-        return Encoded(tokens[: self.seq_len], len(tokens) > self.seq_len)
+        return Encoded(self.start + body[: self.room] + self.end, len(body) > self.room)
 
     def _imageless(self, tokens: Tokens) -> Tokens:
         if self.takes_images and self.image_token in tokens:

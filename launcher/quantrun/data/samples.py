@@ -5,6 +5,7 @@ import json
 from array import array
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
+from itertools import groupby
 from typing import Any, NamedTuple
 
 Tokens = list[int]
@@ -64,7 +65,10 @@ class Samples:
         return {**counts, "images": sum(len(own.files) or 1 for own in self.pictures.values()), "sources": self.sources}
 
 
-def replica_batches(samples: Samples, batch_size: int, replica: int, replicas: int) -> list[Batch]:
+def replica_batches(
+    samples: Samples, batch_size: int, replica: int, replicas: int, may_pad: bool = True
+) -> list[Batch]:
     """One data-parallel replica's batches, longest first so that a lack of memory shows at once."""
     share = sorted(enumerate(samples.sequences), key=lambda numbered: -len(numbered[1]))[replica::replicas]
-    return [dict(share[start : start + batch_size]) for start in range(0, len(share), batch_size)]
+    runs = [share] if may_pad else [list(run) for _, run in groupby(share, lambda numbered: len(numbered[1]))]
+    return [dict(run[start : start + batch_size]) for run in runs for start in range(0, len(run), batch_size)]

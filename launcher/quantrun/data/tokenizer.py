@@ -1,7 +1,7 @@
 """Loading the source's own tokenizer."""
 
 import copy
-from typing import Any
+from typing import Any, NoReturn
 
 from transformers import AutoConfig, AutoTokenizer
 
@@ -17,13 +17,31 @@ def transformers_config(model: ModelFiles) -> Any:
     return AutoConfig.for_model(**copy.deepcopy(model.config))
 
 
+class _NoTokenizer:
+    """Enough for data that is token ids already."""
+
+    bos_token_id = eos_token_id = sep_token_id = None
+
+    def __init__(self, model: ModelFiles) -> None:
+        self._model = model
+
+    def __call__(self, *arguments: Any, **options: Any) -> NoReturn:
+        raise _lacks_tokenizer(self._model)
+
+    decode = __call__
+
+
+def _lacks_tokenizer(model: ModelFiles) -> Refusal:
+    return Refusal(
+        f"{model.folder} has no tokenizer in Hugging Face's format. Name one with --set model.tokenizer=NAME|DIR."
+    )
+
+
 def load_tokenizer(source: ModelFiles, trust_remote_code: bool) -> Any:
     folder = source.tokenizer_folder
     # Given no vocabulary, transformers builds an empty tokenizer rather than fail.
     if not has_vocabulary(folder):
-        raise Refusal(
-            f"{source.folder} has no tokenizer in Hugging Face's format. Name one with --set model.tokenizer=NAME|DIR."
-        )
+        raise _lacks_tokenizer(source)
     try:
         # The model's type has a say in the tokenizer's class, and will have in the checkpoint that is written.
         known = {"config": transformers_config(source)} if source.separate_tokenizer else {}
@@ -38,6 +56,8 @@ def load_tokenizer(source: ModelFiles, trust_remote_code: bool) -> Any:
 
 def load_preprocessor(model: ModelFiles, trust_remote_code: bool) -> Any:
     """The tokenizer, or for a model that takes images the processor around it."""
+    if not model.takes_images and not has_vocabulary(model.tokenizer_folder):
+        return _NoTokenizer(model)
     tokenizer = load_tokenizer(model, trust_remote_code)
     if not model.takes_images:
         return tokenizer

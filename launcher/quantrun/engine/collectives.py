@@ -117,10 +117,7 @@ def joined_world(device: torch.device, timeout_minutes: float) -> Iterator[World
         yield World(dist.get_rank(), dist.get_world_size(), device, timeout_minutes, *groups)
     except Exception as error:
         # These two are raised on all ranks alike.
-        if isinstance(error, Refusal | Stopped):
-            leave()
-        elif owned and dist.get_world_size() == 1:
-            forget_groups()
+        if isinstance(error, Refusal | Stopped) or dist.get_world_size() == 1:
             leave()
         raise
     leave()
@@ -218,7 +215,9 @@ def arranged(world: World, layout: Layout) -> Iterator[Mesh]:
     mesh = Mesh(world, layout)
     try:
         yield mesh
-    except (Refusal, Stopped):  # Raised on all ranks alike, and the process may go on to another job.
-        mesh.close()
+    except Exception as error:
+        # These two are raised on all ranks alike, and the process may go on to another job.
+        if isinstance(error, Refusal | Stopped) or world.size == 1:
+            mesh.close()
         raise
     mesh.close()

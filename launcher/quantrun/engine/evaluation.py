@@ -18,13 +18,14 @@ from quantrun.engine.experts import route_only
 from quantrun.engine.generic import make_embedder, make_head, make_stage
 from quantrun.engine.head import Head
 from quantrun.engine.rounding import round_as_served
-from quantrun.engine.scoring import NO_TARGET, Score, accuracy_of, score_logits
+from quantrun.engine.scoring import NO_TARGET, Score, accuracy_of, accuracy_without_classes, score_logits, score_values
 from quantrun.engine.stage import Stage
 from quantrun.engine.stream import Stream
 from quantrun.engine.windows import stop_together
 from quantrun.job import Job, ParallelSection
 from quantrun.planning.layout import describe_layers, plan_windows
 from quantrun.planning.memory import SCORED_POSITIONS
+from quantrun.sources.generic import has_classes
 from quantrun.sources.weights import WeightReader, torch_dtype
 
 # Is told which rows of each batch are tokens.
@@ -67,7 +68,13 @@ class Passes:
     def through(self, reader: WeightReader, samples: Samples, watcher: Watcher | None = None) -> Iterator[Stream]:
         """Yields the stream with the last layer's output at rest. If any rank is told to stop, all raise Stopped."""
         mesh, activity, stage = self.mesh, self.activity, self.stage(reader)
-        batches = replica_batches(samples, self.batch_size, mesh.position.replica, mesh.layout.dp)
+        batches = replica_batches(
+            samples,
+            self.batch_size,
+            mesh.position.replica,
+            mesh.layout.dp,
+            reader.source.architecture.family.hides_padding,
+        )
         embedder = make_embedder(reader, mesh.device, self.dtype, self.trust_remote_code)
         with closing(BoundaryStore(self.boundary_budget, self.spill_dir)) as store:
             stream = Stream(batches, samples.pictures, embedder, stage, mesh, store, reader.source.architecture.hidden)
@@ -102,6 +109,8 @@ class Evaluator:
         self._passes, self._source, self._samples = passes, source, samples
         self._expected = held.enter_context(passes.through(source, samples))
         config = source.source.config
+        self._family = source.source.architecture.family
+        self._has_classes = has_classes(config, self._family)
         self._image_token = config.get("image_token_id", config.get("image_token_index", -1))
 
     def accuracy(self, quantized: WeightReader, has_own_head: bool = False) -> Accuracy:
@@ -118,16 +127,25 @@ class Evaluator:
                         scores[number] = self._score(number, heads, expected[number], got[number])
             stop_together(passes.mesh.world, passes.activity)
         merged = {number: own for of_rank in passes.mesh.world.share(scores) for number, own in of_rank.items()}
-        return accuracy_of(merged[number] for number in sorted(merged))
+        return (
+            accuracy_of(merged[number] for number in sorted(merged))
+            if self._has_classes
+            else accuracy_without_classes(merged.values())
+        )
 
     def _score(self, number: int, heads: list[Head], expected: torch.Tensor, got: torch.Tensor) -> Score:
         """No model is trained to predict an image's tokens."""
         device, tokens = self._passes.mesh.device, torch.tensor(self._samples.sequences[number])
+        if self._family.kind == "encoder":
+            outputs = heads[0](expected.to(device), tokens.to(device)), heads[-1](got.to(device), tokens.to(device))
+            if not self._has_classes:
+                return score_values(*outputs)
+            return Score(*score_logits(*outputs, torch.full((len(outputs[0]),), NO_TARGET, device=device)).tolist())
         targets = torch.nn.functional.pad(tokens[1:], (0, 1), value=NO_TARGET)
         is_text = targets.ne(self._image_token if number in self._samples.pictures else -1)
-        total = torch.zeros(len(Score._fields), dtype=torch.float64, device=device)
+        total = torch.zeros((), dtype=torch.float64, device=device)
         for rows in is_text.nonzero()[:, 0].split(SCORED_POSITIONS):
             own = tokens[rows].to(device)
             logits = heads[0](expected[rows].to(device), own), heads[-1](got[rows].to(device), own)
-            total += score_logits(*logits, targets[rows].to(device))
+            total = total + score_logits(*logits, targets[rows].to(device))
         return Score(*total.tolist())

@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 from quantrun.data.samples import Pictures, Tokens
+from quantrun.data.tokenizer import load_preprocessor
 from quantrun.engine.arrangement import Arrangement
 from quantrun.engine.collectives import Mesh
 from quantrun.engine.embedding import Embedder
@@ -25,7 +26,9 @@ def _ready(reader: WeightReader, device: torch.device, dtype: torch.dtype) -> Ow
 
 class GenericEmbedder(Embedder):
     def __init__(self, reader: WeightReader, device: torch.device, dtype: torch.dtype) -> None:
-        self._own, self._device = _ready(reader, device, dtype), device
+        self._own, self._device, source = _ready(reader, device, dtype), device, reader.source
+        if getattr(self._own.model.config, "type_vocab_size", 1) > 1:
+            self._own.separator = load_preprocessor(source, source.trusts_code).sep_token_id
 
     def rows(self, tokens: Tokens, pictures: Pictures | None = None) -> torch.Tensor:
         return self._own.run(torch.tensor([tokens], device=self._device), range(0))[0]
@@ -80,8 +83,10 @@ class GenericHead(Head):
         self._own.load_head()
 
     def __call__(self, hidden: torch.Tensor, tokens: torch.Tensor) -> torch.Tensor:
-        logits: torch.Tensor = self._own.after_layers(tokens[None], hidden[None])[0][0]
-        return logits
+        output = self._own.after_layers(tokens[None], hidden[None])
+        # An answer's start and end are each a choice among the positions.
+        logits: torch.Tensor = torch.cat(output[:2]) if hasattr(output, "start_logits") else output[0]
+        return logits.flatten(0, -2)
 
 
 class GenericStreamedModel(StreamedModel):

@@ -41,3 +41,8 @@ def reusing_freed_tensors() -> Iterator[None]:
         yield
     finally:
         return_freed_tensors()
+
+
+def leave_to_the_caller() -> None:
+    """glibc cannot be made to adapt its thresholds again. These are where it ends in a program that uses tensors."""
+    _use_heap_up_to(32 * _MIB, kept_free=64 * _MIB)

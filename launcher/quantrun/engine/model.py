@@ -13,6 +13,8 @@ from quantrun.families import LinearGroup
 from quantrun.sources.source import Source, require_tensor
 from quantrun.sources.weights import WeightReader
 
+_AUTO_CLASSES = {"decoder": "AutoModelForCausalLM", "encoder": "AutoModel", "encoder_decoder": "AutoModelForSeq2SeqLM"}
+
 
 def _built(source: Source, config: Any) -> Any:
     family = source.architecture.family
@@ -35,8 +37,12 @@ def generic_model(source: Source, dtype: torch.dtype) -> Any:
     """Its buffers are real."""
     try:
         with register_module_parameter_registration_hook(_to_meta):
-            config, auto_class = transformers_config(source), transformers.AutoModelForCausalLM
-            model = auto_class.from_config(config, dtype=dtype, trust_remote_code=source.trusts_code)
+            config, family = transformers_config(source), source.architecture.family
+            if family.kind != "decoder" and hasattr(transformers, family.architecture):
+                model = getattr(transformers, family.architecture)._from_config(config, dtype=dtype)
+            else:
+                auto_class = getattr(transformers, _AUTO_CLASSES[family.kind])
+                model = auto_class.from_config(config, dtype=dtype, trust_remote_code=source.trusts_code)
     except Exception as error:  # As above.
         raise _cannot_build(source, error) from None
     return model.eval().requires_grad_(False)

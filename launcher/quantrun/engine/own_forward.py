@@ -32,7 +32,7 @@ def release_parameters(module: nn.Module) -> None:
     module.load_state_dict({name: own.to("meta") for name, own in module.named_parameters()}, strict=False, assign=True)
 
 
-def _stored_names(model: Any, source: Source) -> dict[str, str]:
+def stored_names_of(model: Any, source: Source) -> dict[str, str]:
     """For the tensors that transformers would load unchanged. One that is tied may be stored under any of its names."""
     state = model.state_dict(keep_vars=True)
     renamings = [own for own in get_model_conversion_mapping(model) if isinstance(own, WeightRenaming)]
@@ -70,9 +70,11 @@ class OwnForward:
         self._reader, self._device, self._dtype = reader, device, dtype
         self._architecture = reader.source.architecture
         self.model = generic_model(reader.source, dtype)
-        self.stored_names = _stored_names(self.model, reader.source)
+        self.stored_names = stored_names_of(self.model, reader.source)
         self.layers_name = self._find_layers()
         self.layers: list[nn.Module] = list(self.model.get_submodule(self.layers_name))
+        # The token between the two texts of a pair, for a model that tells them apart.
+        self.separator: int | None = None
         self._return_length = 0
 
     def load_surroundings(self) -> None:
@@ -106,7 +108,15 @@ class OwnForward:
         return [name for name, _ in module.named_parameters(prefix, remove_duplicate=False)]
 
     def whole(self, tokens: torch.Tensor) -> Any:
-        return self.model(input_ids=tokens, attention_mask=torch.ones_like(tokens), use_cache=False)
+        family, inputs = self._architecture.family, {"input_ids": tokens, "attention_mask": torch.ones_like(tokens)}
+        if family.kind == "decoder":
+            return self.model(**inputs, use_cache=False)
+        if self.separator is not None:
+            # As BERT's tokenizer marks the second text of a pair.
+            ends = tokens.eq(self.separator).long()
+            inputs["token_type_ids"] = (ends.cumsum(1) - ends).clamp(max=1)
+        has_choices = family.architecture.endswith("MultipleChoice")
+        return self.model(**{name: own[:, None] if has_choices else own for name, own in inputs.items()})
 
     @torch.no_grad()
     def run(self, tokens: torch.Tensor, layers: range, hidden: torch.Tensor | None = None) -> torch.Tensor:

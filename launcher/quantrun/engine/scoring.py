@@ -21,10 +21,13 @@ class Score(NamedTuple):
     targets: float
     source_loss: float
     loss: float
+    # Of an output that is no choice among classes.
+    squared_error: float = 0
+    energy: float = 0
 
 
 def score_logits(source: torch.Tensor, quantized: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
-    """[positions, classes] twice, and each position's next token. Returns a `Score`'s fields, on the device."""
+    """[positions, classes] twice, and each position's next token. Returns a `Score`'s first fields, on the device."""
     expected, got = (logits.float().log_softmax(-1) for logits in (source, quantized))
     losses = [
         torch.nn.functional.nll_loss(own, targets, ignore_index=NO_TARGET, reduction="sum") for own in (expected, got)
@@ -46,5 +49,19 @@ def accuracy_of(scores: Iterable[Score]) -> Accuracy:
     if len(samples) > 1:
         spread = statistics.stdev(own.divergence - kl * own.positions for own in samples)
         error = spread * math.sqrt(len(samples)) / total.positions
-    source, own = (math.exp(min(loss / total.targets, 700)) if total.targets else None for loss in total[-2:])
+    source, own = (
+        math.exp(min(loss / total.targets, 700)) if total.targets else None for loss in (total.source_loss, total.loss)
+    )
     return Accuracy(max(0, kl), error, total.agreements / total.positions, own, source, int(total.positions))
+
+
+def score_values(source: torch.Tensor, quantized: torch.Tensor) -> Score:
+    error, energy = (float(own.double().square().sum()) for own in (quantized - source, source))
+    return Score(len(source), 0, 0, 0, 0, 0, error, energy)
+
+
+def accuracy_without_classes(scores: Iterable[Score]) -> Accuracy:
+    total = Score(*map(math.fsum, zip(*scores, strict=True)))
+    error = math.sqrt(total.squared_error / max(total.energy, 1e-300))
+    is_finite = math.isfinite(error)
+    return Accuracy(None, None, None, None, None, int(total.positions), is_finite, error if is_finite else None)

@@ -5,7 +5,7 @@ Random matrices stand in for those of the layers, so that the trial reads next t
 
 import math
 from collections import defaultdict
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection
 from contextlib import ExitStack, suppress
 from functools import cached_property, partial
 from typing import Any
@@ -16,7 +16,7 @@ from torch import nn
 from quantrun.algorithms import Candidate
 from quantrun.engine.embedding import Reached
 from quantrun.engine.model import generic_model
-from quantrun.engine.own_forward import OwnForward, leave_before, release_parameters
+from quantrun.engine.own_forward import OwnForward, leave_before, release_parameters, stored_names_of
 from quantrun.errors import QuantrunError, Refusal, first_line
 from quantrun.exporters.hf import is_packed
 from quantrun.families import GroupId
@@ -35,25 +35,73 @@ Inputs = dict[str, list[torch.Tensor]]
 
 def try_generic_path(source: Source, candidates: Collection[Candidate], evaluates: bool = False) -> list[str]:
     """Returns warnings."""
+    if source.architecture.family.kind == "encoder_decoder":
+        return _try_without_running(source, candidates)
     try:
         trial = _Trial(source, {group for candidate in candidates for group in candidate.recipes})
         trial.check_tensors()
         trial.check_linears()
         trial.check_passes()
         if evaluates or any(candidate.needs_data for candidate in candidates):
-            trial.check_inputs()
+            if source.architecture.family.hides_padding:
+                trial.check_inputs()
             trial.check_layers_stand_alone()
     except QuantrunError:
         raise
     except Exception as error:  # The model's own code can raise anything.
         reason = f"its forward pass failed on a few tokens with {type(error).__name__}: {first_line(error):.300}"
         raise generic_refusal(source.architecture.family.name, reason) from None
+    return _loading_warnings(source, candidates, trial.in_model)
+
+
+def _try_without_running(source: Source, candidates: Collection[Candidate]) -> list[str]:
+    model, architecture = generic_model(source, torch.float32), source.architecture
+    in_model = {
+        stored.removesuffix(".weight"): own.removesuffix(".weight")
+        for own, stored in stored_names_of(model, source).items()
+    }
+    listed = {
+        in_model.get(name, name) for own in architecture.group_ids() for name in architecture.family.linear_names(own)
+    }
+    marker = f".{architecture.family.parts.layers}."
+    built = {name for name, module in model.named_modules() if isinstance(module, nn.Linear) and marker in name}
+    if odd := listed ^ built:
+        reason = f"its code and its weight files disagree on whether {min(odd)} is a Linear."
+        raise generic_refusal(architecture.family.name, reason)
+    return _loading_warnings(source, candidates, in_model.__getitem__)
+
+
+def _loading_warnings(source: Source, candidates: Collection[Candidate], in_model: Callable[[str], str]) -> list[str]:
+    def packed(candidate: Candidate) -> list[str]:
+        groups = (group for group, own in candidate.recipes.items() if is_packed(own.scheme))
+        return [in_model(name) for group in groups for name in source.architecture.family.linear_names(group)]
+
     return [
         f"transformers will fail to load {candidate.name}, as this model's code expects unpacked weights. "
-        "It takes fp8, fp8_dynamic, int8 and int8_dynamic."
+        "From the hf format it takes fp8, fp8_dynamic, int8 and int8_dynamic."
         for candidate in candidates
-        if not trial.initializes(group for group, own in candidate.recipes.items() if is_packed(own.scheme))
+        if not _initializes(source, packed(candidate))
     ]
+
+
+def _initializes(source: Source, packed: list[str]) -> bool:
+    """transformers runs a model's initialization after loading it, when a packed linear has no `weight`."""
+    model = generic_model(source, torch.float32)
+    for name in packed:
+        del model.get_submodule(name).weight
+    for module in model.modules():
+        module._is_hf_initialized = False
+    for tensor in model.state_dict(keep_vars=True).values():
+        tensor._is_hf_initialized = True
+    try:
+        model.initialize_weights()
+    except AttributeError:
+        return False
+    return True
+
+
+def _as_named_today(stored: str) -> str:
+    return stored.replace("LayerNorm.gamma", "LayerNorm.weight").replace("LayerNorm.beta", "LayerNorm.bias")
 
 
 def _is_near(got: torch.Tensor, wanted: torch.Tensor) -> bool:
@@ -81,7 +129,7 @@ class _Trial:
             stored = stored_names.get(name, name)
             if name not in buffers or stored not in tensors:
                 require_tensor(tensors, stored, tuple(tensor.shape))
-            if name.startswith(f"{self._own.layers_name}.") and stored != self._on_disk(name):
+            if name.startswith(f"{self._own.layers_name}.") and _as_named_today(stored) != self._on_disk(name):
                 raise self._refusal(f"transformers takes {name} from {stored}.")
             stays_wide = name in buffers or any(part in name for part in kept_wide)
             if stays_wide and tensors[stored].dtype == "float32" != self._source.dtype:
@@ -158,21 +206,6 @@ class _Trial:
                 f"it carries state between layers, which cannot be calibrated a window at a time. {_WITHOUT_DATA}"
             )
 
-    def initializes(self, packed: Iterable[GroupId]) -> bool:
-        """transformers runs a model's initialization after loading it, when a packed linear has no `weight`."""
-        model = generic_model(self._source, torch.float32)
-        for name in (name for group in packed for name in self._family.linear_names(group)):
-            del model.get_submodule(self._in_model(name)).weight
-        for module in model.modules():
-            module._is_hf_initialized = False
-        for tensor in model.state_dict(keep_vars=True).values():
-            tensor._is_hf_initialized = True
-        try:
-            model.initialize_weights()
-        except AttributeError:
-            return False
-        return True
-
     @cached_property
     def _noise(self) -> torch.Tensor:
         in_layers = (own for name, own in self._source.tensors.items() if name.startswith(f"{self._family.layers}."))
@@ -194,11 +227,11 @@ class _Trial:
         prefix = f"{self._own.layers_name}."
         return f"{self._family.layers}.{name.removeprefix(prefix)}" if name.startswith(prefix) else ""
 
-    def _in_model(self, stored: str) -> str:
+    def in_model(self, stored: str) -> str:
         return self._own.layers_name + stored.removeprefix(self._family.layers)
 
     def _module(self, stored: str) -> nn.Module:
-        module: nn.Module = self._own.model.get_submodule(self._in_model(stored))
+        module: nn.Module = self._own.model.get_submodule(self.in_model(stored))
         return module
 
     def _refusal(self, reason: str, linear: str | None = None) -> Refusal:

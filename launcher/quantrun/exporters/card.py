@@ -11,7 +11,7 @@ import yaml
 from quantrun import __version__
 from quantrun.accuracy import Accuracy, result_of
 from quantrun.exporters.contents import Export
-from quantrun.formats import GPTQMODEL, OLD_TRTLLM, TRANSFORMERS, TRTLLM, VLLM
+from quantrun.formats import GPTQMODEL, OLD_TRTLLM, OWN_LOADER, TRANSFORMERS, TRTLLM, VLLM
 from quantrun.planning.generic_limits import generic_warnings
 from quantrun.units import describe_bytes
 
@@ -22,7 +22,8 @@ _COMMANDS = {
     TRTLLM: "trtllm-serve . --tp_size {tp} --pp_size {pp}",
     OLD_TRTLLM: "trtllm-build --checkpoint_dir . --output_dir engine\n"
     "trtllm-serve engine --backend trt --tokenizer . --tp_size {tp} --pp_size {pp}",
-    TRANSFORMERS: """python -c 'import transformers; transformers.AutoModelFor{task}.from_pretrained(".")'""",
+    OWN_LOADER: """python -c 'import quantrun; quantrun.load(".")'""",
+    TRANSFORMERS: """python -c 'import transformers; transformers.{loader}.from_pretrained(".")'""",
     GPTQMODEL: """python -c 'import gptqmodel; gptqmodel.GPTQModel.load(".")'""",
 }
 
@@ -119,6 +120,9 @@ def _serving(export: Export) -> list[str]:
     if command := next((command for engine, command in _COMMANDS.items() if engine in engines), None):
         kv = " --kv-cache-dtype fp8" if export.candidate.kv_cache else ""
         task = "ImageTextToText" if export.source.takes_images else "CausalLM"
-        command = command.format(tp=options.inference_tp, pp=options.inference_pp, kv=kv, task=task)
+        family = export.source.architecture.family
+        loader = f"AutoModelFor{task}" if family.kind == "decoder" else family.architecture
+        loader = loader if loader.isidentifier() else "AutoModel"
+        command = command.format(tp=options.inference_tp, pp=options.inference_pp, kv=kv, loader=loader)
         lines.append(f"In this folder:\n\n```sh\n{command}\n```")
     return lines

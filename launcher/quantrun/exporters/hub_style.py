@@ -1,4 +1,4 @@
-"""Checkpoints that are a Hugging Face folder under the source's own names: `hf`, `modelopt` and `gptq`."""
+"""Checkpoints that are a Hugging Face folder under the source's own names: `hf`, `modelopt`, `gptq` and `torchao`."""
 
 from abc import ABC, abstractmethod
 from collections import defaultdict
@@ -50,6 +50,10 @@ class HubStyle(ABC):
     def casts(self) -> list[str]:
         return []
 
+    def metadata(self) -> dict[str, str]:
+        """For the header of every shard."""
+        return {}
+
     def contents(self) -> Contents:
         reader = WeightReader(self.source)
         accounting = account_for_tensors(self.export, reader)
@@ -68,7 +72,8 @@ class HubStyle(ABC):
             bundles.append(self._cache_bundle(entry) if entry.group == KV_CACHE else self._group_bundle(entry))
         if self.family.is_transposed:
             bundles = [_transposed(bundle, self.family.is_stored_transposed) for bundle in bundles]
-        shards = _fill_shards(bundles, self.export.options.shard_size)
+        metadata = self.metadata()
+        shards = [replace(own, metadata=metadata) for own in _fill_shards(bundles, self.export.options.shard_size)]
         documents = {**_index(shards), **self.documents(self._plain_config(accounting))}
         return Contents(shards, documents, accounting, self.casts())
 

@@ -8,7 +8,7 @@ import os
 import struct
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
@@ -51,6 +51,7 @@ class Shard:
 
     files: Sequence[str]
     bundles: Sequence[Bundle]
+    metadata: dict[str, str] = field(default_factory=dict)
 
     @property
     def specs(self) -> dict[str, TensorSpec]:
@@ -79,7 +80,7 @@ def fill_files(bundles: Iterable[Bundle], file_bytes: int) -> list[list[Bundle]]
 def write_shard(folder: Path, shard: Shard, save_bytes: int, on_done: Callable[[int], None]) -> None:
     """Write what `folder` lacks of the shard. Of a file larger than `save_bytes`, progress is kept that often."""
     specs = shard.specs
-    header, spans = _header(specs)
+    header, spans = _header(specs, shard.metadata)
     size = len(header) + shard.bytes // len(shard.files)
     if all(_has_size(folder / name, size) for name in shard.files):
         on_done(shard.bytes)
@@ -135,8 +136,8 @@ def _write_bundle(files: Sequence[BinaryIO], bundle: Bundle, starts: dict[str, i
         raise ValueError(f"{wrong[0]} did not come in the size that was declared for it")
 
 
-def _header(specs: dict[str, TensorSpec]) -> tuple[bytes, dict[str, tuple[int, int]]]:
-    table: dict[str, object] = {"__metadata__": {"format": "pt"}}
+def _header(specs: dict[str, TensorSpec], metadata: dict[str, str]) -> tuple[bytes, dict[str, tuple[int, int]]]:
+    table: dict[str, object] = {"__metadata__": {"format": "pt", **metadata}}
     spans, offset = {}, 0
     # Widest elements first, which leaves every tensor aligned for readers that map the file.
     for name, spec in sorted(specs.items(), key=lambda item: -DTYPES[item[1].dtype][2]):

@@ -61,7 +61,9 @@ def _verdict(report: dict[str, Any], name: str) -> Verdict:
     limits = [job["evaluation"]["max_kl"], job["evaluation"]["max_perplexity_increase"], job["tune"]["tolerable_loss"]]
     if any(limit is not None for limit in limits):
         return Verdict("good", "is within the job's limits", detail)
-    headline = f"agrees with its source at {result['top1_agreement']:.1%} of positions"
+    if result["kl"] is None:
+        return Verdict("open", f"changes the output by {result['output_error']:.2%}", detail)
+    headline = f"makes its source's first choice {result['top1_agreement']:.1%} of the time"
     return Verdict("open", headline, f"{detail} The job set no limit, such as --max-kl.")
 
 

@@ -1,22 +1,46 @@
-"""What takes a family record: knowing what feeds each linear, and where keys and values are cached."""
+"""What takes a family record or a decoder: smoothing, the KV cache, calibration, and some of the measures."""
 
 from collections.abc import Sequence
 
 from quantrun.algorithms import Candidate
+from quantrun.data.held_out import evaluation_size
 from quantrun.errors import Refusal
+from quantrun.job import Job
 from quantrun.sources.architecture import Architecture
+from quantrun.sources.generic import has_classes
+from quantrun.sources.source import ModelConfig
 
 
-def check_generic_limits(candidates: Sequence[Candidate], architecture: Architecture) -> None:
-    subject = f"the model type '{architecture.family.name}' has no family record"
-    for candidate in candidates if architecture.family.is_generic else ():
+def check_generic_limits(job: Job, candidates: Sequence[Candidate], model: ModelConfig) -> None:
+    family = model.architecture.family
+    subject = f"the model type '{family.name}' has no family record"
+    for candidate in candidates if family.is_generic else ():
+        if family.kind == "encoder_decoder" and candidate.needs_data:
+            raise Refusal(
+                f"{candidate.name} needs calibration, and '{family.name}' is an encoder-decoder model, which cannot be "
+                "calibrated. Use an algorithm that needs no data, such as int8_dynamic, int8_weight or fp8_dynamic."
+            )
         if any(recipe.smoothing for recipe in candidate.distinct_recipes):
             raise Refusal(
                 f"{subject}, so it is not known where the smoothing of {candidate.name} would fold. "
-                "Use an algorithm without it, such as int4_gptq, fp8 or int8_dynamic."
+                "Use an algorithm without it, such as int4_gptq, fp8, int8 or int8_dynamic."
             )
         if candidate.kv_cache:
             raise Refusal(f"{subject}, so its KV cache cannot be measured. Leave the cache unquantized.")
+    if job.output.generate_sample and family.kind != "decoder":
+        raise Refusal("output.generate_sample takes a model that is a decoder alone. Leave it out.")
+    if evaluation_size(job, is_calibrated=False):
+        check_can_evaluate(job, model)
+
+
+def check_can_evaluate(job: Job, model: ModelConfig) -> None:
+    family = model.architecture.family
+    if family.kind == "encoder_decoder":
+        raise Refusal(f"'{family.name}' is an encoder-decoder model, which can be neither evaluated nor tuned.")
+    if family.kind == "encoder" and job.evaluation.max_perplexity_increase:
+        raise Refusal("an encoder has no perplexity. Use --max-kl, or an eval_fn from Python.")
+    if job.evaluation.max_kl and not has_classes(model.config, family):
+        raise Refusal("this model's output is no choice among classes, so it has no KL. Use an eval_fn from Python.")
 
 
 def generic_warnings(architecture: Architecture) -> list[str]:
@@ -24,4 +48,4 @@ def generic_warnings(architecture: Architecture) -> list[str]:
         f"the model type '{architecture.family.name}' is untested: it has no family record, and takes the generic "
         "path. Check the result before you serve it."
     )
-    return [untested] if architecture.family.is_generic else []
+    return [untested] if architecture.family.is_generic and architecture.family.kind != "encoder" else []

@@ -78,7 +78,7 @@ def _plan(job: Job, purpose: Purpose, may_download: bool) -> Plan:
     check_tp(job.output.inference_tp, model.architecture, "--inference-tp")
     quantization = resolve_quantization(job.quantization, model.architecture, job.output.inference_tp)
     candidates = fitted_to_nemo(quantization.candidates, job.output)
-    check_generic_limits(candidates, model.architecture)
+    check_generic_limits(job, candidates, model)
     targets = plan_targets(job.output, candidates, model, in_subfolders=len(candidates) > 1)
     check_options_have_effect(job.output, targets.checkpoints, OutputSection.model_fields)
     seq_len = resolve_seq_len(job.data.seq_len, model)

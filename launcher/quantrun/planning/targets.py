@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from quantrun.algorithms import Candidate
 from quantrun.errors import Refusal
 from quantrun.families import Family, GroupId
-from quantrun.formats import FORMATS, OLD_TRTLLM, TRANSFORMERS, TRTLLM, VLLM, Format, Takes
+from quantrun.formats import FORMATS, OLD_TRTLLM, OWN_LOADER, TRANSFORMERS, TRTLLM, VLLM, Format, Takes
 from quantrun.job import OutputSection
 from quantrun.planning.expert_limits import leaves_stacked_experts, objection_to_experts
 from quantrun.planning.nemo_limits import nemo_problem
@@ -131,7 +131,7 @@ def _target(name: str, candidate: Candidate, format_name: str, options: OutputSe
 
 
 def _objection_to_family(engine: str, format_name: str, candidate: Candidate, family: Family) -> str | None:
-    if family.is_generic and engine != TRANSFORMERS:
+    if family.is_generic and engine not in (TRANSFORMERS, OWN_LOADER):
         return "has not been tried with this model type"
     if family.is_transposed and engine == TRTLLM:
         return "is not known to have this family"

@@ -92,7 +92,13 @@ class Calibration:
 
     def _engine(self, boundary_budget: int, held: ExitStack) -> WindowEngine:
         prepared, mesh, job = self._prepared, self._mesh, self._plan.job
-        batches = replica_batches(prepared.samples, job.data.batch_size, mesh.position.replica, mesh.layout.dp)
+        batches = replica_batches(
+            prepared.samples,
+            job.data.batch_size,
+            mesh.position.replica,
+            mesh.layout.dp,
+            self._architecture.family.hides_padding,
+        )
         self._work.tokens = sum(len(ids) for batch in batches for ids in batch.values())
         spill_dir = Path(job.engine.spill_dir or self._plan.output.work)
         store = held.enter_context(closing(BoundaryStore(boundary_budget, spill_dir)))

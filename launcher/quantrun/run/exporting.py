@@ -17,6 +17,7 @@ from quantrun.exporters.gptq import Gptq
 from quantrun.exporters.hf import Hf
 from quantrun.exporters.modelopt import Modelopt
 from quantrun.exporters.nemo import Nemo
+from quantrun.exporters.torchao import Torchao
 from quantrun.exporters.trtllm import Trtllm
 from quantrun.exporters.unquantized import copy_side_files
 from quantrun.inventory import CARD, inventory_line
@@ -28,12 +29,13 @@ from quantrun.verification.verify import verify_checkpoint
 
 log = logging.getLogger(__name__)
 
-_EXPORTERS: dict[str, type[Hf | Modelopt | Trtllm | Gptq | Nemo]] = {
+_EXPORTERS: dict[str, type[Hf | Modelopt | Trtllm | Gptq | Nemo | Torchao]] = {
     "hf": Hf,
     "modelopt": Modelopt,
     "trtllm": Trtllm,
     "gptq": Gptq,
     "nemo": Nemo,
+    "torchao": Torchao,
 }
 _WEIGHT_FILES = ("*.safetensors", "weights/*.distcp")
 _FULL_DISK = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
@@ -69,6 +71,11 @@ def publish(export: Export, staging: Staging, report: dict[str, Any], activity: 
             "which keeps what is written."
         ) from error
     return entry
+
+
+def write_checkpoint(folder: Path, export: Export) -> None:
+    """For a trial: without verification or a card."""
+    _write(folder, export, _EXPORTERS[export.target.format](export).contents())
 
 
 def _write(folder: Path, export: Export, contents: Contents) -> str | None:

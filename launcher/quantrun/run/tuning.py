@@ -2,8 +2,10 @@
 
 import logging
 import math
+import shutil
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
+from pathlib import Path
 from typing import Any
 
 from quantrun.accuracy import Accuracy
@@ -12,16 +14,20 @@ from quantrun.engine.evaluation import Evaluator, Passes
 from quantrun.engine.journal_reader import JournalReader
 from quantrun.engine.sensitivity import measure_sensitivity
 from quantrun.errors import RunFailure
+from quantrun.exporters.contents import Export
+from quantrun.job import OutputSection
 from quantrun.journal import Journal
 from quantrun.planning.ladder import Ladder, Mix
 from quantrun.planning.plan import Plan
 from quantrun.planning.search import search, widening_path
+from quantrun.planning.targets import plan_targets
+from quantrun.run.exporting import write_checkpoint
 from quantrun.sources.weights import WeightReader
 
 log = logging.getLogger(__name__)
 
-# The caller's own figure for the model that a reader gives. Higher is better.
-Metric = Callable[[WeightReader], float]
+# The caller's own figure for the model in a folder that transformers loads. Higher is better.
+Metric = Callable[[Path], float]
 _PROBED_SAMPLES = 8
 
 
@@ -56,19 +62,21 @@ def tune(plan: Plan, samples: Samples, passes: Passes, evaluator: Evaluator, met
     assert ladder
     journal, trials = Journal(plan.output.journal), list[Trial]()
 
-    def measured(reader: WeightReader) -> float | None:
+    def measured(mix: Mix | None) -> float | None:
+        if metric is None:
+            return None
         passes.activity.begin("calling eval_fn")
-        return world.from_rank_zero(lambda: metric(reader)) if metric else None
+        return world.from_rank_zero(lambda: metric(plan.source.folder) if mix is None else _of_mix(metric, plan, mix))
 
     def attempt(mix: Mix) -> Trial:
         reader = JournalReader(plan.source, journal, ladder.candidate(mix), world.device, ladder.sources(mix))
-        accuracy, value = evaluator.accuracy(reader), measured(reader)
+        accuracy, value = evaluator.accuracy(reader), measured(mix)
         shares = accuracy.shares_of(job.evaluation) | _share_of_loss(original, value, job.tune.tolerable_loss)
         trials.append(trial := Trial(mix, ladder.bits(mix), accuracy, value, shares))
         log.info("Trial %d: %s.", len(trials), trial.describe())
         return trial
 
-    original, sensitivity = measured(source), {}
+    original, sensitivity = measured(None), {}
     if original is not None and not math.isfinite(original):
         raise RunFailure(f"eval_fn gives {original} for the original model.")
     chosen = first = attempt({})
@@ -85,10 +93,23 @@ def tune(plan: Plan, samples: Samples, passes: Passes, evaluator: Evaluator, met
             )
             chosen = next(trial for trial in trials if trial.mix == mixes[place])
         elif mixes[-1]:
-            chosen = min(
-                first, attempt(mixes[-1]), key=lambda own: math.inf if own.accuracy.kl is None else own.accuracy.kl
-            )
+            chosen = min(first, attempt(mixes[-1]), key=lambda own: own.accuracy.distance)
     return Tuned(chosen, _summary(ladder, trials, chosen, original, sensitivity.get(0, {})))
+
+
+def _of_mix(metric: Metric, plan: Plan, mix: Mix) -> float:
+    assert plan.ladder
+    journal, candidate, folder = Journal(plan.output.journal), plan.ladder.candidate(mix), plan.output.exports / "trial"
+    journal.adopt(candidate, plan.ladder.sources(mix))
+    options = OutputSection(dir=plan.job.output.dir)
+    (target,) = plan_targets(options, [candidate], plan.source, in_subfolders=False).checkpoints
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir(parents=True)
+    try:
+        write_checkpoint(folder, Export(plan.source, journal, target, options))
+        return metric(folder)
+    finally:
+        shutil.rmtree(folder)
 
 
 def _share_of_loss(original: float | None, value: float | None, tolerable: float | None) -> dict[str, float]:

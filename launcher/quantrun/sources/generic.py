@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from quantrun.errors import Refusal
-from quantrun.families import FAMILIES, Family, LinearGroup, Parts
+from quantrun.families import ENCODERS, FAMILIES, Family, LinearGroup, Parts
 from quantrun.sources.architecture import Architecture
 from quantrun.sources.headers import StoredTensor
 
@@ -23,6 +23,7 @@ _WIDTH_KEYS = ("hidden_size", "n_embd", "d_model", "n_embed", "dim")
 _FUSED = (
     ("q_proj", "k_proj", "v_proj"),
     ("query", "key", "value"),
+    ("q_lin", "k_lin", "v_lin"),
     ("wq", "wk", "wv"),
     ("q_a_proj", "kv_a_proj_with_mqa"),
     ("gate_proj", "up_proj"),
@@ -67,6 +68,21 @@ def is_generic(config: dict[str, Any]) -> bool:
     return str(config.get("model_type")) not in FAMILIES
 
 
+def _kind(config: dict[str, Any]) -> Any:
+    if config.get("is_encoder_decoder"):
+        return "encoder_decoder"
+    return "encoder" if config.get("model_type") in ENCODERS and not config.get("is_decoder") else "decoder"
+
+
+def has_classes(config: dict[str, Any], family: Family) -> bool:
+    """Whether the model's output is a choice among several, unlike an embedding, a regression or separate labels."""
+    if family.kind == "decoder" or family.architecture.endswith(("MaskedLM", "PreTraining", "QuestionAnswering")):
+        return True
+    labels = len(config["id2label"]) if isinstance(config.get("id2label"), dict) else config.get("num_labels", 2)
+    is_single = config.get("problem_type") in (None, "single_label_classification") and labels != 1
+    return is_single and family.architecture.endswith(("Classification", "NextSentencePrediction"))
+
+
 def generic_refusal(model_type: str, reason: str) -> Refusal:
     """`reason` completes 'it ...'."""
     return Refusal(f"the model type {model_type!r:.60} has no family record, and the generic path refuses it: {reason}")
@@ -82,12 +98,12 @@ def check_generic_config(config: dict[str, Any], path: Path) -> None:
     is_decoder = (
         not classes or has_own_class or (isinstance(classes, list) and _DECODER_CLASS.fullmatch(str(classes[0])))
     )
-    families = f"Families: {', '.join(FAMILIES)}."
-    if config.get("is_encoder_decoder") or config.get("add_cross_attention"):
-        raise generic_refusal(model_type, f"it has an encoder. {families}")
+    families = f"Families: {', '.join(FAMILIES)}. Encoders: {', '.join(ENCODERS)}."
+    if config.get("add_cross_attention"):
+        raise generic_refusal(model_type, f"it attends to an encoder that it lacks. {families}")
     if "vision_config" in config or "audio_config" in config:
         raise generic_refusal(model_type, f"it takes more than text. {families}")
-    if not is_decoder:
+    if not is_decoder and _kind(config) == "decoder":
         raise generic_refusal(model_type, f"{classes!r:.80} is no causal language model. {families}")
 
 
@@ -95,16 +111,20 @@ def generic_architecture(config: dict[str, Any], tensors: dict[str, StoredTensor
     model_type = config["model_type"]
     if expert := next((name for name in tensors if re.search(r"expert|\.moe\.|_moe\.", name)), None):
         raise generic_refusal(model_type, f"it has experts, as {expert:.200} shows.")
-    prefix, linears = _layers(model_type, tensors)
-    root, _, layers = prefix.rpartition(".")
+    lists = _layers(model_type, tensors, 2 if _kind(config) == "encoder_decoder" else 1)
+    linears = tuple(layer for own in lists.values() for layer in own)
+    root, _, layers = next(iter(lists)).rpartition(".")
+    names = [f"{prefix}.{index}" for prefix, own in lists.items() for index in range(len(own))]
     declared = config.get("architectures")
     family = Family(
         model_type,
         str(declared[0]) if isinstance(declared, list) and declared else "",
         is_generic=True,
+        kind=_kind(config),
+        layer_names=tuple(names) if len(lists) > 1 else (),
         groups=_groups(model_type, linears),
         stale=() if "auto_map" in config else _CAUSAL_MASKS,
-        root=root,
+        root=root.rpartition(".")[0] if len(lists) > 1 else root,
         parts=Parts(layers, "", ""),
     )
     inputs = Counter(shape[1] for layer in linears for shape in layer.values())
@@ -127,21 +147,24 @@ def generic_architecture(config: dict[str, Any], tensors: dict[str, StoredTensor
     )
 
 
-def _layers(model_type: str, tensors: dict[str, StoredTensor]) -> tuple[str, tuple[Shapes, ...]]:
-    """The numbered list of modules that holds the most weights, and the matrices of each."""
+def _layers(model_type: str, tensors: dict[str, StoredTensor], count: int) -> dict[str, list[Shapes]]:
+    """The numbered lists of modules that hold the most weights, and the matrices of each module."""
     lists = defaultdict[str, dict[int, Shapes]](dict)
     for name, tensor in sorted(tensors.items()):
         if len(tensor.shape) == 2 and all(tensor.shape) and (found := _IN_LAYER.fullmatch(name)):
             path = found[3].rstrip(".")
-            if "norm" not in path.rpartition(".")[2]:
+            if not re.search("norm|relative_attention_bias", path.rpartition(".")[2]):
                 lists[found[1]].setdefault(int(found[2]), {})[path] = (tensor.shape[0], tensor.shape[1])
-    if not lists:
+    if len(lists) < count:
         raise generic_refusal(model_type, "its weight files hold no numbered layers with linears.")
-    prefix = max(lists, key=lambda own: sum(math.prod(s) for layer in lists[own].values() for s in layer.values()))
-    layers = lists[prefix]
-    if missing := sorted(set(range(max(layers))) - layers.keys()):
-        raise generic_refusal(model_type, f"its weight files hold no linear of {prefix}.{missing[0]}.")
-    return prefix, tuple(layers[index] for index in range(len(layers)))
+    by_size = sorted(lists, key=lambda own: -sum(math.prod(s) for layer in lists[own].values() for s in layer.values()))
+    chosen = sorted(by_size[:count], key=lambda own: "encoder" not in own)
+    if len({prefix.rpartition(".")[2] for prefix in chosen}) > 1:
+        raise generic_refusal(model_type, f"its lists of layers, {' and '.join(chosen)}, are not named alike.")
+    for prefix in chosen:
+        if missing := sorted(set(range(max(lists[prefix]))) - lists[prefix].keys()):
+            raise generic_refusal(model_type, f"its weight files hold no linear of {prefix}.{missing[0]}.")
+    return {prefix: [layer for _, layer in sorted(lists[prefix].items())] for prefix in chosen}
 
 
 def _groups(model_type: str, layers: tuple[Shapes, ...]) -> tuple[LinearGroup, ...]:

@@ -156,3 +156,12 @@ def _pickle_header(file: Path) -> dict[str, StoredTensor]:
             raise Refusal(
                 f"{file} is not a plain dictionary of tensors ({first_line(error)}). Save it as safetensors."
             ) from None
+
+
+def read_metadata(files: list[Path]) -> dict[str, str]:
+    """Of safetensors files, merged as transformers does."""
+    metadata: dict[str, str] = {}
+    for file in files:
+        with safe_open(file, "numpy") as opened:
+            metadata |= opened.metadata() or {}
+    return metadata

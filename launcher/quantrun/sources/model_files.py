@@ -51,7 +51,9 @@ class ModelFiles:
     @property
     def max_positions(self) -> int | None:
         limit = next((self.text_config[key] for key in _POSITION_KEYS if key in self.text_config), None)
-        return limit if type(limit) is int and limit > 1 else None
+        # RoBERTa's positions start after its padding's.
+        unused = 2 * str(self.config.get("model_type")).endswith("roberta")
+        return limit - unused if type(limit) is int and limit > 1 + unused else None
 
     @property
     def tokenizer_folder(self) -> Path:

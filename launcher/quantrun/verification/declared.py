@@ -1,6 +1,7 @@
 """What each format's config declares: how every linear is stored, and whether there are KV scales."""
 
 import fnmatch
+import json
 import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
@@ -9,7 +10,8 @@ from typing import Any
 
 from quantrun.errors import Refusal
 from quantrun.schemes import KV_CACHE_FORMATS, SCHEMES, NumberFormat
-from quantrun.verification.encodings import AutoGptq, CompressedTensors, Encoding, Nvidia
+from quantrun.sources.headers import read_metadata
+from quantrun.verification.encodings import AutoGptq, CompressedTensors, Encoding, Nvidia, TorchaoInt8
 from quantrun.verification.files import read_document
 from quantrun.verification.findings import Findings
 
@@ -48,8 +50,12 @@ def detect_format(folder: Path, config: dict[str, Any]) -> str:
         return "modelopt"
     if method == "gptq" or (method is None and (folder / "quantize_config.json").exists()):
         return "gptq"
+    if method == "torchao":
+        return method
     if method not in (None, "compressed-tensors"):
-        raise Refusal(f"{folder} is quantized by the method {method!r:.40}, which is none of hf, modelopt and gptq.")
+        raise Refusal(
+            f"{folder} is quantized by the method {method!r:.40}, which is none of hf, modelopt, gptq and torchao."
+        )
     return "hf"
 
 
@@ -202,4 +208,33 @@ def declared_by_gptq(folder: Path, config: dict[str, Any], findings: Findings) -
     return Declared(encoding)
 
 
-DECLARED_BY = {"hf": declared_by_hf, "modelopt": declared_by_modelopt, "gptq": declared_by_gptq}
+def declared_by_torchao(folder: Path, config: dict[str, Any], findings: Findings) -> Declared:
+    metadata = read_metadata(sorted(folder.glob("*.safetensors")))
+    listed = set(json.loads(metadata["tensor_names"]))
+
+    def encoding(module: str) -> Encoding:
+        name = f"{module}.weight"
+        described: Any = json.loads(metadata[name]) if name in listed else {"_type": "Tensor"}
+        if described["_type"] == "Tensor":
+            return Encoding()
+        inputs = (described["_data"].get("act_quant_kwargs") or {}).get("_data")
+        is_static = "act_quant_scale" in described["_tensor_data_names"]
+        is_usual = not inputs or (
+            (inputs["granularity"]["_type"], inputs["mapping_type"]["_data"], bool(inputs.get("reduce_range")))
+            == ("PerTensor" if is_static else "PerRow", "SYMMETRIC", False)
+        )
+        if described["_type"] != "Int8Tensor" or not is_usual:
+            raise Refusal(f"of torchao's tensors only the usual symmetric int8 can be verified, and {name} is another.")
+        scheme = SCHEMES["int8" if is_static else "int8_dynamic" if inputs else "int8_weight"]
+        assert scheme
+        return TorchaoInt8(scheme.weights, scheme.activations if is_static else None, inputs=scheme.activations)
+
+    return Declared(encoding)
+
+
+DECLARED_BY = {
+    "hf": declared_by_hf,
+    "torchao": declared_by_torchao,
+    "modelopt": declared_by_modelopt,
+    "gptq": declared_by_gptq,
+}

@@ -258,3 +258,23 @@ class AutoGptq(Encoding):
         codes = _bit_fields(_required(get, "qweight")[:, rows].T, bits, inputs)
         zeros = (_bit_fields(_required(get, "qzeros"), bits, scales.shape[1])[:, rows] + self.zero_offset) % (1 << bits)
         return (codes - zeros.T[:, groups]) * scales[:, rows].T.float()[:, groups]
+
+
+@dataclass(frozen=True)
+class TorchaoInt8(Encoding):
+    def parts(self, outputs: int, inputs: int) -> dict[str, Part]:
+        parts = {
+            "_weight_qdata": Part(("int8",), ((outputs, inputs),)),
+            "_weight_scale": Part(FLOATS, ((outputs, 1),)),
+            "_weight_zero_point": Part(("int8",), ((outputs, 1),), optional=True),
+        }
+        return parts | ({"_weight_act_quant_scale": Part(FLOATS, ((1, 1),))} if self.activations else {})
+
+    def decode(self, get: Get, rows: torch.Tensor, inputs: int) -> torch.Tensor:
+        zero_point = get("_weight_zero_point")
+        codes = _required(get, "_weight_qdata")[rows].float() - (0 if zero_point is None else zero_point[rows])
+        return codes * _required(get, "_weight_scale")[rows].float()
+
+    def input_range(self, get: Get) -> tuple[str, float] | None:
+        part = "_weight_act_quant_scale"
+        return (part, self._covered(float(_required(get, part)))) if self.activations else None

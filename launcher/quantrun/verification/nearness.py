@@ -45,7 +45,9 @@ def _subject(held: Held) -> str:
     """The tensor that holds the codes."""
     module = held.module
     parts = module.encoding.parts(*module.shape)
-    return module.subject(next(part for part in ("qweight", "weight_packed", "weight") if part in parts))
+    return module.subject(
+        next(part for part in ("_weight_qdata", "qweight", "weight_packed", "weight") if part in parts)
+    )
 
 
 def check_plausible(view: View, findings: Findings, every_row: bool) -> None:

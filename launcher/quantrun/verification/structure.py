@@ -14,7 +14,7 @@ from quantrun.verification.views import Module, View
 
 _SCALE_NAME = re.compile(r"(scales?|scale_2|scaling_factor(_2)?)$")
 # Parts that only a quantized linear has.
-_QUANTIZED_PARTS = ("weight_scale", "weight_packed", "qweight")
+_QUANTIZED_PARTS = ("weight_scale", "weight_packed", "qweight", "_weight_qdata")
 # Tools that skip calibration write a scale of 1, which in NVFP4 covers this much.
 _UNCALIBRATED_RANGE = 2700.0
 # Far beyond the largest activations that have been seen in trained models.

@@ -1,0 +1,1 @@
+"""The Python interface, which the package's top level offers."""

@@ -1,0 +1,103 @@
+"""Writing what a caller holds in memory into the output folder, so that the job is like any other."""
+
+import copy
+import hashlib
+import os
+import shutil
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import transformers
+
+from quantrun.api.feeding import data_section, record_calls
+from quantrun.errors import Refusal
+from quantrun.job import Job
+from quantrun.output import OutputFolder
+from quantrun.planning.plan import make_plan
+from quantrun.sources.side_files import has_vocabulary
+
+
+class Given(NamedTuple):
+    """Each may be None."""
+
+    model: Any
+    tokenizer: Any
+    data: Any
+    collator: Any
+    calibration_fn: Any
+
+
+def staged(job: Job, given: Given) -> Job:
+    """A refusal leaves nothing of it behind."""
+    _check(given)
+    output = OutputFolder.of(job)
+    output.check(job.output.overwrite)
+    before = set(output.root.iterdir()) if output.root.exists() else None
+    with output.locked():
+        try:
+            return _staged(job, given, output.root)
+        except Refusal:
+            for made in set(output.root.iterdir()) - before if before is not None else [output.root]:
+                shutil.rmtree(made) if made.is_dir() else made.unlink()
+            raise
+
+
+def _check(given: Given) -> None:
+    if given.model is not None and not isinstance(given.model, transformers.PreTrainedModel):
+        raise Refusal(
+            f"the model is a {type(given.model).__name__}, not one of transformers. Unwrap it, and merge any adapter."
+        )
+    if given.calibration_fn and (given.model is None or given.data is not None):
+        raise Refusal("calibration_fn takes a model in memory, and stands in place of data.")
+    if given.collator and given.data is None:
+        raise Refusal("a collator has no effect without a dataset in memory. Leave it out.")
+
+
+def _staged(job: Job, given: Given, root: Path) -> Job:
+    if given.model is not None:
+        tokenizer = given.tokenizer or (None if job.model.tokenizer else _own_tokenizer(given.model, job))
+        job = job.changed(model={"source": _saved(root, "source", _twin(given.model), tokenizer)})
+    elif given.tokenizer is not None:
+        job = job.changed(model={"tokenizer": _saved(root, "tokenizer", given.tokenizer)})
+    brings_data = given.data is not None or given.calibration_fn
+    plan = make_plan(job.changed(data={"source": None}) if brings_data else job, "estimate", will_download=True)
+    if not brings_data or not (plan.needs_data or (plan.evaluated_samples and not job.evaluation.source)):
+        return job
+    if given.calibration_fn:
+        return job.changed(data=record_calls(given.calibration_fn, _twin(given.model), job, plan, root))
+    return job.changed(data=data_section(given.data, given.collator, job, plan, root))
+
+
+def _twin(model: Any) -> Any:
+    """It shares the weights. Saving a model changes its configs."""
+    twin = copy.copy(model)
+    for name in ("config", "generation_config"):
+        vars(twin).update({name: copy.deepcopy(vars(model)[name])} if name in vars(model) else {})
+    return twin
+
+
+def _own_tokenizer(model: Any, job: Job) -> Any:
+    """That of the folder or hub name from which the model was loaded, if it has one."""
+    kind: Any = transformers.AutoProcessor if hasattr(model.config, "vision_config") else transformers.AutoTokenizer
+    name = model.name_or_path
+    if name and (not Path(name).is_dir() or has_vocabulary(Path(name))):
+        with suppress(Exception):  # Each backend has its own. Data that needs a tokenizer is refused later.
+            return kind.from_pretrained(name, trust_remote_code=job.model.trust_remote_code)
+    return None
+
+
+def _saved(root: Path, name: str, *parts: Any) -> str:
+    """Named after its content, so that a stopped job finds the files that it began with."""
+    with tempfile.TemporaryDirectory(prefix=f".{name}-", dir=root) as scratch:
+        folder, digest = Path(scratch, name), hashlib.sha256()
+        for part in parts:
+            if part is not None:
+                part.save_pretrained(folder)
+        for file in sorted(filter(Path.is_file, folder.rglob("*"))):
+            with file.open("rb") as content:
+                digest.update(os.fsencode(file.name) + hashlib.file_digest(content, "sha256").digest())
+        if not (place := root / f"{name}-{digest.hexdigest()[:12]}").exists():
+            folder.rename(place)
+    return str(place)

@@ -1,0 +1,96 @@
+"""Running a job within a caller's program, whose process it neither ends nor takes the signals of."""
+
+import os
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from quantrun.activity import Activity
+from quantrun.environment import StartedRanks, started_ranks
+from quantrun.errors import AccuracyMissed, QuantrunError, Refusal, RunFailure, Stopped
+from quantrun.job import Job
+from quantrun.launching.worker import device_of, explaining_failures
+from quantrun.output import OutputFolder
+from quantrun.planning.layout import layout_for_ranks
+from quantrun.planning.plan import make_plan
+from quantrun.run_folder import VARIABLE, RunFolder
+from quantrun.sources.architecture import read_json_object
+
+if TYPE_CHECKING:
+    from quantrun.engine.collectives import World
+
+ALONE = StartedRanks(rank=0, size=1, local_rank=0, local_size=1)
+
+
+@contextmanager
+def callers_world(job: Job) -> Iterator["World"]:
+    """torchrun's ranks, or this process alone."""
+    from quantrun.engine.collectives import join_for_good, joined_world
+
+    place = started_ranks()
+    device = device_of(job, place or ALONE)
+    if place:
+        join_for_good(device, job.parallel.timeout_minutes)
+    with joined_world(device, job.parallel.timeout_minutes) as world:
+        yield world
+
+
+def call(job: Job, metric: Callable[[Path], float] | None = None) -> None:
+    """Under torchrun every rank calls it. Otherwise the ranks are a child's, unless there is a metric to call."""
+    if started_ranks() or metric:
+        _run_as_a_rank(job, started_ranks() or ALONE, metric)
+    else:
+        make_plan(job, "queue", will_download=True)
+        _run_in_a_child(job)
+
+
+def _run_as_a_rank(job: Job, place: StartedRanks, metric: Callable[[Path], float] | None) -> None:
+    from quantrun.engine import heap
+    from quantrun.engine.megatron import callers_groups_set_aside
+    from quantrun.run.steps import run_rank
+
+    layout_for_ranks(job.parallel, place.size)
+    activity, failure = Activity(), None
+    with callers_world(job) as world:
+        try:
+            with callers_groups_set_aside(), explaining_failures(job, place, activity):
+                run_rank(job, world.device, activity, metric)
+        except RunFailure as error:
+            if activity.has_peers:  # They are in other collectives, and end with this process.
+                raise
+            failure = error
+        finally:
+            heap.leave_to_the_caller()
+        # Rank 0 exports alone, and no rank may return before the checkpoint is there.
+        of_rank_zero = world.from_rank_zero(lambda: failure)
+    if failure := failure or of_rank_zero:
+        raise failure
+
+
+def _run_in_a_child(job: Job) -> None:
+    with tempfile.TemporaryDirectory(prefix="quantrun-") as scratch:
+        folder, job_file = RunFolder(Path(scratch)), Path(scratch, "job.json")
+        job_file.write_text(job.model_dump_json(), encoding="utf-8")
+        command = [sys.executable, "-P", "-m", "quantrun", "run", str(job_file)]
+        with subprocess.Popen(command, env={**os.environ, VARIABLE: scratch}) as child:
+            try:
+                code = child.wait()
+            except KeyboardInterrupt:
+                folder.request_stop()
+                child.wait()
+                raise
+        if code:
+            ending = folder.current().ending()
+            kinds: dict[int, type[QuantrunError]] = {kind.exit_code: kind for kind in (Refusal, Stopped)}
+            kind = kinds.get(code) or (AccuracyMissed if _has_missed(job) else RunFailure)
+            raise kind(ending.message if ending else f"the job ended with the code {code}.")
+
+
+def _has_missed(job: Job) -> bool:
+    draft = OutputFolder.of(job).report_draft
+    evaluation = read_json_object(draft).get("evaluation") if draft.exists() else None
+    return bool(evaluation and any(result["misses"] for result in evaluation["results"].values()))

@@ -1,0 +1,182 @@
+"""Encoders and encoder-decoder models against plain transformers, and the torchao format against torchao."""
+
+import pytest
+import torch
+import transformers
+
+import quantrun
+from quantrun.errors import Refusal
+from quantrun.verification.verify import verify_checkpoint
+from tests.support.accuracy import held_out_tokens
+from tests.support.data import as_lines
+from tests.support.encoders import SENTENCES, encoder_tokenizer, save_encoder
+from tests.support.exports import export, journalled, source_of
+from tests.support.jobs import fail, make_job, read_report, run_here, run_on_ranks
+from tests.support.models import edit_tensors
+from tests.support.served import TOKENS, distance
+
+ALGORITHMS = "int8", "int8_dynamic", "int8_weight"
+HEADS = [
+    "BertForSequenceClassification",
+    "BertForMaskedLM",
+    "BertForMultipleChoice",
+    "BertModel",
+    "DistilBertForQuestionAnswering",
+    "RobertaForTokenClassification",
+]
+EVALUATING = "evaluation.enabled=null", "evaluation.samples=8"
+
+
+@pytest.fixture(scope="module")
+def sentences(tmp_path_factory):
+    (file := tmp_path_factory.mktemp("sentences") / "data.jsonl").write_text(
+        as_lines([{"text": own} for own in SENTENCES])
+    )
+    return file
+
+
+@torch.no_grad()
+def outputs(model, samples):
+    def of(ids):
+        result = model(torch.tensor([[ids]] if "Choice" in type(model).__name__ else [ids]))
+        return torch.cat(result[:2]).flatten() if "start_logits" in result else result[0].flatten()
+
+    return torch.cat(list(map(of, samples)))
+
+
+@pytest.mark.parametrize("head", HEADS)
+def test_each_head_in_both_formats(head, sentences, tmp_path):
+    model, output = save_encoder(tmp_path / "model", head), tmp_path / "out"
+    job = make_job(
+        model, output, *EVALUATING, "output.formats=hf,torchao", algorithm=",".join(ALGORITHMS), data=sentences
+    )
+    report, samples = run_here(job), held_out_tokens(output)
+    assert all((ids[0], ids[-1]) == (0, 2) for ids in samples) and len(report["layers"]) == 3 * 18
+    original = outputs(quantrun.load(model), samples)
+    for algorithm in ALGORITHMS:
+        expected = outputs(quantrun.load(output / algorithm / "hf"), samples)
+        error, result = distance(expected, original), report["evaluation"]["results"][algorithm]
+        assert 1e-4 < error < 0.15
+        assert distance(outputs(quantrun.load(output / algorithm / "torchao"), samples), expected) < 0.6 * error
+        if result["kl"] is None:
+            assert result["output_error"] == pytest.approx(error, rel=0.1)
+        assert (result["kl"] is None) == (head in ("BertForMultipleChoice", "BertModel")) and not result["perplexity"]
+
+
+@torch.no_grad()
+def test_kl_over_classes_is_that_of_transformers_on_any_layout(sentences, tmp_path):
+    model = save_encoder(tmp_path / "model", "RobertaForTokenClassification", num_labels=5)
+    job = make_job(model, tmp_path / "out", *EVALUATING, "parallel.pp=2", algorithm="int4_gptq", data=sentences)
+    run_on_ranks(2, [job], tmp_path)
+    samples = held_out_tokens(tmp_path / "out")
+    source, got = (
+        outputs(quantrun.load(own), samples).view(-1, 5).log_softmax(1) for own in (model, tmp_path / "out/hf")
+    )
+    kl = torch.nn.functional.kl_div(got, source, log_target=True, reduction="batchmean")
+    assert read_report(tmp_path / "out")["evaluation"]["results"]["int4_gptq"]["kl"] == pytest.approx(
+        float(kl), rel=1e-3
+    )
+
+
+@torch.no_grad()
+def test_static_scales_are_those_of_unpadded_pairs_with_their_token_types(tmp_path):
+    model = save_encoder(tmp_path / "model", "BertForSequenceClassification")
+    pairs = [
+        encoder_tokenizer()(a[:30], b[:50], return_token_type_ids=True)
+        for a, b in zip(SENTENCES[:10], SENTENCES[10:], strict=False)
+    ]
+    (tmp_path / "pairs.jsonl").write_text(as_lines([{"input_ids": own["input_ids"]} for own in pairs]))
+    run_here(make_job(model, tmp_path / "out", algorithm="int8", data=tmp_path / "pairs.jsonl"))
+    linears, plain, largest = journalled(tmp_path / "out", "int8", "bert.encoder.layer")[0], quantrun.load(model), {}
+    for name in linears:
+        largest[name] = []
+        plain.get_submodule(name).register_forward_pre_hook(
+            lambda _, x, own=largest[name]: own.append(x[0].abs().max())
+        )
+    for pair in pairs:
+        plain(**{name: torch.tensor([values]) for name, values in pair.items()})
+    assert all(
+        float(own.input_scale) == pytest.approx(max(largest[name]) / 127, rel=1e-4) for name, own in linears.items()
+    )
+
+
+@pytest.mark.parametrize("algorithm", ALGORITHMS)
+def test_torchao_runs_its_own_tensors_as_we_do(algorithm, saved_model, tmp_path, monkeypatch):
+    from torchao.quantization import Int8Tensor
+
+    settings = "output.formats=torchao", "output.shard_size=100kB", "quantization.ignore=*.1.mlp"
+    (entry,) = run_here(make_job(saved_model(), tmp_path, *settings, algorithm=algorithm))["checkpoints"]
+    loaded = {}
+    for lacks in (True, False):
+        monkeypatch.setattr("quantrun.api.loading.lacks_int8_instructions", lambda lacks=lacks: lacks)
+        loaded[lacks] = quantrun.load(tmp_path / "torchao")
+    if "transformers" in entry["engines"]:
+        loaded[False] = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "torchao")
+    assert isinstance(loaded[False].model.layers[0].mlp.up_proj.weight, Int8Tensor)
+    original, expected, *got = (
+        outputs(own, TOKENS.tolist())
+        for own in (quantrun.load(saved_model()), quantrun.load(export(tmp_path, "hf")), *loaded.values())
+    )
+    assert all(distance(own, expected) < 0.6 * distance(expected, original) for own in got)
+    monkeypatch.setattr("quantrun.api.loading.lacks_int8_instructions", lambda: True)
+    reduced = outputs(quantrun.load(tmp_path / "torchao", reduce_range=True), TOKENS.tolist())
+    assert distance(reduced, original) < 3 * distance(expected, original)
+
+
+def test_verification_reads_torchao(saved_model, tmp_path):
+    run_here(make_job(saved_model(), tmp_path, "output.formats=torchao", algorithm="int8"))
+    file = tmp_path / "torchao" / "model.safetensors"
+    assert not verify_checkpoint(file.parent, source_of(saved_model())).faults
+    file.write_bytes(file.read_bytes()[:-3000] + bytes(3000))
+    assert "_weight_" in str(verify_checkpoint(file.parent, source_of(saved_model())).faults[0])
+
+
+def test_old_names_of_norms(sentences, tmp_path):
+    def rename(tensors):
+        for name in [name for name in tensors if "LayerNorm" in name]:
+            tensors[name.replace("Norm.weight", "Norm.gamma").replace("Norm.bias", "Norm.beta")] = tensors.pop(name)
+
+    edit_tensors(model := save_encoder(tmp_path / "model", "BertForMaskedLM"), rename)
+    run_here(make_job(model, tmp_path / "out", "output.formats=hf,torchao", algorithm="int8", data=sentences))
+    original, *got = (
+        outputs(quantrun.load(own), TOKENS.tolist()) for own in (model, tmp_path / "out/hf", tmp_path / "out/torchao")
+    )
+    assert all(1e-4 < distance(own, original) < 0.1 for own in got)
+
+
+@pytest.mark.parametrize("kind", ["T5ForConditionalGeneration", "BartForConditionalGeneration"])
+@torch.no_grad()
+def test_an_encoder_decoder_takes_what_needs_no_data(kind, tmp_path):
+    model = save_encoder(tmp_path / "model", kind)
+    fail(
+        make_job(model, tmp_path / "out", algorithm="int8"),
+        Refusal,
+        "encoder-decoder model, which cannot be calibrated",
+    )
+    report = run_here(make_job(model, tmp_path / "out", algorithm="int8_dynamic,fp8_dynamic,int4"))
+    assert len(report["layers"]) == 3 * (2 * 6 + 3 * 10)
+    original = quantrun.load(model)(TOKENS, decoder_input_ids=TOKENS).logits
+    for name in report["algorithms"]:
+        if any(f"will fail to load {name}," in warning for warning in report["warnings"]):
+            with pytest.raises(AttributeError):
+                quantrun.load(tmp_path / "out" / name / "hf")
+        else:
+            got = quantrun.load(tmp_path / "out" / name / "hf")(TOKENS, decoder_input_ids=TOKENS).logits
+            assert 1e-4 < distance(got, original) < (0.4 if name == "int4" else 0.15), name
+
+
+@pytest.mark.parametrize(
+    ("head", "setting", "message"),
+    [
+        ("BertModel", "evaluation.max_kl=1", "has no KL"),
+        ("BertForMaskedLM", "evaluation.max_perplexity_increase=1%", "no perplexity"),
+        ("BertModel", "output.generate_sample=true", "a decoder alone"),
+        ("RobertaModel", "data.seq_len=65", "64 positions"),
+        ("T5ForConditionalGeneration", "evaluation.max_kl=1", "neither evaluated nor tuned"),
+    ],
+)
+def test_refusals(head, setting, message, tmp_path):
+    model = save_encoder(tmp_path / "model", head)
+    fail(
+        make_job(model, tmp_path / "out", "evaluation.enabled=null", setting, algorithm="int8_weight"), Refusal, message
+    )

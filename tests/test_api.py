@@ -1,0 +1,173 @@
+"""`quantrun.quantize`, with all that a program may hold in memory."""
+
+import copy
+import json
+import os
+import subprocess
+import sys
+
+import datasets
+import pytest
+import torch
+import transformers
+from torch.utils.data import DataLoader, TensorDataset
+
+import quantrun
+from quantrun.launching import calling
+from tests.support.encoders import SENTENCES, build_encoder, encoder_tokenizer
+from tests.support.jobs import job_file, make_job, torchrun
+from tests.support.models import build_model, load_model, tokenizer
+from tests.support.served import TOKENS, distance
+
+ROWS = [list(range(3 + n, 23 + 2 * n)) for n in range(16)]
+LONGEST = max(map(len, ROWS))
+PADDED = torch.tensor([[1] * (LONGEST - len(row)) + row for row in ROWS])
+MASK = (PADDED != 1).long()
+TOKENIZED = datasets.Dataset.from_dict({"input_ids": ROWS, "url": ["not a tensor"] * 16})
+
+
+@pytest.fixture
+def in_this_process(monkeypatch):
+    """A child would take longer to start than the job takes."""
+    monkeypatch.setattr(calling, "_run_in_a_child", lambda job: calling._run_as_a_rank(job, calling.ALONE, None))
+
+
+def padding_collator(records):
+    assert all(record.keys() == {"input_ids"} for record in records)
+    ids = torch.nn.utils.rnn.pad_sequence([torch.tensor(own["input_ids"]) for own in records], batch_first=True)
+    return {"input_ids": ids, "attention_mask": (ids != 0).long()}
+
+
+def generating(model):
+    for row in ROWS:
+        model.generate(torch.tensor([row]), max_new_tokens=2, do_sample=False)
+
+
+FEEDS = {
+    "dataset": {"data": TOKENIZED},
+    "torch dataset": {"data": TOKENIZED.with_format("torch")},
+    "stream": {"data": TOKENIZED.to_iterable_dataset()},
+    "collator": {"data": TOKENIZED, "collator": padding_collator},
+    "lists": {"data": ROWS},
+    "loader": {"data": DataLoader(TensorDataset(PADDED, MASK), batch_size=5)},
+    "function": {"calibration_fn": lambda model: model(PADDED, attention_mask=MASK)},
+    "generation": {"calibration_fn": generating},
+}
+
+
+@pytest.mark.parametrize("feed", FEEDS)
+def test_every_kind_of_data_gives_its_tokens_and_leaves_the_model_alone(feed, tmp_path, in_this_process):
+    model = build_model().train()
+    state, config = copy.deepcopy(model.state_dict()), model.config.to_json_string()
+    result = quantrun.quantize(model, output=tmp_path, algorithm="int8", **FEEDS[feed])
+    (file,) = tmp_path.glob("samples-*.jsonl")
+    assert sorted(json.loads(line)["input_ids"] for line in file.read_text().splitlines()) == ROWS
+    assert (result.report["data"]["samples"], result.report["evaluation"]["samples"]) == (14, 2)
+    assert 0 < result.accuracy.kl < 0.1 and result.checkpoint == tmp_path / "hf" and result.page.exists()
+    assert all(torch.equal(state[name], own) for name, own in model.state_dict().items())
+    assert model.config.to_json_string() == config and all(own.training for own in model.modules())
+    assert "forward" not in vars(model) and not torch.distributed.is_initialized()
+
+
+@pytest.mark.parametrize("data", [SENTENCES, datasets.Dataset.from_dict({"sentence": SENTENCES, "label": [0] * 60})])
+def test_text_goes_through_the_tokenizer(data, tmp_path, in_this_process):
+    model = build_encoder("DistilBertForSequenceClassification")
+    result = quantrun.quantize(
+        model, data, tokenizer=encoder_tokenizer(), output=tmp_path, algorithm="int8", samples=20
+    )
+    assert result.report["data"]["samples"] == 20 and not result.report["data"]["sources"][0]["packed"]
+    assert transformers.AutoTokenizer.from_pretrained(result.checkpoint)("the") == encoder_tokenizer()("the")
+
+
+def test_a_job_in_any_form(saved_model, tmp_path, in_this_process):
+    job = make_job(saved_model(), "unused", algorithm="int4")
+    forms = job, job.model_dump(), job_file(tmp_path, saved_model(), algorithm="int4"), saved_model()
+    results = [quantrun.quantize(own, output=tmp_path / str(n), algorithm="int4") for n, own in enumerate(forms)]
+    assert len({(own.checkpoint / "model.safetensors").read_bytes() for own in results}) == 1
+    assert results[0].accuracy is None
+
+
+def test_a_child_runs_the_job_and_a_miss_can_be_continued(saved_model, tmp_path, monkeypatch):
+    model, environment = load_model(saved_model()), dict(os.environ)
+    with pytest.raises(quantrun.AccuracyMissed, match="misses --max-kl"):
+        quantrun.quantize(model, SENTENCES, output=tmp_path, samples=8, max_kl=1e-9)
+    assert dict(os.environ) == environment
+    monkeypatch.setattr(calling, "_run_in_a_child", lambda job: calling._run_as_a_rank(job, calling.ALONE, None))
+    assert (
+        quantrun.quantize(model, SENTENCES, output=tmp_path, samples=8, max_kl=1).report["ranks"][0]["groups_solved"]
+        == 0
+    )
+
+
+def test_it_tunes_to_the_callers_metric(tmp_path):
+    model = build_model("mistral")
+    with torch.no_grad():
+        original = model(TOKENS).logits
+
+    def closeness(candidate):
+        assert candidate is not model
+        return 1 - distance(candidate(TOKENS).logits, original)
+
+    options = {"output": tmp_path, "algorithm": "int4_gptq", "settings": {"tune.trials": 5}}
+    result = quantrun.quantize(model, ROWS, eval_fn=closeness, tolerable_loss=0.04, **options)
+    tuning = result.report["tuning"]
+    with torch.no_grad():
+        reached = closeness(quantrun.load(result.checkpoint))
+    assert tuning["source_metric"] == pytest.approx(1) and tuning["trials"][0]["metric"] < 0.96 <= reached
+    assert reached == pytest.approx(tuning["trials"][tuning["chosen"]]["metric"])
+
+
+def test_a_failing_metric_leaves_the_process_usable(tmp_path, in_this_process):
+    options = {"output": tmp_path, "algorithm": "int8"}
+    with pytest.raises(quantrun.RunFailure, match="calling eval_fn: ZeroDivisionError") as raised:
+        quantrun.quantize(build_model(), ROWS, eval_fn=lambda model: 1 / 0, **options)
+    assert isinstance(raised.value.__cause__, ZeroDivisionError) and not torch.distributed.is_initialized()
+    assert quantrun.quantize(build_model(), ROWS, eval_fn=lambda model: 1, **options).checkpoint.exists()
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"model": torch.nn.Linear(2, 2)}, "not one of transformers"),
+        ({"data": datasets.DatasetDict(train=TOKENIZED)}, "one of its parts: train"),
+        ({"data": []}, "empty"),
+        ({"data": DataLoader(TOKENIZED.select([0]))}, "with_format"),
+        ({"data": ROWS, "calibration_fn": print}, "in place of data"),
+        ({"calibration_fn": lambda model: None}, "no tokens"),
+        ({"data": ROWS, "tolerable_loss": 0.1}, "without an eval_fn"),
+        ({"data": ROWS, "algorithm": "int5"}, "no such algorithm"),
+        ({"data": ROWS, "formats": "gptq"}, "cannot hold fp8"),
+    ],
+)
+def test_a_refusal_leaves_nothing(options, message, tmp_path):
+    with pytest.raises(quantrun.Refusal, match=message):
+        quantrun.quantize(**{"model": build_model(), "tokenizer": tokenizer(), "output": tmp_path / "out", **options})
+    assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.slow
+def test_every_rank_of_torchrun_gets_the_result(saved_model, tmp_path):
+    (tmp_path / "script.py").write_text(
+        "import sys, quantrun\n"
+        f"model = quantrun.load({str(saved_model())!r})\n"
+        "options = dict(output=sys.argv[1], eval_fn=lambda _: 1, settings={'parallel.tp': 2})\n"
+        f"result = quantrun.quantize(model, {ROWS}, **options)\n"
+        "print('got', result.report['layout']['tp'], result.checkpoint.exists())\n"
+    )
+    result = torchrun(2, tmp_path / "script.py", tmp_path / "out")
+    assert result.returncode == 0 and result.stdout.count("got 2 True") == 2, result.stderr[-3000:]
+
+
+def test_importing_changes_nothing():
+    script = """
+import logging, os, signal, sys, threading, warnings
+def state():
+    return dict(os.environ), logging.root.handlers[:], logging.root.level, warnings.filters[:], sys.path[:], \\
+        signal.getsignal(signal.SIGINT), signal.getsignal(signal.SIGTERM), threading.active_count()
+before = state()
+import quantrun
+assert state() == before and "pydantic" not in sys.modules
+quantrun.quantize, quantrun.Result, quantrun.Refusal
+assert state()[:3] == before[:3] and state()[4:] == before[4:] and "torch" not in sys.modules
+"""
+    assert subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stderr == ""
