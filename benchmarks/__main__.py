@@ -1,6 +1,7 @@
 import typer
 
 from benchmarks.compare import compare
+from benchmarks.encoders import encoder
 from benchmarks.exporting import export
 from benchmarks.fidelity import fidelity
 from benchmarks.memory import memory
@@ -11,6 +12,6 @@ from benchmarks.tuning import tuning
 from benchmarks.vision import vision
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, rich_markup_mode=None, pretty_exceptions_enable=False)
-for command in (compare, ranks, samples, sampling, memory, plan, export, fidelity, vision, tuning):
+for command in (compare, ranks, samples, sampling, memory, plan, export, fidelity, vision, tuning, encoder):
     app.command()(command)
 app(prog_name="scripts/benchmark")

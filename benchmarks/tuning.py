@@ -24,7 +24,6 @@ def tuning(
     data: Annotated[Path, typer.Option(help="Text to calibrate and to tune on.")],
     eval_data: Annotated[Path, typer.Option(help="Plain text that neither saw.")],
     model: str = "HuggingFaceTB/SmolLM2-135M-Instruct",
-    share: Annotated[float, typer.Option(help="Of the plain KL, to aim for on the held-out samples.")] = 0.48,
     draws: int = 3,
     threads: int = usable_cores(),
     results: Annotated[Path | None, typer.Option(help="Keeps the jobs' folders.")] = None,
@@ -45,7 +44,7 @@ def tuning(
         plain, tuned = ((results or Path(scratch)) / name for name in ("plain", "tuned"))
         flags = "--algorithm=int4_gptq", "--set=evaluation.samples=8"
         run_quantrun(workload, plain, *flags, evaluates=True)
-        target = share * json.loads((plain / "report.json").read_text())["evaluation"]["results"]["int4_gptq"]["kl"]
+        target = 0.5 * json.loads((plain / "report.json").read_text())["evaluation"]["results"]["int4_gptq"]["kl"]
         run_quantrun(workload, tuned, *flags, "--tune", f"--max-kl={target}", evaluates=True)
         report = json.loads((tuned / "report.json").read_text())
         before, after = (measure_fidelity(source, load_float32(own / "hf"), tokens).kl for own in (plain, tuned))

@@ -57,7 +57,7 @@ FEEDS = {
 
 @pytest.mark.parametrize("feed", FEEDS)
 def test_every_kind_of_data_gives_its_tokens_and_leaves_the_model_alone(feed, tmp_path, in_this_process):
-    model = build_model().train()
+    model = build_model("mistral").train()
     state, config = copy.deepcopy(model.state_dict()), model.config.to_json_string()
     result = quantrun.quantize(model, output=tmp_path, algorithm="int8", **FEEDS[feed])
     (file,) = tmp_path.glob("samples-*.jsonl")

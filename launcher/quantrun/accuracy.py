@@ -41,11 +41,18 @@ class Accuracy:
             parts.append(f"perplexity {self.source_perplexity:.5g} -> {self.perplexity:.5g} ({change:+.2%})")
         return ", ".join([*parts, f"top-1 agreement {self.top1_agreement:.1%}"])
 
-    def shares_of(self, limits: EvaluationSection) -> dict[str, float]:
-        """For each limit, in words, the share of it that is used. Above 1, it is missed."""
+    def shares_of(self, limits: EvaluationSection, errors: float = 0) -> dict[str, float]:
+        """For each limit, in words, the share of it that is used. Above 1, it is missed.
+
+        KL is taken to be so many standard `errors` higher, but a fifth at most.
+        """
         shares, unknown = {}, float("inf")
         if limits.max_kl is not None:
-            shares[f"--max-kl {limits.max_kl:g}"] = unknown if self.kl is None else self.kl / limits.max_kl
+            shares[f"--max-kl {limits.max_kl:g}"] = (
+                unknown
+                if self.kl is None
+                else (self.kl + min(errors * (self.kl_error or 0), self.kl / 5)) / limits.max_kl
+            )
         if allowed := limits.max_perplexity_increase:
             share = unknown
             if self.perplexity and self.source_perplexity:

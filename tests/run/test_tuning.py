@@ -52,8 +52,9 @@ def test_it_meets_the_target_and_its_job_file_gives_the_same_checkpoint(algorith
     expected = independent_figures(load_model(touchy), load_model(output / "hf"), held_out_tokens(output))
     assert_same_figures(result_of(report), expected)
     trials = report["tuning"]["trials"]
+    safe = [own for own in trials if own["kl"] + min(2 * own["kl_error"], own["kl"] / 5) <= job.evaluation.max_kl]
     assert result_of(report)["kl"] <= job.evaluation.max_kl and 2 <= len(trials) <= 8
-    assert trials[report["tuning"]["chosen"]]["bits"] == min(own["bits"] for own in trials if not own["misses"])
+    assert trials[report["tuning"]["chosen"]]["bits"] == min(own["bits"] for own in safe)
     again = run_here(build_job(read_settings(output / "tuned.yaml"), {}))
     assert again["tuning"] is None and weights(tmp_path / "tuned-tuned") == weights(output)
     assert [(own["name"], own["format"]) for own in again["layers"]] == [

@@ -82,8 +82,10 @@ def quantize(
 
             own = Given(*in_memory, collator, calibration_fn)
             if started_ranks():
+                from quantrun.engine.collectives import as_if_alone
+
                 with callers_world(job) as world:
-                    job = world.from_rank_zero(lambda: staged(job, own))
+                    job = world.from_rank_zero(lambda: as_if_alone()(staged)(job, own))
             else:
                 job = staged(job, own)
         call(job, _metric(eval_fn, job, None if is_named else model) if eval_fn else None)

@@ -8,7 +8,7 @@ import torch
 import transformers
 from safetensors.torch import load_file
 
-from quantrun.api.avx2 import Avx2Linear, lacks_int8_instructions
+from quantrun.api.int8_linears import Avx2Linear, TorchaoLinear, lacks_int8_instructions
 from quantrun.errors import Refusal
 from quantrun.sources.architecture import read_json_object
 from quantrun.sources.headers import read_metadata
@@ -64,5 +64,5 @@ def _load_torchao(folder: Path, kind: Any, dtype: str, device: str, reduce_range
         if device == "cpu" and getattr(weight, "act_quant_kwargs", None) and lacks_int8_instructions():
             model.set_submodule(path, Avx2Linear(weight, modules[path].bias, reduce_range))
         else:
-            modules[path].weight = torch.nn.Parameter(weight, requires_grad=False)
+            model.set_submodule(path, TorchaoLinear(weight, modules[path].bias))
     return model.to(device)

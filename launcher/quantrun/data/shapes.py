@@ -21,7 +21,7 @@ _SHAPES: dict[str, tuple[tuple[str, ...], ...]] = {
     "sharegpt": (("conversations", "conversation"),),
     "alpaca": (("instruction",), ("output", "response")),
     "prompt_completion": (("prompt",), ("completion", "response")),
-    "text": (("text",),),
+    "text": (("text", "sentence"),),
     "input_ids": (("input_ids",),),
 }
 _ALPACA_INPUTS = ("input", "context")

@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, Literal, NamedTuple, TypeVar, cast
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -75,6 +76,13 @@ class World:
         if isinstance(outcome[0], Refusal):
             raise self._refusal(outcome[0])
         return cast(Value, outcome[0])
+
+
+@contextmanager
+def as_if_alone() -> Iterator[None]:
+    """For a caller's code on one rank. compressed-tensors, for one, would share the loading of a model among all."""
+    with mock.patch.object(dist, "is_initialized", lambda: False):
+        yield
 
 
 def _join(device: torch.device, timeout: timedelta) -> None:

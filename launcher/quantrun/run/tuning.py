@@ -10,6 +10,7 @@ from typing import Any
 
 from quantrun.accuracy import Accuracy
 from quantrun.data.samples import Samples
+from quantrun.engine.collectives import as_if_alone
 from quantrun.engine.evaluation import Evaluator, Passes
 from quantrun.engine.journal_reader import JournalReader
 from quantrun.engine.sensitivity import measure_sensitivity
@@ -29,6 +30,8 @@ log = logging.getLogger(__name__)
 # The caller's own figure for the model in a folder that transformers loads. Higher is better.
 Metric = Callable[[Path], float]
 _PROBED_SAMPLES = 8
+# In standard errors of KL. A mix that only just meets a limit would miss it on every other text.
+_MARGIN = 2
 
 
 @dataclass(frozen=True)
@@ -39,6 +42,8 @@ class Trial:
     metric: float | None
     # For each limit, the share of it that is used.
     shares: dict[str, float]
+    # The largest of them, with a margin for other text.
+    demand: float
 
     @property
     def misses(self) -> list[str]:
@@ -66,13 +71,15 @@ def tune(plan: Plan, samples: Samples, passes: Passes, evaluator: Evaluator, met
         if metric is None:
             return None
         passes.activity.begin("calling eval_fn")
-        return world.from_rank_zero(lambda: metric(plan.source.folder) if mix is None else _of_mix(metric, plan, mix))
+        alone = as_if_alone()(metric)
+        return world.from_rank_zero(lambda: alone(plan.source.folder) if mix is None else _of_mix(alone, plan, mix))
 
     def attempt(mix: Mix) -> Trial:
         reader = JournalReader(plan.source, journal, ladder.candidate(mix), world.device, ladder.sources(mix))
         accuracy, value = evaluator.accuracy(reader), measured(mix)
-        shares = accuracy.shares_of(job.evaluation) | _share_of_loss(original, value, job.tune.tolerable_loss)
-        trials.append(trial := Trial(mix, ladder.bits(mix), accuracy, value, shares))
+        of_loss = _share_of_loss(original, value, job.tune.tolerable_loss)
+        shares, wary = (accuracy.shares_of(job.evaluation, errors) | of_loss for errors in (0, _MARGIN))
+        trials.append(trial := Trial(mix, ladder.bits(mix), accuracy, value, shares, max(wary.values(), default=0)))
         log.info("Trial %d: %s.", len(trials), trial.describe())
         return trial
 
@@ -88,9 +95,7 @@ def tune(plan: Plan, samples: Samples, passes: Passes, evaluator: Evaluator, met
                 sensitivity[rung] = measure_sensitivity(passes, source, reader, units, probed)
         mixes, expected = zip(*widening_path(ladder, sensitivity, job.tune.target_bits), strict=True)
         if first.shares:
-            place = search(
-                list(expected), job.tune.trials, lambda n: max((attempt(mixes[n]) if n else first).shares.values())
-            )
+            place = search(list(expected), job.tune.trials, lambda n: (attempt(mixes[n]) if n else first).demand)
             chosen = next(trial for trial in trials if trial.mix == mixes[place])
         elif mixes[-1]:
             chosen = min(first, attempt(mixes[-1]), key=lambda own: own.accuracy.distance)

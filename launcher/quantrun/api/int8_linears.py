@@ -1,4 +1,4 @@
-"""int8 linears on oneDNN, for x86 CPUs without VNNI. There torchao's product is a plain loop, 30 times slower."""
+"""Linears with int8 weights and activations: torchao's, and oneDNN's for x86 CPUs without VNNI."""
 
 import platform
 from typing import Any
@@ -9,8 +9,20 @@ _HALF = 64
 
 
 def lacks_int8_instructions() -> bool:
+    """Without them torchao's product is a plain loop, some 30 times slower than float32."""
     is_x86 = platform.machine() in ("x86_64", "AMD64")
     return is_x86 and torch.backends.mkldnn.is_available() and not torch.cpu._is_vnni_supported()
+
+
+class TorchaoLinear(torch.nn.Module):
+    def __init__(self, weight: torch.Tensor, bias: torch.Tensor | None) -> None:
+        super().__init__()
+        self.weight, self.bias = torch.nn.Parameter(weight, requires_grad=False), bias
+
+    def forward(self, inputs: torch.Tensor) -> torch.Tensor:
+        # A static scale must have as many axes as the input, and it is stored with two.
+        rows = inputs.reshape(-1, inputs.shape[-1])
+        return torch.nn.functional.linear(rows, self.weight, self.bias).view(*inputs.shape[:-1], -1)
 
 
 class Avx2Linear(torch.nn.Module):
