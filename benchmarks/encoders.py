@@ -38,7 +38,7 @@ def encoder(
         for algorithm, folder in zip(algorithms, result.checkpoints, strict=True):
             for reduced in (False, True)[: 1 if algorithm == "int8_weight" else 2]:
                 classes, seconds = _classes(quantrun.load(folder, reduce_range=reduced), batches)
-                agreement = float((classes == expected).float().mean())
+                agreement = int((classes == expected).sum()) / _JUDGED
                 agreements += [] if reduced else [agreement]
                 name = algorithm + ", reduced range" * reduced
                 print(f"{name}: agrees on {agreement:.1%}, {_JUDGED / seconds:.1f} sentences/s", flush=True)

@@ -63,6 +63,8 @@ class Recipe:
     activation_order: bool = True
     alpha: float = 0.5
     narrow: bool = False
+    # Whether outlier channels are scaled down by a stored vector, where there is nothing to fold that into.
+    caps_outliers: bool = False
 
     @property
     def weight_format(self) -> NumberFormat:

@@ -36,6 +36,8 @@ class QuantizedLinear(Grid):
     codes: torch.Tensor
     # [1], a multiplier: the scale of static activations, or the global scale of NVFP4 ones.
     input_scale: torch.Tensor | None = None
+    # [inputs], float32: what the input is multiplied by before it is rounded.
+    input_multiplier: torch.Tensor | None = None
 
     def decode(self) -> torch.Tensor:
         return self.values(self.codes)

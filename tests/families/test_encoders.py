@@ -7,7 +7,7 @@ import transformers
 import quantrun
 from quantrun.errors import Refusal
 from quantrun.verification.verify import verify_checkpoint
-from tests.support.accuracy import held_out_tokens
+from tests.support.accuracy import held_out_tokens, independent_figures
 from tests.support.data import as_lines
 from tests.support.encoders import SENTENCES, encoder_tokenizer, save_encoder
 from tests.support.exports import export, journalled, source_of
@@ -125,6 +125,30 @@ def test_torchao_runs_its_own_tensors_as_we_do(algorithm, saved_model, tmp_path,
     monkeypatch.setattr("quantrun.api.loading.lacks_int8_instructions", lambda: True)
     reduced = outputs(quantrun.load(tmp_path / "torchao", reduce_range=True), TOKENS.tolist())
     assert distance(reduced, original) < 3 * distance(expected, original)
+
+
+def test_torchao_alone_scales_down_an_encoders_outliers(sentences, tmp_path, monkeypatch):
+    def add_outlier(tensors):
+        for layer in range(3):
+            tensors[f"bert.encoder.layer.{layer}.intermediate.dense.bias"][5] = 200
+            tensors[f"bert.encoder.layer.{layer}.output.dense.weight"][:, 5] /= 200
+
+    edit_tensors(model := save_encoder(tmp_path / "model", "BertForMaskedLM"), add_outlier)
+    plain, capped = (
+        run_here(
+            make_job(model, tmp_path / own, *EVALUATING, f"output.formats={own}", algorithm="int8", data=sentences)
+        )
+        for own in ("hf", "torchao")
+    )
+    assert "--format torchao alone" in plain["warnings"][0] and not capped["warnings"]
+    kl = capped["evaluation"]["results"]["int8"]["kl"]
+    assert kl < plain["evaluation"]["results"]["int8"]["kl"] / 10
+    for lacks in (True, False):
+        monkeypatch.setattr("quantrun.api.loading.lacks_int8_instructions", lambda lacks=lacks: lacks)
+        models = quantrun.load(model), quantrun.load(tmp_path / "torchao" / "torchao")
+        assert independent_figures(*models, held_out_tokens(tmp_path / "torchao"))["kl"] == pytest.approx(kl, rel=0.02)
+    with pytest.raises(Refusal, match="no place for the vectors"):
+        export(tmp_path / "torchao", "hf")
 
 
 def test_verification_reads_torchao(saved_model, tmp_path):

@@ -35,13 +35,14 @@ class Avx2Linear(torch.nn.Module):
         """`weight` is torchao's Int8Tensor."""
         super().__init__()
         self.bias, self._reduces_range, self._input_scale = bias, reduce_range, weight.act_quant_scale
+        self._multiplier = weight.act_pre_scale
         self._packed = torch.ops.onednn.qlinear_prepack(weight.qdata.contiguous(), None)
         self._scales = weight.scale.float().flatten()
         self._zero_points = torch.zeros(len(self._scales), dtype=torch.long)
 
     def forward(self, inputs: torch.Tensor) -> torch.Tensor:
         rows = inputs.detach().reshape(-1, inputs.shape[-1]).float()
-        step = self._input_scale
+        rows, step = rows if self._multiplier is None else rows * self._multiplier, self._input_scale
         if step is None:
             step = (rows.abs().amax(1, keepdim=True) / 127.5).clamp_(min=torch.finfo(torch.float32).eps)
         if self._reduces_range:

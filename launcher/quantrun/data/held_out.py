@@ -5,12 +5,15 @@ from dataclasses import replace
 from typing import Any
 
 from quantrun.data.choosing import choose_samples
+from quantrun.data.encoding import Encoder
 from quantrun.data.samples import Samples
 from quantrun.errors import Refusal
 from quantrun.job import Job
 
 # An evaluated sample costs about four calibrated ones: two models, each with its head.
 _CALIBRATED_PER_EVALUATED = 32
+# An encoder's head costs next to nothing, and a sample may give it a single choice to make.
+_MORE_FOR_ENCODERS = 3
 _FEWEST, _FEWEST_TO_DECIDE = 2, 16
 # Of a source that has no more to give.
 _FEWEST_TO_DIVIDE, _LARGEST_SHARE = 8, 1 / 8
@@ -35,6 +38,8 @@ def share_to_hold_out(wanted: int, samples: int) -> int:
 
 def job_samples(job: Job, seq_len: int, preprocessor: Any, is_calibrated: bool) -> Samples:
     wanted, own_data = evaluation_size(job, is_calibrated), job.evaluation_data
+    if not job.evaluation.samples and Encoder(preprocessor, seq_len).end:
+        wanted *= _MORE_FOR_ENCODERS
     samples = (
         choose_samples(job.data, seq_len, preprocessor, 0 if own_data else wanted) if is_calibrated else Samples([])
     )

@@ -11,6 +11,8 @@ from quantrun.quantized import Rounding, SolvedGroup
 from quantrun.sources.source import Source
 from quantrun.sources.weights import WeightReader
 
+_OF_THE_INPUT = ("input_scale", "input_multiplier")
+
 
 class JournalReader(WeightReader):
     def __init__(
@@ -50,8 +52,8 @@ class JournalReader(WeightReader):
         entry, path = self._entries.get(linear, (None, ""))
         if entry is None or not (inputs := self.candidate.recipes[entry].scheme.activations):
             return None
-        scale = self._small_tensors(entry).get(f"{path}.input_scale")
-        return Rounding(inputs, None if scale is None else float(scale))
+        scale, multiplier = (self._small_tensors(entry).get(f"{path}.{part}") for part in _OF_THE_INPUT)
+        return Rounding(inputs, None if scale is None else float(scale), multiplier)
 
     def cache_roundings(self, layer: int) -> list[Rounding]:
         if not self.candidate.kv_cache:
@@ -62,7 +64,9 @@ class JournalReader(WeightReader):
     def _solved(self, entry: GroupId) -> SolvedGroup:
         if self._last is None or self._last[0] != entry:
             solved = self._journal.read(self._sources.get(entry, self.candidate.name), entry)
-            scales = {f"{path}.input_scale": linear.input_scale for path, linear in solved.linears.items()}
+            scales = {
+                f"{path}.{part}": getattr(own, part) for path, own in solved.linears.items() for part in _OF_THE_INPUT
+            }
             # Copies: a view would keep its file mapped.
             self._small[entry] = {
                 name: own.clone() for name, own in (solved.tensors | scales).items() if own is not None

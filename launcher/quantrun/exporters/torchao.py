@@ -22,7 +22,9 @@ _CONFIGS = {
 
 class Torchao(HubStyle):
     def linear_specs(self, path: str, scheme: Scheme) -> dict[str, TensorSpec]:
-        return {_PREFIX + part: spec for part, spec in _specs(self.architecture.stored_shape(path), scheme).items()}
+        return {
+            _PREFIX + part: spec for part, spec in self._specs(self.architecture.stored_shape(path), scheme).items()
+        }
 
     def group_tensors(
         self, linears: dict[str, QuantizedLinear], scheme: Scheme
@@ -32,6 +34,8 @@ class Torchao(HubStyle):
             parts["zero_point"] = torch.zeros_like(linear.scale, dtype=torch.int8)
             if linear.input_scale is not None:
                 parts["act_quant_scale"] = linear.input_scale.float().view(1, 1)
+            if linear.input_multiplier is not None:
+                parts["act_pre_scale"] = linear.input_multiplier
             yield path, {_PREFIX + part: tensor for part, tensor in parts.items()}
 
     def metadata(self) -> dict[str, str]:
@@ -51,6 +55,15 @@ class Torchao(HubStyle):
         }
         return {"config.json": config}
 
+    def _specs(self, shape: tuple[int, ...], scheme: Scheme) -> dict[str, TensorSpec]:
+        specs = {"qdata": TensorSpec("int8", shape), "scale": TensorSpec("float32", (shape[0], 1))}
+        specs["zero_point"] = TensorSpec("int8", (shape[0], 1))
+        if scheme.has_input_scale:
+            specs["act_quant_scale"] = TensorSpec("float32", (1, 1))
+        if any(own.caps_outliers for own in self.candidate.distinct_recipes if own.scheme == scheme):
+            specs["act_pre_scale"] = TensorSpec("float32", shape[1:])
+        return specs
+
     def _described(self, shape: tuple[int, ...], scheme: Scheme) -> dict[str, Any]:
         inputs = None
         if scheme.activations:
@@ -62,18 +75,8 @@ class Torchao(HubStyle):
             "block_size": [1, shape[1]],
             "dtype": _typed("torch.dtype", self.source.dtype),
         }
-        return {**_typed("Int8Tensor", data), "_tensor_data_names": list(_specs(shape, scheme))}
+        return {**_typed("Int8Tensor", data), "_tensor_data_names": list(self._specs(shape, scheme))}
 
 
 def _typed(kind: str, data: Any) -> dict[str, Any]:
     return {"_type": kind, "_data": data}
-
-
-def _specs(shape: tuple[int, ...], scheme: Scheme) -> dict[str, TensorSpec]:
-    by_row = (shape[0], 1)
-    specs = {
-        "qdata": TensorSpec("int8", shape),
-        "scale": TensorSpec("float32", by_row),
-        "zero_point": TensorSpec("int8", by_row),
-    }
-    return specs | ({"act_quant_scale": TensorSpec("float32", (1, 1))} if scheme.has_input_scale else {})

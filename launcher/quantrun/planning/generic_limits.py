@@ -1,11 +1,13 @@
 """What takes a family record or a decoder: smoothing, the KV cache, calibration, and some of the measures."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
-from quantrun.algorithms import Candidate
+from quantrun.algorithms import Candidate, Recipe
 from quantrun.data.held_out import evaluation_size
 from quantrun.errors import Refusal
 from quantrun.job import Job
+from quantrun.schemes import SCHEMES
 from quantrun.sources.architecture import Architecture
 from quantrun.sources.generic import has_classes
 from quantrun.sources.source import ModelConfig
@@ -49,3 +51,22 @@ def generic_warnings(architecture: Architecture) -> list[str]:
         "path. Check the result before you serve it."
     )
     return [untested] if architecture.family.is_generic and architecture.family.kind != "encoder" else []
+
+
+def fitted_to_encoders(
+    candidates: tuple[Candidate, ...], job: Job, architecture: Architecture
+) -> tuple[tuple[Candidate, ...], list[str]]:
+    """With warnings. An encoder's norms also feed its residuals, so that no smoothing folds into them."""
+    static = [own.name for own in candidates if SCHEMES["int8"] in own.schemes]
+    if architecture.family.kind != "encoder" or not static:
+        return candidates, []
+    if job.output.formats != ("torchao",) or job.quantization.propagate:
+        return candidates, [
+            f"the outlier channels of an encoder cost {static[0]} much accuracy. With --format torchao alone, and "
+            "without propagate, they are scaled down first. int8_dynamic suffers less from them."
+        ]
+
+    def fitted(recipe: Recipe) -> Recipe:
+        return replace(recipe, caps_outliers=recipe.scheme == SCHEMES["int8"])
+
+    return tuple(replace(own, recipes={group: fitted(r) for group, r in own.recipes.items()}) for own in candidates), []

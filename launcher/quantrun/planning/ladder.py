@@ -9,7 +9,7 @@ from typing import Any
 from quantrun.algorithms import ALGORITHMS, METHODS, Candidate
 from quantrun.errors import Refusal
 from quantrun.families import KV_CACHE, GroupId
-from quantrun.formats import TRANSFORMERS
+from quantrun.formats import OWN_LOADER, TRANSFORMERS
 from quantrun.job import Job, OutputSection, Override, TuneSection
 from quantrun.planning.candidates import resolve_quantization
 from quantrun.planning.targets import plan_targets
@@ -115,7 +115,7 @@ def plan_ladder(job: Job, candidates: Sequence[Candidate], model: ModelConfig) -
     if len(candidates) > 1 or not candidates[0].recipes or job.quantization.propagate:
         raise Refusal("tuning takes a single algorithm that quantizes weights, and no quantization.propagate.")
     (base,) = candidates
-    if job.tune.tolerable_loss is not None and not _loads_in_transformers(base, model):
+    if not _can_be_tried(base, job, model):
         raise Refusal(f"eval_fn needs a model that transformers loads, with and without {base.name}. Use --max-kl.")
     ladder = Ladder(job, model, (Rung(base, {}),), {unit: [0] for unit in _units(job, base, model)})
     for options in _wider(job, base):
@@ -197,17 +197,23 @@ def _loads(mixed: Candidate, ladder: Ladder) -> bool:
         )
     except Refusal:
         return False
-    can_be_tried = ladder.job.tune.tolerable_loss is None or _loads_in_transformers(mixed, ladder.model)
+    can_be_tried = _can_be_tried(mixed, ladder.job, ladder.model)
     return can_be_tried and all(new.engines or not old.engines for old, new in zip(before, after, strict=True))
 
 
-def _loads_in_transformers(candidate: Candidate, model: ModelConfig) -> bool:
-    """An eval_fn is given each trial that way."""
+def trial_options(job: Job) -> OutputSection:
+    """Of the checkpoints that an eval_fn is given."""
+    return OutputSection(dir=job.output.dir, formats=("torchao" if job.output.formats == ("torchao",) else "hf",))
+
+
+def _can_be_tried(candidate: Candidate, job: Job, model: ModelConfig) -> bool:
+    if job.tune.tolerable_loss is None:
+        return True
     try:
-        (target,) = plan_targets(OutputSection(dir="."), [candidate], model, in_subfolders=False).checkpoints
+        (target,) = plan_targets(trial_options(job), [candidate], model, in_subfolders=False).checkpoints
     except Refusal:
         return False
-    return TRANSFORMERS in target.engines and (model.folder / "config.json").exists()
+    return bool({TRANSFORMERS, OWN_LOADER} & {*target.engines}) and (model.folder / "config.json").exists()
 
 
 def _units(job: Job, base: Candidate, model: ModelConfig) -> list[Unit]:

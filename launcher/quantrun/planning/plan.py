@@ -21,7 +21,7 @@ from quantrun.planning.data import (
     resolve_seq_len,
     with_absolute_sources,
 )
-from quantrun.planning.generic_limits import check_generic_limits, generic_warnings
+from quantrun.planning.generic_limits import check_generic_limits, fitted_to_encoders, generic_warnings
 from quantrun.planning.ladder import Ladder, plan_ladder
 from quantrun.planning.layout import check_split, check_tp, has_stage_counts
 from quantrun.planning.nemo_limits import fitted_to_nemo
@@ -78,6 +78,7 @@ def _plan(job: Job, purpose: Purpose, may_download: bool) -> Plan:
     check_tp(job.output.inference_tp, model.architecture, "--inference-tp")
     quantization = resolve_quantization(job.quantization, model.architecture, job.output.inference_tp)
     candidates = fitted_to_nemo(quantization.candidates, job.output)
+    candidates, of_encoders = fitted_to_encoders(candidates, job, model.architecture)
     check_generic_limits(job, candidates, model)
     targets = plan_targets(job.output, candidates, model, in_subfolders=len(candidates) > 1)
     check_options_have_effect(job.output, targets.checkpoints, OutputSection.model_fields)
@@ -125,6 +126,7 @@ def _plan(job: Job, purpose: Purpose, may_download: bool) -> Plan:
         source = survey_source(job.model, model, may_lack_weights=purpose == "estimate")
     warnings = (
         *generic_warnings(model.architecture),
+        *of_encoders,
         *quantization.warnings,
         *targets.warnings,
         *filter(None, [source.warning]),

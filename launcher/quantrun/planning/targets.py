@@ -156,6 +156,8 @@ def _problem(format_name: str, candidate: Candidate, options: OutputSection, mod
             return f"has no layout that an engine loads for the scheme {name}"
         if objection := table.holds.get(name, Takes()).objection(scheme.weights):
             return objection
+    if format_name != "torchao" and any(recipe.caps_outliers for recipe in candidate.distinct_recipes):
+        return "has no place for the vectors that scale down this encoder's outliers"
     if len(schemes) > 1 and not table.mixes:
         return "takes one scheme for the whole model"
     if candidate.kv_cache and kv_cache_name(candidate.kv_cache) not in table.kv_caches:

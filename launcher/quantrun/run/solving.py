@@ -7,7 +7,7 @@ import torch
 from quantrun.algorithms import Candidate
 from quantrun.families import KV_CACHE, GroupId, LinearGroup
 from quantrun.quantized import LinearRecord, SolvedGroup
-from quantrun.solvers.smoothing import choose_smoothing, fit_to_norm
+from quantrun.solvers.smoothing import choose_smoothing, fit_to_norm, outlier_caps
 from quantrun.solvers.solve import activation_scale, solve_group
 from quantrun.solvers.statistics import CacheStatistics, InputStatistics
 from quantrun.sources.weights import WeightReader, torch_dtype
@@ -80,6 +80,9 @@ class CandidateSolver:
             statistics = statistics.divided_by(smoothing)
             for weight in weights.values():
                 weight *= smoothing
+        caps = outlier_caps(statistics.channel_max) if statistics and recipe.caps_outliers else None
+        if statistics and caps is not None:
+            statistics, weights = statistics.divided_by(caps), {path: own * caps for path, own in weights.items()}
         row_divisors = {path: s for path in weights if (s := self._row_divisor(group_id, path, smoothings)) is not None}
         for path, divisor in row_divisors.items():
             weights[path] /= divisor[:, None]
@@ -96,7 +99,9 @@ class CandidateSolver:
             statistics = replace(statistics, channel_max=torch.full_like(statistics.channel_max, input_range))
         solved = solve_group(weights, statistics, recipe, self._dtype, row_divisors)
         records = {path: replace(own, fallbacks=(*own.fallbacks, *skipped)) for path, own in solved.records.items()}
-        return SolvedGroup(solved.linears, records, changed)
+        multiplier = None if caps is None else 1 / caps
+        linears = {path: replace(own, input_multiplier=multiplier) for path, own in solved.linears.items()}
+        return SolvedGroup(linears, records, changed)
 
     def cache_scales(self, layer: int, statistics: CacheStatistics, smoothings: Smoothings) -> SolvedGroup:
         """V is cached as smoothing leaves it. K is never smoothed."""

@@ -16,9 +16,8 @@ from quantrun.engine.journal_reader import JournalReader
 from quantrun.engine.sensitivity import measure_sensitivity
 from quantrun.errors import RunFailure
 from quantrun.exporters.contents import Export
-from quantrun.job import OutputSection
 from quantrun.journal import Journal
-from quantrun.planning.ladder import Ladder, Mix
+from quantrun.planning.ladder import Ladder, Mix, trial_options
 from quantrun.planning.plan import Plan
 from quantrun.planning.search import search, widening_path
 from quantrun.planning.targets import plan_targets
@@ -27,7 +26,7 @@ from quantrun.sources.weights import WeightReader
 
 log = logging.getLogger(__name__)
 
-# The caller's own figure for the model in a folder that transformers loads. Higher is better.
+# The caller's own figure for the model in a folder that `quantrun.load` takes. Higher is better.
 Metric = Callable[[Path], float]
 _PROBED_SAMPLES = 8
 # In standard errors of KL. A mix that only just meets a limit would miss it on every other text.
@@ -106,7 +105,7 @@ def _of_mix(metric: Metric, plan: Plan, mix: Mix) -> float:
     assert plan.ladder
     journal, candidate, folder = Journal(plan.output.journal), plan.ladder.candidate(mix), plan.output.exports / "trial"
     journal.adopt(candidate, plan.ladder.sources(mix))
-    options = OutputSection(dir=plan.job.output.dir)
+    options = trial_options(plan.job)
     (target,) = plan_targets(options, [candidate], plan.source, in_subfolders=False).checkpoints
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir(parents=True)

@@ -63,6 +63,11 @@ def _floored(power: torch.Tensor) -> torch.Tensor:
     return (power / power.median()).nan_to_num(nan=1, posinf=1).clamp(1e-2, 1e12)
 
 
+def outlier_caps(channel_max: torch.Tensor) -> torch.Tensor:
+    """The s that brings every channel down to twice the median one, and leaves all others as they are."""
+    return (channel_max / (2 * channel_max.median())).nan_to_num(nan=1, posinf=1).clamp(1, _LIMIT)
+
+
 def fit_to_norm(smoothing: torch.Tensor, norm: torch.Tensor, offset: float = 0) -> tuple[torch.Tensor, torch.Tensor]:
     """The norm's weight divided by s, in its dtype, and the s for which that rounded weight is exact.
 

@@ -227,7 +227,11 @@ def declared_by_torchao(folder: Path, config: dict[str, Any], findings: Findings
             raise Refusal(f"of torchao's tensors only the usual symmetric int8 can be verified, and {name} is another.")
         scheme = SCHEMES["int8" if is_static else "int8_dynamic" if inputs else "int8_weight"]
         assert scheme
-        return TorchaoInt8(scheme.weights, scheme.activations if is_static else None, inputs=scheme.activations)
+        static, has_multiplier = (
+            scheme.activations if is_static else None,
+            "act_pre_scale" in described["_tensor_data_names"],
+        )
+        return TorchaoInt8(scheme.weights, static, has_multiplier=has_multiplier, inputs=scheme.activations)
 
     return Declared(encoding)
 

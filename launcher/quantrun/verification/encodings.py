@@ -36,6 +36,8 @@ class Encoding:
     reads_order: bool = False
     # Whether the weight is stored in floats, and rounded when it is used.
     rounds_late: ClassVar[bool] = False
+    # Its names for parts that other encodings have too.
+    renamed: ClassVar[dict[str, str]] = {}
 
     def parts(self, outputs: int, inputs: int) -> dict[str, Part]:
         return {"weight": Part(FLOATS, ((outputs, inputs),))}
@@ -262,12 +264,16 @@ class AutoGptq(Encoding):
 
 @dataclass(frozen=True)
 class TorchaoInt8(Encoding):
+    renamed: ClassVar[dict[str, str]] = {"pre_quant_scale": "_weight_act_pre_scale"}
+    has_multiplier: bool = False
+
     def parts(self, outputs: int, inputs: int) -> dict[str, Part]:
         parts = {
             "_weight_qdata": Part(("int8",), ((outputs, inputs),)),
             "_weight_scale": Part(FLOATS, ((outputs, 1),)),
             "_weight_zero_point": Part(("int8",), ((outputs, 1),), optional=True),
         }
+        parts |= {"pre_quant_scale": Part(FLOATS, ((inputs,),))} if self.has_multiplier else {}
         return parts | ({"_weight_act_quant_scale": Part(FLOATS, ((1, 1),))} if self.activations else {})
 
     def decode(self, get: Get, rows: torch.Tensor, inputs: int) -> torch.Tensor:

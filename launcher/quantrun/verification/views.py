@@ -30,7 +30,7 @@ class Module:
     renamed: dict[str, str] = field(default_factory=dict)
 
     def tensor_name(self, part: str) -> str:
-        return f"{self.name}.{self.renamed.get(part, part)}"
+        return f"{self.name}.{(self.renamed or self.encoding.renamed).get(part, part)}"
 
     def subject(self, part: str) -> str:
         return self.tensors.subject(self.tensor_name(part))
