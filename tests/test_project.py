@@ -57,7 +57,10 @@ def test_a_librarys_internals_are_touched_in_one_place(library, owners):
 
 def test_every_key_is_documented():
     text = "".join(page.read_text() for page in PAGES)
-    assert [name for name in job_keys() if f"| `{name}`" not in text] == []
+    # One row lists the keys that the evaluation shares with the data.
+    shared = next(line for line in text.splitlines() if line.startswith("| `evaluation.config`"))
+    missing = [name for name in job_keys() if f"| `{name}`" not in text]
+    assert [name for name in missing if f"`{name.removeprefix('evaluation.')}`" not in shared] == []
 
 
 @pytest.mark.parametrize("name", ALGORITHMS)

@@ -196,7 +196,11 @@ def test_a_stop_during_the_evaluation_loses_no_layer_and_opens_no_gate(saved_mod
     fail(job, Stopped, "stopped", activity)
     with pytest.raises(Refusal, match="has not finished"):
         export_later(tmp_path, {})
-    assert run_here(job)["ranks"][0]["groups_solved"] == 0
+    report = run_here(job)
+    assert report["ranks"][0]["groups_solved"] == 0
+    # Now the source has a pass of its own, where an unbroken run takes it along with the calibration.
+    unbroken = run_here(job.changed(output={"dir": str(tmp_path / "unbroken")}))
+    assert report["evaluation"] == unbroken["evaluation"]
 
 
 def test_the_command_exits_with_1_on_a_miss(saved_model, tmp_path):

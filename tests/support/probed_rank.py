@@ -32,7 +32,7 @@ def run_probed(job, device):
         with mock.patch.object(stage, "forward", probed_forward):
             measured = measure(engine, window, *arguments)
         if mesh.position.stage == mesh.layout.pp - 1:
-            for batch, output in zip(engine.stream.batches, outputs, strict=True):
+            for batch, output in zip(engine.stream.batches, outputs[: len(engine.stream.batches)], strict=True):
                 for (number, ids), row in zip(batch.items(), output, strict=True):
                     probes["outputs"][tuple(ids)] = probes["by_sample"][number] = row[: len(ids)].detach().cpu()
         for group, shares in measured.inputs.items():

@@ -1,7 +1,7 @@
 """Held-out samples through the source and through quantized models, a window at a time and on any layout."""
 
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, contextmanager
+from collections.abc import Callable
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -23,7 +23,7 @@ from quantrun.engine.stage import Stage
 from quantrun.engine.stream import Stream
 from quantrun.engine.windows import stop_together
 from quantrun.job import Job, ParallelSection
-from quantrun.planning.layout import describe_layers, plan_windows
+from quantrun.planning.layout import Window, describe_layers, plan_windows
 from quantrun.planning.memory import SCORED_POSITIONS
 from quantrun.sources.generic import has_classes
 from quantrun.sources.weights import WeightReader, torch_dtype
@@ -64,36 +64,38 @@ class Passes:
             for hook in round_as_served(layer, index, reader, self.mesh):
                 held.enter_context(hook)
 
-    @contextmanager
-    def through(self, reader: WeightReader, samples: Samples, watcher: Watcher | None = None) -> Iterator[Stream]:
-        """Yields the stream with the last layer's output at rest. If any rank is told to stop, all raise Stopped."""
-        mesh, activity, stage = self.mesh, self.activity, self.stage(reader)
-        batches = replica_batches(
-            samples,
-            self.batch_size,
-            mesh.position.replica,
-            mesh.layout.dp,
-            reader.source.architecture.family.hides_padding,
-        )
+    def stream(self, reader: WeightReader, samples: Samples, stage: Stage, held: ExitStack) -> Stream:
+        mesh, architecture = self.mesh, reader.source.architecture
+        may_pad = architecture.family.hides_padding
+        batches = replica_batches(samples, self.batch_size, mesh.position.replica, mesh.layout.dp, may_pad)
         embedder = make_embedder(reader, mesh.device, self.dtype, self.trust_remote_code)
-        with closing(BoundaryStore(self.boundary_budget, self.spill_dir)) as store:
-            stream = Stream(batches, samples.pictures, embedder, stage, mesh, store, reader.source.architecture.hidden)
-            stream.embed(activity)
-            # With so few samples, deeper stages would save nothing.
-            for window in plan_windows(
-                reader.source.architecture.layers, mesh.layout.pp, ParallelSection(pp=mesh.layout.pp)
-            ):
-                layers = window.stages[mesh.position.stage]
-                with ExitStack() as held:
-                    self.load(stage, reader, layers, held)
-                    listener = watcher(stage, layers, held) if watcher else None
-                    stop_together(mesh.world, activity)
-                    activity.begin(f"evaluating {describe_layers(layers or window.layers)}")
-                    with heap.reusing_freed_tensors():
-                        stream.run(partial(_begin_batch, stream, stage, listener), True, activity.stop.is_set)
-                stop_together(mesh.world, activity)
-                stream.move_on(window.layers.stop)
-            yield stream
+        store = held.enter_context(closing(BoundaryStore(self.boundary_budget, self.spill_dir)))
+        stream = Stream(batches, samples.pictures, embedder, stage, mesh, store, architecture.hidden)
+        stream.embed(self.activity)
+        return stream
+
+    def advance(self, stream: Stream, stage: Stage, window: Window, listener: Listener | None = None) -> None:
+        """Through a window that is loaded. If any rank is told to stop, all raise Stopped."""
+        mesh, activity = self.mesh, self.activity
+        stop_together(mesh.world, activity)
+        activity.begin(f"evaluating {describe_layers(window.stages[mesh.position.stage] or window.layers)}")
+        with heap.reusing_freed_tensors():
+            stream.run(partial(_begin_batch, stream, stage, listener), True, activity.stop.is_set)
+        route_only(stage.layers.values(), None)
+        stop_together(mesh.world, activity)
+        stream.move_on(window.layers.stop)
+
+    def through(
+        self, reader: WeightReader, samples: Samples, held: ExitStack, watcher: Watcher | None = None
+    ) -> Stream:
+        """The stream, with the last layer's output at rest until `held` closes."""
+        stream, pp = self.stream(reader, samples, stage := self.stage(reader), held), self.mesh.layout.pp
+        # With so few samples, deeper stages would save nothing.
+        for window in plan_windows(reader.source.architecture.layers, pp, ParallelSection(pp=pp)):
+            with ExitStack() as loaded:
+                self.load(stage, reader, layers := window.stages[self.mesh.position.stage], loaded)
+                self.advance(stream, stage, window, watcher(stage, layers, loaded) if watcher else None)
+        return stream
 
 
 def _begin_batch(stream: Stream, stage: Stage, listener: Listener | None, index: int) -> None:
@@ -103,19 +105,29 @@ def _begin_batch(stream: Stream, stage: Stage, listener: Listener | None, index:
 
 
 class Evaluator:
-    """The source is run once, for any number of quantized models."""
+    """The source is run once, for any number of quantized models. If it can, it rides along with the calibration."""
 
     def __init__(self, passes: Passes, source: WeightReader, samples: Samples, held: ExitStack) -> None:
-        self._passes, self._source, self._samples = passes, source, samples
-        self._expected = held.enter_context(passes.through(source, samples))
+        self.passes, self._source, self.samples, self._held = passes, source, samples, held
+        self._expected: Stream | None = None
         config = source.source.config
         self._family = source.source.architecture.family
         self._has_classes = has_classes(config, self._family)
         self._image_token = config.get("image_token_id", config.get("image_token_index", -1))
 
+    def board(self, stage: Stage) -> None:
+        self._expected = self.passes.stream(self._source, self.samples, stage, self._held)
+
+    def ride(self, stage: Stage, window: Window) -> None:
+        if self._expected and self._expected.layer == window.layers.start:
+            self.passes.advance(self._expected, stage, window)
+
     def accuracy(self, quantized: WeightReader, has_own_head: bool = False) -> Accuracy:
-        passes, scores = self._passes, dict[int, Score]()
-        with passes.through(quantized, self._samples) as stream, torch.no_grad():
+        passes, scores = self.passes, dict[int, Score]()
+        if self._expected is None or self._expected.layer < self._source.source.architecture.layers:
+            self._expected = passes.through(self._source, self.samples, self._held)
+        with ExitStack() as held, torch.no_grad():
+            stream = passes.through(quantized, self.samples, held)
             passes.activity.begin("evaluating the head")
             heads: list[Head] = []
             for expected, got in zip(self._expected.resting(), stream.resting(), strict=True):
@@ -135,14 +147,14 @@ class Evaluator:
 
     def _score(self, number: int, heads: list[Head], expected: torch.Tensor, got: torch.Tensor) -> Score:
         """No model is trained to predict an image's tokens."""
-        device, tokens = self._passes.mesh.device, torch.tensor(self._samples.sequences[number])
+        device, tokens = self.passes.mesh.device, torch.tensor(self.samples.sequences[number])
         if self._family.kind == "encoder":
             outputs = heads[0](expected.to(device), tokens.to(device)), heads[-1](got.to(device), tokens.to(device))
             if not self._has_classes:
                 return score_values(*outputs)
             return Score(*score_logits(*outputs, torch.full((len(outputs[0]),), NO_TARGET, device=device)).tolist())
         targets = torch.nn.functional.pad(tokens[1:], (0, 1), value=NO_TARGET)
-        is_text = targets.ne(self._image_token if number in self._samples.pictures else -1)
+        is_text = targets.ne(self._image_token if number in self.samples.pictures else -1)
         total = torch.zeros((), dtype=torch.float64, device=device)
         for rows in is_text.nonzero()[:, 0].split(SCORED_POSITIONS):
             own = tokens[rows].to(device)

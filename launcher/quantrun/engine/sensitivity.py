@@ -23,8 +23,8 @@ def measure_sensitivity(
 ) -> dict[Unit, float]:
     """The mean over tokens of ‖Δh‖² / ‖h‖². It counts rounded activations too. Both models' windows are loaded."""
     probe = _Probe(passes, quantized, units)
-    with passes.through(source, samples, probe.watch):
-        pass
+    with ExitStack() as held:
+        passes.through(source, samples, held, probe.watch)
     own = {unit: float(total) for unit, total in probe.totals.items()} if passes.mesh.position.shard == 0 else {}
     by_rank = passes.mesh.world.share(own)
     return {unit: sum(of_rank.get(unit, 0) for of_rank in by_rank) / samples.tokens for unit in units}

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, Protocol
 
 import torch
 
@@ -15,6 +15,7 @@ from quantrun.engine.generic import make_embedder, make_stage
 from quantrun.engine.measuring import Meter
 from quantrun.engine.merging import merge_caches, merge_to_solvers
 from quantrun.engine.shares import MergedShares, Sharing
+from quantrun.engine.stage import Stage
 from quantrun.engine.stream import Stream
 from quantrun.errors import RunFailure, Stopped
 from quantrun.families import KV_CACHE, GroupId
@@ -36,6 +37,14 @@ class Measured:
     caches: dict[int, CacheStatistics] = field(default_factory=dict)
 
 
+class Rider(Protocol):
+    """Passes other samples through the source's layers while they are loaded anyway."""
+
+    def board(self, stage: Stage) -> None: ...
+
+    def ride(self, stage: Stage, window: Window) -> None: ...
+
+
 def stop_together(world: World, activity: Activity) -> None:
     if world.any(activity.stop.is_set()):
         raise Stopped
@@ -54,6 +63,7 @@ class WindowEngine:
         compute_dtype: str,
         activity: Activity,
         trust_remote_code: bool,
+        rider: Rider | None = None,
     ) -> None:
         self._mesh, self._activity = mesh, activity
         self._architecture = reader.source.architecture
@@ -61,6 +71,9 @@ class WindowEngine:
         self._stage = make_stage(reader, mesh, torch_dtype(compute_dtype))
         embedder = make_embedder(reader, mesh.device, self._stage.dtype, trust_remote_code)
         self.stream = Stream(batches, pictures, embedder, self._stage, mesh, store, self._architecture.hidden)
+        self._rider = rider
+        if rider:
+            rider.board(self._stage)
 
     def measure(
         self,
@@ -88,10 +101,14 @@ class WindowEngine:
         with activity.timed("forward"), heap.reusing_freed_tensors():
             self.stream.run(before_batch, keep == "output", activity.stop.is_set)
             meter.detach()
-            if keep != "layers":
-                self._stage.unload()
             stop_together(mesh.world, activity)
             self._stop_at_non_finite(meter)
+        if self._rider:
+            with activity.timed("evaluate"):
+                self._rider.ride(self._stage, window)
+        if keep != "layers":
+            self._stage.unload()
+            heap.return_freed_tensors()
 
         activity.begin(f"merging the statistics of {describe_layers(window.layers)}")
         with activity.timed("merge"):

@@ -76,10 +76,13 @@ def window_seconds(workload: Workload, machine: Machine, layout: Layout, layers:
 def evaluation_seconds(workload: Workload, machine: Machine, layout: Layout) -> float:
     own, architecture = workload.evaluation, workload.architecture
     window = window_seconds(own, machine, layout, layout.pp)
-    layers = math.ceil(architecture.layers / layout.pp) * (window["load"] + window["forward"])
+    load, forward = (math.ceil(architecture.layers / layout.pp) * window[phase] for phase in ("load", "forward"))
+    bits = max((scheme.weights.bits for own in workload.candidates for scheme in own.schemes), default=16)
+    # The source's pass rides along with the calibration. The others read the journal.
+    loads = (not workload.samples) + (workload.evaluation_passes - 1) * bits / 8 / DTYPES[workload.stored_dtype][2]
     head = 2 * own.samples * own.seq_len * architecture.vocabulary * architecture.hidden / (layout.tp * layout.dp)
     rates = _rates(own, machine, max(1, layout.ranks // machine.nodes))
-    return workload.evaluation_passes * (layers + head / rates.forward_flops)
+    return loads * load + workload.evaluation_passes * (forward + head / rates.forward_flops)
 
 
 def _rates(workload: Workload, machine: Machine, per_node: int) -> Rates:

@@ -35,24 +35,24 @@ class Assessment:
     mix: Mix | None = None
 
 
-def assess(prepared: Prepared, mesh: Mesh, activity: Activity, budget: int, metric: Metric | None) -> Assessment:
+def evaluator_of(prepared: Prepared, mesh: Mesh, activity: Activity, budget: int, held: ExitStack) -> Evaluator | None:
     plan, samples = prepared.plan, prepared.samples.held_out
-    if samples is None:
-        return Assessment()
-    job, journal = plan.job, Journal(plan.output.journal)
-    passes = Passes.of(
-        job, mesh, activity, prepared.compute_dtype, budget, Path(job.engine.spill_dir or plan.output.work)
-    )
+    spill_dir = Path(plan.job.engine.spill_dir or plan.output.work)
+    passes = Passes.of(plan.job, mesh, activity, prepared.compute_dtype, budget, spill_dir)
+    return Evaluator(passes, WeightReader(plan.source), samples, held) if samples else None
+
+
+def assess(plan: Plan, evaluator: Evaluator, metric: Metric | None) -> Assessment:
+    job, journal, samples, mesh = plan.job, Journal(plan.output.journal), evaluator.samples, evaluator.passes.mesh
     log.info(
         "Evaluating on %d samples (%d tokens) that were not calibrated on.", len(samples.sequences), samples.tokens
     )
-    with activity.timed("evaluate"), ExitStack() as held:
+    with evaluator.passes.activity.timed("evaluate"):
         check_journal_is_seen(plan, mesh.world)
         if mesh.world.rank == 0:
             _keep_tokens(samples, plan.output.held_out)
-        evaluator = Evaluator(passes, WeightReader(plan.source), samples, held)
         if plan.ladder:
-            tuned = tune(plan, samples, passes, evaluator, metric)
+            tuned = tune(plan, evaluator, metric)
             name, chosen = plan.ladder.candidate({}).name, tuned.chosen
             return Assessment(
                 _section(samples, {name: _result(name, chosen.accuracy, chosen.misses)}), tuned.summary, chosen.mix

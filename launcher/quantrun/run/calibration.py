@@ -14,7 +14,7 @@ from quantrun.engine import heap
 from quantrun.engine.boundary import BoundaryStore
 from quantrun.engine.collectives import Mesh
 from quantrun.engine.merging import deal
-from quantrun.engine.windows import Keep, Measured, Needs, WindowEngine
+from quantrun.engine.windows import Keep, Measured, Needs, Rider, WindowEngine
 from quantrun.errors import Stopped
 from quantrun.families import KV_CACHE, GroupId
 from quantrun.journal import Journal
@@ -52,11 +52,16 @@ class RankWork:
 
 class Calibration:
     def __init__(
-        self, prepared: Prepared, mesh: Mesh, activity: Activity, on_progress: Callable[[int, float], None]
+        self,
+        prepared: Prepared,
+        mesh: Mesh,
+        activity: Activity,
+        on_progress: Callable[[int, float], None],
+        rider: Rider | None,
     ) -> None:
         """`on_progress` gets the number of layers that are journalled, and the same with work under way."""
         self._prepared, self._mesh, self._activity, self._on_progress = prepared, mesh, activity, on_progress
-        self._plan = prepared.plan
+        self._plan, self._rider = prepared.plan, rider
         self._reader = WeightReader(self._plan.source)
         self._architecture = self._plan.source.architecture
         self._journal = Journal(self._plan.output.journal)
@@ -104,7 +109,7 @@ class Calibration:
         store = held.enter_context(closing(BoundaryStore(boundary_budget, spill_dir)))
         with self._activity.timed("load"):
             pictures, dtype, trust = prepared.samples.pictures, prepared.compute_dtype, job.model.trust_remote_code
-            return WindowEngine(self._reader, mesh, batches, pictures, store, dtype, self._activity, trust)
+            return WindowEngine(self._reader, mesh, batches, pictures, store, dtype, self._activity, trust, self._rider)
 
     def _take_windows(
         self, tasks: Tasks, remaining: range, forward: tuple[WindowEngine, Saver] | None, run_layers: range

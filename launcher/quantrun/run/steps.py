@@ -11,6 +11,7 @@ import torch
 from quantrun.activity import Activity
 from quantrun.atomic import write_json
 from quantrun.engine.collectives import Mesh, arranged, joined_world
+from quantrun.engine.windows import Rider
 from quantrun.errors import Refusal
 from quantrun.exporters.contents import Export
 from quantrun.job import Job
@@ -18,7 +19,7 @@ from quantrun.journal import Journal
 from quantrun.planning.host import peak_host_memory
 from quantrun.planning.plan import Plan
 from quantrun.run.agreement import check_same_files, check_same_job
-from quantrun.run.assessing import assess, with_mix
+from quantrun.run.assessing import Assessment, assess, evaluator_of, with_mix
 from quantrun.run.calibration import Calibration, RankWork
 from quantrun.run.exporting import announce, publish, staging_of
 from quantrun.run.gate import check_gate
@@ -55,10 +56,11 @@ def run_rank(job: Job, device: torch.device, activity: Activity, metric: Metric 
                 activity.folder = prepared.folder
                 held.enter_context(logged_to(prepared.plan.output.logs / f"rank{world.rank}.log", world.rank == 0))
                 _announce(prepared, device)
-            with arranged(world, prepared.proposal.layout) as mesh:
+            with arranged(world, prepared.proposal.layout) as mesh, ExitStack() as evaluating:
                 activity.calibrating = True
-                work = _calibrate(prepared, mesh, activity, room.boundary_bytes)
-                assessment = assess(prepared, mesh, activity, room.boundary_bytes, metric)
+                evaluator = evaluator_of(prepared, mesh, activity, room.boundary_bytes, evaluating)
+                work = _calibrate(prepared, mesh, activity, room.boundary_bytes, evaluator)
+                assessment = assess(prepared.plan, evaluator, metric) if evaluator else Assessment()
                 activity.calibrating = False
                 solved = world.share(work.records)
                 activity.seconds["total"] = time.perf_counter() - started
@@ -88,7 +90,9 @@ def run_rank(job: Job, device: torch.device, activity: Activity, metric: Metric 
             prepared.folder.note_ending(Ending(0, ""))
 
 
-def _calibrate(prepared: Prepared, mesh: Mesh, activity: Activity, boundary_budget: int) -> RankWork:
+def _calibrate(
+    prepared: Prepared, mesh: Mesh, activity: Activity, boundary_budget: int, rider: Rider | None
+) -> RankWork:
     layers, is_first = prepared.plan.source.architecture.layers, mesh.world.rank == 0
     noted_at, noted_layers = 0.0, -1
     with progress("Quantizing", layers, is_first) as advance:
@@ -100,7 +104,7 @@ def _calibrate(prepared: Prepared, mesh: Mesh, activity: Activity, boundary_budg
                 noted_at, noted_layers = now, layers_done
                 prepared.folder.note_progress(Progress(layers_done, layers, remaining and now + remaining))
 
-        work = Calibration(prepared, mesh, activity, on_progress).run(boundary_budget)
+        work = Calibration(prepared, mesh, activity, on_progress, rider).run(boundary_budget)
         on_progress(layers, layers)
     return work
 

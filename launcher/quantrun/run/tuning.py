@@ -9,9 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from quantrun.accuracy import Accuracy
-from quantrun.data.samples import Samples
 from quantrun.engine.collectives import as_if_alone
-from quantrun.engine.evaluation import Evaluator, Passes
+from quantrun.engine.evaluation import Evaluator
 from quantrun.engine.journal_reader import JournalReader
 from quantrun.engine.sensitivity import measure_sensitivity
 from quantrun.errors import RunFailure
@@ -60,8 +59,9 @@ class Tuned:
     summary: dict[str, Any]
 
 
-def tune(plan: Plan, samples: Samples, passes: Passes, evaluator: Evaluator, metric: Metric | None) -> Tuned:
+def tune(plan: Plan, evaluator: Evaluator, metric: Metric | None) -> Tuned:
     """All ranks take the same trials. Rank 0 alone calls `metric`."""
+    passes, samples = evaluator.passes, evaluator.samples
     ladder, job, world, source = plan.ladder, plan.job, passes.mesh.world, WeightReader(plan.source)
     assert ladder
     journal, trials = Journal(plan.output.journal), list[Trial]()
