@@ -99,6 +99,15 @@ def test_a_child_runs_the_job_and_a_miss_can_be_continued(saved_model, tmp_path,
     )
 
 
+def test_overwriting_keeps_one_copy_of_the_model_and_a_failing_function_none(tmp_path, in_this_process):
+    for variant in ("llama", "mistral"):
+        quantrun.quantize(build_model(variant), output=tmp_path / "out", algorithm="int4", overwrite=True)
+    assert len(list(tmp_path.glob("out/source-*"))) == 1
+    with pytest.raises(quantrun.RunFailure, match="ZeroDivisionError"):
+        quantrun.quantize(build_model(), output=tmp_path / "failed", calibration_fn=lambda model: 1 / 0)
+    assert not (tmp_path / "failed").exists()
+
+
 def test_it_tunes_to_the_callers_metric(tmp_path):
     model = build_model("mistral")
     with torch.no_grad():
@@ -131,6 +140,8 @@ def test_a_failing_metric_leaves_the_process_usable(tmp_path, in_this_process):
         ({"model": torch.nn.Linear(2, 2)}, "not one of transformers"),
         ({"data": datasets.DatasetDict(train=TOKENIZED)}, "one of its parts: train"),
         ({"data": []}, "empty"),
+        ({"data": [[3, 4], None] * 4}, "no tensors of token ids"),
+        ({"data": SENTENCES, "tokenizer": None}, "has no tokenizer"),
         ({"data": DataLoader(TOKENIZED.select([0]))}, "with_format"),
         ({"data": ROWS, "calibration_fn": print}, "in place of data"),
         ({"calibration_fn": lambda model: None}, "no tokens"),
@@ -152,7 +163,11 @@ def test_every_rank_of_torchrun_gets_the_result(saved_model, tmp_path):
         f"model = quantrun.load({str(saved_model())!r})\n"
         "options = dict(output=sys.argv[1], eval_fn=lambda _: 1, settings={'parallel.tp': 2})\n"
         f"result = quantrun.quantize(model, {ROWS}, **options)\n"
-        "print('got', result.report['layout']['tp'], result.checkpoint.exists())\n"
+        "try:\n"
+        f"    quantrun.quantize(model, {ROWS}, **options | dict(eval_fn=lambda _: 1 / 0, output=sys.argv[1] + '2'))\n"
+        "except quantrun.RunFailure as error:\n"
+        "    is_right = result.checkpoint.exists() and 'ZeroDivision' in str(error)\n"
+        "    print('got %s %s' % (result.report['layout']['tp'], is_right))\n"
     )
     result = torchrun(2, tmp_path / "script.py", tmp_path / "out")
     assert result.returncode == 0 and result.stdout.count("got 2 True") == 2, result.stderr[-3000:]

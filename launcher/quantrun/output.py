@@ -21,6 +21,9 @@ from quantrun.run_folder import RunFolder
 log = logging.getLogger(__name__)
 
 _JOB_HEADER = "# The resolved job. quantrun wrote this file, and rewrites it on each run in this folder.\n"
+_TUNED_HEADER = (
+    "# The job that tuning found. quantrun wrote this file, and removes it when this folder is overwritten.\n"
+)
 _CHECKPOINT_NAME = re.compile(rf"(\w+/)?({'|'.join(FORMATS)})")
 
 
@@ -203,13 +206,12 @@ class OutputFolder:
 
     def _result_names(self, checkpoints: Iterable[str]) -> list[str]:
         """What this job writes, and what the one before it wrote. Nothing else in the folder is ever touched."""
-        return [
-            *self._with_earlier(checkpoints),
-            self.report.name,
-            self.page.name,
-            self.job_file.name,
-            self.tuned_job.name,
-        ]
+        files = [self.report, self.page, self.job_file, *[self.tuned_job] * self._wrote_tuned_job]
+        return [*self._with_earlier(checkpoints), *(file.name for file in files)]
+
+    @property
+    def _wrote_tuned_job(self) -> bool:
+        return self.tuned_job.is_file() and self.tuned_job.read_bytes().startswith(_TUNED_HEADER.encode())
 
     def _with_earlier(self, checkpoints: Iterable[str]) -> list[str]:
         earlier = self._checkpoint_list.read_text().split() if self._checkpoint_list.exists() else []
@@ -253,11 +255,21 @@ class OutputFolder:
             stale.unlink(missing_ok=True)
         self.add_checkpoints(checkpoints)
 
+    def published(self) -> list[str]:
+        return [name for name in self._with_earlier(()) if self.holds(name)]
+
     def add_checkpoints(self, checkpoints: Iterable[str]) -> None:
         write_text(self._checkpoint_list, "\n".join(self._with_earlier(checkpoints)))
 
     def save_job(self, text: str) -> None:
         write_text(self.job_file, _JOB_HEADER + text)
+
+    def check_can_tune(self) -> None:
+        if self.tuned_job.exists() and not self._wrote_tuned_job:
+            raise Refusal(f"tuning would replace {self.tuned_job}, which quantrun did not write. Rename that file.")
+
+    def save_tuned_job(self, text: str) -> None:
+        write_text(self.tuned_job, _TUNED_HEADER + text)
 
     def set_aside(self, name: str) -> None:
         old, kept = self.place(name), self.replaced / name
@@ -272,6 +284,12 @@ class OutputFolder:
         write_json(self.report, report)
         self.report_draft.unlink(missing_ok=True)
         shutil.rmtree(self.replaced, ignore_errors=True)
+
+    def remove_other_copies(self, in_use: Path) -> None:
+        """Of models that earlier jobs were given in memory."""
+        for copy in self.root.iterdir():
+            if copy != in_use and re.fullmatch("source-[0-9a-f]{12}", copy.name):
+                shutil.rmtree(copy, ignore_errors=True)
 
     def clean(self) -> int:
         """Remove what only a further export needs. Returns the bytes that this frees."""

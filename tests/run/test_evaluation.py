@@ -221,3 +221,21 @@ def test_the_command_exits_with_1_on_a_miss(saved_model, tmp_path):
 def test_refusals(settings, message, saved_model, tmp_path):
     fail(make_job(saved_model(), tmp_path / "out", *settings), Refusal, message)
     assert not (tmp_path / "out").exists()
+
+
+def test_evaluation_data_that_is_calibrated_on_is_noticed_wherever_it_is_cut(saved_model, tmp_path):
+    (tmp_path / "later.txt").write_text(CORPUS.read_text(encoding="utf-8")[17:], encoding="utf-8")
+    settings = (
+        "evaluation.enabled=null",
+        "data.samples=512",
+        "data.seq_len=256",
+        f"evaluation.source={tmp_path / 'later.txt'}",
+    )
+    fail(make_job(saved_model(), tmp_path / "out", *settings), Refusal, "leaves no samples to evaluate")
+
+
+def test_a_limit_that_rests_on_few_samples_says_so(saved_model, tmp_path):
+    job = make_job(
+        saved_model(), tmp_path / "out", "evaluation.enabled=null", "evaluation.max_kl=1", data=records(tmp_path, 11)
+    )
+    assert "only 1 of 16 samples are left to evaluate on" in run_here(job)["warnings"][-1]

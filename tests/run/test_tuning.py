@@ -130,3 +130,10 @@ def test_the_search_keeps_to_its_trials_and_finds_a_place_if_there_is_one(seed):
     place = search(expected, trials, lambda n: tried.append(n) or shares[n])
     assert len(tried) == len(set(tried)) <= trials
     assert place == min((n for n in tried if shares[n] <= 1), default=len(shares) - 1)
+
+
+def test_a_users_own_tuned_file_is_never_replaced(touchy, tmp_path):
+    (tmp_path / "tuned.yaml").write_text("mine")
+    fail(make_job(touchy, tmp_path, *ON, "tune.target_bits=6", "output.overwrite=true"), Refusal, "did not write")
+    run_here(make_job(touchy, tmp_path, "output.overwrite=true", algorithm="int4"))
+    assert (tmp_path / "tuned.yaml").read_text() == "mine"

@@ -108,7 +108,7 @@ def data_section(data: Any, collator: Any, job: Job, plan: Plan, root: Path) -> 
     for item in items:
         try:
             collector.add(_as_inputs(item))
-        except (TypeError, ValueError) as error:
+        except (TypeError, ValueError, RuntimeError) as error:
             raise Refusal(f"a batch of the data holds no tensors of token ids: {first_line(error)}.") from error
         if len(collector.samples.sequences) >= wanted:
             break

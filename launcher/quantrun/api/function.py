@@ -64,7 +64,10 @@ def quantize(
         "tune.tolerable_loss": tolerable_loss,
     }
     overrides = {**(settings or {}), **{key: value for key, value in given.items() if value is not None}}
-    replaced = {"data.mix": ()} if data is not None or calibration_fn else {}
+    replaced: dict[str, Any] = {"data.mix": ()} if data is not None or calibration_fn else {}
+    if calibration_fn or not (data is None or has_named_data):
+        # They describe the job's own source.
+        replaced |= dict.fromkeys(f"data.{key}" for key in ("config", "split", "revision", "encoding"))
     named = {"quantization.scheme": None, "quantization.method": None} if algorithm else {}
     overrides = {key: os.fspath(own) if isinstance(own, os.PathLike) else own for key, own in overrides.items()}
     base = _settings_of(model) if is_named else {"model": "in memory"}
@@ -82,16 +85,16 @@ def quantize(
 
             own = Given(*in_memory, collator, calibration_fn)
             if started_ranks():
-                from quantrun.engine.collectives import as_if_alone
-
                 with callers_world(job) as world:
-                    job = world.from_rank_zero(lambda: as_if_alone()(staged)(job, own))
+                    job = world.from_callers_code(lambda: staged(job, own))
             else:
                 job = staged(job, own)
         call(job, _metric(eval_fn, job, None if is_named else model) if eval_fn else None)
     except OSError as error:
         raise RunFailure(describe_os_error(error)) from error
     folder = OutputFolder.of(job)
+    if not is_named and not ((place := started_ranks()) and place.rank):
+        folder.remove_other_copies(Path(job.model.source))
     return Result(folder.root, read_json_object(folder.report if job.output.export else folder.report_draft))
 
 

@@ -12,10 +12,11 @@ from typing import Any, NamedTuple
 import transformers
 
 from quantrun.api.feeding import data_section, record_calls
-from quantrun.errors import Refusal
+from quantrun.errors import QuantrunError, Refusal, RunFailure, first_line
 from quantrun.job import Job
 from quantrun.output import OutputFolder
 from quantrun.planning.plan import make_plan
+from quantrun.run.preparation import checked_samples
 from quantrun.sources.side_files import has_vocabulary
 
 
@@ -30,7 +31,7 @@ class Given(NamedTuple):
 
 
 def staged(job: Job, given: Given) -> Job:
-    """A refusal leaves nothing of it behind."""
+    """A failure leaves nothing of it behind."""
     _check(given)
     output = OutputFolder.of(job)
     output.check(job.output.overwrite)
@@ -38,10 +39,13 @@ def staged(job: Job, given: Given) -> Job:
     with output.locked():
         try:
             return _staged(job, given, output.root)
-        except Refusal:
+        except Exception as error:
             for made in set(output.root.iterdir()) - before if before is not None else [output.root]:
                 shutil.rmtree(made) if made.is_dir() else made.unlink()
-            raise
+            if isinstance(error, QuantrunError):
+                raise
+            cause = f"{type(error).__name__}: {first_line(error)}"
+            raise RunFailure(f"taking the model and the data failed with {cause}") from error
 
 
 def _check(given: Given) -> None:
@@ -66,8 +70,12 @@ def _staged(job: Job, given: Given, root: Path) -> Job:
     if not brings_data or not (plan.needs_data or (plan.evaluated_samples and not job.evaluation.source)):
         return job
     if given.calibration_fn:
-        return job.changed(data=record_calls(given.calibration_fn, _twin(given.model), job, plan, root))
-    return job.changed(data=data_section(given.data, given.collator, job, plan, root))
+        job = job.changed(data=record_calls(given.calibration_fn, _twin(given.model), job, plan, root))
+    else:
+        job = job.changed(data=data_section(given.data, given.collator, job, plan, root))
+    # The job's own refusals would come too late to take the files back.
+    checked_samples(make_plan(job, "prefetch"))
+    return job
 
 
 def _twin(model: Any) -> Any:

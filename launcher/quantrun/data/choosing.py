@@ -69,13 +69,14 @@ def _as_samples(chosen: list[Encoded]) -> Samples:
 
 def repeated_share(sequences: list[Tokens], image_token: int | None) -> float:
     """Samples with images are left out, since all may rightly have one prompt."""
-    phrases = [
-        hash(tuple(tokens[start : start + _PHRASE_TOKENS]))
-        for tokens in sequences
-        if image_token not in tokens
-        for start in range(max(1, len(tokens) - _PHRASE_TOKENS + 1))
-    ]
+    phrases = [phrase for tokens in sequences if image_token not in tokens for phrase in phrases_of(tokens)]
     return 1 - len(set(phrases)) / len(phrases) if phrases else 0
+
+
+def phrases_of(tokens: Tokens) -> list[int]:
+    """A hash of each run of some tokens."""
+    starts = range(max(1, len(tokens) - _PHRASE_TOKENS + 1))
+    return [hash(tuple(tokens[start : start + _PHRASE_TOKENS])) for start in starts]
 
 
 def draw(

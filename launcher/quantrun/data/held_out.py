@@ -4,7 +4,7 @@ import math
 from dataclasses import replace
 from typing import Any
 
-from quantrun.data.choosing import choose_samples
+from quantrun.data.choosing import choose_samples, phrases_of
 from quantrun.data.encoding import Encoder
 from quantrun.data.samples import Samples
 from quantrun.errors import Refusal
@@ -17,6 +17,8 @@ _MORE_FOR_ENCODERS = 3
 _FEWEST, _FEWEST_TO_DECIDE = 2, 16
 # Of a source that has no more to give.
 _FEWEST_TO_DIVIDE, _LARGEST_SHARE = 8, 1 / 8
+# Of a sample's phrases. Templates and system prompts make up less.
+_MOSTLY = 0.8
 
 
 def must_evaluate(job: Job) -> bool:
@@ -57,10 +59,11 @@ def job_samples(job: Job, seq_len: int, preprocessor: Any, is_calibrated: bool) 
             taken = {count * (2 * place + 1) // (2 * share) for place in range(share)}
             samples, held_out = samples.only(n for n in range(count) if n not in taken), samples.only(sorted(taken))
             warnings.append(f"{share} of the {count} samples are kept out of calibration, to evaluate on.")
-    seen = set(samples.identities())
-    unseen = [number for number, identity in enumerate(held_out.identities()) if identity not in seen]
+    unseen = _unseen(held_out, samples, may_overlap=own_data is not None)
     if repeated := len(held_out.sequences) - len(unseen):
         warnings.append(f"{repeated} samples for the evaluation are also calibrated on, and were left out of it.")
+    if 0 < len(unseen) < wanted and must_evaluate(job):
+        warnings.append(f"only {len(unseen)} of {wanted} samples are left to evaluate on, which makes that less sure.")
     if unseen:
         return replace(samples, warnings=warnings, held_out=replace(held_out.only(unseen), sources=[], warnings=[]))
     advice = "Pass --eval-data with other text, or lower --samples."
@@ -68,3 +71,20 @@ def job_samples(job: Job, seq_len: int, preprocessor: Any, is_calibrated: bool) 
         raise Refusal(f"calibration leaves no samples to evaluate on. {advice}")
     warnings.append(f"the result will not be evaluated, since calibration leaves no samples for that. {advice}")
     return replace(samples, warnings=warnings, held_out=None)
+
+
+def _unseen(held_out: Samples, calibrated: Samples, may_overlap: bool) -> list[int]:
+    """Another source may hold the same text, cut at other places."""
+    seen = set(calibrated.identities())
+    # Joined without their BOS, so that a phrase which was cut in two counts as well.
+    has_start = len({tokens[0] for tokens in calibrated.sequences}) == 1
+    joined = [token for tokens in calibrated.sequences for token in tokens[has_start:]]
+    phrases = set(phrases_of(joined)) if may_overlap else set()
+
+    def overlaps(number: int) -> bool:
+        own = phrases_of(held_out.sequences[number])
+        return number not in held_out.pictures and sum(phrase in phrases for phrase in own) > _MOSTLY * len(own)
+
+    return [
+        number for number, identity in enumerate(held_out.identities()) if identity not in seen and not overlaps(number)
+    ]

@@ -74,4 +74,10 @@ def as_data_section(samples: Samples, folder: Path) -> dict[str, Any]:
     file = folder / f"samples-{samples.digest[:12]}.jsonl"
     if not file.exists():
         write_text(file, "".join(json.dumps(record) + "\n" for record in records))
-    return {"source": str(file), "samples": len(records), "seq_len": max(2, *map(len, samples.sequences))}
+    of_other_data = dict.fromkeys(("shape", "column", "image_column", "packing"))
+    return {
+        **of_other_data,
+        "source": str(file),
+        "samples": len(records),
+        "seq_len": max(2, *map(len, samples.sequences)),
+    }

@@ -18,7 +18,7 @@ import torch.distributed as dist
 
 from quantrun.engine.megatron import forget_groups, parallel_state
 from quantrun.environment import started_ranks
-from quantrun.errors import Refusal, Stopped
+from quantrun.errors import Refusal, RunFailure, Stopped, first_line
 from quantrun.planning.layout import Layout
 
 Value = TypeVar("Value")
@@ -77,12 +77,25 @@ class World:
             raise self._refusal(outcome[0])
         return cast(Value, outcome[0])
 
+    def from_callers_code(self, compute: Callable[[], Value]) -> Value:
+        """Like `from_rank_zero`. The caller may catch a failure and live on, so that reaches all ranks too."""
+        raised: list[Exception] = []
 
-@contextmanager
-def as_if_alone() -> Iterator[None]:
-    """For a caller's code on one rank. compressed-tensors, for one, would share the loading of a model among all."""
-    with mock.patch.object(dist, "is_initialized", lambda: False):
-        yield
+        def guarded() -> tuple[Any, str | None]:
+            # compressed-tensors, for one, would share the loading of a model among all ranks.
+            with mock.patch.object(dist, "is_initialized", lambda: False):
+                try:
+                    return compute(), None
+                except Refusal:
+                    raise
+                except Exception as error:
+                    raised.append(error)
+                    return None, f"rank 0 failed with {type(error).__name__}: {first_line(error)}"
+
+        value, failure = self.from_rank_zero(guarded)
+        if failure:
+            raise raised[0] if raised else RunFailure(failure)
+        return cast(Value, value)
 
 
 def _join(device: torch.device, timeout: timedelta) -> None:

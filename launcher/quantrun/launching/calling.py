@@ -76,6 +76,7 @@ def _run_in_a_child(job: Job) -> None:
         folder, job_file = RunFolder(Path(scratch)), Path(scratch, "job.json")
         job_file.write_text(job.model_dump_json(), encoding="utf-8")
         command = [sys.executable, "-P", "-m", "quantrun", "run", str(job_file)]
+        earlier = _missed_at(job)
         with subprocess.Popen(command, env={**os.environ, VARIABLE: scratch}) as child:
             try:
                 code = child.wait()
@@ -86,11 +87,13 @@ def _run_in_a_child(job: Job) -> None:
         if code:
             ending = folder.current().ending()
             kinds: dict[int, type[QuantrunError]] = {kind.exit_code: kind for kind in (Refusal, Stopped)}
-            kind = kinds.get(code) or (AccuracyMissed if _has_missed(job) else RunFailure)
+            kind = kinds.get(code) or (AccuracyMissed if _missed_at(job) not in (None, earlier) else RunFailure)
             raise kind(ending.message if ending else f"the job ended with the code {code}.")
 
 
-def _has_missed(job: Job) -> bool:
+def _missed_at(job: Job) -> int | None:
+    """When the output folder's result was found to miss its limits."""
     draft = OutputFolder.of(job).report_draft
     evaluation = read_json_object(draft).get("evaluation") if draft.exists() else None
-    return bool(evaluation and any(result["misses"] for result in evaluation["results"].values()))
+    has_missed = evaluation and any(result["misses"] for result in evaluation["results"].values())
+    return draft.stat().st_mtime_ns if has_missed else None

@@ -116,6 +116,8 @@ def _plan(job: Job, purpose: Purpose, may_download: bool) -> Plan:
         notes.append("With propagate, one layer runs at a time, so the pipeline's ranks serve as replicas.")
     if purpose != "estimate":
         output.check(job.output.overwrite)
+        if ladder:
+            output.check_can_tune()
         output.check_spares(inputs, [target.name for target in targets.checkpoints])
     # It is often on a node's own disk, which a login node lacks.
     if purpose == "run" and job.engine.spill_dir and not Path(job.engine.spill_dir).is_dir():

@@ -72,7 +72,7 @@ def with_mix(plan: Plan, mix: Mix) -> Plan:
     plain = plan.ladder.plain_job(mix).changed(
         output={"dir": f"{output.root}-tuned", "checkpoint_dir": None, "overwrite": False, "export": True}
     )
-    write_text(output.tuned_job, job_to_yaml(plain))
+    output.save_tuned_job(job_to_yaml(plain))
     log.info("The job that gives this mix without tuning: %s", output.tuned_job)
     targets = plan_targets(plan.job.output, [candidate], plan.source, in_subfolders=False).checkpoints
     return replace(plan, candidates=(candidate,), targets=targets)

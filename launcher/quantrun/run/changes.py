@@ -12,7 +12,7 @@ _DECIDED_BY = {
     "model": (("model.source", "model.revision", "model.subfolder"), "its config or a weight file has changed"),
     "dtype": (("model.dtype",), ""),
     "samples": (("data.", "evaluation."), "the data file or the tokenizer has changed"),
-    "recipes": (("quantization.",), "a default has changed"),
+    "recipes": (("quantization.", "tune.", "output.formats"), "a default has changed"),
     "propagate": (("quantization.propagate",), ""),
 }
 

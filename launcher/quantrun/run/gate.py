@@ -16,13 +16,14 @@ def check_gate(report: dict[str, Any], names: Iterable[str], output: OutputFolde
     ]
     if not missed:
         return
-    advice = "--tune widens the layers that matter most."
+    advice = "A run with --tune --overwrite widens the layers that matter most."
     if tuning := report["tuning"]:
         best = tuning["trials"][tuning["chosen"]]
         metric = "" if best["metric"] is None else f" with the metric at {best['metric']:.6g}"
         advice = f"That is the best of {len(tuning['trials'])} trials, at {best['bits']:.2f} bits per weight{metric}."
+    earlier = f", but {', '.join(own)} of an earlier run is still there" if (own := output.published()) else ""
     raise AccuracyMissed(
-        f"{' '.join(missed)} {advice} No checkpoint was published. The journal is kept: "
+        f"{' '.join(missed)} {advice} No checkpoint was published{earlier}. The journal is kept: "
         f"'quantrun export --accept' on {output.root} writes this result all the same."
     )
 

@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 from quantrun.accuracy import Accuracy
-from quantrun.engine.collectives import as_if_alone
 from quantrun.engine.evaluation import Evaluator
 from quantrun.engine.journal_reader import JournalReader
 from quantrun.engine.sensitivity import measure_sensitivity
@@ -70,8 +69,9 @@ def tune(plan: Plan, evaluator: Evaluator, metric: Metric | None) -> Tuned:
         if metric is None:
             return None
         passes.activity.begin("calling eval_fn")
-        alone = as_if_alone()(metric)
-        return world.from_rank_zero(lambda: alone(plan.source.folder) if mix is None else _of_mix(alone, plan, mix))
+        return world.from_callers_code(
+            lambda: metric(plan.source.folder) if mix is None else _of_mix(metric, plan, mix)
+        )
 
     def attempt(mix: Mix) -> Trial:
         reader = JournalReader(plan.source, journal, ladder.candidate(mix), world.device, ladder.sources(mix))
@@ -96,6 +96,9 @@ def tune(plan: Plan, evaluator: Evaluator, metric: Metric | None) -> Tuned:
         if first.shares:
             place = search(list(expected), job.tune.trials, lambda n: (attempt(mixes[n]) if n else first).demand)
             chosen = next(trial for trial in trials if trial.mix == mixes[place])
+            # Where none has the margin, any that is within the limits goes before one that is not.
+            passed = [trial for trial in trials if not trial.misses]
+            chosen = min(passed, key=lambda trial: trial.demand) if chosen.misses and passed else chosen
         elif mixes[-1]:
             chosen = min(first, attempt(mixes[-1]), key=lambda own: own.accuracy.distance)
     return Tuned(chosen, _summary(ladder, trials, chosen, original, sensitivity.get(0, {})))

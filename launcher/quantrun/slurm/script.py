@@ -133,7 +133,8 @@ class Batch:
         """The profile's, and those of the jobs' paths that they leave out."""
         mounts = [mount if ":" in mount else f"{mount}:{mount}" for mount in container.mounts]
         for job in self.jobs:
-            data = [str(path) for path in local_inputs(job.data) if path.exists()]
+            inputs = (path for own in filter(None, (job.data, job.evaluation_data)) for path in local_inputs(own))
+            data = [str(path) for path in inputs if path.exists()]
             # A checkpoint is moved there from the output folder, which takes one mount that holds both.
             both = job.output.checkpoint_dir and os.path.commonpath([job.output.checkpoint_dir, job.output.dir])
             read = job.model.source, job.model.tokenizer, *data
