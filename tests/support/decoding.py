@@ -155,4 +155,21 @@ def decode_trtllm(folder):
     return whole
 
 
-DECODERS = {"hf": decode_hf, "modelopt": decode_modelopt, "trtllm": decode_trtllm, "gptq": decode_gptq}
+def decode_torchao(folder):
+    tensors = read_tensors(folder)
+    for module, parts in _modules(tensors, "._weight_qdata"):
+        tensors[f"{module}.weight"] = (parts["_weight_qdata"].float() - parts["_weight_zero_point"]) * parts[
+            "_weight_scale"
+        ]
+        if "_weight_act_quant_scale" in parts:
+            tensors[f"{module}.input_scale"] = parts["_weight_act_quant_scale"].flatten()
+    return tensors
+
+
+DECODERS = {
+    "hf": decode_hf,
+    "torchao": decode_torchao,
+    "modelopt": decode_modelopt,
+    "trtllm": decode_trtllm,
+    "gptq": decode_gptq,
+}
