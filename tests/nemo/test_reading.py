@@ -13,13 +13,12 @@ import torch
 from torch.distributed.checkpoint import metadata as dcp
 
 from quantrun.errors import Refusal, RunFailure
-from quantrun.formats import FORMATS
 from quantrun.planning.plan import make_plan
 from quantrun.sources.nemo.checkpoint import _settings
 from quantrun.sources.nemo.graph import Call
 from quantrun.sources.weights import WeightReader
 from quantrun.verification.verify import verify_checkpoint
-from tests.support.exports import source_of
+from tests.support.exports import INT4_FORMATS, source_of
 from tests.support.jobs import fail, imported, make_job, quantrun, read_report, run_here, run_on_ranks, weights
 from tests.support.models import CORPUS, read_tensors, tokenizer
 
@@ -95,10 +94,10 @@ def test_any_slice_equals_the_originals(converted):
 
 def test_a_nemo_source_gives_every_format_as_its_original_does(converted, tmp_path):
     for name, source in zip(("original", "nemo"), converted(), strict=True):
-        settings = f"output.formats={','.join(FORMATS)}", "quantization.group_size=64"
+        settings = f"output.formats={','.join(INT4_FORMATS)}", "quantization.group_size=64"
         run_here(make_job(source, tmp_path / name, *settings, algorithm="int4_awq"))
     files = [file.relative_to(tmp_path / "nemo") for file in (tmp_path / "nemo").glob("*/*.safetensors")]
-    assert len(files) == len(FORMATS) - 1
+    assert len(files) == len(INT4_FORMATS) - 1
     for file in (*files, "nemo/weights/__0_0.distcp"):
         assert (tmp_path / "nemo" / file).read_bytes() == (tmp_path / "original" / file).read_bytes()
     context = tmp_path / "nemo" / "trtllm" / "nemo_context"

@@ -18,9 +18,8 @@ from typer.testing import CliRunner
 from quantrun import cli
 from quantrun.errors import RunFailure
 from quantrun.exporters import shards
-from quantrun.formats import FORMATS
 from quantrun.output import OutputFolder
-from tests.support.exports import export
+from tests.support.exports import INT4_FORMATS, export
 from tests.support.jobs import child_environment, make_job, quantrun, read_report, run_here
 from tests.support.models import ROOT
 
@@ -63,7 +62,7 @@ def test_formats_added_later_equal_those_of_the_run_and_need_no_data(model, out,
     data = shutil.copy(ragged_data, tmp_path / "data.jsonl")
     layout = "output.inference_tp=2", "output.inference_pp=5"
     one_tp = "output.nemo_tp=1"
-    run_here(make_job(model, tmp_path / "all", f"output.formats={','.join(FORMATS)}", one_tp, *layout, data=data))
+    run_here(make_job(model, tmp_path / "all", f"output.formats={','.join(INT4_FORMATS)}", one_tp, *layout, data=data))
     run_here(make_job(model, out, *layout, data=data))
     data.unlink()
     result = quantrun(
@@ -73,9 +72,9 @@ def test_formats_added_later_equal_those_of_the_run_and_need_no_data(model, out,
     assert not {"megatron", "transformers", "modelopt"} & {
         line.split("|")[-1].strip() for line in result.stderr.splitlines()
     }
-    assert all(contents(out / name) == contents(tmp_path / "all" / name) for name in FORMATS)
+    assert all(contents(out / name) == contents(tmp_path / "all" / name) for name in INT4_FORMATS)
     assert [(entry["format"], bool(entry["verification"])) for entry in read_report(out)["checkpoints"]] == [
-        (name, True) for name in FORMATS
+        (name, True) for name in INT4_FORMATS
     ]
     run_here(make_job(model, out, "output.overwrite=true", algorithm="int4"))
     assert looks_finished(out) == ["hf"]

@@ -142,7 +142,7 @@ def test_a_tokenizers_own_code_needs_permission(model, out, tmp_path, monkeypatc
 def test_an_unfinished_job_continues_from_its_intact_layers(model, out, tmp_path):
     run_here(make_job(model, tmp_path / "whole"))
     fail_in_export(make_job(model, out))
-    assert sorted(path.name for path in out.iterdir()) == ["job.yaml", "logs", "work"]
+    assert sorted(path.name for path in out.iterdir()) == ["job.yaml", "logs", "report.html", "work"]
     entries = out / "work" / "journal" / "int4_gptq"
     (entries / "0001.qkv.safetensors").unlink()
     (entries / "0002.down.safetensors").write_bytes(b"torn")

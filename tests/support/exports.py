@@ -4,6 +4,7 @@ import shutil
 from pathlib import Path
 
 from quantrun.families import KV_CACHE
+from quantrun.formats import FORMATS
 from quantrun.job_file import parse_assignments
 from quantrun.journal import Journal
 from quantrun.run.later import export_later
@@ -12,6 +13,7 @@ from tests.support.jobs import make_job
 
 # Groups of 128 still fit at TP 4, which is above the two KV heads.
 WIDE = {"hidden_size": 512, "intermediate_size": 512, "num_attention_heads": 4, "num_hidden_layers": 2}
+INT4_FORMATS = [name for name, table in FORMATS.items() if "int4" in table.schemes]
 
 
 def export(output, format_name, *assignments, algorithm=None):

@@ -8,7 +8,6 @@ from quantrun.cli.flags import flag
 from quantrun.errors import Refusal
 from quantrun.job_file import parse_assignments
 from quantrun.launching.ending import ending_on_errors
-from quantrun.launching.errand import Errand
 from quantrun.launching.start import start
 from quantrun.nemo.configs import ExportConfig, QuantizationConfig, Request
 from quantrun.nemo.translation import in_nemos_words, job_of, speaks
@@ -95,4 +94,4 @@ def ptq(
             job = job_of(request, parse_assignments(assignments or ()))
             if speaks():
                 make_plan(job, "queue", will_download=True)
-            start(job, Errand())
+            start(job)

@@ -10,7 +10,6 @@ import typer
 from quantrun.cli.flags import AsJson, flag, job_from, with_job_flags
 from quantrun.errors import Refusal
 from quantrun.launching.ending import ending_on_errors
-from quantrun.launching.errand import Errand
 from quantrun.launching.start import start
 from quantrun.planning.forecast import forecast
 from quantrun.planning.plan import make_plan
@@ -35,7 +34,7 @@ def run(context: typer.Context, job_file: JobFile = None, **flags: Any) -> None:
     Starts as many ranks as the layout needs, or joins those that torchrun or srun started.
     """
     with ending_on_errors():
-        start(job_from(job_file, context), Errand())
+        start(job_from(job_file, context))
 
 
 @with_job_flags

@@ -16,7 +16,8 @@ from quantrun.planning.memory import IMPORT_BYTES
 from quantrun.units import describe_bytes
 
 
-def start(job: Job, errand: Errand) -> None:
+def start(job: Job, errand: Errand | None = None) -> None:
+    errand = errand or Errand()
     if place := started_ranks():
         layout_for_ranks(job.parallel, place.size)
         work(job, errand, place)
