@@ -100,7 +100,8 @@ def test_the_flags_for_the_data(ptq):
     with forward as batches:
         ptq("-calib_ds", CORPUS, "-calib_size", 7, "-sl", 9, "-bs", 3, "-out", "out")
     assert read_report("out.quantrun")["data"]["tokens"] == 7 * 9
-    assert [len(call.args[1]) for call in batches.call_args_list] == [3, 3, 1]
+    # Then the held-out samples: through the source, and through each layer of the quantized model.
+    assert [len(call.args[1]) for call in batches.call_args_list] == [3, 3, 1, *[2] * 5]
     ptq("-calib_ds", "missing.json", refusal="missing.json")
     ptq(*DATA, "-bs", 0, refusal="for --batch_size")
 
