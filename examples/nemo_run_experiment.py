@@ -1,6 +1,6 @@
 """A NeMo-Run experiment of two steps: one that leaves a NeMo checkpoint, and quantrun's.
 
-    python examples/nemo_run_experiment.py --model HuggingFaceTB/SmolLM2-135M-Instruct --data jobs/demo-corpus.txt
+    python examples/nemo_run_experiment.py --model HuggingFaceTB/SmolLM2-135M-Instruct --data demo_corpus
 
 So that it runs anywhere, the first step only converts the model. Put your fine-tuning recipe in its place.
 """

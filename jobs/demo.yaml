@@ -1,9 +1,9 @@
-# A small model on two ranks. From the repository's root: quantrun run jobs/demo.yaml
+# A small model on two ranks. It runs from any folder: quantrun run jobs/demo.yaml
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 quantization:
   algorithm: int4_gptq
 data:
-  source: jobs/demo-corpus.txt
+  source: demo_corpus
   samples: 10
   seq_len: 256
   batch_size: 2

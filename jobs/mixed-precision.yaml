@@ -9,7 +9,7 @@ quantization:
     - match: "*.down_proj"
       bits: 8
 data:
-  source: jobs/demo-corpus.txt
+  source: demo_corpus
   samples: 10
   seq_len: 256
 output: out/mixed-precision

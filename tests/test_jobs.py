@@ -26,8 +26,8 @@ def test_a_shipped_job_runs(file, tmp_path):
         (data := tmp_path / "alpaca.jsonl").write_text(
             as_lines({"instruction": text, "output": "Yes"} for text in TEXTS)
         )
-    if str(shipped.data.source).startswith("jobs/"):
-        data = ROOT / shipped.data.source
+    if shipped.data.source == "demo_corpus":
+        data = shipped.data.source
     swapped = {"model.source": str(model), "output.dir": str(tmp_path / "out"), "engine.device": DEVICE}
     if shipped.model.source.startswith("checkpoints/"):
         run_here(make_job(model, tmp_path / "converted", "output.formats=nemo", algorithm="no_quant"))

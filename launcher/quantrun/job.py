@@ -4,6 +4,7 @@ import codecs
 import re
 import unicodedata
 from collections.abc import Collection
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
 
@@ -14,8 +15,12 @@ from pydantic import (
     ByteSize,
     ConfigDict,
     Field,
+    GetCoreSchemaHandler,
+    GetJsonSchemaHandler,
+    WithJsonSchema,
     model_validator,
 )
+from pydantic_core import CoreSchema, core_schema
 
 from quantrun.algorithms import ALGORITHMS, METHODS
 from quantrun.errors import suggest
@@ -23,6 +28,7 @@ from quantrun.formats import FORMATS
 from quantrun.redaction import holds_secret
 from quantrun.schemes import KV_CACHE_FORMATS, SCHEMES
 from quantrun.trtllm_names import TRTLLM_DECODERS
+from quantrun.versions import without_header
 
 MAX_RANKS = 65_536
 RECORD_SHAPES = ("text", "alpaca", "messages", "sharegpt", "prompt_completion", "input_ids", "images")
@@ -37,13 +43,23 @@ def _printable(text: str) -> str:
     return text
 
 
-def _one_of(noun: str, table: Collection[str]) -> AfterValidator:
-    def check(name: str) -> str:
-        if name not in table:
-            raise ValueError(f"there is no such {noun}. {suggest(name, table)}")
-        return name
+@dataclass(frozen=True, eq=False)
+class _OneOf:
+    """A name from a table, which the JSON Schema lists too."""
 
-    return AfterValidator(check)
+    noun: str
+    table: Collection[str]
+
+    def __get_pydantic_core_schema__(self, source: Any, handler: GetCoreSchemaHandler) -> CoreSchema:
+        return core_schema.no_info_after_validator_function(self._check, handler(source))
+
+    def __get_pydantic_json_schema__(self, schema: CoreSchema, handler: GetJsonSchemaHandler) -> dict[str, Any]:
+        return {"enum": list(self.table)}
+
+    def _check(self, name: str) -> str:
+        if name not in self.table:
+            raise ValueError(f"there is no such {self.noun}. {suggest(name, self.table)}")
+        return name
 
 
 def _known_home(path: str) -> str:
@@ -124,10 +140,17 @@ PathText = Annotated[Text, AfterValidator(_known_home)]
 Count = Annotated[int, Field(ge=1, le=2**24)]
 RankCount = Annotated[int, Field(ge=1, le=MAX_RANKS)]
 Minutes = Annotated[float, Field(gt=0, le=2**24)]
-Duration = Annotated[str, BeforeValidator(_with_unit)]
+Duration = Annotated[str, BeforeValidator(_with_unit), WithJsonSchema({"type": "string", "pattern": "(s|m|min|h)$"})]
+Bits = Annotated[int, AfterValidator(_valid_bits), WithJsonSchema({"enum": [2, 3, 4, 8]})]
+GroupSize = Annotated[
+    Any,
+    _AnyCase,
+    AfterValidator(_valid_group_size),
+    WithJsonSchema({"anyOf": [{"type": "integer", "minimum": 1}, {"enum": ["channel", -1]}]}),
+]
 Dtype = Annotated[Literal["auto", "bfloat16", "float16", "float32"], _AnyCase]
-AlgorithmName = Annotated[str, _AnyCase, _one_of("algorithm", ALGORITHMS)]
-FormatName = Annotated[str, _AnyCase, _one_of("format", FORMATS)]
+AlgorithmName = Annotated[str, _AnyCase, _OneOf("algorithm", ALGORITHMS)]
+FormatName = Annotated[str, _AnyCase, _OneOf("format", FORMATS)]
 Pattern = Annotated[Text, AfterValidator(_valid_pattern)]
 _Item = TypeVar("_Item")
 ListOf = Annotated[tuple[_Item, ...], BeforeValidator(_comma_separated), AfterValidator(_without_repeats)]
@@ -152,11 +175,11 @@ class ModelSection(Section):
 class RecipeSettings(Section):
     """A key left at None takes the algorithm's default."""
 
-    scheme: Annotated[str, _AnyCase, _one_of("scheme", SCHEMES)] | None = None
-    method: Annotated[str, _AnyCase, _one_of("method", METHODS)] | None = None
-    bits: Annotated[int, AfterValidator(_valid_bits)] | None = None
+    scheme: Annotated[str, _AnyCase, _OneOf("scheme", SCHEMES)] | None = None
+    method: Annotated[str, _AnyCase, _OneOf("method", METHODS)] | None = None
+    bits: Bits | None = None
     symmetric: bool | None = None
-    group_size: Annotated[Any, _AnyCase, AfterValidator(_valid_group_size)] | None = None
+    group_size: GroupSize | None = None
     scale_search: bool | None = None
     damping: Annotated[float, Field(ge=0, le=10)] | None = None
     activation_order: bool | None = None
@@ -170,7 +193,7 @@ class Override(RecipeSettings):
 
 class QuantizationSection(RecipeSettings):
     algorithm: Annotated[ListOf[AlgorithmName], Field(min_length=1)] | None = None
-    kv_cache: Annotated[str, _AnyCase, _one_of("KV cache format", KV_CACHE_FORMATS)] | None = None
+    kv_cache: Annotated[str, _AnyCase, _OneOf("KV cache format", KV_CACHE_FORMATS)] | None = None
     ignore: ListOf[Pattern] = ()
     overrides: tuple[Override, ...] = ()
     propagate: bool = False
@@ -181,7 +204,7 @@ class DataSource(Section):
     config: Text | None = None
     split: Text | None = None
     revision: Text | None = None
-    shape: Annotated[str, _AnyCase, _one_of("record shape", RECORD_SHAPES)] | None = None
+    shape: Annotated[str, _AnyCase, _OneOf("record shape", RECORD_SHAPES)] | None = None
     column: Text | None = None
     image_column: Text | None = None
     prompt: Text | None = None
@@ -274,7 +297,7 @@ class OutputSection(Section):
     formats: Annotated[ListOf[FormatName], Field(min_length=1)] = ("hf",)
     inference_tp: RankCount = 1
     inference_pp: RankCount = 1
-    decoder_type: Annotated[str, _AnyCase, _one_of("decoder type", _DECODER_TYPES)] | None = None
+    decoder_type: Annotated[str, _AnyCase, _OneOf("decoder type", _DECODER_TYPES)] | None = None
     legacy_kv_scale: bool = False
     nemo_tp: RankCount | None = None
     checkpoint_dir: PathText | None = None
@@ -301,7 +324,7 @@ def expand_sections(settings: dict[str, Any]) -> dict[str, Any]:
     """Spell out short sections, and read a section or a key left empty as not given."""
     expanded: dict[str, Any] = {}
     known = job_keys()
-    for name, section in settings.items():
+    for name, section in without_header(settings, "job file", "the job").items():
         if isinstance(section, dict):
             expanded[name] = {
                 key: value for key, value in section.items() if value is not None or f"{name}.{key}" not in known

@@ -13,6 +13,7 @@ from pydantic_core import ErrorDetails
 from quantrun.errors import Refusal, first_line, suggest
 from quantrun.job import MAIN_KEYS, Job, MixPart, Override, Section, expand_sections, job_keys
 from quantrun.redaction import redacted
+from quantrun.versions import VERSIONS, without_header
 
 MAX_JOB_FILE_BYTES = 256 * 1024
 _NULL = re.compile(r"^(~|null|Null|NULL|)$")
@@ -70,7 +71,7 @@ def read_settings(path: Path, kind: str = "job file") -> dict[str, Any]:
     if settings is not None and not isinstance(settings, dict):
         example = "sections such as 'model:' and 'output:'" if kind == "job file" else "lines of the form 'key: value'"
         raise Refusal(f"{path} must hold {example}.")
-    return settings or {}
+    return without_header(settings or {}, kind, path)
 
 
 def parse_assignments(assignments: Iterable[str]) -> dict[str, str | None]:
@@ -102,7 +103,8 @@ def build_job(settings: dict[str, Any], overrides: Mapping[str, Any]) -> Job:
 
 
 def job_to_yaml(job: Job) -> str:
-    return yaml.safe_dump(job.model_dump(mode="json"), sort_keys=False, allow_unicode=True)
+    settings = {"version": VERSIONS["job file"], **job.model_dump(mode="json")}
+    return yaml.safe_dump(settings, sort_keys=False, allow_unicode=True)
 
 
 def _unknown_key(dotted: str) -> str:

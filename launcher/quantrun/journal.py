@@ -24,8 +24,7 @@ from quantrun.families import GroupId
 from quantrun.packing import pack_offset, unpack_nibbles
 from quantrun.quantized import LinearRecord, QuantizedLinear, SolvedGroup
 from quantrun.sources.architecture import read_json_object
-
-JOURNAL_VERSION = 1
+from quantrun.versions import VERSIONS, check_version
 
 
 @dataclass(frozen=True)
@@ -48,17 +47,14 @@ class Journal:
             manifest = read_json_object(self._manifest)
         except Refusal:
             return ["manifest, which is damaged"]
-        if manifest.get("version") != JOURNAL_VERSION:
+        if manifest.get("version") != VERSIONS["journal"]:
             return ["journal version"]
         stored = manifest.get("identity", {})
         return [key for key, value in json.loads(json.dumps(identity)).items() if stored.get(key) != value]
 
     def identity(self) -> dict[str, Any]:
         manifest = read_json_object(self._manifest)
-        if manifest.get("version") != JOURNAL_VERSION:
-            raise Refusal(
-                f"{self._manifest} has the version {manifest.get('version')!r:.20}, which needs another quantrun."
-            )
+        check_version(manifest.get("version"), "journal", self.folder)
         identity: dict[str, Any] = manifest.get("identity", {})
         return identity
 
@@ -95,7 +91,7 @@ class Journal:
             shutil.rmtree(self.folder)
         self.folder.mkdir(exist_ok=True)
         computed_in = sorted({*earlier, compute_dtype})
-        write_json(self._manifest, {"version": JOURNAL_VERSION, "identity": identity, "computed_in": computed_in})
+        write_json(self._manifest, {"version": VERSIONS["journal"], "identity": identity, "computed_in": computed_in})
         return computed_in
 
     def write(self, candidate: str, group: GroupId, solved: SolvedGroup) -> None:

@@ -1,12 +1,15 @@
 from itertools import pairwise
 
+from functools import partial
+from unittest import mock
+
 import pytest
 import torch
 from compressed_tensors.quantization import QuantizationArgs
 from llmcompressor.modifiers.gptq.gptq_quantize import quantize_weight
 
 from quantrun.solvers.gptq import gptq_codes
-from quantrun.solvers.gptq_blocks import FUSED, STEPWISE
+from quantrun.solvers.gptq_blocks import FUSED, STEPWISE, fused_if_it_works
 from quantrun.solvers.grid import fit_grid
 from tests.solvers.problems import problem, recipe, solve
 
@@ -71,6 +74,15 @@ def test_the_fused_form_gives_the_stepwise_codes(name, options):
     grid = fit_grid(weight, settings.scheme.weights, torch.bfloat16)
     stepwise, fused = (gptq_codes(weight, rows.T @ rows, grid, settings, form)[0].float() for form in (STEPWISE, FUSED))
     assert (stepwise == fused).float().mean() > 0.99
+
+
+def test_a_kernel_that_cannot_be_built_gives_way_with_a_warning(monkeypatch, caplog):
+    weight, _ = problem()
+    choose = partial(fused_if_it_works.__wrapped__, weight.device, recipe().weight_format)
+    assert choose() is FUSED and not caplog.messages
+    failing = mock.Mock(side_effect=RuntimeError("Failed to find C compiler"))
+    monkeypatch.setattr("llmcompressor.modifiers.gptq.gptq_quantize.gptq_block_update", failing)
+    assert choose() is STEPWISE and "column by column" in caplog.text and "C compiler" in caplog.text
 
 
 def test_dead_channels_keep_their_weights_and_are_reported():

@@ -10,7 +10,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, 
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 ROOT = Path(__file__).parents[2]
-CORPUS = ROOT / "jobs" / "demo-corpus.txt"
+CORPUS = ROOT / "launcher" / "quantrun" / "data" / "demo-corpus.txt"
 VOCABULARY = 384
 
 # Each brings something that the others lack: biases, tying, sliding windows, a K norm, a single KV head.

@@ -1,6 +1,7 @@
 """The command line. Imports no torch, so that help, plans and refusals are instant."""
 
 import io
+import json
 import logging
 import sys
 from typing import Annotated
@@ -14,8 +15,9 @@ from quantrun.cli.ptq import ptq
 from quantrun.cli.results import clean, export, verify
 from quantrun.cli.starting import plan, run, submit
 from quantrun.cli.watching import cancel, logs, status
+from quantrun.job_schema import job_schema
 
-app = typer.Typer(add_completion=False, no_args_is_help=True, rich_markup_mode=None, pretty_exceptions_enable=False)
+app = typer.Typer(no_args_is_help=True, rich_markup_mode=None, pretty_exceptions_enable=False)
 
 
 def _show_version(wanted: bool) -> None:
@@ -31,7 +33,12 @@ def _commands(
     """Quantize a trained model on any number of GPUs."""
 
 
-for _command in (run, plan, data, submit, status, logs, cancel, export, verify, evaluate, clean, ptq):
+def schema() -> None:
+    """Print the JSON Schema of job files, for editors."""
+    print(json.dumps(job_schema(), indent=2))
+
+
+for _command in (run, plan, data, submit, status, logs, cancel, export, verify, evaluate, clean, ptq, schema):
     app.command("eval" if _command is evaluate else None)(_command)
 
 

@@ -1,7 +1,7 @@
 """The flags that set job keys, which several commands share."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -9,8 +9,10 @@ import typer
 
 from quantrun.algorithms import ALGORITHMS, DEFAULT_ALGORITHM
 from quantrun.formats import FORMATS
-from quantrun.job import Job, expand_sections
+from quantrun.job import Job, expand_sections, job_keys
 from quantrun.job_file import build_job, parse_assignments, read_settings
+from quantrun.schemes import KV_CACHE_FORMATS
+from quantrun.sources.source import MODEL_DTYPES
 
 # The job key that each flag sets. Values stay text until the job reads them, as they do in a file.
 FLAG_KEYS = {
@@ -41,11 +43,18 @@ FLAG_KEYS = {
 }
 
 
-def flag(metavar: str, description: str, *names: str) -> Any:
-    return typer.Option(*names, metavar=metavar, help=description, show_default=False)
+def flag(metavar: str, description: str, *names: str, choices: Collection[str] = ()) -> Any:
+    """`choices` are for the shell's completion. The job checks the value."""
+
+    def complete(incomplete: str) -> list[str]:
+        earlier, comma, _ = incomplete.rpartition(",")
+        return [earlier + comma + choice for choice in choices]
+
+    completion = complete if choices else None
+    return typer.Option(*names, metavar=metavar, help=description, show_default=False, autocompletion=completion)
 
 
-Formats = Annotated[str | None, flag("A,B", f"Checkpoint formats: {', '.join(FORMATS)}.", "--format")]
+Formats = Annotated[str | None, flag("A,B", f"Checkpoint formats: {', '.join(FORMATS)}.", "--format", choices=FORMATS)]
 InferenceTp = Annotated[str | None, flag("N", "The tensor-parallel size at which the result is served.")]
 InferencePp = Annotated[str | None, flag("N", "The pipeline-parallel size at which the result is served.")]
 MaxKl = Annotated[str | None, flag("X", "Fail above this KL from the source, in nats per token.")]
@@ -55,15 +64,15 @@ AsJson = Annotated[bool, flag("", "Print JSON.", "--json")]
 
 def _job_flags(
     model: Annotated[str | None, flag("NAME|DIR", "A hub name, a model folder or a NeMo checkpoint.")] = None,
-    dtype: Annotated[str | None, flag("DTYPE", "bfloat16, float16 or float32. Default: the model's.")] = None,
+    dtype: Annotated[str | None, flag("DTYPE", "bfloat16, float16 or float32. Default: the model's.", choices=MODEL_DTYPES)] = None,
     trust_remote_code: Annotated[bool, flag("", "Run the tokenizer's or model's code.", "--trust-remote-code")] = False,
     algorithm: Annotated[
-        str | None, flag("A,B", f"From {', '.join(ALGORITHMS)}. Default: {DEFAULT_ALGORITHM}.")
+        str | None, flag("A,B", f"From {', '.join(ALGORITHMS)}. Default: {DEFAULT_ALGORITHM}.", choices=ALGORITHMS)
     ] = None,
     group_size: Annotated[
         str | None, flag("N", "Weights per scale, or 'channel'. Default: 128, 64 or 32, as fits.")
     ] = None,
-    kv_cache: Annotated[str | None, flag("FORMAT", "Add KV cache scales: fp8, int8, nvfp4 or none.")] = None,
+    kv_cache: Annotated[str | None, flag("FORMAT", "Add KV cache scales: fp8, int8, nvfp4 or none.", choices=KV_CACHE_FORMATS)] = None,
     ignore: Annotated[list[str] | None, flag("PATTERN", "Linears to leave as they are: a glob or re:REGEX.")] = None,
     data: Annotated[
         list[str] | None, flag("SOURCE", "A file, folder, glob or hub dataset. Several are mixed equally.")
@@ -86,7 +95,7 @@ def _job_flags(
     inference_pp: InferencePp = None,
     output: Annotated[str | None, flag("DIR", "The folder for checkpoints, report and logs.")] = None,
     overwrite: Annotated[bool, flag("", "Replace the results in the output folder.", "--overwrite")] = False,
-    assignments: Annotated[list[str] | None, flag("SECTION.KEY=VALUE", "Set any job key.", "--set")] = None,
+    assignments: Annotated[list[str] | None, flag("SECTION.KEY=VALUE", "Set any job key.", "--set", choices=job_keys())] = None,
 ) -> None:
     """Only its signature is used."""
 

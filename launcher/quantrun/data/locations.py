@@ -17,6 +17,7 @@ NAMED_DATASETS: dict[str, dict[str, Any]] = {
     "ultrachat": {"source": "HuggingFaceH4/ultrachat_200k", "split": "train_sft"},
     "flickr30k": {"source": "lmms-lab/flickr30k", "split": "test", "shape": "images"},
 }
+DEMO_CORPUS = "demo_corpus"
 LOCAL_ALTERNATIVES = (
     "Local data needs no network: pass --data with a text, JSON, JSON Lines, CSV or Parquet file, or with a folder. "
     "For offline nodes, 'quantrun submit --prefetch' stores the samples beforehand."
@@ -69,9 +70,18 @@ def is_local(source: str) -> bool:
     return Path(path.parts[0]).is_dir() or suffix_of(path) in (*_DATA_SUFFIXES, *IMAGE_SUFFIXES)
 
 
+def is_bundled(source: str) -> bool:
+    """It stays a name in a saved job, since the package lies elsewhere in another environment."""
+    return source == DEMO_CORPUS and not Path(source).exists()
+
+
+def local_path(source: str) -> Path:
+    return Path(__file__).with_name("demo-corpus.txt") if is_bundled(source) else Path(source).expanduser().absolute()
+
+
 def local_root(source: str) -> Path:
     """The file or folder itself, or the folder in which a glob starts."""
-    path = Path(source).expanduser().absolute()
+    path = local_path(source)
     return path if path.exists() else next(part for part in (path, *path.parents) if not glob.has_magic(str(part)))
 
 
@@ -83,7 +93,7 @@ def locate(settings: DataSource) -> Location:
         if given.get("split", "").startswith("["):
             given["split"] = named.get("split", "") + given["split"]
         return Location("hub", DataSource(**named | given))
-    path = Path(source).expanduser().absolute()
+    path = local_path(source)
     if settings.revision:
         raise Refusal(f"data.revision applies to hub datasets, but {path} is local. Leave it out.")
     if (path / "state.json").exists() or (path / "dataset_dict.json").exists():

@@ -6,6 +6,11 @@ from typing import IO
 
 import torch
 
+from quantrun.engine.transfers import HOST, Arriving
+
+# The host may be so many batches ahead of the GPU.
+_MOST_ARRIVING = 2
+
 
 class BoundaryStore:
     """Tensors in numbered slots. A slot keeps its shape for the whole run, so it reuses its place on disk."""
@@ -14,12 +19,25 @@ class BoundaryStore:
         self.spilled_bytes = 0
         self._room = memory_budget
         self._spill_dir = spill_dir
+        self._arriving: dict[int, Arriving] = {}
         self._in_memory: dict[int, torch.Tensor] = {}
         self._places: dict[int, tuple[int, torch.Size, torch.dtype]] = {}
         self._file: IO[bytes] | None = None
 
     def put(self, slot: int, hidden: torch.Tensor) -> None:
-        hidden = hidden.detach().cpu().contiguous()
+        hidden = hidden.detach().contiguous()
+        if hidden.device == HOST:
+            self._keep(slot, hidden)
+            return
+        self._arriving[slot] = Arriving(hidden)
+        if len(self._arriving) > _MOST_ARRIVING:
+            self._settle(next(iter(self._arriving)))
+
+    def _settle(self, slot: int) -> None:
+        if slot in self._arriving:
+            self._keep(slot, self._arriving.pop(slot).result())
+
+    def _keep(self, slot: int, hidden: torch.Tensor) -> None:
         if hidden.nbytes <= self._room:
             self._room -= hidden.nbytes
             self._in_memory[slot] = hidden
@@ -34,10 +52,12 @@ class BoundaryStore:
         self._file.write(hidden.view(torch.uint8).numpy().data)
 
     def free(self, slot: int) -> None:
+        self._arriving.pop(slot, None)
         if slot in self._in_memory:
             self._room += self._in_memory.pop(slot).nbytes
 
     def get(self, slot: int) -> torch.Tensor:
+        self._settle(slot)
         if slot in self._in_memory:
             return self._in_memory[slot]
         assert self._file is not None
@@ -49,6 +69,7 @@ class BoundaryStore:
         return hidden
 
     def close(self) -> None:
+        self._arriving.clear()
         self._in_memory.clear()
         if self._file:
             self._file.close()

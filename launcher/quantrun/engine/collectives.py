@@ -167,12 +167,19 @@ class Mesh:
         self.position = Position(self._shards.rank(), self._stages.rank(), self._replicas.rank())
         self.positions = world.share(self.position)
         self._ranks = {position: rank for rank, position in enumerate(self.positions)}
+        self._shard_hosts = self._host_group_of_shards() if layout.tp > 1 else None
         # NCCL needs a group's first call to involve all its ranks, which sends and receives do not.
         for group in (None, self._stages):
             dist.all_reduce(torch.zeros(1, device=self.device), group=group)
 
+    def _host_group_of_shards(self) -> Any:
+        firsts = [position for position in self.positions if position.shard == 0]
+        members = [[self.rank_at(first._replace(shard=shard)) for shard in range(self.layout.tp)] for first in firsts]
+        timeout = timedelta(minutes=self.world.timeout_minutes)
+        return dist.new_subgroups_by_enumeration(members, timeout, backend="gloo")[0]
+
     def close(self) -> None:
-        for group in reversed(forget_groups()):
+        for group in filter(None, [self._shard_hosts, *reversed(forget_groups())]):
             dist.destroy_process_group(group)
 
     def rank_at(self, position: Position) -> int:
@@ -196,10 +203,11 @@ class Mesh:
             dist.all_reduce(self._ready(tensor), group=self._shards)
 
     def any_shard(self, condition: bool) -> bool:
-        if self.layout.tp == 1:
+        """Between the hosts, since it is asked for every batch and must not wait for the GPUs."""
+        if self._shard_hosts is None:
             return condition
-        flag = torch.tensor([int(condition)], device=self.device)
-        dist.all_reduce(flag, op=dist.ReduceOp.MAX, group=self._shards)
+        flag = torch.tensor([int(condition)])
+        dist.all_reduce(flag, op=dist.ReduceOp.MAX, group=self._shard_hosts)
         return bool(flag)
 
     def broadcast(self, tensor: torch.Tensor, rank: int) -> None:

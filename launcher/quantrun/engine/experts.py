@@ -41,8 +41,9 @@ class ExpertBlock(nn.Module):
         weights, chosen = self._route(rows)
         places = torch.arange(len(rows), device=rows.device) if self.real_rows is None else self.real_rows
         weights, chosen = weights[places].flatten(), chosen[places].flatten()
-        # The one wait for the device in a layer: how many rows each expert gets.
-        by_expert = chosen.argsort(stable=True).split(chosen.bincount(minlength=self._count).tolist())
+        counts = chosen.new_zeros(self._count).index_add_(0, chosen, torch.ones_like(chosen))
+        # The one wait for the device in a layer: how many rows each expert gets. bincount would add two more.
+        by_expert = chosen.argsort(stable=True).split(counts.tolist())
         output = torch.zeros_like(rows, dtype=torch.float32)
         for number, expert in self.experts.items():
             if len(picks := by_expert[int(number)]):

@@ -55,11 +55,15 @@ def callers_groups_set_aside() -> Iterator[None]:
 
 
 class _CudaMeansCpu(TorchFunctionMode):
+    def __init__(self, device: torch.device) -> None:
+        super().__init__()
+        self._device = device
+
     def __torch_function__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         if kwargs and kwargs.get("device") == "cuda":
-            kwargs = {**kwargs, "device": "cpu"}
+            kwargs = {**kwargs, "device": self._device}
         return func(*args, **(kwargs or {}))
 
 
@@ -71,12 +75,12 @@ def running_on(device: torch.device) -> Iterator[None]:
             patches.enter_context(
                 mock.patch.multiple(
                     torch.cuda,
-                    current_device=lambda: "cpu",
+                    current_device=lambda: str(device),
                     synchronize=lambda *_: None,
                     is_current_stream_capturing=lambda: False,
                 )
             )
-            patches.enter_context(_CudaMeansCpu())
+            patches.enter_context(_CudaMeansCpu(device))
         yield
 
 

@@ -11,6 +11,7 @@ from quantrun.engine.boundary import BoundaryStore
 from quantrun.engine.collectives import Mesh
 from quantrun.engine.embedding import Embedder
 from quantrun.engine.stage import Stage
+from quantrun.engine.transfers import to_device
 
 
 class Stream:
@@ -102,7 +103,7 @@ class Stream:
             self.store.free(self._inputs + index)
             slot = self._outputs + index
             if self._is_last and not self._is_first:
-                mesh.send(self.store.get(slot).to(mesh.device), first)
+                mesh.send(to_device(self.store.get(slot), mesh.device), first)
                 self.store.free(slot)
             elif self._is_first and not self._is_last:
                 self.store.put(self._inputs + index, mesh.receive(self._shape(index), self._stage.dtype, last))
@@ -116,14 +117,14 @@ class Stream:
         if min(lengths) == max(lengths):
             return None
         is_real = torch.arange(max(lengths)) < torch.tensor(lengths)[:, None]
-        return is_real.flatten().nonzero()[:, 0].to(self._mesh.device)
+        return to_device(is_real.flatten().nonzero()[:, 0], self._mesh.device)
 
     def _shape(self, index: int) -> tuple[int, int, int]:
         return len(self.batches[index]), max(map(len, self.batches[index].values())), self._width
 
     def _fetch(self, index: int) -> torch.Tensor:
         if index in self._kept:
-            hidden = self.store.get(self._inputs + index).to(self._mesh.device)
+            hidden = to_device(self.store.get(self._inputs + index), self._mesh.device)
         else:
             hidden = torch.empty(self._shape(index), dtype=self._stage.dtype, device=self._mesh.device)
         self._mesh.broadcast_from_shard(hidden, index % self._mesh.layout.tp)

@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from quantrun.data.hub_datasets import hub_commit
-from quantrun.data.locations import is_local, local_root, locate, sources_of
+from quantrun.data.locations import is_bundled, is_local, local_path, local_root, locate, sources_of
 from quantrun.data.records import SourceReader
 from quantrun.data.slices import parse_split
 from quantrun.errors import Refusal
@@ -37,14 +37,14 @@ def check_batches_keep_rope(config: dict[str, Any], seq_len: int, batch_size: in
 def local_inputs(data: DataSection) -> list[Path]:
     """The files and folders in which the data lies, or will."""
     sources = (str(settings.source) for settings in sources_of(data))
-    return [local_root(source) for source in sources if is_local(source)]
+    return [local_root(source) for source in sources if is_local(source) and not is_bundled(source)]
 
 
 def with_absolute_sources(job: Job) -> dict[str, Any]:
     """As overrides of job keys."""
 
     def absolute(source: str | None) -> str | None:
-        return str(Path(source).expanduser().absolute()) if source and is_local(source) else source
+        return str(local_path(source)) if source and is_local(source) and not is_bundled(source) else source
 
     mix = [part.model_dump() | {"source": absolute(part.source)} for part in job.data.mix]
     sources = {"data.source": job.data.source, "evaluation.source": job.evaluation.source}

@@ -21,6 +21,7 @@ from quantrun.run.logs import logged_to
 from quantrun.run.results import save_report
 from quantrun.sources.architecture import read_json_object
 from quantrun.sources.source import Source, find_model, open_source
+from quantrun.versions import check_version
 
 log = logging.getLogger(__name__)
 
@@ -49,6 +50,7 @@ def export_later(folder: Path, overrides: Mapping[str, Any], accepts_a_miss: boo
         if not output.journal.exists():
             raise Refusal(f"the journal in {output.root} was removed, so another format needs a new run.")
         settings, report = read_settings(output.job_file), read_json_object(report_file)
+        check_version(report.get("version"), "report", report_file)
         job = build_job(settings, {key: value for key, value in overrides.items() if key != "quantization.algorithm"})
         if "output.formats" in overrides and "output.checkpoint_dir" not in overrides:
             job = job.changed(output={"checkpoint_dir": None})

@@ -18,8 +18,8 @@ from quantrun.quantized import LinearRecord
 from quantrun.run.assessing import Assessment
 from quantrun.run.calibration import RankWork
 from quantrun.run.preparation import Prepared
+from quantrun.versions import VERSIONS
 
-REPORT_VERSION = 1
 _LIBRARIES = ("torch", "megatron-core", "transformers", "compressed-tensors", "safetensors")
 
 
@@ -79,7 +79,7 @@ def build_report(
             else:
                 caches.append({**entry, "tokens": record.tokens, "fallbacks": record.fallbacks})
     return {
-        "version": REPORT_VERSION,
+        "version": VERSIONS["report"],
         "job": plan.job.model_dump(mode="json"),
         "versions": {
             "quantrun": __version__,

@@ -9,8 +9,6 @@ from quantrun.page.rendering import render_page
 
 def save_report(report: dict[str, Any], output: OutputFolder, is_finished: bool) -> None:
     write_json(output.report_draft, report)
-    # A report without this key lacks much else that the page shows.
-    if "algorithms" in report:
-        write_text(output.page, render_page(report))
+    write_text(output.page, render_page(report))
     if is_finished:
         output.finish(report)

@@ -4,13 +4,18 @@ Both take [columns, outputs] tensors and the block's part of the unit factor. Th
 and turn `weights` into W - Q.
 """
 
+import logging
 from collections.abc import Callable
+from functools import cache
 from typing import NamedTuple
 
 import torch
 
+from quantrun.errors import first_line
 from quantrun.schemes import NumberFormat
 from quantrun.solvers.rounding import round_in_place
+
+log = logging.getLogger(__name__)
 
 Tensor = torch.Tensor
 
@@ -83,5 +88,18 @@ STEPWISE = BlockRounding(32, _stepwise)
 FUSED = BlockRounding(128, _fused)
 
 
-def block_rounding(device: torch.device) -> BlockRounding:
-    return FUSED if device.type == "cuda" else STEPWISE
+def block_rounding(device: torch.device, number_format: NumberFormat) -> BlockRounding:
+    return fused_if_it_works(device, number_format) if device.type == "cuda" else STEPWISE
+
+
+@cache
+def fused_if_it_works(device: torch.device, number_format: NumberFormat) -> BlockRounding:
+    """Triton builds the kernel on first use, for which a node may lack a C compiler or a GPU a number format."""
+    ones = torch.ones(FUSED.columns, FUSED.columns, device=device)
+    zeros = None if number_format.symmetric else torch.zeros_like(ones)
+    try:
+        FUSED.run(ones.clone(), ones.clone(), torch.eye(FUSED.columns, device=device), ones, zeros, number_format)
+    except Exception as error:  # Imports, Triton and the compiler each have errors of their own.
+        log.warning("GPTQ runs column by column, which is slower, as its kernel failed: %s", first_line(error))
+        return STEPWISE
+    return FUSED

@@ -1,0 +1,183 @@
+"""What CUDA and NCCL demand and a CPU forgives, on a simulated GPU. And one answer on any layout in bfloat16."""
+
+import json
+import pickle
+from typing import NamedTuple
+
+import pytest
+import torch
+
+from quantrun.activity import Activity
+from quantrun.errors import Stopped
+from quantrun.run.judging import judge_checkpoint
+from quantrun.run.steps import run_rank
+from tests.support.encoders import save_encoder
+from tests.support.families import CONFIGS, SEEING, save_data, save_family
+from tests.support.generic import save_generic
+from tests.support.jobs import fail, make_job, read_report, run_here, torchrun
+from tests.support.long_job import layers_run
+from tests.support.models import save_model
+from tests.support.nccl_rules import Call, replay
+from tests.support.simulated_gpu import GPU, simulated_gpu
+
+EVALUATED = "evaluation.enabled=yes", "evaluation.samples=4"
+# An expert's rows must be counted on the host, and the generic path reads the embedding's rows for every batch.
+OF_EXPERTS = {"quantrun.engine.experts:forward"}
+OF_THE_GENERIC_PATH = {"quantrun.engine.embedding:fetch", "quantrun.engine.embedding:read_rows"}
+
+
+class Case(NamedTuple):
+    family: str
+    tp: int
+    pp: int
+    is_resumed: bool = False
+    recipe: tuple = ()
+
+
+CASES = {
+    "tp2-pp2": Case("llama", 2, 2),
+    "tp2-dp2": Case("llama", 2, 1),
+    "pp2-dp2-resumed": Case("llama", 1, 2, is_resumed=True),
+    "pp4": Case("llama", 1, 4),
+    "propagated": Case("llama", 2, 1, recipe=("quantization.propagate=yes", "engine.window=1")),
+    "experts-tp2-dp2": Case("mixtral", 2, 1),
+    "experts-tp2-pp2-resumed": Case("mixtral", 2, 2, is_resumed=True),
+}
+each_case = pytest.mark.parametrize("name", CASES)
+
+
+def own_waits(waits):
+    return {place for place in waits if place.startswith("quantrun.")}
+
+
+def stop_before_layer_2(job):
+    activity = Activity()
+    activity.on_begin = lambda: activity.current == "loading layer 2" and activity.stop.set()
+    fail(job, Stopped, "2 of . layers saved", activity)
+
+
+@pytest.fixture(scope="module")
+def ran(tmp_path_factory):
+    """Each case on four ranks, and on one rank in the folder NAME-alone."""
+    scratch, jobs = tmp_path_factory.mktemp("rules"), []
+    models = {
+        "llama": save_model(scratch / "llama", "llama-biased", torch.bfloat16, num_hidden_layers=4),
+        "mixtral": save_family(scratch / "mixtral", "mixtral", torch.bfloat16),
+    }
+    shared = "engine.compute_dtype=bfloat16", "quantization.kv_cache=fp8", "data.samples=24", "data.batch_size=3"
+    shared += "evaluation.enabled=yes", "evaluation.samples=16", "output.verify=no"
+    alone = {}
+    for name, case in CASES.items():
+
+        def job(output, *settings, case=case):
+            settings = *shared, f"engine.window={max(2, case.pp)}", *case.recipe, *settings
+            algorithm = "int4_gptq" if case.recipe else "int4_gptq,int4_awq,int8_sq"
+            return make_job(models[case.family], scratch / output, *settings, algorithm=algorithm)
+
+        if (reference := (case.family, case.recipe)) not in alone:
+            run_here(job(alone.setdefault(reference, f"{name}-first")))
+        (scratch / f"{name}-alone").symlink_to(alone[reference])
+        if case.is_resumed:
+            stop_before_layer_2(job(name))
+        jobs.append(job(name, f"parallel.tp={case.tp}", f"parallel.pp={case.pp}", "engine.device=cpu"))
+    (listing := scratch / "jobs.json").write_text(json.dumps([job.model_dump(mode="json") for job in jobs]))
+    result = torchrun(4, "-m", "tests.support.guarded_rank", listing)
+    assert result.returncode == 0, result.stderr[-6000:]
+    return scratch
+
+
+def guards(folder):
+    return zip(*(pickle.loads((folder / f"guards-{rank}.pickle").read_bytes()) for rank in range(4)), strict=True)
+
+
+@each_case
+def test_all_ranks_make_calls_that_nccl_takes_in_one_order(name, ran):
+    calls, _ = guards(ran / name)
+    assert replay(calls) > 100
+    assert {"allreduce", "transfer"} <= {call.method for call in calls[0] if call.is_nccl}
+
+
+@each_case
+def test_no_batch_waits_for_the_gpu(name, ran):
+    _, waits = guards(ran / name)
+    assert set().union(*map(own_waits, waits)) == (OF_EXPERTS if CASES[name].family == "mixtral" else set())
+
+
+@each_case
+def test_kl_in_bfloat16_agrees_with_one_rank(name, ran):
+    got, expected = (
+        {algorithm: own["kl"] for algorithm, own in read_report(ran / folder)["evaluation"]["results"].items()}
+        for folder in (name, f"{name}-alone")
+    )
+    assert got == pytest.approx(expected, rel=0.05) and min(expected.values()) > 0
+    assert layers_run(ran / name)[0] == (2 if CASES[name].is_resumed else 0)
+
+
+@pytest.mark.parametrize("family", [*CONFIGS, "granite", "encoder"])
+def test_a_family_keeps_host_and_gpu_apart(family, tmp_path):
+    if family in CONFIGS:
+        model, allowed = save_family(tmp_path / "model", family), OF_EXPERTS
+    elif family == "encoder":
+        model, allowed = save_encoder(tmp_path / "model", "BertForSequenceClassification"), OF_THE_GENERIC_PATH
+    else:
+        model, allowed = save_generic(tmp_path / "model", family), OF_THE_GENERIC_PATH
+    settings = *EVALUATED, "data.samples=5", "engine.window=2", "output.verify=no"
+    settings += ("output.generate_sample=yes",) * (family != "encoder") + ("data.seq_len=200",) * (family in SEEING)
+    data = save_data(tmp_path / "data", with_images=family in SEEING)
+    job = make_job(model, tmp_path / "out", *settings, algorithm="int8", data=data)
+    with simulated_gpu() as gpu:
+        run_rank(job, GPU, Activity())
+    assert not (read_report(tmp_path / "out")["sample"] or {}).get("error")
+    assert own_waits(gpu.waits) <= allowed
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "settings"),
+    [
+        ("w4a8_awq,nvfp4_gptq,mxfp4,block_fp8,int8_gptq", ("engine.boundary_memory=0", "engine.window=1")),
+        ("int4_gptq", ("quantization.symmetric=no", "tune.target_bits=6", "tune.trials=2")),
+    ],
+)
+def test_solving_tuning_and_judging_give_the_hosts_result(algorithm, settings, ragged_data, tmp_path, capsys):
+    model = save_model(tmp_path / "model", num_hidden_layers=2)
+    settings = *EVALUATED, "data.samples=7", "data.batch_size=1", *settings
+    host, remote = (make_job(model, tmp_path / name, *settings, algorithm=algorithm, data=ragged_data) for name in "ab")
+    run_rank(host, torch.device("cpu"), Activity())
+    with simulated_gpu() as gpu:
+        run_rank(remote, GPU, Activity())
+        checkpoint = min((tmp_path / "b").glob("**/hf/config.json")).parent
+        judge_checkpoint(checkpoint, True, remote, GPU, Activity())
+    assert json.loads(capsys.readouterr().out)["kl"] > 0
+    assert not own_waits(gpu.waits)
+    expected, got = (read_report(tmp_path / name) for name in "ab")
+    assert (got["layers"], got["evaluation"]) == (expected["layers"], expected["evaluation"])
+
+
+@pytest.mark.parametrize(
+    "mistake",
+    [
+        lambda remote: remote * torch.ones(2),
+        lambda remote: torch.ones(2) / remote.max(),
+        lambda remote: (remote[:1] + 1).numpy(),
+        lambda remote: torch.ones(2)[remote.long()],
+    ],
+)
+def test_the_simulated_gpu_refuses_what_cuda_does(mistake):
+    with simulated_gpu(), pytest.raises((RuntimeError, TypeError), match="GPU"):
+        mistake(torch.ones(2).to(GPU))
+
+
+def test_the_replay_finds_what_would_hang():
+    def call(method, *ranks, size=1, faults=()):
+        return Call("0", (0, 1), True, method, ranks, ((size,), "float32"), faults)
+
+    whole, there, back = call("allreduce", 0, 1), call("transfer", 0, 1), call("transfer", 1, 0)
+    assert replay([[whole, there, back]] * 2) == 3
+    for calls in (
+        [[whole, there, back], [whole, back, there]],
+        [[whole], [call("allreduce", 0, 1, size=2)]],
+        [[whole, whole], [whole]],
+        [[call("allreduce", 0, 1, faults=("is on the wrong device",))]] * 2,
+    ):
+        with pytest.raises(AssertionError):
+            replay(calls)
