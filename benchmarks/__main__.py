@@ -14,4 +14,6 @@ from benchmarks.vision import vision
 app = typer.Typer(add_completion=False, no_args_is_help=True, rich_markup_mode=None, pretty_exceptions_enable=False)
 for command in (compare, ranks, samples, sampling, memory, plan, export, fidelity, vision, tuning, encoder):
     app.command()(command)
-app(prog_name="scripts/benchmark")
+
+if __name__ == "__main__":
+    app(prog_name="scripts/benchmark")

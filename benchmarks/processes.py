@@ -11,7 +11,7 @@ from pathlib import Path
 from benchmarks.workload import Workload
 
 # Loading is left out of the peers' time. quantrun loads as it goes, and is charged for it.
-_TIMED_PHASES = ("load", "forward", "merge", "solve")
+TIMED_PHASES = ("load", "forward", "merge", "solve")
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ def run_quantrun(workload: Workload, folder: Path, *flags: str, evaluates: bool 
         ["quantrun", "run", *workload.flags(), f"--output={folder}", "--overwrite", *flags], workload, folder
     )
     ranks = json.loads((folder / "report.json").read_text())["ranks"]
-    by_rank = [{phase: rank["seconds"].get(phase, 0) for phase in _TIMED_PHASES} for rank in ranks]
+    by_rank = [{phase: rank["seconds"].get(phase, 0) for phase in TIMED_PHASES} for rank in ranks]
     slowest = max(by_rank, key=lambda phases: sum(phases.values()))
     return Cost(
         sum(slowest.values()),

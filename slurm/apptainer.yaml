@@ -1,4 +1,5 @@
 # A cluster with Apptainer. The image must have quantrun installed. docs/slurm.md has every key.
+version: 1
 partition: gpu
 qos: normal
 time: "04:00:00"

@@ -9,6 +9,7 @@
 #SBATCH --cpus-per-task=32
 #SBATCH --mem=0
 #SBATCH --time=02:00:00
+#SBATCH --open-mode=append
 #SBATCH --signal=B:TERM@300
 
 # quantrun starts a rank for each GPU itself.

@@ -1,4 +1,5 @@
 # A cluster whose nodes see the environment that quantrun is installed in. docs/slurm.md has every key.
+version: 1
 partition: gpu
 account: my-account
 time: "02:00:00"

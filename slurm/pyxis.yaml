@@ -1,4 +1,5 @@
 # A cluster with Pyxis and Enroot. The image must have quantrun installed. docs/slurm.md has every key.
+version: 1
 partition: batch
 account: my-account
 time: "04:00:00"

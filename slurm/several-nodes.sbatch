@@ -9,6 +9,7 @@
 #SBATCH --cpus-per-task=32
 #SBATCH --mem=0
 #SBATCH --time=02:00:00
+#SBATCH --open-mode=append
 #SBATCH --signal=TERM@300
 
 # Each node's task starts a rank for each of its GPUs. Some versions of srun do not inherit --cpus-per-task.

@@ -72,6 +72,12 @@ def srun_task() -> SrunTask | None:
     return SrunTask(number, count, local_number, nodes, step, f"{host}:{port}")
 
 
+def is_first_process() -> bool:
+    if place := started_ranks():
+        return place.rank == 0
+    return (task := srun_task()) is None or task.number == 0
+
+
 def first_host(host_list: str) -> str:
     """Of a Slurm list such as a[08-10,12],b1. Containers often lack scontrol, which could expand it."""
     return re.sub(r"\[(\d+)[^]]*]", r"\1", host_list).partition(",")[0]

@@ -208,6 +208,15 @@ class Family:
     def group(self, name: str) -> LinearGroup:
         return self._by_name_or_linear[name]
 
+    def norm_before(self, group: LinearGroup) -> str | None:
+        """The norm that feeds the group, and takes its smoothing."""
+        return group.fed_by if group.fed_by and not self.group_of(group.fed_by) else None
+
+    @property
+    def cache_owner(self) -> str:
+        """The module under which checkpoints hold the KV scales."""
+        return self.served_attention or self.attention
+
     def group_of(self, path: str) -> LinearGroup | None:
         return self._by_name_or_linear.get(path)
 

@@ -21,9 +21,9 @@ from quantrun.algorithms import Candidate
 from quantrun.atomic import whole_file, write_json
 from quantrun.errors import Refusal, RunFailure
 from quantrun.families import GroupId
+from quantrun.json_object import read_json_object
 from quantrun.packing import pack_offset, unpack_nibbles
 from quantrun.quantized import LinearRecord, QuantizedLinear, SolvedGroup
-from quantrun.sources.architecture import read_json_object
 from quantrun.versions import VERSIONS, check_version
 
 

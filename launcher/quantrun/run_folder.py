@@ -16,6 +16,8 @@ from typing import Any, NamedTuple
 
 import psutil
 
+from quantrun.atomic import write_unsynced
+
 VARIABLE = "QUANTRUN_RUN_FOLDER"
 SECONDS_BETWEEN_BEATS = 2
 # Long enough for the clocks of two nodes to differ a little.
@@ -154,13 +156,9 @@ class RunFolder:
 
     def write(self, name: str, text: str) -> bool:
         """Whole, but not synced. A full disk must not end a job here, where it could not say why."""
-        partial = self.path / f".{uuid.uuid4().hex}.partial"
         try:
-            partial.write_text(text, encoding="utf-8", errors="backslashreplace")
-            partial.replace(self.path / name)
+            write_unsynced(self.path / name, text.encode(errors="backslashreplace"))
         except OSError:
-            with suppress(OSError):
-                partial.unlink()
             return False
         return True
 

@@ -49,7 +49,7 @@ class Snapshot:
     def publish(self, index: Index) -> None:
         write_json(self._folder / "index.json", index)
         for other in self.root.iterdir():
-            if other != self._folder:
+            if other != self._folder and other.is_dir():
                 (other / "index.json").unlink(missing_ok=True)
                 shutil.rmtree(other, ignore_errors=True)
 

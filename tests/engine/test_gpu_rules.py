@@ -1,7 +1,11 @@
 """What CUDA and NCCL demand and a CPU forgives, on a simulated GPU. And one answer on any layout in bfloat16."""
 
+import io
 import json
 import pickle
+from contextlib import redirect_stdout
+from functools import cache
+from pathlib import Path
 from typing import NamedTuple
 
 import pytest
@@ -65,7 +69,7 @@ def ran(tmp_path_factory):
         "mixtral": save_family(scratch / "mixtral", "mixtral", torch.bfloat16),
     }
     shared = "engine.compute_dtype=bfloat16", "quantization.kv_cache=fp8", "data.samples=24", "data.batch_size=3"
-    shared += "evaluation.enabled=yes", "evaluation.samples=16", "output.verify=no"
+    shared += *EVALUATED, "output.verify=no"
     alone = {}
     for name, case in CASES.items():
 
@@ -103,13 +107,22 @@ def test_no_batch_waits_for_the_gpu(name, ran):
     assert set().union(*map(own_waits, waits)) == (OF_EXPERTS if CASES[name].family == "mixtral" else set())
 
 
+@cache
+def divergences(output):
+    """By one judge in float32. A job's own figure would add the rounding of its evaluation's layout."""
+    report, found = read_report(output), []
+    job = make_job(report["job"]["model"]["source"], output, "data.seed=1", "data.samples=32", "data.batch_size=16")
+    for entry in report["checkpoints"]:
+        with redirect_stdout(printed := io.StringIO()):
+            judge_checkpoint(Path(entry["path"]), True, job, torch.device("cpu"), Activity())
+        found.append(json.loads(printed.getvalue())["kl"])
+    return found
+
+
 @each_case
 def test_kl_in_bfloat16_agrees_with_one_rank(name, ran):
-    got, expected = (
-        {algorithm: own["kl"] for algorithm, own in read_report(ran / folder)["evaluation"]["results"].items()}
-        for folder in (name, f"{name}-alone")
-    )
-    assert got == pytest.approx(expected, rel=0.05) and min(expected.values()) > 0
+    got, expected = (divergences((ran / folder).resolve()) for folder in (name, f"{name}-alone"))
+    assert got == pytest.approx(expected, rel=0.05) and min(expected) > 0
     assert layers_run(ran / name)[0] == (2 if CASES[name].is_resumed else 0)
 
 
@@ -139,7 +152,7 @@ def test_a_family_keeps_host_and_gpu_apart(family, tmp_path):
     ],
 )
 def test_solving_tuning_and_judging_give_the_hosts_result(algorithm, settings, ragged_data, tmp_path, capsys):
-    model = save_model(tmp_path / "model", num_hidden_layers=2)
+    model = save_model(tmp_path / "model", "llama-biased", num_hidden_layers=2)
     settings = *EVALUATED, "data.samples=7", "data.batch_size=1", *settings
     host, remote = (make_job(model, tmp_path / name, *settings, algorithm=algorithm, data=ragged_data) for name in "ab")
     run_rank(host, torch.device("cpu"), Activity())

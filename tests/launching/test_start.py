@@ -6,6 +6,9 @@ import sys
 
 import pytest
 
+from quantrun import Refusal, quantize
+from quantrun.environment import first_gpu
+from quantrun.launching.start import start
 from tests.support.jobs import child_environment, errors, job_file, make_job, quantrun, read_report, torchrun
 from tests.support.models import edit_tensors
 
@@ -78,3 +81,28 @@ def test_ranks_with_different_jobs_are_refused(model, tmp_path):
     result = torchrun(2, "--no-python", "sh", "-c", start, sys.executable, job_file(tmp_path, model))
     (message,) = errors(result.stderr)
     assert "runs another job than rank 0: data.seed is 1 there" in message and not (tmp_path / "out").exists()
+
+
+@pytest.fixture
+def among_tasks(monkeypatch):
+    variables = {"PROCID": 1, "STEP_NUM_TASKS": 2, "LOCALID": 1, "STEP_NUM_NODES": 1, "STEP_NODELIST": "n1"}
+    for name, value in variables.items():
+        monkeypatch.setenv(f"SLURM_{name}", str(value))
+
+
+@pytest.mark.parametrize("binding", ["SLURM_GPUS_PER_TASK", "SLURM_TRES_BIND"])
+def test_a_task_that_slurm_gave_one_gpu_takes_it(binding, among_tasks, monkeypatch):
+    launched, job = [], make_job("/m", "/out")
+    monkeypatch.setattr("quantrun.launching.start.usable_gpus", lambda device: 1)
+    monkeypatch.setattr("quantrun.launching.start.launch", lambda job, errand, ranks, task: launched.append(ranks))
+    with pytest.raises(Refusal, match="shows 1 GPUs"):
+        start(job)
+    monkeypatch.setenv(binding, "1")
+    start(job)
+    assert launched == [1] and first_gpu() == 0
+
+
+def test_sruns_tasks_cannot_each_bring_data_in_memory(among_tasks, model, tmp_path):
+    with pytest.raises(Refusal, match="Start it with torchrun"):
+        quantize(model, ["Some text"], output=tmp_path / "out")
+    assert not (tmp_path / "out").exists()

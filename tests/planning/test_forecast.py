@@ -10,7 +10,7 @@ from quantrun.errors import Refusal
 from quantrun.job_file import build_job, parse_assignments
 from quantrun.planning.forecast import forecast
 from quantrun.planning.plan import make_plan
-from quantrun.slurm.allocation import Request, machine_for
+from quantrun.slurm.allocation import Size, machine_for
 from quantrun.units import describe_bytes, describe_seconds
 from tests.support.jobs import child_environment, imported, make_job, quantrun, quantrun_command, run_here
 from tests.support.models import ROOT, save_model
@@ -21,7 +21,7 @@ PAGE = (ROOT / "docs" / "planning.md").read_text()
 def planned(shape, gpus, *settings, memory="80G", nodes=None, algorithm="int4_gptq"):
     keys = {"model": str(ROOT / "plans" / shape), "quantization": algorithm, "output": "unused"}
     job = build_job(keys, parse_assignments(settings))
-    return forecast(make_plan(job, "estimate"), machine_for(job, Request(gpus, nodes, memory), None))
+    return forecast(make_plan(job, "estimate"), machine_for(job, Size(gpus, nodes, memory), None))
 
 
 @pytest.mark.parametrize("gpus", [8, 64])
@@ -106,7 +106,7 @@ def test_the_sizes_are_within_two_percent(variant, algorithm, settings, tmp_path
     shape = {"hidden_size": 512, "intermediate_size": 1024, "head_dim": 128, "num_hidden_layers": 2}
     model = save_model(tmp_path / "model", variant, torch.bfloat16, **shape)
     job = make_job(model, tmp_path / "out", "data.samples=2", *settings, algorithm=algorithm)
-    expected = forecast(make_plan(job, "estimate"), machine_for(job, Request(), None))
+    expected = forecast(make_plan(job, "estimate"), machine_for(job, Size(), None))
     sizes = dict(expected.disk_bytes)
     sizes.pop("saved activations", None)
     report = run_here(job)

@@ -66,6 +66,13 @@ def test_a_short_save_every_splits_a_window_that_holds_the_whole_model(job_in, t
     assert layers_run(tmp_path / "out") == [3, 4] and weights(tmp_path / "out") == weights(tmp_path / "whole")
 
 
+def test_a_stray_file_among_the_activations_does_not_fail_a_save(job_in, tmp_path):
+    stop(job_in("out", "engine.window=2"), "loading layer 2")
+    (tmp_path / "out/work/journal/activations/.DS_Store").touch()
+    stop(job_in("out", "engine.window=2"), "loading layer 4")
+    assert (tmp_path / "out/work/journal/activations/0004/index.json").exists()
+
+
 def flip_last_byte(file):
     content = file.read_bytes()
     file.write_bytes(content[:-1] + bytes([content[-1] ^ 1]))

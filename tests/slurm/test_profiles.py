@@ -2,13 +2,15 @@
 
 import os
 import subprocess
+from contextlib import nullcontext
 
 import pytest
 
 from quantrun.environment import first_host
 from quantrun.errors import Refusal
+from quantrun.slurm import scheduler
 from quantrun.slurm.profile import Container, Profile, read_profile, time_seconds
-from quantrun.slurm.script import Batch
+from quantrun.slurm.script import BatchJob
 from tests.support.jobs import errors, job_file, make_job, quantrun
 from tests.support.models import CORPUS, ROOT
 
@@ -114,13 +116,13 @@ def test_what_only_looks_like_a_secret_is_kept(tmp_path):
     ],
 )
 def test_slurm_is_asked_for_the_gpus_that_were_planned(gres, gpus, options, tmp_path):
-    batch = Batch([make_job("/m", tmp_path)], Profile(sbatch=[f"--gres={gres}"]), nodes=1, gpus_per_node=gpus)
+    batch = BatchJob([make_job("/m", tmp_path)], Profile(sbatch=[f"--gres={gres}"]), nodes=1, gpus_per_node=gpus)
     assert [option for option in batch.options() if option.startswith(("--gres", "--gpus"))] == options
 
 
 def test_a_job_that_does_not_export_gets_no_export_job(tmp_path):
     jobs = [make_job("/m", tmp_path, f"output.export={exports}") for exports in ("true", "false")]
-    assert [Batch([job], Profile(export={}), 1, 0).exports_apart for job in jobs] == [True, False]
+    assert [BatchJob([job], Profile(export={}), 1, 0).exports_apart for job in jobs] == [True, False]
 
 
 def test_a_control_character_in_a_path_is_refused(model, tmp_path):
@@ -135,7 +137,7 @@ def srun_arguments(container, job, folder, phase="run", setup=()):
     (folder / "srun").chmod(0o755)
     profile = Profile(container=container, environment={"A": ODD}, setup=setup)
     slurm = {"SLURM_JOB_ID": "7", "SLURM_JOB_NUM_NODES": "1", "PATH": f"{folder}:{os.environ['PATH']}"}
-    script = Batch([job], profile, nodes=1, gpus_per_node=8).script(with_directives=False)
+    script = BatchJob([job], profile, nodes=1, gpus_per_node=8).script(with_directives=False)
     subprocess.run(["bash", "-c", script, "script", phase], env=slurm, check=True)
     return (folder / "srun.arguments").read_text().splitlines()
 
@@ -182,3 +184,38 @@ def test_apptainer_asks_for_gpus_only_to_calibrate(phase, gpus, tmp_path):
 @pytest.mark.parametrize("hosts", ["n1", "a[08-10,12],b1", "x,y[1-2]", "r[1-2]n[03-04]", "gpu-a-[7,9]"])
 def test_the_first_host_is_slurms(hosts, cluster):
     assert first_host(hosts) == cluster.ask("scontrol", "show", "hostnames", hosts).split()[0]
+
+
+def test_only_the_job_that_calibrates_mounts_a_nodes_own_disk(tmp_path):
+    (tmp_path / "images").mkdir()
+    job = make_job("/m", tmp_path / "out", "engine.spill_dir=/local", f"data.image_cache={tmp_path}/images")
+    mounts = [srun_arguments(Container(runtime="pyxis", image="a"), job, tmp_path, own)[7] for own in ("run", "export")]
+    assert "/local:/local" in mounts[0] and "/images:" in mounts[0] and "/local:" not in mounts[1]
+
+
+def test_a_job_that_submits_does_not_pass_on_its_own_settings(tmp_path, monkeypatch):
+    (tmp_path / "sbatch").write_text('#!/bin/sh\nenv >"$0.seen"; echo 8\n')
+    (tmp_path / "sbatch").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path), prepend=":")
+    for name in ("SLURM_JOB_ID", "SLURM_ARRAY_TASK_ID", "SLURM_CPU_BIND", "SQUEUE_PARTITION", "SLURM_CONF", "HF_HOME"):
+        monkeypatch.setenv(name, "7")
+    assert scheduler.submit("", []) == "8"
+    seen = {line for line in (tmp_path / "sbatch.seen").read_text().splitlines() if line.endswith("=7")}
+    assert seen - {"SHLVL=7"} == {"SLURM_CONF=7", "HF_HOME=7"}
+
+
+@pytest.mark.parametrize(
+    ("said", "is_down"), [("Problem talking to the database", True), ("Slurm accounting storage is disabled", False)]
+)
+def test_accounting_that_is_down_has_not_forgotten_the_job(said, is_down, tmp_path, monkeypatch):
+    for name, script in {"squeue": "exit 0", "sacct": f"echo '{said}' >&2; exit 1"}.items():
+        (tmp_path / name).write_text(f"#!/bin/sh\n{script}\n")
+        (tmp_path / name).chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path), prepend=":")
+    with pytest.raises(Refusal, match=said) if is_down else nullcontext():
+        assert scheduler.find("7") is None
+
+
+def test_a_profile_that_leaves_cpus_or_memory_to_slurm_is_known():
+    assert Profile().left_to_slurm == ["cpus_per_node", "memory"]
+    assert Profile(cpus_per_node=8, sbatch=["--mem-per-gpu=80G"]).left_to_slurm == []

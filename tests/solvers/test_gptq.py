@@ -1,6 +1,5 @@
-from itertools import pairwise
-
 from functools import partial
+from itertools import pairwise
 from unittest import mock
 
 import pytest

@@ -122,3 +122,15 @@ def test_a_release_in_block_fp8_gives_what_its_expansion_does(model, tmp_path):
         run_here(make_job(source, tmp_path / f"from-{source.name}", "quantization.ignore=*.0.mlp"))
     for file in ("model.safetensors", "config.json"):
         assert (tmp_path / "from-model/hf" / file).read_bytes() == (tmp_path / "from-plain/hf" / file).read_bytes()
+
+
+def test_a_separate_tokenizer_brings_no_other_files(model, tmp_path):
+    other = shutil.copytree(model, tmp_path / "other")
+    for name in ("LICENSE", "README.md", "train.jsonl"):
+        (other / name).write_text("not this model's")
+    files = find_model(ModelSection(source=str(model), tokenizer=str(other))).side_files()
+    assert {name.name for name, file in files.items() if file.parent == other} == {
+        "tokenizer.json",
+        "tokenizer_config.json",
+        "chat_template.jinja",
+    }

@@ -28,6 +28,9 @@ _LIBRARY = str(Path(torch.__file__).parent)
 
 def _tensors(value):
     if isinstance(value, torch.Tensor):
+        # Within vmap, a tensor is a wrapper without a storage.
+        while torch._C._functorch.is_batchedtensor(value):
+            value = torch._C._functorch.get_unwrapped(value)
         return [] if value.is_meta else [value]
     return [tensor for own in value for tensor in _tensors(own)] if isinstance(value, tuple | list) else []
 
@@ -83,7 +86,9 @@ class SimulatedGpu(TorchFunctionMode):
 
     def _moved(self, func, args, kwargs):
         tensor, result = args[0], func(*args, **kwargs)
-        targets = [own for own in (*args[1:], kwargs.get("device")) if isinstance(own, torch.Tensor | torch.device | str)]
+        targets = [
+            own for own in (*args[1:], kwargs.get("device")) if isinstance(own, torch.Tensor | torch.device | str)
+        ]
         was_on_gpu = lands_on_gpu = is_on_gpu(tensor)
         if targets or func.__name__ == "cpu":
             target = targets[0] if targets else "cpu"

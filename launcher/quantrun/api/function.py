@@ -10,9 +10,9 @@ from quantrun.environment import started_ranks
 from quantrun.errors import Refusal, RunFailure, describe_os_error
 from quantrun.job import Job
 from quantrun.job_file import build_job, read_settings
-from quantrun.launching.calling import call, callers_world
+from quantrun.json_object import read_json_object
+from quantrun.launching.calling import call, callers_world, check_not_among_tasks
 from quantrun.output import OutputFolder
-from quantrun.sources.architecture import read_json_object
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
@@ -81,14 +81,15 @@ def quantize(
     )
     try:
         if any(own is not None for own in (*in_memory, collator, calibration_fn)):
-            from quantrun.api.staging import Given, staged
+            from quantrun.api.storing import Given, stored
 
             own = Given(*in_memory, collator, calibration_fn)
             if started_ranks():
                 with callers_world(job) as world:
-                    job = world.from_callers_code(lambda: staged(job, own))
+                    job = world.from_callers_code(lambda: stored(job, own))
             else:
-                job = staged(job, own)
+                check_not_among_tasks()
+                job = stored(job, own)
         call(job, _metric(eval_fn, job, None if is_named else model) if eval_fn else None)
     except OSError as error:
         raise RunFailure(describe_os_error(error)) from error

@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 
 from quantrun.api.int8_linears import Avx2Linear, TorchaoLinear, lacks_int8_instructions
 from quantrun.errors import Refusal
-from quantrun.sources.architecture import read_json_object
+from quantrun.json_object import read_json_object
 from quantrun.sources.headers import read_metadata
 
 
@@ -46,7 +46,7 @@ def _load_torchao(folder: Path, kind: Any, dtype: str, device: str, reduce_range
     try:
         from torchao.prototype.safetensors.safetensors_support import unflatten_tensor_state_dict
     except ImportError:
-        raise Refusal("the torchao format needs torchao: pip install 'quantrun[torchao]'.") from None
+        raise Refusal("the torchao format needs torchao. Install quantrun with its torchao extra.") from None
     files = sorted(folder.glob("*.safetensors"))
     stored = {name: tensor for file in files for name, tensor in load_file(file).items()}
     described, others = unflatten_tensor_state_dict(stored, read_metadata(files))

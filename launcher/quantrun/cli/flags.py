@@ -64,7 +64,9 @@ AsJson = Annotated[bool, flag("", "Print JSON.", "--json")]
 
 def _job_flags(
     model: Annotated[str | None, flag("NAME|DIR", "A hub name, a model folder or a NeMo checkpoint.")] = None,
-    dtype: Annotated[str | None, flag("DTYPE", "bfloat16, float16 or float32. Default: the model's.", choices=MODEL_DTYPES)] = None,
+    dtype: Annotated[
+        str | None, flag("DTYPE", "bfloat16, float16 or float32. Default: the model's.", choices=MODEL_DTYPES)
+    ] = None,
     trust_remote_code: Annotated[bool, flag("", "Run the tokenizer's or model's code.", "--trust-remote-code")] = False,
     algorithm: Annotated[
         str | None, flag("A,B", f"From {', '.join(ALGORITHMS)}. Default: {DEFAULT_ALGORITHM}.", choices=ALGORITHMS)
@@ -72,7 +74,9 @@ def _job_flags(
     group_size: Annotated[
         str | None, flag("N", "Weights per scale, or 'channel'. Default: 128, 64 or 32, as fits.")
     ] = None,
-    kv_cache: Annotated[str | None, flag("FORMAT", "Add KV cache scales: fp8, int8, nvfp4 or none.", choices=KV_CACHE_FORMATS)] = None,
+    kv_cache: Annotated[
+        str | None, flag("FORMAT", "Add KV cache scales: fp8, int8, nvfp4 or none.", choices=KV_CACHE_FORMATS)
+    ] = None,
     ignore: Annotated[list[str] | None, flag("PATTERN", "Linears to leave as they are: a glob or re:REGEX.")] = None,
     data: Annotated[
         list[str] | None, flag("SOURCE", "A file, folder, glob or hub dataset. Several are mixed equally.")
@@ -95,7 +99,9 @@ def _job_flags(
     inference_pp: InferencePp = None,
     output: Annotated[str | None, flag("DIR", "The folder for checkpoints, report and logs.")] = None,
     overwrite: Annotated[bool, flag("", "Replace the results in the output folder.", "--overwrite")] = False,
-    assignments: Annotated[list[str] | None, flag("SECTION.KEY=VALUE", "Set any job key.", "--set", choices=job_keys())] = None,
+    assignments: Annotated[
+        list[str] | None, flag("SECTION.KEY=VALUE", "Set any job key.", "--set", choices=job_keys())
+    ] = None,
 ) -> None:
     """Only its signature is used."""
 

@@ -5,12 +5,13 @@ from typing import Annotated
 import typer
 
 from quantrun.cli.flags import flag
+from quantrun.environment import is_first_process
 from quantrun.errors import Refusal
 from quantrun.job_file import parse_assignments
 from quantrun.launching.ending import ending_on_errors
 from quantrun.launching.start import start
 from quantrun.nemo.configs import ExportConfig, QuantizationConfig, Request
-from quantrun.nemo.translation import in_nemos_words, job_of, speaks
+from quantrun.nemo.translation import in_nemos_words, job_of
 from quantrun.planning.plan import make_plan
 
 
@@ -92,6 +93,6 @@ def ptq(
         request = Request(nemo_checkpoint, export, quantization, *layout, model_id, legacy_ckpt, trust_remote_code)
         with in_nemos_words():
             job = job_of(request, parse_assignments(assignments or ()))
-            if speaks():
+            if is_first_process():
                 make_plan(job, "queue", will_download=True)
             start(job)

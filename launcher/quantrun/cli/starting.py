@@ -14,7 +14,7 @@ from quantrun.launching.start import start
 from quantrun.planning.forecast import forecast
 from quantrun.planning.plan import make_plan
 from quantrun.slurm import submit as submitting
-from quantrun.slurm.allocation import Request, machine_for
+from quantrun.slurm.allocation import Size, machine_for
 from quantrun.slurm.profile import read_profile
 from quantrun.slurm.status import wait_for
 
@@ -51,7 +51,7 @@ def plan(
     """Show the layout, memory, disk and time that a job will need. Reads no weights."""
     with ending_on_errors("planning was stopped."):
         job = job_from(job_file, context, needs_output=False)
-        machine = machine_for(job, Request(gpus, nodes, gpu_memory), read_profile(cluster) if cluster else None)
+        machine = machine_for(job, Size(gpus, nodes, gpu_memory), read_profile(cluster) if cluster else None)
         expected = forecast(make_plan(job, "estimate"), machine)
         print(json.dumps(expected.as_json(), indent=2) if as_json else expected.describe(), flush=True)
         for warning in expected.warnings:
@@ -79,7 +79,7 @@ def submit(
             raise Refusal("--dry-run writes and submits nothing, so it cannot go with --wait or --prefetch.")
         profile = read_profile(cluster)
         jobs = [job_from(file, context) for file in job_files] if job_files else [job_from(None, context)]
-        submission = submitting.prepare_submission(jobs, profile, Request(gpus, nodes), after or (), prefetch, _say)
+        submission = submitting.prepare_submission(jobs, profile, Size(gpus, nodes), after or (), prefetch, _say)
         if dry_run:
             print(submission.batch.script(with_directives=True), end="")
             if submission.batch.exports_apart:

@@ -240,6 +240,8 @@ class _Choice:
             yield f"{name} gives only {report['samples']} of the {self._count} samples asked for."
         if self._unusable:
             yield f"{len(self._unusable)} unusable samples of {name} were skipped. {self._some_unusable()}"
+        if report["empty"] > report["records"]:
+            yield f"{report['empty']} records of {name} hold nothing in the fields that are read."
         if report["resized"]:
             yield f"the images of {report['resized']} samples of {name} were made smaller, to fit --seq-len."
         if location.settings.prompt and not report["with_images"]:

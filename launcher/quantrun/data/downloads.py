@@ -3,7 +3,6 @@
 import hashlib
 import os
 import time
-import uuid
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,6 +12,7 @@ import requests
 import urllib3
 
 from quantrun import __version__
+from quantrun.atomic import write_unsynced
 from quantrun.data.examples import Unusable
 
 MAX_IMAGE_BYTES = 64 * 2**20
@@ -62,14 +62,10 @@ class Downloader:
 
     def keep(self, url: str, content: bytes) -> None:
         """Only once it has proved to be an image. A cache that cannot be written costs another download."""
-        partial = self.cache / f".{uuid.uuid4().hex}.partial"
         with suppress(OSError):
             if not self._cached(url).exists():
                 self.cache.mkdir(parents=True, exist_ok=True)
-                partial.write_bytes(content)
-                partial.replace(self._cached(url))
-        with suppress(OSError):
-            partial.unlink()
+                write_unsynced(self._cached(url), content)
 
     def _fetch(self, url: str) -> bytes:
         deadline, late = time.monotonic() + self.seconds, _Passing(f"did not arrive within {self.seconds:g} s")

@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import uuid
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -10,7 +9,7 @@ from typing import Any
 import torch
 from safetensors.torch import save
 
-from quantrun.atomic import write_text
+from quantrun.atomic import write_text, write_unsynced
 from quantrun.data.samples import Pictures, Samples, Tokens
 from quantrun.errors import Refusal
 
@@ -59,10 +58,7 @@ def kept_pixels(pixels: dict[str, torch.Tensor], folder: Path, writes: bool = Tr
     file = folder / f"{hashlib.sha256(content).hexdigest()[:32]}.safetensors"
     if writes:
         folder.mkdir(exist_ok=True)
-        # Other replicas may be writing the same.
-        partial = file.with_name(f".{uuid.uuid4().hex}.partial")
-        partial.write_bytes(content)
-        partial.replace(file)
+        write_unsynced(file, content)
     return Pictures((), {}, pixels["image_grid_thw"].tolist() if "image_grid_thw" in pixels else None, str(file))
 
 

@@ -64,16 +64,17 @@ def _chosen_by(job: Job) -> dict[str, Any]:
     }
 
 
-def _data_stamps(job: Job) -> dict[str, list[int]]:
-    """Of the local sources that this node can see."""
-    files: list[Path] = []
+def _data_stamps(job: Job) -> dict[str, dict[str, list[int]]]:
+    """For each local source that this node can see, those of all its files."""
+    stamps = {}
     for settings in sources_of_job(job):
         if is_local(source := str(settings.source)):
             try:
-                files += locate(settings).files or filter(Path.is_file, local_root(source).rglob("[!.]*"))
+                files = locate(settings).files or filter(Path.is_file, local_root(source).rglob("[!.]*"))
             except Refusal:
                 continue
-    return {str(file): _stamp(file) for file in files}
+            stamps[source] = {str(file): _stamp(file) for file in files}
+    return stamps
 
 
 def _stamp(file: Path) -> list[int]:

@@ -47,9 +47,9 @@ def opened_bytes(path: Path) -> Iterator[IO[bytes]]:
         raise Refusal(f"cannot read the data file {path}: {reason}.") from None
 
 
-def first_bytes(path: Path, count: int = 512) -> bytes:
+def first_bytes(path: Path) -> bytes:
     with opened_bytes(path) as file:
-        return file.read(count)
+        return file.read(512)
 
 
 @contextmanager

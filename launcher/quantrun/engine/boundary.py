@@ -33,6 +33,11 @@ class BoundaryStore:
         if len(self._arriving) > _MOST_ARRIVING:
             self._settle(next(iter(self._arriving)))
 
+    def settle(self) -> None:
+        """Wait for what is still on its way from the GPU."""
+        for slot in list(self._arriving):
+            self._settle(slot)
+
     def _settle(self, slot: int) -> None:
         if slot in self._arriving:
             self._keep(slot, self._arriving.pop(slot).result())

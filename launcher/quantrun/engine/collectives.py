@@ -102,6 +102,9 @@ def _join(device: torch.device, timeout: timedelta) -> None:
     if device.type == "cuda":
         torch.cuda.set_device(device)
     if dist.is_initialized():
+        # gloo would take a GPU's tensor for host memory when it sends one.
+        if device.type == "cuda" and dist.get_world_size() > 1 and "nccl" not in dist.get_backend_config():
+            raise Refusal("this program's process group lacks NCCL. Make it with 'nccl', or set engine.device to cpu.")
         return
     backend = "nccl" if device.type == "cuda" else "gloo"
     if started_ranks():
@@ -169,7 +172,8 @@ class Mesh:
         self._ranks = {position: rank for rank, position in enumerate(self.positions)}
         self._shard_hosts = self._host_group_of_shards() if layout.tp > 1 else None
         # NCCL needs a group's first call to involve all its ranks, which sends and receives do not.
-        for group in (None, self._stages):
+        # It also takes its buffers then, and memory is still free.
+        for group in (None, self._stages, self._shards, self._replicas):
             dist.all_reduce(torch.zeros(1, device=self.device), group=group)
 
     def _host_group_of_shards(self) -> Any:

@@ -31,6 +31,7 @@ class StreamedModel:
         self._kept: dict[int, dict[str, torch.Tensor]] = {}
         self._room = {torch.device("cpu"): free_host_memory() * _SPARE_SHARE}
         if device.type == "cuda":
+            torch.cuda.empty_cache()
             self._room = {device: torch.cuda.mem_get_info(device)[0] * _SPARE_SHARE, **self._room}
         architecture = reader.source.architecture
         for index, layer in enumerate(layers):

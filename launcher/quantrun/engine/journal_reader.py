@@ -31,7 +31,7 @@ class JournalReader(WeightReader):
         self._entries: dict[str, tuple[GroupId, str]] = {}
         for entry in candidate.recipes:
             group = family.group(entry.group)
-            norms = [group.fed_by] if group.fed_by and not family.group_of(group.fed_by) else []
+            norms = filter(None, [family.norm_before(group)])
             self._entries |= {family.module_name(entry.layer, path): (entry, path) for path in (*group.linears, *norms)}
         self._last: tuple[GroupId, SolvedGroup] | None = None
         # All of an entry but its weights, so that none is read twice.

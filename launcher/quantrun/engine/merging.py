@@ -14,19 +14,19 @@ from quantrun.solvers.statistics import CacheStatistics
 def deal(costs: dict[GroupId, int], rank_stages: list[int], stage_of_layer: Callable[[int], int]) -> dict[GroupId, int]:
     """A rank for each group: costliest first, to the least loaded rank, of its own stage if there is a tie."""
     loads = [0] * len(rank_stages)
-    solvers = {}
+    solving_ranks = {}
     for group in sorted(costs, key=lambda group: -costs[group]):
         home = stage_of_layer(group.layer)
         _, _, rank = min((loads[rank], stage != home, rank) for rank, stage in enumerate(rank_stages))
         loads[rank] += costs[group]
-        solvers[group] = rank
-    return dict(sorted(solvers.items()))
+        solving_ranks[group] = rank
+    return dict(sorted(solving_ranks.items()))
 
 
 def merge_to_solvers(
     shares: dict[GroupId, Share],
     sharings: dict[GroupId, Sharing],
-    solvers: dict[GroupId, int],
+    solving_ranks: dict[GroupId, int],
     window: Window,
     mesh: Mesh,
 ) -> dict[GroupId, MergedShares]:
@@ -43,7 +43,7 @@ def merge_to_solvers(
     merged = {}
     for group, sharing in sorted(sharings.items()):
         own = shares.pop(group).tensors if group in shares else []
-        solver = solvers[group]
+        solver = solving_ranks[group]
         stage, replica = window.stage_of(group.layer), mesh.positions[solver].replica
         holders = [mesh.rank_at(Position(sharing.first_shard + n, stage, replica)) for n in range(sharing.shards)]
         if solver == mesh.world.rank:

@@ -65,7 +65,7 @@ class _Probe:
 def _paths(unit: Unit, family: Family) -> set[str]:
     """Smoothing leaves its scales in the norm before a group."""
     groups = [family.group(group.group) for group in unit]
-    norms = {group.fed_by for group in groups if group.fed_by and not family.group_of(group.fed_by)}
+    norms = set(filter(None, map(family.norm_before, groups)))
     return norms | {path for group in groups for path in group.linears}
 
 

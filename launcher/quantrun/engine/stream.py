@@ -107,6 +107,7 @@ class Stream:
                 self.store.free(slot)
             elif self._is_first and not self._is_last:
                 self.store.put(self._inputs + index, mesh.receive(self._shape(index), self._stage.dtype, last))
+        self.store.settle()
         if mesh.layout.pp == 1:
             self._inputs, self._outputs = self._outputs, self._inputs
         self.layer = layer

@@ -79,11 +79,11 @@ class WindowEngine:
         self,
         window: Window,
         needs: Needs,
-        solvers: dict[GroupId, int],
+        solving_ranks: dict[GroupId, int],
         on_progress: Callable[[float], None],
         keep: Keep,
     ) -> Measured:
-        """`solvers` gives each group's rank. If any rank is told to stop, all raise Stopped."""
+        """`solving_ranks` gives each group's rank. If any rank is told to stop, all raise Stopped."""
         mesh, activity, architecture = self._mesh, self._activity, self._architecture
         layers = window.stages[mesh.position.stage]
         with activity.timed("load"):
@@ -110,9 +110,12 @@ class WindowEngine:
             self._stage.unload()
             heap.return_freed_tensors()
 
+        if mesh.world.size > 1:
+            # NCCL makes its connections on first use, and cannot take memory back from torch's cache.
+            torch.cuda.empty_cache()
         activity.begin(f"merging the statistics of {describe_layers(window.layers)}")
         with activity.timed("merge"):
-            inputs = merge_to_solvers(meter.shares, sharings, solvers, window, mesh)
+            inputs = merge_to_solvers(meter.shares, sharings, solving_ranks, window, mesh)
             return Measured(inputs, merge_caches(meter.caches, cached_layers, architecture.kv_width, mesh))
 
     def _sharing(self, group_id: GroupId, with_gram: bool) -> Sharing:

@@ -5,8 +5,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol
 
+import torch
+
 from quantrun.algorithms import Candidate
-from quantrun.families import GroupId
+from quantrun.families import KV_CACHE, GroupId
 from quantrun.job import OutputSection
 from quantrun.journal import Journal
 from quantrun.planning.targets import Target
@@ -23,6 +25,11 @@ class Export:
     @property
     def candidate(self) -> Candidate:
         return self.target.candidate
+
+    def cache_scales(self, layer: int) -> list[torch.Tensor]:
+        """Of K and V. Copies: a view would keep its journal file mapped."""
+        scales = self.journal.read(self.candidate.name, GroupId(layer, KV_CACHE)).tensors
+        return [scales[f"{self.source.architecture.family.attention}.{kind}_scale"].clone() for kind in "kv"]
 
     def quantized_linears(self) -> list[str]:
         family = self.source.architecture.family

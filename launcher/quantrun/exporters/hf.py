@@ -28,7 +28,7 @@ class Hf(HubStyle):
 
     def cache_tensors(self, key_scale: torch.Tensor, value_scale: torch.Tensor) -> dict[str, torch.Tensor]:
         if self.export.target.legacy_kv_scale:
-            attention = self.family.served_attention or self.family.attention
+            attention = self.family.cache_owner
             return {f"{attention}.kv_scale": torch.maximum(key_scale, value_scale).float()[0]}
         return super().cache_tensors(key_scale, value_scale)
 

@@ -44,7 +44,7 @@ class HubStyle(ABC):
 
     def cache_tensors(self, key_scale: torch.Tensor, value_scale: torch.Tensor) -> dict[str, torch.Tensor]:
         """By path within the layer."""
-        attention = self.family.served_attention or self.family.attention
+        attention = self.family.cache_owner
         return {f"{attention}.k_scale": key_scale, f"{attention}.v_scale": value_scale}
 
     def casts(self) -> list[str]:
@@ -115,10 +115,8 @@ class HubStyle(ABC):
         return Bundle(specs, produce)
 
     def _cache_bundle(self, entry: GroupId) -> Bundle:
-        scales = self.export.journal.read(self.candidate.name, entry).tensors
-        tensors = self.cache_tensors(*(scales[f"{self.family.attention}.{kind}_scale"] for kind in "kv"))
-        # Copies: a view would keep its journal file mapped.
-        return Bundle.of({self.family.module_name(entry.layer, path): t.clone() for path, t in tensors.items()})
+        tensors = self.cache_tensors(*self.export.cache_scales(entry.layer))
+        return Bundle.of({self.family.module_name(entry.layer, path): own for path, own in tensors.items()})
 
     def _plain_config(self, accounting: Accounting) -> dict[str, Any]:
         source = self.source

@@ -26,7 +26,7 @@ from quantrun.exporters.nemo_quantizers import (
 )
 from quantrun.exporters.shards import Bundle, Piece
 from quantrun.exporters.unquantized import account_for_tensors, without_unused
-from quantrun.families import KV_CACHE, GroupId, LinearGroup
+from quantrun.families import GroupId, LinearGroup
 from quantrun.planning.nemo_limits import has_scales_in_rank_order
 from quantrun.quantized import QuantizedLinear
 from quantrun.schemes import Scheme
@@ -86,7 +86,7 @@ class Nemo:
             casts.append("NeMo 2.7 has no KV cache quantizers, so only later modelopt releases apply those scales")
         return Contents(
             [DistributedWeights(bundles, indexes)],
-            context_documents(self._source, self._source.config, tied=not own_head),
+            context_documents(self._source, tied=not own_head),
             without_unused(accounting, self._used),
             casts,
             place_side_file=place_in_context,
@@ -146,10 +146,8 @@ class Nemo:
             self._used.add(stored := self._family.module_name(layer, f"{path}.weight"))
             tensors[key] = self._reader.read(stored)
         if cache := self._candidate.kv_cache:
-            scales = self._export.journal.read(self._candidate.name, GroupId(layer, KV_CACHE)).tensors
-            for kind in "kv":
-                amax = amax_of(scales[f"{self._family.attention}.{kind}_scale"], cache)
-                tensors[f"{names.ATTENTION_CORE}.{kind}_bmm_quantizer._amax"] = amax
+            for kind, scale in zip("kv", self._export.cache_scales(layer), strict=True):
+                tensors[f"{names.ATTENTION_CORE}.{kind}_bmm_quantizer._amax"] = amax_of(scale, cache)
         return self._in_layer(layer, Bundle.of(tensors).specs, tensors.items)
 
     def _group(self, group_id: GroupId) -> Bundle:

@@ -6,7 +6,7 @@ from typing import Any
 
 import yaml
 
-from quantrun.sources.architecture import read_json_object
+from quantrun.json_object import read_json_object
 from quantrun.sources.nemo.graph import Call
 from quantrun.sources.nemo.settings import nemo_model
 from quantrun.sources.side_files import has_vocabulary, is_tokenizer_file
@@ -23,9 +23,9 @@ def place_in_context(side_file: Path) -> Path:
     return Path("context", _TOKENIZER, side_file) if is_preprocessing else side_file
 
 
-def context_documents(source: Source, config: dict[str, Any], tied: bool) -> dict[str, Any]:
+def context_documents(source: Source, tied: bool) -> dict[str, Any]:
     """io.json is the last."""
-    generation, documents = None, {}
+    config, generation, documents = source.config, None, {}
     if _GENERATION in source.side_files():
         generation = Call(
             "nemo.lightning.io.artifact.hf_auto.from_pretrained",

@@ -140,9 +140,9 @@ def _header(specs: dict[str, TensorSpec], metadata: dict[str, str]) -> tuple[byt
     table: dict[str, object] = {"__metadata__": {"format": "pt", **metadata}}
     spans, offset = {}, 0
     # Widest elements first, which leaves every tensor aligned for readers that map the file.
-    for name, spec in sorted(specs.items(), key=lambda item: -DTYPES[item[1].dtype][2]):
+    for name, spec in sorted(specs.items(), key=lambda item: -DTYPES[item[1].dtype].bytes):
         spans[name] = offset, offset + spec.bytes
-        table[name] = {"dtype": DTYPES[spec.dtype][0], "shape": spec.shape, "data_offsets": spans[name]}
+        table[name] = {"dtype": DTYPES[spec.dtype].in_safetensors, "shape": spec.shape, "data_offsets": spans[name]}
         offset += spec.bytes
     text = json.dumps(table, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)

@@ -14,7 +14,7 @@ from quantrun.exporters.contents import Contents, Export
 from quantrun.exporters.shards import Bundle, Piece, Shard
 from quantrun.exporters.trtllm_config import has_prequant_scale, trtllm_config
 from quantrun.exporters.unquantized import account_for_tensors, without_unused
-from quantrun.families import KV_CACHE, GroupId
+from quantrun.families import GroupId
 from quantrun.schemes import Scheme
 from quantrun.sources.headers import TensorSpec
 from quantrun.sources.side_files import is_tokenizer_file, side_files_in
@@ -105,8 +105,7 @@ class Trtllm:
             for path in self._family.head_norms
         }
         if self._candidate.kv_cache:
-            scales = self._export.journal.read(self._candidate.name, GroupId(layer, KV_CACHE)).tensors
-            key, value = (scales[f"{self._family.attention}.{kind}_scale"].float().clone() for kind in "kv")
+            key, value = (scale.float() for scale in self._export.cache_scales(layer))
             for kind, scale in {"k": key, "v": value, "kv": torch.maximum(key, value)}.items():
                 small[f"{prefix}attention.{kind}_cache_scaling_factor"] = scale
         return [*bundles, Bundle.of(small, self._tp)]

@@ -10,15 +10,15 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from quantrun.activity import Activity
-from quantrun.environment import StartedRanks, started_ranks
+from quantrun.environment import StartedRanks, srun_task, started_ranks
 from quantrun.errors import AccuracyMissed, QuantrunError, Refusal, RunFailure, Stopped
 from quantrun.job import Job
+from quantrun.json_object import read_json_object
 from quantrun.launching.worker import device_of, explaining_failures
 from quantrun.output import OutputFolder
 from quantrun.planning.layout import layout_for_ranks
 from quantrun.planning.plan import make_plan
 from quantrun.run_folder import VARIABLE, RunFolder
-from quantrun.sources.architecture import read_json_object
 
 if TYPE_CHECKING:
     from quantrun.engine.collectives import World
@@ -26,11 +26,21 @@ if TYPE_CHECKING:
 ALONE = StartedRanks(rank=0, size=1, local_rank=0, local_size=1)
 
 
+def check_not_among_tasks() -> None:
+    """For what must run in the caller's process. Each of srun's tasks would do the whole of it alone."""
+    if not started_ranks() and (task := srun_task()):
+        raise Refusal(
+            f"srun started {task.count} copies of this program, which cannot share what they hold in memory. "
+            "Start it with torchrun, on each node."
+        )
+
+
 @contextmanager
 def callers_world(job: Job) -> Iterator["World"]:
     """torchrun's ranks, or this process alone."""
     from quantrun.engine.collectives import join_for_good, joined_world
 
+    check_not_among_tasks()
     place = started_ranks()
     device = device_of(job, place or ALONE)
     if place:
@@ -51,11 +61,12 @@ def call(job: Job, metric: Callable[[Path], float] | None = None) -> None:
 def _run_as_a_rank(job: Job, place: StartedRanks, metric: Callable[[Path], float] | None) -> None:
     from quantrun.engine import heap
     from quantrun.engine.megatron import callers_groups_set_aside
+    from quantrun.launching.callers_settings import callers_settings_set_aside
     from quantrun.run.steps import run_rank
 
     layout_for_ranks(job.parallel, place.size)
     activity, failure = Activity(), None
-    with callers_world(job) as world:
+    with callers_settings_set_aside(), callers_world(job) as world:
         try:
             with callers_groups_set_aside(), explaining_failures(job, place, activity):
                 run_rank(job, world.device, activity, metric)
@@ -72,6 +83,9 @@ def _run_as_a_rank(job: Job, place: StartedRanks, metric: Callable[[Path], float
 
 
 def _run_in_a_child(job: Job) -> None:
+    if torch := sys.modules.get("torch"):
+        # What the caller's own passes left in the cache would be lost to the ranks.
+        torch.cuda.empty_cache()
     with tempfile.TemporaryDirectory(prefix="quantrun-") as scratch:
         folder, job_file = RunFolder(Path(scratch)), Path(scratch, "job.json")
         job_file.write_text(job.model_dump_json(), encoding="utf-8")

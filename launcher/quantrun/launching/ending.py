@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import NoReturn
 
-from quantrun.environment import srun_task, started_ranks
+from quantrun.environment import is_first_process, started_ranks
 from quantrun.errors import QuantrunError, Refusal, RunFailure, Stopped, describe_os_error, printable
 from quantrun.redaction import redacted
 from quantrun.run_folder import Ending, RunFolder
@@ -51,10 +51,9 @@ def interrupt_on_stop_request() -> None:
 
 def end_with(error: QuantrunError, folder: RunFolder | None = None) -> NoReturn:
     """Whoever is first to record a cause in the run's folder says it."""
-    place = task = None
+    place, is_first = None, True
     with suppress(Refusal):
-        place, task = started_ranks(), srun_task()
-    is_first = place.rank == 0 if place else task is None or task.number == 0
+        place, is_first = started_ranks(), is_first_process()
     if isinstance(error, Refusal) and not is_first:
         time.sleep(_SECONDS_FOR_THE_SPEAKER)
     folder, message = folder or RunFolder.of_launcher(), printable(redacted(str(error)))

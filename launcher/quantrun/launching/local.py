@@ -50,7 +50,7 @@ def launch(job: Job, errand: Errand, ranks: int, task: SrunTask | None = None) -
 def _own_cores(task: SrunTask | None) -> int:
     """Where Slurm binds no task to its cores, each sees those of the whole node."""
     granted = os.environ.get("SLURM_CPUS_ON_NODE", "")
-    share = int(granted) // task.per_node if task and granted.isdecimal() else usable_cores()
+    share = int(granted) // (task.per_node if task else 1) if granted.isdecimal() else usable_cores()
     return min(share, usable_cores())
 
 

@@ -15,6 +15,9 @@ from quantrun.planning.layout import Layout, layout_for_gpus, layout_for_nodes, 
 from quantrun.planning.memory import IMPORT_BYTES
 from quantrun.units import describe_bytes
 
+# They show that Slurm gave each task a GPU of its own. Current releases set only the last.
+_BINDINGS = ("SLURM_GPUS_PER_TASK", "SLURM_GPU_BIND", "SLURM_TRES_BIND")
+
 
 def start(job: Job, errand: Errand | None = None) -> None:
     errand = errand or Errand()
@@ -47,7 +50,13 @@ def _ranks_of_task(job: Job, task: SrunTask) -> int:
     if task.per_node == 1:
         return layout_for_nodes(job.parallel, task.nodes, gpus).ranks // task.nodes
     layout_for_ranks(job.parallel, task.count)
-    is_bound = gpus == 1 and any(name in os.environ for name in ("SLURM_GPUS_PER_TASK", "SLURM_GPU_BIND"))
+    is_bound = gpus == 1 and any(name in os.environ for name in _BINDINGS)
+    if is_bound and task.number == 0:
+        print(
+            "warning: each task sees only its own GPU, on which NCCL fails at some sites. "
+            "If it does, use --ntasks-per-node=1 and --gpus-per-node.",
+            file=sys.stderr,
+        )
     if gpus and not is_bound:
         if gpus < task.per_node:
             raise Refusal(

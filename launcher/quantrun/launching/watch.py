@@ -33,8 +33,8 @@ def _is_in_a_collective(innermost: FrameType | None) -> bool:
 class Watch:
     """Times are sums of ticks, so they stand still while Slurm suspends the job or its file system hangs."""
 
-    def __init__(self, activity: Activity, place: StartedRanks, timeout_minutes: float, on_gpu: bool = False) -> None:
-        self.on_gpu = on_gpu
+    def __init__(self, activity: Activity, place: StartedRanks, timeout_minutes: float) -> None:
+        self.on_gpu = False
         self._activity, self._place, self._timeout = activity, place, 60 * timeout_minutes
         self._parent, self._born = os.getppid(), psutil.Process().create_time()
         self._launcher = RunFolder.of_launcher()

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from quantrun.algorithms import ALGORITHMS, METHODS
-from quantrun.environment import srun_task, started_ranks
+from quantrun.environment import is_first_process, srun_task, started_ranks
 from quantrun.errors import Refusal, suggest
 from quantrun.job import Job
 from quantrun.job_file import build_job
@@ -45,11 +45,6 @@ _FLAGS = {
 _SETTING = re.compile(rf"(?<![\w./-])({'|'.join(map(re.escape, _FLAGS))})(?![\w=/-])")
 
 
-def speaks() -> bool:
-    place, task = started_ranks(), srun_task()
-    return place.rank == 0 if place else not task or task.number == 0
-
-
 @contextmanager
 def in_nemos_words() -> Iterator[None]:
     try:
@@ -75,7 +70,7 @@ def job_of(request: Request, overrides: Mapping[str, Any] | None = None) -> Job:
     export_format = _chosen("export_format", export.export_format, _FORMATS)
     quantization, idle = _quantization(data)
     idle += ["decoder_type"] if export.decoder_type and export_format != "trtllm" else []
-    if idle and speaks():
+    if idle and is_first_process():
         print(f"warning: this job makes no use of {' or '.join(idle)}.", file=sys.stderr, flush=True)
     settings = {
         "model": {

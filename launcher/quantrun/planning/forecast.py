@@ -9,7 +9,7 @@ from typing import Any
 from quantrun.errors import Refusal
 from quantrun.planning.host import free_host_memory, usable_cores, visible_gpu_memory
 from quantrun.planning.layout import describe_layers, layout_for_nodes
-from quantrun.planning.memory import BOUNDARY_SHARE, IMPORT_BYTES, boundary_bytes
+from quantrun.planning.memory import IMPORT_BYTES, boundary_budget, boundary_bytes
 from quantrun.planning.plan import Plan
 from quantrun.planning.proposal import Proposal, propose
 from quantrun.planning.sizes import checkpoint_bytes, journal_bytes
@@ -100,6 +100,8 @@ def this_machine(device: str) -> Machine:
         gpus = [] if device == "cpu" else visible_gpu_memory()
     except (OSError, ValueError, subprocess.SubprocessError):
         gpus = []
+    if device == "cuda" and not gpus:
+        raise Refusal("engine.device is cuda, but nvidia-smi shows no GPU here. Pass --gpus and --gpu-memory.")
     return Machine(1, len(gpus), usable_cores(), min(gpus, default=0), free_host_memory())
 
 
@@ -111,11 +113,13 @@ def forecast(plan: Plan, machine: Machine) -> Forecast:
     device_bytes = max(0, machine.gpu_bytes - _CUDA_BYTES) if machine.gpus else host_share
     proposal = propose(job, workload, machine, ranks, device_bytes)
 
-    budget = int(host_share * BOUNDARY_SHARE) if job.engine.boundary_memory is None else job.engine.boundary_memory
+    budget = boundary_budget(job.engine, host_share)
     boundary = boundary_bytes(workload, proposal.layout, proposal.window)
     peak = proposal.need.peak(proposal.depth)
     # A weight that is read is mapped and copied.
-    reading = 2 * DTYPES[workload.stored_dtype][2] * max(map(math.prod, workload.architecture.linear_shapes().values()))
+    reading = (
+        2 * DTYPES[workload.stored_dtype].bytes * max(map(math.prod, workload.architecture.linear_shapes().values()))
+    )
     host_bytes = _RUNNING_BYTES + min(budget, boundary) + (_CUDA_BYTES + reading if machine.gpus else peak)
     if machine.gpus and host_bytes > host_share:
         raise Refusal(

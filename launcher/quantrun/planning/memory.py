@@ -3,13 +3,14 @@
 import math
 from dataclasses import dataclass
 
+from quantrun.job import EngineSection
 from quantrun.planning.layout import Layout
 from quantrun.planning.workload import Group, Workload
 
 # What torch, Megatron and transformers take of a process before it does anything.
 IMPORT_BYTES = 500 * 10**6
 # Of a rank's free host memory. Windows take at most 70%, which matters when they are on CPU too.
-BOUNDARY_SHARE = 0.25
+_BOUNDARY_SHARE = 0.25
 # The rest is left to allocator slack and communication buffers.
 _USABLE_SHARE = 0.7
 # A deeper stage saves under 5% in boundary traffic, and puts more unsaved work at risk.
@@ -48,17 +49,20 @@ class MemoryNeed:
 
 def memory_need(workload: Workload, layout: Layout) -> MemoryNeed:
     groups, tp, element = workload.groups, layout.tp, workload.element_bytes
-    solving = max(_solving_bytes(group, workload.with_gram) for group in groups)
+    solving = max(_solving_bytes(group, workload) for group in groups)
     if not workload.samples:
         return MemoryNeed(0, 0, 0, solving, 0, layout.dp, evaluating=_evaluating_bytes(workload, layout))
     grams = [int(4 * group.inputs**2 * TRIANGLE_SHARE) * workload.with_gram for group in groups]
     widest = max(group.inputs for group in groups)
     # The residual stream and attention, the MLP's three widths, and an input that is gathered for its H.
     widths = 8 * workload.architecture.hidden + 3 * widest // tp + 2 * widest * (workload.with_gram and tp > 1)
+    # Attention without a fused kernel holds each token's scores, in several copies and partly in float32.
+    is_eager = workload.architecture.family.attention_kernel == "eager"
+    scores = 10 * workload.architecture.heads // tp * workload.seq_len * is_eager
     return MemoryNeed(
         weights=workload.layer_weights * element // tp,
         grams=sum(size * group.copies for size, group in zip(grams, groups, strict=True)) // tp,
-        forward=workload.batch_tokens(layout.dp) * element * widths,
+        forward=workload.batch_tokens(layout.dp) * (element * widths + scores),
         solving=solving,
         largest_gram=max(grams),
         replicas=layout.dp,
@@ -72,15 +76,28 @@ def _evaluating_bytes(workload: Workload, layout: Layout) -> int:
         return 0
     need, architecture = memory_need(workload.evaluation, layout), workload.architecture
     decoding = 9 * max(group.weights for group in workload.groups) // 2
+    # A checkpoint brings a head of its own, and tuning holds a layer of two models at once.
+    heads, models = 1 if workload.candidates else 2, 1 + workload.tunes
     # Two models' logits and their logarithms, in float32.
-    head = architecture.vocabulary * (architecture.hidden * workload.element_bytes + 16 * SCORED_POSITIONS)
-    return max(need.tower, need.weights + max(need.forward, decoding), head)
+    head = architecture.vocabulary * (heads * architecture.hidden * workload.element_bytes + 16 * SCORED_POSITIONS)
+    return max(need.tower, models * need.weights + max(need.forward, decoding), head)
 
 
-def _solving_bytes(group: Group, with_gram: bool) -> int:
-    gram, weight = 4 * group.inputs**2 * with_gram, 4 * group.weights
+def _solving_bytes(group: Group, workload: Workload) -> int:
+    gram, weight = 4 * group.inputs**2 * workload.with_gram, 4 * group.weights
+    recipes = [recipe for candidate in workload.candidates for recipe in candidate.distinct_recipes]
+    smoothed_gram = gram * any(recipe.uses_gptq and recipe.smoothing for recipe in recipes)
+    # NVFP4's search has the most scales to try.
+    copies = 5.75 if any(own.scale_search and own.scheme.weights.scale_format == "e4m3" for own in recipes) else 4.5
     # While H is factorized, while codes are chosen, and while the error is taken.
-    return int(max(3 * gram + 2 * weight, 2 * gram + 3.5 * weight, gram + 4.5 * weight * with_gram))
+    return smoothed_gram + int(
+        max(3 * gram + 2 * weight, 2 * gram + 3.5 * weight, gram + copies * weight * workload.with_gram)
+    )
+
+
+def boundary_budget(engine: EngineSection, host_bytes: int) -> int:
+    """What a rank may keep of the activations between windows, given its share of the host's memory."""
+    return int(host_bytes * _BOUNDARY_SHARE) if engine.boundary_memory is None else engine.boundary_memory
 
 
 def boundary_bytes(workload: Workload, layout: Layout, window: int) -> int:

@@ -15,7 +15,7 @@ _HEADER_BYTES = 105
 
 
 def journal_bytes(plan: Plan) -> int:
-    architecture, element = plan.source.architecture, DTYPES[plan.source.dtype][2]
+    architecture, element = plan.source.architecture, DTYPES[plan.source.dtype].bytes
     return sum(
         copies * _linear_bytes(shape, candidate.recipes[group].scheme, "journal", element)
         for candidate in plan.candidates
@@ -25,7 +25,7 @@ def journal_bytes(plan: Plan) -> int:
 
 
 def checkpoint_bytes(plan: Plan, target: Target) -> int:
-    architecture, element, tp = plan.source.architecture, DTYPES[plan.source.dtype][2], 1
+    architecture, element, tp = plan.source.architecture, DTYPES[plan.source.dtype].bytes, 1
     vocabularies = 1 if architecture.tied else 2
     if target.format == "trtllm":
         element, tp, vocabularies = 2, plan.job.output.inference_tp, 2

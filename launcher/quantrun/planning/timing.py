@@ -47,7 +47,7 @@ def window_seconds(workload: Workload, machine: Machine, layout: Layout, layers:
     per_node = max(1, layout.ranks // machine.nodes)
     rates = _rates(workload, machine, per_node)
     depth, need = math.ceil(layers / layout.pp), memory_need(workload, layout)
-    stored = workload.layer_weights * DTYPES[workload.stored_dtype][2]
+    stored = workload.layer_weights * DTYPES[workload.stored_dtype].bytes
     solves = [_solve_seconds(workload, group, rates) for group in workload.groups]
     all_solves = layers * sum(seconds * group.copies for seconds, group in zip(solves, workload.groups, strict=True))
     # Solvers read their weights again, and write about a quarter as much.
@@ -79,7 +79,7 @@ def evaluation_seconds(workload: Workload, machine: Machine, layout: Layout) -> 
     load, forward = (math.ceil(architecture.layers / layout.pp) * window[phase] for phase in ("load", "forward"))
     bits = max((scheme.weights.bits for own in workload.candidates for scheme in own.schemes), default=16)
     # The source's pass rides along with the calibration. The others read the journal.
-    loads = (not workload.samples) + (workload.evaluation_passes - 1) * bits / 8 / DTYPES[workload.stored_dtype][2]
+    loads = (not workload.samples) + (workload.evaluation_passes - 1) * bits / 8 / DTYPES[workload.stored_dtype].bytes
     head = 2 * own.samples * own.seq_len * architecture.vocabulary * architecture.hidden / (layout.tp * layout.dp)
     rates = _rates(own, machine, max(1, layout.ranks // machine.nodes))
     return loads * load + workload.evaluation_passes * (forward + head / rates.forward_flops)

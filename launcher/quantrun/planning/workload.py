@@ -36,7 +36,6 @@ class Machine:
 class Group(NamedTuple):
     """A kind of fused group in a layer."""
 
-    name: str
     outputs: int
     inputs: int
     # With experts a layer has many, of which a token passes through a few.
@@ -62,6 +61,7 @@ class Workload:
     # Held-out samples, and the most passes that they make through a model.
     evaluated: int = 0
     evaluation_passes: int = 0
+    tunes: bool = False
 
     @classmethod
     def of(cls, plan: Plan, on_gpu: bool, samples: int | None = None) -> "Workload":
@@ -81,6 +81,7 @@ class Workload:
             job.quantization.propagate,
             plan.evaluated_samples,
             passes,
+            plan.ladder is not None,
         )
 
     @property
@@ -94,7 +95,7 @@ class Workload:
         architecture = self.architecture
         routed = architecture.experts, architecture.experts_per_token
         return [
-            Group(group.name, *architecture.group_shape(group), *((1, 1) if group.expert is None else routed))
+            Group(*architecture.group_shape(group), *((1, 1) if group.expert is None else routed))
             for group in architecture.groups_of(architecture.largest_layer)
             if not group.expert
         ]
@@ -109,7 +110,7 @@ class Workload:
 
     @property
     def element_bytes(self) -> int:
-        return DTYPES[self.compute_dtype][2]
+        return DTYPES[self.compute_dtype].bytes
 
     @property
     def activation_bytes(self) -> int:

@@ -4,6 +4,7 @@ import socket
 import time
 import uuid
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from quantrun import __version__
@@ -28,6 +29,9 @@ def check_same_job(job: Job, world: World) -> None:
         f"{first[key]!r:.200} on rank 0. Give all ranks the same job file and flags."
         for key in differing
     ]
+    # It is often on each node's own disk.
+    if job.engine.spill_dir and not Path(job.engine.spill_dir).expanduser().is_dir():
+        problems.append(f"engine.spill_dir is {job.engine.spill_dir}, which is not a folder for {_own(world)}.")
     world.refuse_together(next(iter(problems), None))
 
 

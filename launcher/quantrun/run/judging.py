@@ -15,8 +15,6 @@ from quantrun.data.samples import Samples
 from quantrun.data.tokenizer import check_token_ids, load_preprocessor
 from quantrun.engine.collectives import arranged, joined_world
 from quantrun.engine.evaluation import Evaluator, Passes
-from quantrun.engine.model import check_tensors, empty_model
-from quantrun.engine.trial import try_generic_path
 from quantrun.errors import AccuracyMissed, printable
 from quantrun.job import Job
 from quantrun.planning.evaluation import plan_evaluation
@@ -24,6 +22,7 @@ from quantrun.planning.layout import Layout
 from quantrun.planning.proposal import propose
 from quantrun.planning.workload import Workload, compute_dtype_of
 from quantrun.run.agreement import check_same_job
+from quantrun.run.preparation import check_model
 from quantrun.run.room import Room, survey
 from quantrun.sources.source import Source
 from quantrun.sources.weights import WeightReader
@@ -42,7 +41,7 @@ def judge_checkpoint(checkpoint: Path, as_json: bool, job: Job, device: torch.de
         with arranged(world, layout) as mesh, ExitStack() as held:
             activity.calibrating = True
             spill_dir = Path(job.engine.spill_dir or tempfile.gettempdir())
-            passes = Passes.of(job, mesh, activity, dtype, room.boundary_bytes, spill_dir)
+            passes = Passes.of(job, mesh, activity, dtype, room.boundary_budget, spill_dir)
             evaluator = Evaluator(passes, WeightReader(source), samples, held)
             accuracy = evaluator.accuracy(CheckpointReader(checkpoint, source), has_own_head=True)
             activity.calibrating = False
@@ -59,10 +58,7 @@ def judge_checkpoint(checkpoint: Path, as_json: bool, job: Job, device: torch.de
 
 def _prepare(checkpoint: Path, job: Job, room: Room, ranks: int) -> tuple[Source, Samples, Layout]:
     source, seq_len = plan_evaluation(job)
-    if source.architecture.family.is_generic:
-        try_generic_path(source, [], evaluates=True)
-    else:
-        check_tensors(source, empty_model(source))
+    check_model(source, [], evaluates=True)
     CheckpointReader(checkpoint, source)
     samples = choose_samples(job.data, seq_len, load_preprocessor(source, job.model.trust_remote_code))
     check_token_ids(samples, source)

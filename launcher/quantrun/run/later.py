@@ -13,13 +13,13 @@ from quantrun.exporters.contents import Export
 from quantrun.job import Job
 from quantrun.job_file import build_job, read_settings
 from quantrun.journal import Journal
+from quantrun.json_object import read_json_object
 from quantrun.output import OutputFolder
 from quantrun.planning.targets import check_options_have_effect, plan_targets
 from quantrun.run.exporting import announce, publish, staging_of
 from quantrun.run.gate import accept, check_gate
 from quantrun.run.logs import logged_to
 from quantrun.run.results import save_report
-from quantrun.sources.architecture import read_json_object
 from quantrun.sources.source import Source, find_model, open_source
 from quantrun.versions import check_version
 

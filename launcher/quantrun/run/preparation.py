@@ -2,16 +2,18 @@
 
 import time
 import uuid
+from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 
+from quantrun.algorithms import Candidate
 from quantrun.data.held_out import job_samples
 from quantrun.data.locations import is_local, sources_of_job
 from quantrun.data.samples import Samples
 from quantrun.data.stored import store_samples, stored_samples
 from quantrun.data.tokenizer import check_token_ids, load_preprocessor
+from quantrun.engine.generic_checks import try_generic_path
 from quantrun.engine.model import check_tensors, empty_model
-from quantrun.engine.trial import try_generic_path
 from quantrun.errors import Refusal
 from quantrun.job import Job
 from quantrun.job_file import job_to_yaml
@@ -22,6 +24,7 @@ from quantrun.planning.proposal import Proposal, propose
 from quantrun.planning.workload import Machine, Workload
 from quantrun.run.changes import describe_changes
 from quantrun.run_folder import RunFolder
+from quantrun.sources.source import Source
 
 
 @dataclass(frozen=True)
@@ -39,7 +42,11 @@ class Prepared:
 def prepare(job: Job, machine: Machine, ranks: int, free_bytes: int, held: ExitStack) -> Prepared:
     """`free_bytes` is the least that any rank's device has. The folder stays locked until `held` closes."""
     plan = make_plan(job)
-    warnings = [*plan.warnings, *_check_model(plan), *disk_warnings(plan)]
+    warnings = [
+        *plan.warnings,
+        *check_model(plan.source, plan.candidates, plan.evaluated_samples > 0),
+        *disk_warnings(plan),
+    ]
     samples = _samples(plan)
     workload = Workload.of(plan, machine.gpus > 0, len(samples.sequences))
     proposal = propose(job, workload, machine, ranks, free_bytes)
@@ -59,15 +66,15 @@ def prepare(job: Job, machine: Machine, ranks: int, free_bytes: int, held: ExitS
 
 def checked_samples(plan: Plan) -> Samples:
     """With the refusals for which transformers is needed."""
-    _check_model(plan)
+    check_model(plan.source, plan.candidates, plan.evaluated_samples > 0)
     return _samples(plan)
 
 
-def _check_model(plan: Plan) -> list[str]:
+def check_model(source: Source, candidates: Sequence[Candidate], evaluates: bool) -> list[str]:
     """Returns warnings."""
-    if plan.source.architecture.family.is_generic:
-        return try_generic_path(plan.source, plan.candidates, plan.evaluated_samples > 0)
-    check_tensors(plan.source, empty_model(plan.source))
+    if source.architecture.family.is_generic:
+        return try_generic_path(source, candidates, evaluates)
+    check_tensors(source, empty_model(source))
     return []
 
 

@@ -16,6 +16,7 @@ from quantrun.engine.journal_reader import JournalReader
 from quantrun.errors import first_line
 from quantrun.journal import Journal
 from quantrun.planning.plan import Plan
+from quantrun.planning.workload import compute_dtype_of
 from quantrun.sources.weights import WeightReader, torch_dtype
 
 log = logging.getLogger(__name__)
@@ -30,7 +31,7 @@ def generate_samples(plan: Plan, samples: Samples, device: torch.device, activit
     image = next((own.files[0] for own in samples.pictures.values() if own.files), None)
     activity.begin("generating a sample")
     prompt, answers = job.output.prompt or (DEFAULT_IMAGE_PROMPT if image else DEFAULT_PROMPT), dict[str, str]()
-    dtype = torch_dtype(source.dtype) if device.type == "cuda" else torch.float32
+    dtype = torch_dtype(compute_dtype_of(job, source, device.type == "cuda"))
     try:
         encoder = Encoder(load_preprocessor(source, job.model.trust_remote_code), max(plan.seq_len, _PROMPT_TOKENS))
         tokenizer, asked = encoder.tokenizer, [{"type": "image"}, {"type": "text", "text": prompt}]

@@ -70,7 +70,7 @@ class CandidateSolver:
             statistics = replace(statistics, gram=None)
         if statistics and group_id in smoothings:
             smoothing = smoothings[group_id].to(self.device)
-            if family.group_of(group.fed_by) is None:
+            if family.norm_before(group):
                 norm = f"{group.fed_by}.weight"
                 changed[norm], smoothing = fit_to_norm(smoothing, self._read(group_id, norm), family.norm_offset)
                 if family.norms_have_bias:

@@ -58,8 +58,8 @@ def run_rank(job: Job, device: torch.device, activity: Activity, metric: Metric 
                 _announce(prepared, device)
             with arranged(world, prepared.proposal.layout) as mesh, ExitStack() as evaluating:
                 activity.calibrating = True
-                evaluator = evaluator_of(prepared, mesh, activity, room.boundary_bytes, evaluating)
-                work = _calibrate(prepared, mesh, activity, room.boundary_bytes, evaluator)
+                evaluator = evaluator_of(prepared, mesh, activity, room.boundary_budget, evaluating)
+                work = _calibrate(prepared, mesh, activity, room.boundary_budget, evaluator)
                 assessment = assess(prepared.plan, evaluator, metric) if evaluator else Assessment()
                 activity.calibrating = False
                 solved = world.share(work.records)

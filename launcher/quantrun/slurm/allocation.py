@@ -15,7 +15,7 @@ _USUAL_GPUS_PER_NODE = 8
 
 
 @dataclass(frozen=True)
-class Request:
+class Size:
     """What is left at None comes from the profile, or without one from this machine."""
 
     gpus: int | None = None
@@ -23,14 +23,14 @@ class Request:
     gpu_memory: str | None = None
 
 
-def machine_for(job: Job, request: Request, profile: Profile | None) -> Machine:
-    for flag, count in (("--gpus", request.gpus), ("--nodes", request.nodes)):
+def machine_for(job: Job, size: Size, profile: Profile | None) -> Machine:
+    for flag, count in (("--gpus", size.gpus), ("--nodes", size.nodes)):
         if count is not None and not 1 <= count <= MAX_RANKS:
             raise Refusal(f"{flag} should be from 1 to {MAX_RANKS}.")
-    if profile is None and request == Request():
+    if profile is None and size == Size():
         return this_machine(job.engine.device)
-    gpu_bytes = _gpu_bytes(request.gpu_memory or (profile.gpu_memory if profile else None))
-    wants_gpus = bool(request.gpus or request.gpu_memory or job.engine.device == "cuda")
+    gpu_bytes = _gpu_bytes(size.gpu_memory or (profile.gpu_memory if profile else None))
+    wants_gpus = bool(size.gpus or size.gpu_memory or job.engine.device == "cuda")
     most = profile.gpus_per_node if profile else _USUAL_GPUS_PER_NODE * wants_gpus
     if wants_gpus and (job.engine.device == "cpu" or not most):
         why = "engine.device is cpu" if most else "the cluster profile has no gpus_per_node"
@@ -39,14 +39,14 @@ def machine_for(job: Job, request: Request, profile: Profile | None) -> Machine:
     if profile:
         host = replace(host, cores=profile.cpus_per_node or 1, host_bytes=parse_memory(profile.memory or "0") or None)
     if job.engine.device == "cpu" or not most:
-        return replace(host, nodes=request.nodes or 1)
+        return replace(host, nodes=size.nodes or 1)
     if not gpu_bytes:
         raise Refusal("the planner needs to know the GPUs' size. Pass --gpu-memory, as in --gpu-memory 80G.")
 
     least = layout_for_gpus(job.parallel, 0).ranks
-    filling = request.nodes * most if request.nodes else max(least, most // least * least)
-    gpus = request.gpus or (least if job.parallel.dp else filling)
-    nodes = request.nodes or math.ceil(gpus / most)
+    filling = size.nodes * most if size.nodes else max(least, most // least * least)
+    gpus = size.gpus or (least if job.parallel.dp else filling)
+    nodes = size.nodes or math.ceil(gpus / most)
     if gpus % nodes or (profile and gpus > nodes * most):
         raise Refusal(
             f"{gpus} GPUs cannot be spread evenly over {nodes} nodes with up to {most} each. Change --gpus or --nodes."

@@ -7,6 +7,9 @@ run=$out/work/runs/slurm-$id
 mkdir -p "$run" "$out/logs" && touch "$out/work/quantrun.lock" || exit 2
 exec >>"$out/logs/slurm-$id.log" 2>&1
 
+# A user's filters would hide this job from squeue.
+unset "${!SQUEUE_@}"
+
 # Status goes by the latest run. That is this one from now on, however early it fails, unless another is alive here.
 latest_is_alive() {
     local latest other
@@ -52,10 +55,13 @@ export QUANTRUN_RUN_FOLDER=$run
 
 printf '%s\n' "${jobs[task]}" >"$run/job.json"
 
+placement=(--export=ALL --ntasks-per-node=1 --nodes="$SLURM_JOB_NUM_NODES")
+placement+=(${SLURM_CPUS_PER_TASK:+"--cpus-per-task=$SLURM_CPUS_PER_TASK"})
+
 # A node that cannot read the job could not record why either. NFS may hide a new file for a minute.
 # Its HOSTNAME would be this node's, which Slurm exports.
 if ((SLURM_JOB_NUM_NODES > 1)); then
-    blind=$(srun --export=ALL --ntasks-per-node=1 --nodes="$SLURM_JOB_NUM_NODES" /bin/bash -c \
+    blind=$(srun "${placement[@]}" /bin/bash -c \
         'until [[ -e $1 ]]; do ((SECONDS < 60)) || exec uname -n; sleep 1; done' - "$run/job.json" | head -n 1)
     if [[ $blind ]]; then
         note_ending 2 "$blind does not share the output folder $out. Put it on a file system that all nodes mount at the same path."
@@ -71,8 +77,7 @@ esac
 
 # In the background, since bash runs no trap while it waits for a foreground command.
 # --wait=0: a site's WaitTime would end rank 0's export soon after the other nodes are done.
-start_tasks --kill-on-bad-exit=1 --wait=0 --export=ALL --ntasks-per-node=1 --nodes="$SLURM_JOB_NUM_NODES" \
-    ${SLURM_CPUS_PER_TASK:+"--cpus-per-task=$SLURM_CPUS_PER_TASK"} &
+start_tasks --kill-on-bad-exit=1 --wait=0 "${placement[@]}" &
 step=$!
 while kill -0 $step 2>/dev/null; do wait $step; done
 wait $step
@@ -88,9 +93,12 @@ fi
 note_ending 0 ""
 
 # scontrol would also requeue a job that has just been cancelled, which is no longer RUNNING.
-if [[ $(ending_code) == 75 && ! -e $run/cancelled && $(squeue --noheader --jobs="$id" --format=%T) == RUNNING ]]; then
+if [[ $(ending_code) == 75 && ! -e $run/cancelled ]]; then
+    for _ in 1 2 3; do state=$(squeue --noheader --jobs="$id" --format=%T) && break; sleep 5; done
     requeues=$(cat "$run/requeues" 2>/dev/null || echo 0)
-    if ((requeues < max_requeues)); then
+    if [[ $state != RUNNING ]]; then
+        echo "The job does not requeue itself, as Slurm gives its state as ${state:-unknown}."
+    elif ((requeues < max_requeues)); then
         echo $((requeues + 1)) >"$run/requeues"
         echo "Requeueing ($((requeues + 1)) of at most $max_requeues)."
         scontrol requeue "$id"

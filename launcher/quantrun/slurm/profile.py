@@ -13,11 +13,11 @@ from quantrun.job_file import describe_bad_value, read_settings
 from quantrun.redaction import is_secret_name
 from quantrun.units import parse_memory
 
-# The script depends on these. --gpus-per-task would hide a node's GPUs from each other.
+# The script depends on these. Those that bind GPUs to tasks would hide a node's GPUs from each other.
 _OWN_OPTIONS = (
     *("array", "chdir", "clusters", "dependency", "error", "gpus-per-task", "no-requeue", "nodes", "ntasks"),
     *("ntasks-per-node", "open-mode", "output", "parsable", "requeue", "signal", "test-only", "wait", "wrap"),
-    *("gpus-per-node", "gpus-per-socket"),
+    *("gpus-per-node", "gpus-per-socket", "gpu-bind", "ntasks-per-gpu", "tres-bind", "tres-per-task"),
 )
 # The planner and the warning before the time limit go by the keys.
 _KEYS_OF_OPTIONS = {"time": "time", "mem": "memory", "cpus-per-task": "cpus_per_node"}
@@ -118,6 +118,13 @@ class Profile(Resources):
     export: Resources | None = None
     max_requeues: Annotated[int, Field(ge=0, le=1000)] = 10
     stop_seconds: Annotated[int, Field(ge=1, le=65535)] | None = None
+
+    @property
+    def left_to_slurm(self) -> list[str]:
+        """By default Slurm gives a task one CPU, and that CPU's share of the memory."""
+        others = {"cpus_per_node": ("--cpus-per-gpu", "--exclusive"), "memory": ("--mem-per-",)}
+        said = {key for key, starts in others.items() for option in self.sbatch if option.startswith(starts)}
+        return [key for key in others if getattr(self, key) is None and key not in said]
 
     def seconds_to_stop(self, resources: Resources) -> int:
         """How long before its time limit a job is told to save."""

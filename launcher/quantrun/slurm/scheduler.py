@@ -1,5 +1,6 @@
 """Slurm's own commands. Their text is asked for in explicit formats, as their JSON differs between versions."""
 
+import os
 import re
 import subprocess
 from collections.abc import Sequence
@@ -9,6 +10,8 @@ from quantrun.errors import Refusal
 from quantrun.redaction import redacted
 
 _SECONDS_TO_ANSWER = 120
+_OF_THE_CLUSTER = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_CLUSTERS", "SLURM_JWT")
+_ACCOUNTING_IS_DOWN = re.compile("did not answer|talking to the database")
 _ENDED = (
     *("BOOT_FAIL", "CANCELLED", "COMPLETED", "DEADLINE", "FAILED", "NODE_FAIL", "OUT_OF_MEMORY", "PREEMPTED"),
     *("REVOKED", "TIMEOUT"),
@@ -58,17 +61,31 @@ def find(job_id: str) -> SlurmJob | None:
             rows = _run(
                 ["sacct", "--allocations", "--noheader", "--parsable2", f"--jobs={job_id}", "--format=State"]
             ).splitlines()
-        except SlurmError:
+        except SlurmError as error:
+            if _ACCOUNTING_IS_DOWN.search(str(error)):
+                raise
             return None
     # An array gives a row for each task, and accounting says "CANCELLED by 1000".
     jobs = [SlurmJob(state.split()[0], reason) for state, _, reason in (row.partition("|") for row in rows) if state]
     return min(jobs, key=lambda job: (job.has_ended, job.state == "COMPLETED"), default=None)
 
 
+def _environment() -> dict[str, str]:
+    """Slurm passes the settings of a job that submits on to the new one, and a user's filters would hide our jobs."""
+    dropped = ("SQUEUE_", "SCANCEL_", *(("SLURM_", "SRUN_") if "SLURM_JOB_ID" in os.environ else ()))
+    return {name: own for name, own in os.environ.items() if name in _OF_THE_CLUSTER or not name.startswith(dropped)}
+
+
 def _run(command: list[str], stdin: str = "") -> str:
     try:
         ended = subprocess.run(
-            command, input=stdin, capture_output=True, encoding="utf-8", errors="replace", timeout=_SECONDS_TO_ANSWER
+            command,
+            input=stdin,
+            capture_output=True,
+            encoding="utf-8",
+            errors="replace",
+            timeout=_SECONDS_TO_ANSWER,
+            env=_environment(),
         )
     except FileNotFoundError:
         raise SlurmError(f"there is no {command[0]} here. Use a login node of the cluster.") from None

@@ -21,7 +21,7 @@ _ALWAYS = ("--ntasks-per-node=1", "--requeue", "--open-mode=append")
 
 
 @dataclass(frozen=True)
-class Batch:
+class BatchJob:
     # With absolute paths. Several make an array.
     jobs: Sequence[Job]
     profile: Profile
@@ -102,7 +102,8 @@ class Batch:
             "}",
             "",
             "start_tasks() {",
-            f'exec srun "$@" {self._command()} "${{arguments[@]}}"',
+            f'[[ $phase == export ]] && exec srun "$@" {self._command(calibrates=False)} "${{arguments[@]}}"',
+            f'exec srun "$@" {self._command(calibrates=True)} "${{arguments[@]}}"',
             "}",
             "",
         ]
@@ -114,23 +115,23 @@ class Batch:
         in_apptainer = container and container.runtime == "apptainer"
         return {**own, **{f"APPTAINERENV_{name}": value for name, value in own.items() if in_apptainer}}
 
-    def _command(self) -> str:
+    def _command(self, calibrates: bool) -> str:
         container, python = self.profile.container, self.profile.python
         python = str(Path(python).expanduser()) if python else "python3" if container else sys.executable
         quantrun = shlex.join([python, "-P", "-m", "quantrun"])
         if container is None:
             return quantrun
-        mounts = self._mounts(container)
+        mounts = self._mounts(container, calibrates)
         if container.runtime == "pyxis":
             options = f"--container-image={container.image}", f"--container-mounts={','.join(mounts)}"
             variables = ",".join([VARIABLE, *self.profile.environment])
             return f"{shlex.join(options)} --container-env={variables} {quantrun}"
         binds = shlex.join([part for mount in mounts for part in ("--bind", mount)])
-        gpus = " $([[ $phase == export ]] || echo --nv)" if self.gpus_per_node else ""
+        gpus = " --nv" if calibrates and self.gpus_per_node else ""
         return f"apptainer exec{gpus} {binds} {shlex.quote(container.image)} {quantrun}"
 
-    def _mounts(self, container: Container) -> list[str]:
-        """The profile's, and those of the jobs' paths that they leave out."""
+    def _mounts(self, container: Container, calibrates: bool) -> list[str]:
+        """The profile's, and those of the jobs' paths that they leave out. A mount whose source is missing fails."""
         mounts = [mount if ":" in mount else f"{mount}:{mount}" for mount in container.mounts]
         for job in self.jobs:
             inputs = (path for own in filter(None, (job.data, job.evaluation_data)) for path in local_inputs(own))
@@ -138,7 +139,8 @@ class Batch:
             # A checkpoint is moved there from the output folder, which takes one mount that holds both.
             both = job.output.checkpoint_dir and os.path.commonpath([job.output.checkpoint_dir, job.output.dir])
             read = job.model.source, job.model.tokenizer, *data
-            written = both or job.output.dir, job.model.cache_dir, job.engine.spill_dir
+            images = job.data.image_cache if Path(job.data.image_cache or "").exists() else None
+            written = both or job.output.dir, job.model.cache_dir, *(job.engine.spill_dir, images) * calibrates
             for path in filter(None, (*written, *read)):
                 if not path.startswith("/") or _is_mounted(Path(path), mounts, to_write=path in written):
                     continue

@@ -132,8 +132,9 @@ def _run_status(run: RunFolder) -> Status:
     return replace(known, state="vanished", message=said, exit_code=1)
 
 
-def wait_for(output: OutputFolder, slurm_id: str, pause: float = 1) -> Status:
+def wait_for(output: OutputFolder, slurm_id: str) -> Status:
     """Asks less and less often, for the sake of Slurm's controller."""
+    pause = 1.0
     while (status := job_status(output, slurm_id)).is_active:
         time.sleep(pause)
         pause = min(30, pause * 1.05)

@@ -17,9 +17,9 @@ from quantrun.planning.layout import layout_for_nodes
 from quantrun.planning.plan import make_plan, with_absolute_paths
 from quantrun.planning.workload import Machine
 from quantrun.slurm import index, scheduler
-from quantrun.slurm.allocation import Request, machine_for
+from quantrun.slurm.allocation import Size, machine_for
 from quantrun.slurm.profile import Profile, time_seconds
-from quantrun.slurm.script import Batch, log_option
+from quantrun.slurm.script import BatchJob, log_option
 from quantrun.slurm.status import job_status, run_name, runs_of, slurm_id_of
 from quantrun.sources.hub import cache_folder
 from quantrun.sources.model_files import is_hub_name, locate_model
@@ -30,7 +30,7 @@ Say = Callable[[str], None]
 
 @dataclass(frozen=True)
 class Submission:
-    batch: Batch
+    batch: BatchJob
     # By output folder, of the jobs that were prefetched.
     samples: dict[str, tuple[Job, Samples]]
 
@@ -40,10 +40,10 @@ class Submission:
 
 
 def prepare_submission(
-    jobs: Sequence[Job], profile: Profile, request: Request, after: Sequence[str], prefetch: bool, say: Say
+    jobs: Sequence[Job], profile: Profile, size: Size, after: Sequence[str], prefetch: bool, say: Say
 ) -> Submission:
     """Writes nothing but the hub's cache."""
-    machines = [machine_for(job, request, profile) for job in jobs]
+    machines = [machine_for(job, size, profile) for job in jobs]
     if len(set(machines)) > 1:
         raise Refusal("the jobs of an array share one size, but these need different ones. Submit them separately.")
     if profile.export and len({job.output.export for job in jobs}) > 1:
@@ -52,6 +52,8 @@ def prepare_submission(
     if shared := [root for root in roots if roots.count(root) > 1]:
         raise Refusal(f"two of the jobs write to {shared[0]}. Give each an output folder of its own.")
     machine, waits_for = machines[0], [slurm_id for name in after for slurm_id in _unfinished_ids(name)]
+    if machine.gpus and (unsaid := profile.left_to_slurm):
+        say(f"warning: the profile sets no {' or '.join(unsaid)}. Slurm's default is often too little.")
     checked, samples = [], {}
     for job in jobs:
         _check_no_job_is_in(OutputFolder.of(job))
@@ -67,7 +69,7 @@ def prepare_submission(
             plan = make_plan(job, "prefetch")
             samples[job.output.dir] = plan.job, checked_samples(plan)
         checked.append(job)
-    return Submission(Batch(checked, profile, machine.nodes, machine.gpus, waits_for), samples)
+    return Submission(BatchJob(checked, profile, machine.nodes, machine.gpus, waits_for), samples)
 
 
 def _checked(job: Job, machine: Machine, profile: Profile, prefetch: bool, say: Say) -> Job:

@@ -1,1 +1,1 @@
-"""Finding a model and reading its files. Only `weights` imports torch."""
+"""Finding a model and reading its files. Only `weights` and `nemo.chunks` import torch."""

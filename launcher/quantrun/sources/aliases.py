@@ -45,7 +45,7 @@ def as_matrices(stored: dict[str, StoredTensor], architecture: Architecture) -> 
         if family.experts and (stacked := _STACKED.fullmatch(family.on_disk(name))):
             tensors |= _unstacked(stacked[1], stacked[2] == "down_proj", own, tensor, architecture)
         elif family.is_stored_transposed(name):
-            _check_divisible(own, tensor, tensor.shape)
+            _check_plain_shape(own, tensor, tensor.shape)
             tensors[name] = AliasedTensor(tensor.dtype, tensor.shape[::-1], tensor.file, own, is_transposed=True)
         elif not name.endswith(family.stale):
             tensors[name] = tensor if name == own else _knowing_its_name(own, tensor)
@@ -58,7 +58,7 @@ def _knowing_its_name(own: str, tensor: StoredTensor) -> StoredTensor:
     return AliasedTensor(tensor.dtype, tensor.shape, tensor.file, own)
 
 
-def _check_divisible(own: str, tensor: StoredTensor, expected: tuple[int, ...]) -> None:
+def _check_plain_shape(own: str, tensor: StoredTensor, expected: tuple[int, ...]) -> None:
     if isinstance(tensor, BlockScaledTensor):
         raise Refusal(f"{own} is in block FP8, which is expanded only for plain linears. Give the original model.")
     if tensor.shape != expected:
@@ -69,7 +69,7 @@ def _check_divisible(own: str, tensor: StoredTensor, expected: tuple[int, ...]) 
 
 def _parted(group: LinearGroup, own: str, tensor: StoredTensor, architecture: Architecture) -> dict[str, StoredTensor]:
     shape = architecture.stored_shape(group.joined_as)
-    _check_divisible(own, tensor, shape[:1] if own.endswith(".bias") else shape)
+    _check_plain_shape(own, tensor, shape[:1] if own.endswith(".bias") else shape)
     whole = _knowing_its_name(own, tensor)
     assert isinstance(whole, AliasedTensor)
     before = (slice(None),) * whole.is_transposed
@@ -89,7 +89,7 @@ def _unstacked(
     linears, (outputs, inputs) = (kind.linears[2:], (hidden, width)) if is_down else (kind.linears[:2], (width, hidden))
     order = -1 if kind.is_transposed else 1
     expected = (architecture.experts, *(len(linears) * outputs, inputs)[::order])
-    _check_divisible(own, tensor, expected)
+    _check_plain_shape(own, tensor, expected)
     return {
         f"{prefix}.{expert}.{linear}.weight": AliasedTensor(
             tensor.dtype,

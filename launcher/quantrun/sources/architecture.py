@@ -1,13 +1,12 @@
 """A model's shape, read from config.json alone."""
 
-import json
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
-from quantrun.errors import Refusal, first_line
+from quantrun.errors import Refusal
 from quantrun.families import FAMILIES, Family, GroupId, LinearGroup
 
 MAX_EXPERTS = 4096
@@ -102,7 +101,7 @@ class Architecture:
     def norm_widths(self) -> dict[str, int]:
         """Of each norm in a layer."""
         family = self.family
-        before_groups = [group.fed_by for group in family.groups if group.fed_by and not family.group_of(group.fed_by)]
+        before_groups = filter(None, map(family.norm_before, family.groups))
         wide = dict.fromkeys([*before_groups, *family.other_norms], self.hidden)
         return wide | dict.fromkeys(family.head_norms, self.head_dim)
 
@@ -133,18 +132,6 @@ class Architecture:
         """(outputs, inputs) of a group's weights stacked as a server fuses them."""
         shapes = [self.linear_shapes()[linear] for linear in group.linears]
         return sum(outputs for outputs, _ in shapes), shapes[0][1]
-
-
-def read_json_object(path: Path) -> dict[str, Any]:
-    try:
-        content = json.loads(path.read_bytes())
-    except OSError as error:
-        raise Refusal(f"cannot read {path}: {error.strerror}.") from None
-    except (ValueError, RecursionError) as error:
-        raise Refusal(f"{path} is not valid JSON: {first_line(error)}.") from None
-    if not isinstance(content, dict):
-        raise Refusal(f"{path} does not hold a JSON object.")
-    return content
 
 
 def text_config(config: dict[str, Any]) -> dict[str, Any]:
@@ -212,7 +199,8 @@ def _expert_layers(config: dict[str, Any], layers: int, step: int, path: Path) -
     listed, dense = config.get("moe_layers"), config.get("mlp_only_layers") or []
     if not all(isinstance(own, list) and all(type(n) is int for n in own) for own in (listed or [], dense)):
         raise Refusal(f"{path}: 'moe_layers' and 'mlp_only_layers' must be lists of layer numbers.")
-    return frozenset(range(step - 1, layers, step) if listed is None else listed) - {*dense}
+    named = range(step - 1, layers, step) if listed is None else listed
+    return frozenset(layer for layer in named if 0 <= layer < layers) - {*dense}
 
 
 def _tower_estimate(config: Any) -> int:
@@ -222,9 +210,13 @@ def _tower_estimate(config: Any) -> int:
     return sizes[0] * (4 * sizes[1] + 2 * sizes[2]) * sizes[1] if all(type(size) is int for size in sizes) else 0
 
 
-def _family(config: dict[str, Any], path: Path) -> Family:
+def check_not_quantized(config: dict[str, Any], path: Path) -> None:
     if config.get("quantization_config"):
         raise Refusal(f"{path} describes a model that is already quantized. Give the original model.")
+
+
+def _family(config: dict[str, Any], path: Path) -> Family:
+    check_not_quantized(config, path)
     model_type = str(config.get("model_type"))
     if model_type not in FAMILIES:
         raise Refusal(

@@ -13,7 +13,7 @@ from typing import Any
 
 from quantrun.errors import Refusal
 from quantrun.families import ENCODERS, FAMILIES, Family, LinearGroup, Parts
-from quantrun.sources.architecture import Architecture
+from quantrun.sources.architecture import Architecture, check_not_quantized
 from quantrun.sources.headers import StoredTensor
 
 _IN_LAYER = re.compile(r"((?:[A-Za-z_]\w*\.)*[A-Za-z_]\w*)\.(0|[1-9]\d{0,3})\.((?:\w+\.)+)weight", re.ASCII)
@@ -90,8 +90,7 @@ def generic_refusal(model_type: str, reason: str) -> Refusal:
 
 def check_generic_config(config: dict[str, Any], path: Path) -> None:
     model_type, classes = config.get("model_type"), config.get("architectures")
-    if config.get("quantization_config"):
-        raise Refusal(f"{path} describes a model that is already quantized. Give the original model.")
+    check_not_quantized(config, path)
     if not isinstance(model_type, str) or not re.fullmatch(r"[\w.-]{1,60}", model_type):
         raise Refusal(f"{path}: 'model_type' must be the name of a model type, not {model_type!r:.60}.")
     has_own_class = isinstance(config.get("auto_map"), dict) and "AutoModelForCausalLM" in config["auto_map"]

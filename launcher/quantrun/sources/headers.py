@@ -6,12 +6,12 @@ import pickle
 import zipfile
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from safetensors import SafetensorError, safe_open
 
 from quantrun.errors import Refusal, first_line
-from quantrun.sources.architecture import read_json_object
+from quantrun.json_object import read_json_object
 
 # In the order that transformers prefers them.
 WEIGHT_ENTRY_POINTS = (
@@ -21,22 +21,30 @@ WEIGHT_ENTRY_POINTS = (
     "pytorch_model.bin.index.json",
 )
 
-# torch's name, then safetensors' name, the storage class in a pickle, and bytes per element.
+
+class Dtype(NamedTuple):
+    in_safetensors: str
+    # The storage class in a pickle.
+    storage: str | None
+    bytes: int
+
+
+# By torch's name.
 DTYPES = {
-    "float64": ("F64", "DoubleStorage", 8),
-    "float32": ("F32", "FloatStorage", 4),
-    "float16": ("F16", "HalfStorage", 2),
-    "bfloat16": ("BF16", "BFloat16Storage", 2),
-    "float8_e4m3fn": ("F8_E4M3", None, 1),
-    "int64": ("I64", "LongStorage", 8),
-    "int32": ("I32", "IntStorage", 4),
-    "int16": ("I16", "ShortStorage", 2),
-    "int8": ("I8", "CharStorage", 1),
-    "uint8": ("U8", "ByteStorage", 1),
-    "bool": ("BOOL", "BoolStorage", 1),
+    "float64": Dtype("F64", "DoubleStorage", 8),
+    "float32": Dtype("F32", "FloatStorage", 4),
+    "float16": Dtype("F16", "HalfStorage", 2),
+    "bfloat16": Dtype("BF16", "BFloat16Storage", 2),
+    "float8_e4m3fn": Dtype("F8_E4M3", None, 1),
+    "int64": Dtype("I64", "LongStorage", 8),
+    "int32": Dtype("I32", "IntStorage", 4),
+    "int16": Dtype("I16", "ShortStorage", 2),
+    "int8": Dtype("I8", "CharStorage", 1),
+    "uint8": Dtype("U8", "ByteStorage", 1),
+    "bool": Dtype("BOOL", "BoolStorage", 1),
 }
-FROM_SAFETENSORS = {names[0]: dtype for dtype, names in DTYPES.items()}
-_FROM_STORAGE = {names[1]: dtype for dtype, names in DTYPES.items()}
+FROM_SAFETENSORS = {names.in_safetensors: dtype for dtype, names in DTYPES.items()}
+_FROM_STORAGE = {names.storage: dtype for dtype, names in DTYPES.items()}
 
 
 @dataclass(frozen=True)
@@ -46,7 +54,7 @@ class TensorSpec:
 
     @property
     def bytes(self) -> int:
-        return math.prod(self.shape) * DTYPES[self.dtype][2]
+        return math.prod(self.shape) * DTYPES[self.dtype].bytes
 
 
 @dataclass(frozen=True)

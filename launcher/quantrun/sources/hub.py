@@ -11,7 +11,7 @@ from pathlib import Path, PurePosixPath
 from quantrun.errors import Refusal, first_line
 from quantrun.job import ModelSection
 from quantrun.sources.headers import FROM_SAFETENSORS, WEIGHT_ENTRY_POINTS, StoredTensor, entry_point, shard_names
-from quantrun.sources.side_files import is_side_file
+from quantrun.sources.side_files import has_vocabulary, is_side_file
 
 
 def fetch_config(model: ModelSection) -> tuple[Path, str]:
@@ -24,7 +24,8 @@ def fetch_tokenizer(name: str, model: ModelSection) -> Path:
     """The side files of another repository than the model's."""
     own = ModelSection(source=name, cache_dir=model.cache_dir, offline=model.offline)
     snapshot = _download(own, None, ["tokenizer_config.json"], quiet=True)
-    fetch_files(own, snapshot.name, snapshot, with_weights=False)
+    if (unlisted := fetch_files(own, snapshot.name, snapshot, with_weights=False)) and not has_vocabulary(snapshot):
+        raise Refusal(unlisted)
     return snapshot
 
 

@@ -7,15 +7,16 @@ from typing import Any
 
 from quantrun.errors import Refusal
 from quantrun.job import ModelSection
+from quantrun.json_object import read_json_object
 from quantrun.sources import hub
-from quantrun.sources.architecture import read_json_object, text_config
+from quantrun.sources.architecture import text_config
 from quantrun.sources.block_fp8 import fp8_blocks
 from quantrun.sources.generic import is_generic
 from quantrun.sources.nemo.checkpoint import describe, read_checkpoint
 from quantrun.sources.nemo.index import Index
 from quantrun.sources.nemo.locating import find_checkpoint, is_nemo, nemo_1_refusal
 from quantrun.sources.nemo.tensors import adapter_refusal
-from quantrun.sources.side_files import has_vocabulary, is_tokenizer_file, side_files_in
+from quantrun.sources.side_files import has_vocabulary, is_tokenizer_file, prepares_inputs, side_files_in
 from quantrun.sources.vocabulary import read_vocabulary
 
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
@@ -69,7 +70,10 @@ class ModelFiles:
         if self.separate_tokenizer is None:
             return own
         others = {name: file for name, file in own.items() if not is_tokenizer_file(name)}
-        return side_files_in(self.separate_tokenizer) | others
+        theirs = side_files_in(self.separate_tokenizer)
+        # The card, licence and data of another folder are not this model's.
+        is_own = self.separate_tokenizer.is_relative_to(self.folder)
+        return {name: file for name, file in theirs.items() if is_own or prepares_inputs(name)} | others
 
 
 def is_hub_name(source: str) -> bool:
@@ -113,9 +117,9 @@ def locate_model(model: ModelSection) -> ModelFiles:
     return ModelFiles(folder, commit, config, separate_tokenizer=tokenizer, fp8_blocks=blocks, trusts_code=trusts_code)
 
 
-def fetch_side_files(model: ModelSection, found: ModelFiles) -> None:
-    if found.commit:
-        hub.fetch_files(model, found.commit, found.folder, with_weights=False)
+def fetch_side_files(model: ModelSection, found: ModelFiles) -> str | None:
+    """Returns any warning."""
+    return hub.fetch_files(model, found.commit, found.folder, with_weights=False) if found.commit else None
 
 
 def _given_tokenizer(model: ModelSection) -> Path | None:

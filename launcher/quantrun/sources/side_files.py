@@ -52,11 +52,11 @@ def is_tokenizer_file(name: Path) -> bool:
     return name.parts[0] == _TEMPLATE_FOLDER or any(fnmatch(name.name, pattern) for pattern in _TOKENIZER_PATTERNS)
 
 
-def side_files(folder: Path) -> list[Path]:
-    """Paths relative to `folder`."""
-    files = [path for path in (*folder.glob("*"), *folder.glob(f"{_TEMPLATE_FOLDER}/*")) if path.is_file()]
-    return sorted(name for name in (path.relative_to(folder) for path in files) if is_side_file(str(name)))
+def prepares_inputs(name: Path) -> bool:
+    return is_tokenizer_file(name) or any(map(name.match, ("*process*.json", "*process*.py", "generation_config.json")))
 
 
 def side_files_in(folder: Path) -> dict[Path, Path]:
-    return {name: folder / name for name in side_files(folder)}
+    """By their paths relative to `folder`."""
+    files = [path for path in (*folder.glob("*"), *folder.glob(f"{_TEMPLATE_FOLDER}/*")) if path.is_file()]
+    return {name: path for path in sorted(files) if is_side_file(str(name := path.relative_to(folder)))}

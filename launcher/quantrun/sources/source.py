@@ -83,8 +83,9 @@ def find_model(model: ModelSection, may_download: bool = True) -> ModelConfig:
                 f"{model.source} has no family record, so its file headers are needed, which the hub did not give. "
                 "Give a folder that holds it, or let 'quantrun run' or 'submit --prefetch' download it."
             )
-        if not tensors:
-            hub.fetch_files(model, files.commit, files.folder)
+        unlisted = None if tensors else hub.fetch_files(model, files.commit, files.folder)
+        if unlisted and not hub.is_cached(files.folder):
+            raise Refusal(unlisted)
     return ModelConfig(
         **vars(files), architecture=generic_architecture(files.config, tensors or read_headers(files.folder))
     )
@@ -107,14 +108,10 @@ def survey_source(model: ModelSection, found: ModelConfig, may_lack_weights: boo
     if found.commit and not hub.is_cached(found.folder):
         tensors = hub.fetch_headers(model, found.commit, found.folder)
         unknown = f"the hub did not give the file headers of {model.source}, so only its config was checked."
-        return _checked(model, found, tensors, None) if tensors else _unchecked(model, found, unknown)
+        return _checked(model, found, tensors, None) if tensors else _source(model, found, {}, unknown)
     if may_lack_weights and not entry_point(found.folder):
-        return _unchecked(model, found, f"{found.folder} holds no weights, so only its config was checked.")
+        return _source(model, found, {}, f"{found.folder} holds no weights, so only its config was checked.")
     return _checked(model, found, read_headers(found.folder), None)
-
-
-def _unchecked(model: ModelSection, found: ModelConfig, warning: str) -> Source:
-    return _source(model, found, {}, warning)
 
 
 def _source(model: ModelSection, found: ModelConfig, tensors: dict[str, StoredTensor], warning: str | None) -> Source:

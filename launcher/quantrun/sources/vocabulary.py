@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from quantrun.errors import Refusal
-from quantrun.sources.architecture import read_json_object
+from quantrun.json_object import read_json_object
 
 
 class Vocabulary(NamedTuple):

@@ -7,7 +7,7 @@ from typing import ClassVar, NamedTuple
 
 import torch
 
-from quantrun.schemes import NumberFormat
+from quantrun.schemes import FP8_MAX, NumberFormat
 
 FLOATS = ("bfloat16", "float16", "float32")
 _ONE_VALUE = ((), (1,))
@@ -60,7 +60,7 @@ class Encoding:
 
     def _covered(self, scale: float) -> float:
         assert self.activations
-        return scale * self.activations.code_range[1] * (448 if self.activations.bits == 4 else 1)
+        return scale * self.activations.code_range[1] * (FP8_MAX if self.activations.bits == 4 else 1)
 
 
 def _required(get: Get, part: str) -> torch.Tensor:

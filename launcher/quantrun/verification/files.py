@@ -9,8 +9,8 @@ import torch
 from safetensors import safe_open
 
 from quantrun.errors import Refusal
+from quantrun.json_object import read_json_object
 from quantrun.sources.aliases import AliasedTensor
-from quantrun.sources.architecture import read_json_object
 from quantrun.sources.headers import StoredTensor, read_header, shard_names
 from quantrun.sources.side_files import is_vocabulary
 from quantrun.verification.findings import Findings, Unreadable

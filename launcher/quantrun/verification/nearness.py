@@ -50,16 +50,14 @@ def _subject(held: Held) -> str:
     )
 
 
-def check_plausible(view: View, findings: Findings, every_row: bool) -> None:
+def check_plausible(view: View, findings: Findings) -> None:
     for name, _ in (*view.norms.values(), *view.norm_biases.items()):
         if not view.tensors.get(name).isfinite().all():
             findings.fault(view.tensors.subject(name), "holds NaN or infinite values")
     for held in view.matrices.values():
         if (bias := held.module.get("bias")) is not None and not bias.isfinite().all():
             findings.fault(held.module.subject("bias"), "holds NaN or infinite values")
-        norms = torch.tensor(
-            [float(held.module.decode(rows + held.first_row).norm()) for rows in _runs(held, every_row)]
-        )
+        norms = torch.tensor([float(held.module.decode(rows + held.first_row).norm()) for rows in _runs(held, True)])
         rms = float(norms.norm()) / max(1, len(held.rows) * len(held.columns)) ** 0.5
         if not norms.isfinite().all():
             findings.fault(_subject(held), "decodes to NaN or infinite values")

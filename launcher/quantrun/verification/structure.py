@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Container
 
 import torch
 
@@ -21,9 +22,9 @@ _UNCALIBRATED_RANGE = 2700.0
 _LARGEST_ACTIVATION = 1e7
 
 
-def check_scales(tensors: Tensors, findings: Findings) -> None:
+def check_scales(tensors: Tensors, of_the_source: Container[str], findings: Findings) -> None:
     """Some tools write zero or negative block scales, with codes to match. A lone scale has to be positive."""
-    for name in filter(_SCALE_NAME.search, tensors.stored):
+    for name in (name for name in tensors.stored if _SCALE_NAME.search(name) and name not in of_the_source):
         scale = tensors.get(name)
         if scale.dtype == torch.float8_e4m3fn:
             is_finite = (scale.view(torch.uint8) & 127).max() < 127

@@ -84,7 +84,7 @@ def _open(folder: Path, source: Source | None, findings: Findings) -> Opened:
             raise Unreadable("config.json", f"describes no model: {str(error).rstrip('.')}") from None
     for tensors in files:
         findings.tensors += len(tensors.stored)
-        check_scales(tensors, findings)
+        check_scales(tensors, source.tensors if source else (), findings)
         tensors.mapping.close()
     if architecture is None and source and source.architecture.family.is_generic and not is_trtllm:
         return _open_generic(folder, config, files[0], source, findings)
@@ -158,7 +158,7 @@ def _check_values(
         lambda view: (
             Comparison(view, WeightReader(source), findings, every_row).run()
             if source
-            else check_plausible(view, findings, every_row)
+            else check_plausible(view, findings)
         ),
     ]
     # Each step relies on those before it.

@@ -108,7 +108,7 @@ def hub_style_view(tensors: Tensors, architecture: Architecture, declared: Decla
         matrices,
         {name: (f"{name}.weight", width) for name, width in norms.items()},
         [
-            tuple(family.module_name(layer, f"{family.served_attention or family.attention}.{path}") for path in paths)
+            tuple(family.module_name(layer, f"{family.cache_owner}.{path}") for path in paths)
             for layer in layers
             for paths in declared.cache_scales
         ],
@@ -181,7 +181,7 @@ def trtllm_views(ranks: list[Tensors], config: dict[str, Any], architecture: Arc
                 for path, (rows, columns) in zip(paths, slices, strict=True):
                     matrices[family.module_name(layer, path)] = Held(module, rows, columns, first_row)
                     first_row += len(rows)
-            if quantization.get("kv_cache_quant_algo"):
+            if nvidia_cache_format(quantization):
                 caches.append(f"{prefix}attention.kv_cache_scaling_factor")
         separate = frozenset(name.replace(".kv_cache", f".{kind}_cache") for name in caches for kind in "kv")
         return View(

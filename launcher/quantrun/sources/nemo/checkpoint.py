@@ -59,7 +59,10 @@ def _of_nemo(context: Path) -> Description:
     config, tower = model.get("config"), None
     if isinstance(config, Call) and config.target.startswith("nemo.") and config.name in SEEING_CLASSES:
         tower = TOWER_DEFAULTS | arguments_of(config.arguments.get("vision_transformer_config"))
-        config = config.arguments.get("language_transformer_config") or Call(f"nemo.{SEEING_CLASSES[config.name]}", {})
+        default = SEEING_CLASSES[config.name]
+        config = config.arguments.get("language_transformer_config") or (
+            Call(f"nemo.{default}", {}) if default else config
+        )
     if not isinstance(config, Call) or not config.target.startswith("nemo.") or config.name not in KNOWN_CLASSES:
         found = config.target if isinstance(config, Call) else None
         raise Refusal(

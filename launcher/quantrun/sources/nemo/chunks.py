@@ -46,7 +46,7 @@ class _Window(io.RawIOBase):
 
 @lru_cache(maxsize=1024)
 def _locate(span: Span, changed_at: int) -> tuple[PickledTensor, int, int]:
-    """With the offset and size of its storage in the file."""
+    """With the offset and size of its storage in the file. `changed_at` only keys the cache."""
     with span.file.open("rb") as file, zipfile.ZipFile(_Window(file, span)) as archive:
         tensor: PickledTensor = read_pickled_table(archive)
         entry = next(entry for entry in archive.infolist() if entry.filename.endswith(f"/data/{tensor.storage}"))
@@ -67,7 +67,7 @@ def _mapped(chunk: Chunk, dtype: str) -> torch.Tensor:
         with span.file.open("rb") as file:
             pages = mmap.mmap(file.fileno(), lead + size, access=mmap.ACCESS_COPY, offset=start - lead)
         # Chunks follow each other without padding, so their elements may lie at any address: they stay bytes here.
-        width = DTYPES[dtype][2]
+        width = DTYPES[dtype].bytes
         strides = [stride * width for stride in tensor.strides]
         raw = torch.frombuffer(pages, dtype=torch.uint8)
         return raw.as_strided((*tensor.shape, width), (*strides, 1), lead + tensor.offset * width)
@@ -78,7 +78,7 @@ def _mapped(chunk: Chunk, dtype: str) -> torch.Tensor:
 def read_rows(tensor: ChunkedTensor, rows: torch.Tensor, columns: slice = slice(None)) -> torch.Tensor:
     """As stored. A vector's rows are its elements."""
     wanted = range(tensor.shape[1])[columns] if len(tensor.shape) > 1 else range(1)
-    result = torch.empty(len(rows), len(wanted), DTYPES[tensor.dtype][2], dtype=torch.uint8)
+    result = torch.empty(len(rows), len(wanted), DTYPES[tensor.dtype].bytes, dtype=torch.uint8)
     stored_rows, lead = tensor.rows.of(rows), len(tensor.places)
     for chunk in tensor.chunks:
         (top, left), (height, width) = ((*chunk.origin[lead:], 0)[:2], (*chunk.shape[lead:], 1)[:2])

@@ -8,7 +8,7 @@ from typing import Any
 import yaml
 
 from quantrun.errors import Refusal, first_line
-from quantrun.sources.architecture import read_json_object
+from quantrun.json_object import read_json_object
 
 MAX_DESCRIPTION_BYTES = 2**25
 _ATTRIBUTE = re.compile(r"Attr\(name='(\w+)'\)")

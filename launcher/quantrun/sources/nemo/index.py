@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from quantrun.errors import Refusal, first_line
-from quantrun.sources.architecture import read_json_object
+from quantrun.json_object import read_json_object
 from quantrun.sources.headers import DTYPES
 
 # What these pickles may name. None is imported: each stands for a `_Record`.

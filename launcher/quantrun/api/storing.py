@@ -5,7 +5,7 @@ import hashlib
 import os
 import shutil
 import tempfile
-from contextlib import suppress
+import warnings
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -30,7 +30,7 @@ class Given(NamedTuple):
     calibration_fn: Any
 
 
-def staged(job: Job, given: Given) -> Job:
+def stored(job: Job, given: Given) -> Job:
     """A failure leaves nothing of it behind."""
     _check(given)
     output = OutputFolder.of(job)
@@ -38,7 +38,7 @@ def staged(job: Job, given: Given) -> Job:
     before = set(output.root.iterdir()) if output.root.exists() else None
     with output.locked():
         try:
-            return _staged(job, given, output.root)
+            return _stored(job, given, output.root)
         except Exception as error:
             for made in set(output.root.iterdir()) - before if before is not None else [output.root]:
                 shutil.rmtree(made) if made.is_dir() else made.unlink()
@@ -59,7 +59,7 @@ def _check(given: Given) -> None:
         raise Refusal("a collator has no effect without a dataset in memory. Leave it out.")
 
 
-def _staged(job: Job, given: Given, root: Path) -> Job:
+def _stored(job: Job, given: Given, root: Path) -> Job:
     if given.model is not None:
         tokenizer = given.tokenizer or (None if job.model.tokenizer else _own_tokenizer(given.model, job))
         job = job.changed(model={"source": _saved(root, "source", _twin(given.model), tokenizer)})
@@ -91,8 +91,12 @@ def _own_tokenizer(model: Any, job: Job) -> Any:
     kind: Any = transformers.AutoProcessor if hasattr(model.config, "vision_config") else transformers.AutoTokenizer
     name = model.name_or_path
     if name and (not Path(name).is_dir() or has_vocabulary(Path(name))):
-        with suppress(Exception):  # Each backend has its own. Data that needs a tokenizer is refused later.
+        try:
             return kind.from_pretrained(name, trust_remote_code=job.model.trust_remote_code)
+        except Exception as error:  # Each backend has its own. Data that needs a tokenizer is refused later.
+            warnings.warn(
+                f"the checkpoint gets no tokenizer, as that of {name} failed: {first_line(error)}", stacklevel=1
+            )
     return None
 
 

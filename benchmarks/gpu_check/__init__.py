@@ -1,0 +1,1 @@
+"""scripts/gpu-check. docs/gpus.md says what it runs."""

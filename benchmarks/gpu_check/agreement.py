@@ -1,0 +1,66 @@
+"""Holding a job's result to that of the same job on one CPU rank, within what docs/running.md promises."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from quantrun.job import Job
+from quantrun.journal import Journal
+from quantrun.json_object import read_json_object
+from quantrun.output import OutputFolder
+from quantrun.quantized import SolvedGroup
+
+# A GPU divides by multiplying with the reciprocal, so even codes that need no data can differ where they tie.
+_EQUAL_CODES, _SCALES, _OUTPUT_ERROR, _KL = 0.999, 1e-4, 0.01, 0.05
+
+
+def report_of(job: Job) -> dict[str, Any] | None:
+    output = OutputFolder.of(job)
+    file = output.report if job.output.export else output.report_draft
+    return read_json_object(file) if file.exists() else None
+
+
+def disagreements(job: Job, reference: Job) -> Iterator[str]:
+    report, expected = report_of(job), report_of(reference)
+    if report is None or expected is None:
+        yield "the job did not finish"
+    elif expected["evaluation"]:
+        for name, own in expected["evaluation"]["results"].items():
+            kl = report["evaluation"]["results"][name]["kl"]
+            if kl is None or not abs(kl - own["kl"]) <= _KL * own["kl"]:
+                yield f"{name}: KL is {kl}, and {own['kl']} on the CPU"
+    else:
+        yield from _of_journals(*(Journal(OutputFolder.of(own).journal) for own in (job, reference)))
+
+
+def _of_journals(journal: Journal, reference: Journal) -> Iterator[str]:
+    for candidate in reference.candidates():
+        layers = 1 + max((int(file.name[:4]) for file in (reference.folder / candidate.name).iterdir()), default=-1)
+        for entry in candidate.entries(layers):
+            is_searched = entry in candidate.recipes and candidate.recipes[entry].needs_gram
+            got, expected = (own.read(candidate.name, entry) for own in (journal, reference))
+            problems = _of_searches(got, expected) if is_searched else _of_roundings(got, expected)
+            yield from (f"{candidate.name}, layer {entry.layer}: {problem}" for problem in problems)
+
+
+def _of_searches(got: SolvedGroup, expected: SolvedGroup) -> Iterator[str]:
+    for path, record in expected.records.items():
+        error, wanted = got.records[path].relative_error or 0, record.relative_error or 0
+        if not abs(error - wanted) <= _OUTPUT_ERROR * wanted:
+            yield f"{path} has the output error {error:.4g}, and {wanted:.4g} on the CPU"
+
+
+def _of_roundings(got: SolvedGroup, expected: SolvedGroup) -> Iterator[str]:
+    pairs = {name: (got.tensors[name], own) for name, own in expected.tensors.items()}
+    for path, linear in expected.linears.items():
+        own = got.linears[path]
+        if not (equal := float(own.codes.float().eq(linear.codes.float()).float().mean())) >= _EQUAL_CODES:
+            yield f"only {equal:.2%} of the codes of {path} are the CPU's"
+        if not (equal := float(torch.isclose(own.step, linear.step, _SCALES, 0).float().mean())) >= _EQUAL_CODES:
+            yield f"only {equal:.2%} of the scales of {path} are the CPU's"
+        if own.input_scale is not None and linear.input_scale is not None:
+            pairs[f"{path}.input_scale"] = own.input_scale, linear.input_scale
+    for name, (tensor, wanted) in pairs.items():
+        if not (distance := float((tensor - wanted).norm() / wanted.norm())) <= _SCALES:
+            yield f"{name} is {distance:.1e} from the CPU's"

@@ -1,0 +1,70 @@
+"""What users stored with each release still opens. Never change the folders here: migrate where they are read."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import yaml
+
+from quantrun import __version__
+from quantrun.errors import Refusal
+from quantrun.job_file import build_job, read_settings
+from quantrun.page.rendering import render_page
+from quantrun.run.later import export_later
+from quantrun.slurm.profile import read_profile
+from tests.releases.store import PLACE, digest, replace_text, settle
+from tests.support.jobs import read_report, run_here
+from tests.support.long_job import layers_run
+
+RELEASES = sorted(Path(__file__).parent.glob("[0-9]*"))
+
+
+@pytest.fixture(params=RELEASES, ids=lambda folder: folder.name)
+def release(request, tmp_path):
+    folder = shutil.copytree(request.param, tmp_path / "release")
+    replace_text(folder, PLACE, str(folder))
+    settle(folder)
+    return folder
+
+
+def holds(whole, part):
+    """Later releases may add keys."""
+    return all(holds(whole[key], own) for key, own in part.items()) if isinstance(part, dict) else whole == part
+
+
+def test_this_release_has_stored_its_forms():
+    assert __version__ in [folder.name for folder in RELEASES]
+
+
+def test_a_job_file_and_a_profile_open_whole(release):
+    for file, opened in {
+        "finished/job.yaml": build_job(read_settings(release / "finished/job.yaml"), {}),
+        "cluster.yaml": read_profile(release / "cluster.yaml"),
+    }.items():
+        written = yaml.safe_load((release / file).read_text())
+        assert written.pop("version") and holds(opened.model_dump(mode="json"), written)
+
+
+@pytest.mark.parametrize("file", ["job.yaml", "stopped/job.yaml"])
+def test_a_stopped_job_continues(file, release):
+    report = run_here(build_job(read_settings(release / file), {}))
+    assert layers_run(release / "stopped") == [1] and len(report["checkpoints"]) == 2
+    errors = [[own["weight_error"] for own in each["layers"]] for each in (report, read_report(release / "finished"))]
+    assert errors[0] == pytest.approx(errors[1], rel=0.01)
+
+
+def test_a_finished_job_exports_what_it_did_then(release):
+    before = read_report(release / "finished")
+    assert "int4_awq" in render_page(before)
+    entries = export_later(release / "finished", {})
+    assert [digest(Path(entry["path"])) for entry in entries] == (release / "digests.txt").read_text().split()
+    assert holds(read_report(release / "finished"), {key: own for key, own in before.items() if key != "checkpoints"})
+
+
+@pytest.mark.parametrize("file", ["job.yaml", "report.json", "work/journal/manifest.json", "../cluster.yaml"])
+def test_a_form_from_a_later_release_is_refused(file, release):
+    path = release / "finished" / file
+    path.write_text(json.dumps({**yaml.safe_load(path.read_text()), "version": 999, "new_key": 1}))
+    with pytest.raises(Refusal, match="of version 999"):
+        read_profile(path) if "cluster" in file else export_later(release / "finished", {})

@@ -1,0 +1,167 @@
+"""The commands and examples of the README and the docs, run as they are written.
+
+The model and data that they name are small local ones. A job's layout is checked as given, and then one rank in this
+process runs it; `submit` stops at its script. Real ranks and a real Slurm have tests of their own.
+"""
+
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+from unittest import mock
+
+import pytest
+import torch
+import transformers
+import typer
+import yaml
+from jsonschema import validate
+from typer.testing import CliRunner
+
+from benchmarks.__main__ import app as benchmark_app
+from quantrun import cli
+from quantrun.activity import Activity
+from quantrun.job_file import build_job, read_settings
+from quantrun.job_schema import job_schema
+from quantrun.launching.calling import call
+from quantrun.launching.errand import Errand
+from quantrun.planning.layout import layout_for_ranks
+from tests.support.data import TEXTS, as_lines
+from tests.support.jobs import make_job, run_here
+from tests.support.models import CORPUS, ROOT, load_model, save_model
+
+PAGES = {page.name: page.read_text() for page in (ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md")))}
+HUB_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+# No test has them, or they would change this machine.
+NOT_RUN = ("pip install", "docker build", "enroot import", "apptainer build", "quantrun --install-completion")
+_SMALL = {"samples": 6, "seq_len": 32}
+
+
+def blocks(language, text):
+    return re.findall(rf"^```{language}\n(.*?)^```", text, re.MULTILINE | re.DOTALL)
+
+
+def pages_with(language):
+    return pytest.mark.parametrize("page", [name for name, text in PAGES.items() if blocks(language, text)])
+
+
+def run_on_this_rank(job, errand=None, ranks=None):
+    errand = errand or Errand()
+    if ranks:
+        layout_for_ranks(job.parallel, ranks)
+    # Pages show alternatives, which write to one folder.
+    job = job.changed(output={"overwrite": True}, data=_SMALL)
+    errand.check(job)
+    errand.run(job.changed(parallel=dict.fromkeys(("tp", "pp", "dp"), 1)), torch.device("cpu"), Activity())
+
+
+@pytest.fixture(scope="module")
+def files(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("docs")
+    shape = {"hidden_size": 128, "intermediate_size": 512, "num_attention_heads": 8, "max_position_embeddings": 512}
+    model = save_model(folder / HUB_MODEL, "mistral", **shape, num_hidden_layers=2, sliding_window=None)
+    run_here(make_job(model, folder / "converted", "output.formats=nemo", algorithm="no_quant"))
+    (folder / "converted/nemo").rename(folder / "llama3-70b")
+    # A file takes the place of a dataset of its name.
+    for name in ("calibration.txt", "cnn_dailymail"):
+        shutil.copy(CORPUS, folder / name)
+    (folder / "other.txt").write_text(CORPUS.read_text(encoding="utf-8")[::-1], encoding="utf-8")
+    (folder / "chats.jsonl").write_text(as_lines({"messages": [{"role": "user", "content": own}]} for own in TEXTS))
+    job = {"model": HUB_MODEL, "quantization": "fp8", "data": {"source": "calibration.txt", **_SMALL}, "output": "out"}
+    (folder / "job.yaml").write_text(yaml.safe_dump(job))
+    for name in ("slurm", "plans"):
+        (folder / name).symlink_to(ROOT / name)
+    return folder
+
+
+@pytest.fixture
+def here(files, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(files, tmp_path / "here", symlinks=True))
+    for caller in ("api.function", "nemo.running"):
+        monkeypatch.setattr(f"quantrun.{caller}.call", call_here)
+    return tmp_path / "here"
+
+
+def call_here(job, metric=None):
+    return call(job, metric) if metric else run_on_this_rank(job)
+
+
+def run_quantrun(arguments, here, ranks=None):
+    if any(own.startswith("out") for own in arguments[1:2]) and not (here / "out").exists():
+        run_quantrun(["run", "job.yaml"], here)
+    if arguments[0] == "submit":
+        arguments = [*arguments, "--dry-run", "--overwrite"]
+
+    def start(job, errand=None):
+        run_on_this_rank(job, errand, ranks)
+
+    with (
+        mock.patch("quantrun.cli.starting.start", start),
+        mock.patch("quantrun.cli.evaluating.start", start),
+        mock.patch.object(sys.modules["quantrun.cli.ptq"], "start", start),
+    ):
+        result = CliRunner().invoke(cli.app, arguments, catch_exceptions=False)
+    assert result.exit_code == 0, result.output
+    if arguments[0] == "submit":
+        subprocess.run(["bash", "-n"], input=result.stdout, text=True, check=True)
+
+
+def run_command(line, here):
+    words = shlex.split(re.sub(r"^\w+=\S+ | > \S+", "", line), comments=True)
+    match words:
+        case ["quantrun", *arguments]:
+            run_quantrun(arguments, here)
+        case ["torchrun", "--nproc-per-node" | "--nproc_per_node", ranks, "-m", "quantrun", *arguments]:
+            run_quantrun(arguments, here, int(ranks))
+        case ["srun", *_]:
+            run_quantrun(words[words.index("quantrun") + 1 :], here)
+        case ["sbatch", *_, script, job]:
+            assert "quantrun run" in (here / script).read_text()
+            run_quantrun(["plan", job], here)
+        case ["scripts/benchmark", name, *arguments]:
+            typer.main.get_command(benchmark_app).commands[name].make_context(name, arguments)
+        case [script, *paths] if script.startswith("scripts/"):
+            assert shutil.which(ROOT / script) and all((ROOT / path).exists() for path in paths)
+        case _:
+            pytest.fail(f"no test runs: {line}")
+
+
+@pages_with("sh")
+def test_the_commands_run(page, here):
+    for line in "".join(blocks("sh", PAGES[page])).splitlines():
+        if not line.startswith(NOT_RUN):
+            run_command(line, here)
+
+
+@pages_with("yaml")
+def test_the_job_files_are_valid(page, tmp_path):
+    for block in blocks("yaml", PAGES[page]):
+        (tmp_path / "job.yaml").write_text(block)
+        build_job({"model": "m", "output": "o", **read_settings(tmp_path / "job.yaml")}, {})
+        validate(yaml.safe_load(block), job_schema())
+
+
+@pages_with("python")
+def test_the_python_examples_run(page, here):
+    tokens = torch.arange(2, 34)[None]
+    names = {
+        "model": load_model(here / HUB_MODEL),
+        "dataset": list(TEXTS),
+        "accuracy": lambda model: 1 / float(model(tokens, labels=tokens).loss),
+        "my_loop": lambda model: model(tokens),
+    }
+    # tests/nemo/test_recipe.py runs NeMo-Run's, in NeMo's environment.
+    for block in (own for own in blocks("python", PAGES[page]) if "quantrun.nemo.recipe" not in own):
+        shutil.rmtree("out", ignore_errors=True)
+        exec(block, names)
+        written = names["result"].checkpoint if "result" in names else here / names["path"]
+        assert (written / "config.json").exists()
+    assert isinstance(names.get("quantized", names["model"]), transformers.PreTrainedModel)
+
+
+def test_the_messages_of_troubleshooting_exist():
+    source = "".join(file.read_text() for file in (ROOT / "launcher").rglob("*.py"))
+    cells = [line.split("|")[1] for line in PAGES["troubleshooting.md"].splitlines() if line.startswith("| `")]
+    quoted = [own.replace("SIGKILL", "") for cell in cells for own in re.findall("`(.*?)`", cell)]
+    assert len(quoted) > 10 and [own for own in quoted if own not in source] == []
