@@ -12,7 +12,7 @@ from quantrun.engine.experts import route_only
 from quantrun.engine.own_forward import layer_output
 from quantrun.engine.rounding import hook_cache
 from quantrun.engine.shares import Share, Sharing
-from quantrun.engine.stage import holds, own_part
+from quantrun.engine.stage import holds
 from quantrun.families import GroupId, LinearGroup
 from quantrun.solvers.statistics import CacheStatistics
 from quantrun.sources.architecture import Architecture
@@ -44,7 +44,7 @@ class Meter:
         self._real_rows: torch.Tensor | None = None
         self._layers = list(layers.values())
         self._family, self._sharings, self._mesh = architecture.family, sharings, mesh
-        self._cache_channels = own_part(architecture.kv_width, architecture.kv_heads, mesh)
+        self._cache_channels = architecture.kv_channels(mesh.layout.tp, mesh.position.shard)
         self._finite_outputs = {index: torch.tensor(True, device=mesh.device) for index in layers}
         self._hooks = []
         for index, layer in layers.items():
@@ -93,7 +93,7 @@ class Meter:
         for states, maxima in ((keys, cache.key_max), (values, cache.value_max)):
             # [samples, heads, positions, head_dim] -> [tokens, channels]
             tokens = self._real_tokens(states.transpose(1, 2).flatten(2))
-            own = maxima[self._cache_channels]
+            own = maxima[self._cache_channels.start : self._cache_channels.stop]
             torch.maximum(own, tokens.abs().amax(dim=0), out=own)
         if self._mesh.position.shard == 0:
             self.caches[layer] = cache._replace(tokens=cache.tokens + len(tokens))

@@ -16,13 +16,6 @@ from quantrun.families import LinearGroup
 from quantrun.sources.weights import WeightReader
 
 
-def own_part(length: int, units: int, mesh: Mesh) -> slice:
-    """This shard's part of an axis of indivisible `units`. With more shards than KV heads, neighbours share one."""
-    parts = min(mesh.layout.tp, units)
-    part = mesh.position.shard * parts // mesh.layout.tp
-    return slice(part * length // parts, (part + 1) * length // parts)
-
-
 def holds(group: LinearGroup, mesh: Mesh) -> bool:
     """Whether this shard has any of the group. Experts are dealt out whole."""
     return group.expert is None or group.expert % mesh.layout.tp == mesh.position.shard
@@ -124,12 +117,8 @@ class Stage:
         path, _, kind = parameter.rpartition(".")
         if (group := self._family.group_of(path)) is None or group.expert is not None:
             return ()
-        outputs, inputs = self._architecture.linear_shapes()[path]
-        if group.split == "row":
-            return (slice(None), own_part(inputs, inputs, self._mesh)) if kind == "weight" else ()
-        return (
-            own_part(outputs, self._architecture.kv_heads if path in self._family.kv_linears else outputs, self._mesh),
-        )
+        spans = self._architecture.rank_slice(path, self._mesh.layout.tp, self._mesh.position.shard)
+        return tuple(slice(span.start, span.stop) for span in spans[: 2 if kind == "weight" else 1])
 
     def _read(self, name: str, part: tuple[slice, ...] = ()) -> torch.Tensor:
         return self._reader.read(name, part).to(self._mesh.device).to(self.dtype)

@@ -11,7 +11,7 @@ import torch
 
 from quantrun.exporters.contents import Accounting, Contents, Export
 from quantrun.exporters.shards import Bundle, Piece, Shard, fill_files
-from quantrun.exporters.unquantized import account_for_tensors
+from quantrun.exporters.unquantized import account_for_tensors, has_own_head
 from quantrun.families import KV_CACHE, GroupId
 from quantrun.quantized import QuantizedLinear, joined
 from quantrun.schemes import Scheme
@@ -127,8 +127,7 @@ class HubStyle(ABC):
         for part in ("text_config", "vision_config"):
             if isinstance(own := config.get(part), dict):
                 config[part] = own | {key: source.dtype for key in ("dtype", "torch_dtype") if own.get(key)}
-        head = f"{self.family.head}.weight"
-        if self.architecture.tied and head in accounting.copied and head != source.embedding_tensor:
+        if self.architecture.tied and has_own_head(source, accounting):
             # vLLM would go by the flag and drop the head that transformers uses.
             config["tie_word_embeddings"] = text_config(config)["tie_word_embeddings"] = False
         return config

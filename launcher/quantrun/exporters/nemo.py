@@ -25,7 +25,7 @@ from quantrun.exporters.nemo_quantizers import (
     weight_quantizers,
 )
 from quantrun.exporters.shards import Bundle, Piece
-from quantrun.exporters.unquantized import account_for_tensors, without_unused
+from quantrun.exporters.unquantized import account_for_tensors, has_own_head, without_unused
 from quantrun.families import GroupId, LinearGroup
 from quantrun.planning.nemo_limits import has_scales_in_rank_order
 from quantrun.quantized import QuantizedLinear
@@ -69,7 +69,7 @@ class Nemo:
 
     def contents(self) -> Contents:
         accounting, head = account_for_tensors(self._export, self._reader), f"{self._family.head}.weight"
-        own_head = head in accounting.copied and head != self._source.embedding_tensor
+        own_head = has_own_head(self._source, accounting)
         bundles = [self._copy(f"{names.EMBEDDING}.weight", self._source.embedding_tensor)]
         for layer in range(self._architecture.layers):
             bundles += [self._group(GroupId(layer, group.name)) for group in self._architecture.groups_of(layer)]

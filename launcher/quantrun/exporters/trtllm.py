@@ -13,7 +13,7 @@ from quantrun.exporters import nvidia
 from quantrun.exporters.contents import Contents, Export
 from quantrun.exporters.shards import Bundle, Piece, Shard
 from quantrun.exporters.trtllm_config import has_prequant_scale, trtllm_config
-from quantrun.exporters.unquantized import account_for_tensors, without_unused
+from quantrun.exporters.unquantized import account_for_tensors, has_own_head, without_unused
 from quantrun.families import GroupId
 from quantrun.schemes import Scheme
 from quantrun.sources.headers import TensorSpec
@@ -53,7 +53,7 @@ class Trtllm:
             if stage == pp - 1:
                 final_norm = self._read(f"{self._family.final_norm}.weight")
                 bundles.append(Bundle.of({"transformer.ln_f.weight": final_norm}, self._tp))
-                own_head = head in accounting.copied
+                own_head = has_own_head(self._source, accounting)
                 bundles.append(self._vocabulary("lm_head.weight", head if own_head else self._source.embedding_tensor))
             shards.append(Shard([f"rank{stage * self._tp + rank}.safetensors" for rank in range(self._tp)], bundles))
         return Contents(

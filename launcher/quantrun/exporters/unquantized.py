@@ -1,13 +1,10 @@
-"""What every checkpoint takes over from the source: tensors that stay as they are, and side files."""
+"""What becomes of each of the source's tensors."""
 
-import shutil
 from dataclasses import replace
-from pathlib import Path
 
 import torch
 
-from quantrun.atomic import whole_file
-from quantrun.exporters.contents import Accounting, Contents, Export
+from quantrun.exporters.contents import Accounting, Export
 from quantrun.sources.source import Source
 from quantrun.sources.weights import WeightReader
 
@@ -31,22 +28,11 @@ def account_for_tensors(export: Export, reader: WeightReader) -> Accounting:
     )
 
 
+def has_own_head(source: Source, accounting: Accounting) -> bool:
+    return source.head_tensor in accounting.copied and source.head_tensor != source.embedding_tensor
+
+
 def without_unused(accounting: Accounting, used: set[str]) -> Accounting:
     """For a format that has a place only for the model's parameters."""
     copied = accounting.copied
     return replace(accounting, copied=[n for n in copied if n in used], dropped=[n for n in copied if n not in used])
-
-
-def copy_side_files(source: Source, contents: Contents, folder: Path) -> str | None:
-    """Returns the name that the source's model card has in `folder`, where it makes way for the checkpoint's own."""
-    files, card = {contents.place_side_file(name): file for name, file in source.side_files().items()}, None
-    for name, file in (files | contents.copies).items():
-        target = name
-        if str(name).lower() == "readme.md":
-            while target in files:
-                target = Path(f"SOURCE_{target}")
-            card = str(target)
-        (folder / target).parent.mkdir(parents=True, exist_ok=True)
-        with file.open("rb") as original, whole_file(folder / target) as copy:
-            shutil.copyfileobj(original, copy)
-    return card

@@ -17,9 +17,9 @@ from quantrun.exporters.gptq import Gptq
 from quantrun.exporters.hf import Hf
 from quantrun.exporters.modelopt import Modelopt
 from quantrun.exporters.nemo import Nemo
+from quantrun.exporters.side_files import copy_side_files
 from quantrun.exporters.torchao import Torchao
 from quantrun.exporters.trtllm import Trtllm
-from quantrun.exporters.unquantized import copy_side_files
 from quantrun.inventory import CARD, inventory_line
 from quantrun.output import OutputFolder
 from quantrun.run.progress import progress

@@ -109,14 +109,20 @@ class Architecture:
         return {self.family.final_norm: self.hidden}
 
     def rank_slice(self, path: str, tp: int, rank: int) -> tuple[range, range]:
-        """The rows and columns of a linear that one of `tp` ranks holds. Beyond the KV heads, ranks repeat them."""
+        """The rows and columns of a linear that one of `tp` ranks holds."""
         outputs, inputs = self.linear_shapes()[path]
         group = self.family.group_of(path)
         if group and group.split == "row":
             return range(outputs), range(inputs * rank // tp, inputs * (rank + 1) // tp)
-        parts = min(tp, self.kv_heads) if path in self.family.kv_linears else tp
+        if path in self.family.kv_linears:
+            return self.kv_channels(tp, rank), range(inputs)
+        return range(outputs * rank // tp, outputs * (rank + 1) // tp), range(inputs)
+
+    def kv_channels(self, tp: int, rank: int) -> range:
+        """With more ranks than KV heads, neighbours share one."""
+        parts = min(tp, self.kv_heads)
         part = rank * parts // tp
-        return range(outputs * part // parts, outputs * (part + 1) // parts), range(inputs)
+        return range(self.kv_width * part // parts, self.kv_width * (part + 1) // parts)
 
     def feeding_channels(self, group: LinearGroup) -> list[int]:
         """For each input, the channel of `fed_by` that feeds it. Query heads share their KV head's channels."""

@@ -10,6 +10,8 @@ import torch
 from quantrun.schemes import FP8_MAX, NumberFormat
 
 FLOATS = ("bfloat16", "float16", "float32")
+# Room for a cast to 16 bits.
+CAST_ERROR = 0.01
 _ONE_VALUE = ((), (1,))
 _FP4_VALUES = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
 

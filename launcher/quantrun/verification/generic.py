@@ -2,9 +2,9 @@
 
 from quantrun.sources.source import Source
 from quantrun.sources.weights import WeightReader
+from quantrun.verification.copies import check_copy
 from quantrun.verification.files import Tensors
 from quantrun.verification.findings import Findings
-from quantrun.verification.tower import check_copy
 
 MAY_DIFFER = {"quantization_config", "dtype", "torch_dtype", "transformers_version", "_name_or_path"}
 

@@ -15,11 +15,10 @@ from quantrun.schemes import NumberFormat
 from quantrun.solvers.grid import fit_grid
 from quantrun.solvers.rounding import nearest_codes
 from quantrun.sources.weights import WeightReader
+from quantrun.verification.encodings import CAST_ERROR
 from quantrun.verification.findings import Findings
 from quantrun.verification.views import Held, View
 
-# Room for a cast to 16 bits.
-_CAST_ERROR = 0.01
 _SAMPLED_ROWS = 64
 _BANDS = 4
 _RUN_ELEMENTS = 2**20
@@ -73,12 +72,12 @@ def _error(got: torch.Tensor, wanted: torch.Tensor) -> float:
 def _allowed_error(wanted: torch.Tensor, weights: NumberFormat | None) -> float:
     """GPTQ moves weights further than plain rounding does. An unrelated weight is about 1.4 away."""
     if weights is None:
-        return _CAST_ERROR
+        return CAST_ERROR
     if weights.granularity in ("tensor", "block") or wanted.shape[1] % (weights.group_size or 1):
         weights = replace(weights, granularity="channel", group_size=None)
     grid = fit_grid(wanted, weights, torch.float32)
     plain = _error(grid.values(nearest_codes(wanted, grid, weights)), wanted)
-    return min(3 * plain + _CAST_ERROR, plain + 0.4)
+    return min(3 * plain + CAST_ERROR, plain + 0.4)
 
 
 def _fit(got: torch.Tensor, wanted: torch.Tensor, dim: int) -> torch.Tensor:
@@ -131,7 +130,7 @@ class Comparison:
                     feeders[path] = self._compare_linear(layer, group, path, feeders)
 
     def _compare_vector(self, subject: str, got: torch.Tensor, original: str) -> None:
-        if not (error := _error(got.float(), self.reader.read(original).float())) <= _CAST_ERROR:
+        if not (error := _error(got.float(), self.reader.read(original).float())) <= CAST_ERROR:
             self.findings.fault(subject, f"is {error:.2g} away from the source's {original}")
 
     def _original(self, held: Held, name: str, rows: torch.Tensor) -> torch.Tensor:
@@ -146,7 +145,7 @@ class Comparison:
         """The error that was allowed, or None after a fault."""
         weights = held.module.encoding.weights
         error = _error(got, wanted)
-        allowed = _allowed_error(wanted, weights) if wanted.isfinite().all() else _CAST_ERROR
+        allowed = _allowed_error(wanted, weights) if wanted.isfinite().all() else CAST_ERROR
         if not error <= allowed:
             distance = f"is {error:.2g} away from" if error < 10 else "decodes to nothing like"
             self.findings.fault(
@@ -220,5 +219,5 @@ class Comparison:
         got, own = stored[held.first_row :][: len(held.rows)].float(), slice(held.rows.start, held.rows.stop)
         original = self.reader.read(name)[own].float() if name in self.reader.source.tensors else torch.zeros_like(got)
         fitted = ~gains[own].isnan()
-        if not _error(got[fitted], (original * gains[own])[fitted]) <= max(_CAST_ERROR, 2 * allowed):
+        if not _error(got[fitted], (original * gains[own])[fitted]) <= max(CAST_ERROR, 2 * allowed):
             self.findings.fault(held.module.subject("bias"), f"is not the source's {name}")

@@ -1,17 +1,13 @@
 """The vision tower and its projector, which must arrive as they were."""
 
-import torch
-
 from quantrun.families import Family
 from quantrun.sources.source import Source
 from quantrun.sources.weights import WeightReader
+from quantrun.verification.copies import check_copy
 from quantrun.verification.declared import Declared
 from quantrun.verification.encodings import FLOATS
 from quantrun.verification.files import Tensors
 from quantrun.verification.findings import Findings
-
-# Room for a cast to 16 bits.
-_CAST_ERROR = 0.01
 
 
 def check_tower(
@@ -32,19 +28,3 @@ def check_tower(
     for name in filter(family.is_of_vision, source.tensors) if source else ():
         assert source
         check_copy(name, tensors, WeightReader(source), findings)
-
-
-def check_copy(name: str, tensors: Tensors, reader: WeightReader, findings: Findings) -> None:
-    if name not in tensors.stored:
-        findings.fault(name, "is missing")
-    elif tensors.stored[name].shape != reader.source.tensors[name].shape or not _has_same_values(name, tensors, reader):
-        findings.fault(name, "is not the source's")
-
-
-def _has_same_values(name: str, tensors: Tensors, reader: WeightReader) -> bool:
-    start = 0
-    for original in map(torch.atleast_1d, reader.row_chunks(name)):
-        got, start = torch.atleast_1d(tensors.get(name))[start : start + len(original)], start + len(original)
-        if not torch.allclose(got.float(), original.float(), rtol=_CAST_ERROR, atol=1e-7):
-            return False
-    return True
