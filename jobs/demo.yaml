@@ -4,7 +4,7 @@ quantization:
   algorithm: int4_gptq
 data:
   source: demo_corpus
-  samples: 10
+  samples: 8
   seq_len: 256
   batch_size: 2
 parallel:

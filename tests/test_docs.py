@@ -102,7 +102,8 @@ def run_quantrun(arguments, here, ranks=None):
         mock.patch.object(sys.modules["quantrun.cli.ptq"], "start", start),
     ):
         result = CliRunner().invoke(cli.app, arguments, catch_exceptions=False)
-    assert result.exit_code == 0, result.output
+    # No job is running here.
+    assert "nothing to cancel" in result.output if arguments[0] == "cancel" else not result.exit_code, result.output
     if arguments[0] == "submit":
         subprocess.run(["bash", "-n"], input=result.stdout, text=True, check=True)
 
