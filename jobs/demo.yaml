@@ -4,8 +4,8 @@ quantization:
   algorithm: int4_gptq
 data:
   source: demo_corpus
-  samples: 8
-  seq_len: 256
+  samples: 16
+  seq_len: 128
   batch_size: 2
 parallel:
   pp: 2

@@ -33,7 +33,7 @@ def test_the_wheel_holds_every_file_and_runs_the_demo_job_anywhere(saved_model, 
     result = subprocess.run(command, cwd=elsewhere, env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     report = read_report(elsewhere / "out/demo")
-    assert report["data"]["samples"] == 8 and report["job"]["data"]["source"] == "demo_corpus"
+    assert report["data"]["samples"] == 16 and report["job"]["data"]["source"] == "demo_corpus"
     where = [sys.executable, "-c", "import quantrun; print(quantrun.__file__)"]
     assert subprocess.check_output(where, cwd=elsewhere, env=environment, text=True).startswith(str(site))
 

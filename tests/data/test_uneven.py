@@ -148,3 +148,10 @@ def test_stray_files_and_links_do_not_change_a_folders_records(chosen, tmp_path)
 def test_grey_from_0_to_1_is_not_black(tmp_path):
     Image.new("F", (8, 8), 0.6).save(tmp_path / "a.tiff")
     assert decoded((tmp_path / "a.tiff").read_bytes()).getpixel((0, 0)) == (153,) * 3
+
+
+def test_mostly_empty_records_are_named(tmp_path):
+    records = [{"text": f"Record {n}."} for n in range(400)] + [{"text": None, "body": "Unread words."}] * 600
+    (file := tmp_path / "data.jsonl").write_text(as_lines(records))
+    samples = choose_samples(DataSection(source=str(file), column="text", samples=4), 16, tokenizer())
+    assert any("600 records" in warning for warning in samples.warnings)

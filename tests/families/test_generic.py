@@ -275,3 +275,9 @@ def test_verification_finds_a_changed_tensor_or_config(name, runs, tmp_path):
     assert name.rpartition(".")[0] in str(fault)
     edit_config(tmp_path / "hf", do_layer_norm_before=False)
     assert "do_layer_norm_before" in str(verify_checkpoint(tmp_path / "hf", source_of(runs.models["opt"])).faults)
+
+
+def test_a_parameter_that_is_named_like_a_scale_is_not_checked_as_one(tmp_path):
+    model = save_with_own_code(tmp_path / "model", "self.model.residual_scale = torch.nn.Parameter(torch.ones(1))")
+    edit_tensors(model, lambda tensors: tensors.update({"model.residual_scale": torch.tensor([-0.1])}))
+    assert run_here(make_job(model, tmp_path / "out", TRUSTING, algorithm="int8_weight"))["checkpoints"]

@@ -123,3 +123,14 @@ def test_a_reader_that_leaves_early_gets_no_error(model):
     result = subprocess.run(command, stdout=writer, stderr=subprocess.PIPE, env=child_environment())
     os.close(writer)
     assert (result.returncode, result.stderr) == (141, b"")
+
+
+def test_a_job_for_cuda_is_not_planned_for_the_cpu(monkeypatch):
+    monkeypatch.setattr("quantrun.planning.forecast.visible_gpu_memory", list)
+    with pytest.raises(Refusal, match="nvidia-smi shows no GPU"):
+        machine_for(make_job("/m", "/out", "engine.device=cuda"), Size(), None)
+
+
+def test_smoothing_before_gptq_is_given_room_for_a_second_h():
+    plain, smoothed = (planned("llama-3-70b", 8, algorithm=own).proposal.need for own in ("int4_gptq", "int8_gptq"))
+    assert smoothed.solving - plain.solving == 4 * 28672**2

@@ -1,6 +1,7 @@
 import json
 import os
 import shutil
+from unittest import mock
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from quantrun.sources import weights
 from quantrun.sources.source import find_model, open_source
 from quantrun.sources.weights import WeightReader
 from tests.support.exports import source_of
+from tests.support.families import save_family
 from tests.support.jobs import make_job, run_here
 from tests.support.models import (
     VARIANTS,
@@ -134,3 +136,16 @@ def test_a_separate_tokenizer_brings_no_other_files(model, tmp_path):
         "tokenizer_config.json",
         "chat_template.jinja",
     }
+
+
+def test_expert_layers_beyond_a_shortened_model_are_left_out(tmp_path):
+    edit_config(model := save_family(tmp_path, "llama4_text"), num_hidden_layers=2, moe_layers=[1, 3])
+    assert find_model(ModelSection(source=str(model))).architecture.expert_layers == {1}
+
+
+def test_a_hub_that_fails_to_list_a_tokenizer_is_named_as_the_cause(model, tmp_path, monkeypatch):
+    monkeypatch.setattr("quantrun.sources.hub._download", lambda *arguments, quiet: tmp_path)
+    monkeypatch.setattr("huggingface_hub.list_repo_files", mock.Mock(side_effect=OSError("503")))
+    monkeypatch.setattr("huggingface_hub.is_offline_mode", lambda: False)
+    with pytest.raises(Refusal, match="did not list them: 503"):
+        find_model(ModelSection(source=str(model), tokenizer="org/tokenizer"))
