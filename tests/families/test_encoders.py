@@ -1,10 +1,13 @@
 """Encoders and encoder-decoder models against plain transformers, and the torchao format against torchao."""
 
+from unittest import mock
+
 import pytest
 import torch
 import transformers
 
 import quantrun
+from quantrun.api.int8_linears import TorchaoLinear
 from quantrun.errors import Refusal
 from quantrun.verification.verify import verify_checkpoint
 from tests.support.accuracy import held_out_tokens, independent_figures
@@ -44,6 +47,23 @@ def outputs(model, samples):
     return torch.cat(list(map(of, samples)))
 
 
+def on_both_kernels(folder):
+    """oneDNN's and torchao's, whichever this CPU would get."""
+    for lacks in (True, False):
+        with mock.patch("quantrun.api.loading.lacks_int8_instructions", return_value=lacks):
+            model = quantrun.load(folder)
+        yield model
+
+
+@torch.no_grad()
+def assert_same_linears(model, expected):
+    linears = {name: own for name, own in model.named_modules() if isinstance(own, TorchaoLinear)}
+    assert len(linears) == 18
+    for name, linear in linears.items():
+        inputs = torch.randn(1, 64, linear.weight.shape[1], generator=torch.Generator().manual_seed(0))
+        assert distance(linear(inputs), expected.get_submodule(name)(inputs)) < 2e-3
+
+
 @pytest.mark.parametrize("head", HEADS)
 def test_each_head_in_both_formats(head, sentences, tmp_path):
     model, output = save_encoder(tmp_path / "model", head), tmp_path / "out"
@@ -54,10 +74,15 @@ def test_each_head_in_both_formats(head, sentences, tmp_path):
     assert all((ids[0], ids[-1]) == (0, 2) for ids in samples) and len(report["layers"]) == 3 * 18
     original = outputs(quantrun.load(model), samples)
     for algorithm in ALGORITHMS:
-        expected = outputs(quantrun.load(output / algorithm / "hf"), samples)
+        expected = outputs(plain := quantrun.load(output / algorithm / "hf"), samples)
         error, result = distance(expected, original), report["evaluation"]["results"][algorithm]
         assert 1e-4 < error < 0.15
-        assert distance(outputs(quantrun.load(output / algorithm / "torchao"), samples), expected) < 0.6 * error
+        onednn, torchao = on_both_kernels(output / algorithm / "torchao")
+        assert_same_linears(torchao, plain)
+        # A dynamic scale puts a token's extreme exactly between two codes, and torchao may take the other one.
+        # That changes all later layers, so its whole model is comparable only with static scales.
+        for own in [onednn] if algorithm == "int8_dynamic" else [onednn, torchao]:
+            assert distance(outputs(own, samples), expected) < 0.6 * error
         if result["kl"] is None:
             assert result["output_error"] == pytest.approx(error, rel=0.1)
         assert (result["kl"] is None) == (head in ("BertForMultipleChoice", "BertModel")) and not result["perplexity"]
