@@ -29,7 +29,8 @@ EVALUATED = "evaluation.enabled=yes", "evaluation.samples=4"
 OF_EXPERTS = {"quantrun.engine.experts:forward"}
 OF_THE_GENERIC_PATH = {"quantrun.engine.embedding:fetch", "quantrun.engine.embedding:read_rows"}
 _REROUNDED = pytest.mark.xfail(
-    reason="TP moves the maxima by a step of bfloat16, so all codes are drawn anew: up to 13% in a model this small"
+    reason="TP moves the maxima by a step of bfloat16, so all codes are drawn anew: up to 13% in a model this small",
+    raises=AssertionError,
 )
 
 
@@ -82,7 +83,7 @@ def ran(tmp_path_factory):
 
         def job(output, *settings, case=case):
             settings = *shared, f"engine.window={max(2, case.pp)}", *case.recipe, *settings
-            return make_job(models[case.family], scratch / output, *settings, algorithm=case.algorithms)
+            return make_job(models[case.family], scratch / output, *settings, algorithm=",".join(case.algorithms))
 
         if (reference := (case.family, case.recipe)) not in alone:
             run_here(job(alone.setdefault(reference, f"{name}-first")))
