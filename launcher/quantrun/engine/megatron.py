@@ -47,7 +47,7 @@ def callers_groups_set_aside() -> Iterator[None]:
     names = [name for name in vars(parallel_state) if name.startswith("_") and name.isupper()]
     blanked = [*names, "_global_process_group_list"] if parallel_state.is_initialized() else []
     theirs = {name: getattr(parallel_state, name) for name in blanked}
-    vars(parallel_state).update(dict.fromkeys(theirs))
+    vars(parallel_state).update({name: {} if isinstance(own, dict) else None for name, own in theirs.items()})
     try:
         yield
     finally:
