@@ -41,13 +41,18 @@ def forget_groups() -> list[Any]:
     return made
 
 
+def _blank(state: Any) -> Any:
+    """As before any group was made. 0.21 keeps some groups in dictionaries, and a list of callbacks for each stage."""
+    return {key: [] for key, own in state.items() if isinstance(own, list)} if isinstance(state, dict) else None
+
+
 @contextmanager
 def callers_groups_set_aside() -> Iterator[None]:
     """Megatron has room for one set of groups, and a program that calls `ptq` may have made its own."""
     names = [name for name in vars(parallel_state) if name.startswith("_") and name.isupper()]
     blanked = [*names, "_global_process_group_list"] if parallel_state.is_initialized() else []
     theirs = {name: getattr(parallel_state, name) for name in blanked}
-    vars(parallel_state).update({name: {} if isinstance(own, dict) else None for name, own in theirs.items()})
+    vars(parallel_state).update({name: _blank(own) for name, own in theirs.items()})
     try:
         yield
     finally:
