@@ -32,6 +32,7 @@ from quantrun.versions import without_header
 
 MAX_RANKS = 65_536
 RECORD_SHAPES = ("text", "alpaca", "messages", "sharegpt", "prompt_completion", "input_ids", "images")
+_BITS = (2, 3, 4, 8)
 _DECODER_TYPES = sorted({*TRTLLM_DECODERS, *TRTLLM_DECODERS.values()})
 
 
@@ -87,7 +88,7 @@ def _valid_group_size(size: int | str) -> int | str:
 
 
 def _valid_bits(bits: int) -> int:
-    if bits not in (2, 3, 4, 8):
+    if bits not in _BITS:
         raise ValueError("it should be 2, 3, 4 or 8")
     return bits
 
@@ -141,7 +142,7 @@ Count = Annotated[int, Field(ge=1, le=2**24)]
 RankCount = Annotated[int, Field(ge=1, le=MAX_RANKS)]
 Minutes = Annotated[float, Field(gt=0, le=2**24)]
 Duration = Annotated[str, BeforeValidator(_with_unit), WithJsonSchema({"type": "string", "pattern": "(s|m|min|h)$"})]
-Bits = Annotated[int, AfterValidator(_valid_bits), WithJsonSchema({"enum": [2, 3, 4, 8]})]
+Bits = Annotated[int, AfterValidator(_valid_bits), WithJsonSchema({"enum": list(_BITS)})]
 GroupSize = Annotated[
     Any,
     _AnyCase,
