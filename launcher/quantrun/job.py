@@ -1,164 +1,43 @@
 """The job: every setting of a run, typed and closed."""
 
-import codecs
-import re
-import unicodedata
-from collections.abc import Collection
-from dataclasses import dataclass
-from pathlib import Path
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal
 
 from pydantic import (
     AfterValidator,
-    BaseModel,
     BeforeValidator,
     ByteSize,
-    ConfigDict,
     Field,
-    GetCoreSchemaHandler,
-    GetJsonSchemaHandler,
-    WithJsonSchema,
     model_validator,
 )
-from pydantic_core import CoreSchema, core_schema
 
-from quantrun.algorithms import ALGORITHMS, METHODS
-from quantrun.errors import suggest
-from quantrun.formats import FORMATS
-from quantrun.redaction import holds_secret
+from quantrun.algorithms import METHODS
+from quantrun.job_values import (
+    AlgorithmName,
+    AnyCase,
+    Bits,
+    Count,
+    Dtype,
+    Duration,
+    FormatName,
+    GroupSize,
+    ListOf,
+    Minutes,
+    OneOf,
+    PathText,
+    Pattern,
+    RankCount,
+    Section,
+    Text,
+    comma_separated,
+    known_encoding,
+    valid_increase,
+)
 from quantrun.schemes import KV_CACHE_FORMATS, SCHEMES
 from quantrun.trtllm_names import TRTLLM_DECODERS
 from quantrun.versions import without_header
 
-MAX_RANKS = 65_536
 RECORD_SHAPES = ("text", "alpaca", "messages", "sharegpt", "prompt_completion", "input_ids", "images")
-_BITS = (2, 3, 4, 8)
 _DECODER_TYPES = sorted({*TRTLLM_DECODERS, *TRTLLM_DECODERS.values()})
-
-
-def _printable(text: str) -> str:
-    if any(unicodedata.category(character) in ("Cc", "Cs") for character in text):
-        raise ValueError("it holds a control character")
-    if holds_secret(text):
-        raise ValueError("it holds a token or password, which would be written down. Keep those in the environment")
-    return text
-
-
-@dataclass(frozen=True, eq=False)
-class _OneOf:
-    """A name from a table, which the JSON Schema lists too."""
-
-    noun: str
-    table: Collection[str]
-
-    def __get_pydantic_core_schema__(self, source: Any, handler: GetCoreSchemaHandler) -> CoreSchema:
-        return core_schema.no_info_after_validator_function(self._check, handler(source))
-
-    def __get_pydantic_json_schema__(self, schema: CoreSchema, handler: GetJsonSchemaHandler) -> dict[str, Any]:
-        return {"enum": list(self.table)}
-
-    def _check(self, name: str) -> str:
-        if name not in self.table:
-            raise ValueError(f"there is no such {self.noun}. {suggest(name, self.table)}")
-        return name
-
-
-def _known_home(path: str) -> str:
-    try:
-        Path(path).expanduser()
-    except RuntimeError:
-        raise ValueError("it starts with ~ and no known user") from None
-    return path
-
-
-def _valid_pattern(pattern: str) -> str:
-    try:
-        re.compile(pattern.removeprefix("re:") if pattern.startswith("re:") else "")
-    except (re.error, RecursionError, OverflowError) as error:
-        raise ValueError(f"it is not a regular expression: {error}") from None
-    return pattern
-
-
-def _valid_group_size(size: int | str) -> int | str:
-    if size in ("channel", "-1", -1):
-        return "channel"
-    if not re.fullmatch("[1-9][0-9]{0,8}", str(size)):
-        raise ValueError("it should be a positive whole number, or 'channel'")
-    return int(size)
-
-
-def _valid_bits(bits: int) -> int:
-    if bits not in _BITS:
-        raise ValueError("it should be 2, 3, 4 or 8")
-    return bits
-
-
-def _known_encoding(name: str) -> str:
-    try:
-        b"a".decode(name, "ignore")
-    except LookupError:
-        raise ValueError("there is no such text encoding") from None
-    return codecs.lookup(name).name
-
-
-def _with_unit(duration: Any) -> Any:
-    """A bare number would be minutes to some and seconds to others."""
-    parts = re.fullmatch(r"(\d{1,9}(?:\.\d+)?) *(s|m|min|h)", str(duration).strip().lower())
-    if not parts or not float(parts[1]):
-        raise ValueError("it should be a time with its unit, such as 90s, 10m or 1h")
-    return f"{parts[1]}{parts[2][0]}"
-
-
-def _valid_increase(increase: Any) -> Any:
-    parts = re.fullmatch(r"(\d*\.?\d+(?:e-?\d{1,2})?) *(%?)", str(increase).strip().lower()[:40])
-    if not parts or not float(parts[1]):
-        raise ValueError("it should be a positive share such as 2%, or points of perplexity such as 0.5")
-    return parts[1] + parts[2]
-
-
-def _lower_case(value: Any) -> Any:
-    return value.strip().lower() if isinstance(value, str) else value
-
-
-def _comma_separated(value: Any) -> Any:
-    """Lists may be given as `a,b`. A regular expression keeps its commas."""
-    if not isinstance(value, str | list | tuple):
-        return value
-    items: list[Any] = []
-    for item in [value] if isinstance(value, str) else value:
-        splits = isinstance(item, str) and not item.startswith("re:")
-        items += [part.strip() for part in item.split(",")] if splits else [item]
-    return items
-
-
-def _without_repeats(names: tuple[str, ...]) -> tuple[str, ...]:
-    return tuple(dict.fromkeys(names))
-
-
-_AnyCase = BeforeValidator(_lower_case)
-Text = Annotated[str, Field(min_length=1, max_length=4096), AfterValidator(_printable)]
-PathText = Annotated[Text, AfterValidator(_known_home)]
-Count = Annotated[int, Field(ge=1, le=2**24)]
-RankCount = Annotated[int, Field(ge=1, le=MAX_RANKS)]
-Minutes = Annotated[float, Field(gt=0, le=2**24)]
-Duration = Annotated[str, BeforeValidator(_with_unit), WithJsonSchema({"type": "string", "pattern": "(s|m|min|h)$"})]
-Bits = Annotated[int, AfterValidator(_valid_bits), WithJsonSchema({"enum": list(_BITS)})]
-GroupSize = Annotated[
-    Any,
-    _AnyCase,
-    AfterValidator(_valid_group_size),
-    WithJsonSchema({"anyOf": [{"type": "integer", "minimum": 1}, {"enum": ["channel", -1]}]}),
-]
-Dtype = Annotated[Literal["auto", "bfloat16", "float16", "float32"], _AnyCase]
-AlgorithmName = Annotated[str, _AnyCase, _OneOf("algorithm", ALGORITHMS)]
-FormatName = Annotated[str, _AnyCase, _OneOf("format", FORMATS)]
-Pattern = Annotated[Text, AfterValidator(_valid_pattern)]
-_Item = TypeVar("_Item")
-ListOf = Annotated[tuple[_Item, ...], BeforeValidator(_comma_separated), AfterValidator(_without_repeats)]
-
-
-class Section(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid", coerce_numbers_to_str=True, allow_inf_nan=False)
 
 
 class ModelSection(Section):
@@ -176,8 +55,8 @@ class ModelSection(Section):
 class RecipeSettings(Section):
     """A key left at None takes the algorithm's default."""
 
-    scheme: Annotated[str, _AnyCase, _OneOf("scheme", SCHEMES)] | None = None
-    method: Annotated[str, _AnyCase, _OneOf("method", METHODS)] | None = None
+    scheme: Annotated[str, AnyCase, OneOf("scheme", SCHEMES)] | None = None
+    method: Annotated[str, AnyCase, OneOf("method", METHODS)] | None = None
     bits: Bits | None = None
     symmetric: bool | None = None
     group_size: GroupSize | None = None
@@ -194,7 +73,7 @@ class Override(RecipeSettings):
 
 class QuantizationSection(RecipeSettings):
     algorithm: Annotated[ListOf[AlgorithmName], Field(min_length=1)] | None = None
-    kv_cache: Annotated[str, _AnyCase, _OneOf("KV cache format", KV_CACHE_FORMATS)] | None = None
+    kv_cache: Annotated[str, AnyCase, OneOf("KV cache format", KV_CACHE_FORMATS)] | None = None
     ignore: ListOf[Pattern] = ()
     overrides: tuple[Override, ...] = ()
     propagate: bool = False
@@ -205,11 +84,11 @@ class DataSource(Section):
     config: Text | None = None
     split: Text | None = None
     revision: Text | None = None
-    shape: Annotated[str, _AnyCase, _OneOf("record shape", RECORD_SHAPES)] | None = None
+    shape: Annotated[str, AnyCase, OneOf("record shape", RECORD_SHAPES)] | None = None
     column: Text | None = None
     image_column: Text | None = None
     prompt: Text | None = None
-    encoding: Annotated[Text, AfterValidator(_known_encoding)] | None = None
+    encoding: Annotated[Text, AfterValidator(known_encoding)] | None = None
     packing: bool | None = None
 
 
@@ -224,7 +103,7 @@ class MixPart(DataSource):
 
 
 class DataSection(DataSource):
-    mix: Annotated[tuple[MixPart, ...], BeforeValidator(_comma_separated)] = ()
+    mix: Annotated[tuple[MixPart, ...], BeforeValidator(comma_separated)] = ()
     samples: Count = 512
     seq_len: Annotated[Count, Field(ge=2)] | None = None
     batch_size: Count = 4
@@ -246,7 +125,7 @@ class EvaluationSection(DataSource):
     enabled: bool | None = None
     samples: Count | None = None
     max_kl: Annotated[float, Field(gt=0, le=100)] | None = None
-    max_perplexity_increase: Annotated[str, BeforeValidator(_valid_increase)] | None = None
+    max_perplexity_increase: Annotated[str, BeforeValidator(valid_increase)] | None = None
 
     @property
     def has_gate(self) -> bool:
@@ -281,7 +160,7 @@ class ParallelSection(Section):
 
 
 class EngineSection(Section):
-    device: Annotated[Literal["auto", "cuda", "cpu"], _AnyCase] = "auto"
+    device: Annotated[Literal["auto", "cuda", "cpu"], AnyCase] = "auto"
     compute_dtype: Dtype = "auto"
     window: Count | None = None
     boundary_memory: Annotated[ByteSize, Field(ge=0)] | None = None
@@ -298,7 +177,7 @@ class OutputSection(Section):
     formats: Annotated[ListOf[FormatName], Field(min_length=1)] = ("hf",)
     inference_tp: RankCount = 1
     inference_pp: RankCount = 1
-    decoder_type: Annotated[str, _AnyCase, _OneOf("decoder type", _DECODER_TYPES)] | None = None
+    decoder_type: Annotated[str, AnyCase, OneOf("decoder type", _DECODER_TYPES)] | None = None
     legacy_kv_scale: bool = False
     nemo_tp: RankCount | None = None
     checkpoint_dir: PathText | None = None

@@ -11,7 +11,8 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from quantrun.errors import Refusal, first_line, suggest
-from quantrun.job import MAIN_KEYS, Job, MixPart, Override, Section, expand_sections, job_keys
+from quantrun.job import MAIN_KEYS, Job, MixPart, Override, expand_sections, job_keys
+from quantrun.job_values import Section
 from quantrun.redaction import redacted
 from quantrun.versions import VERSIONS, without_header
 

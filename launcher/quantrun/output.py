@@ -16,6 +16,7 @@ from quantrun.errors import Refusal
 from quantrun.formats import FORMATS
 from quantrun.inventory import added_files
 from quantrun.job import Job
+from quantrun.output_paths import OutputPaths
 from quantrun.run_folder import RunFolder
 
 log = logging.getLogger(__name__)
@@ -37,11 +38,7 @@ def _writable_ancestor(folder: Path) -> Path:
 
 
 @dataclass(frozen=True)
-class OutputFolder:
-    root: Path
-    # The name of a checkpoint that is published outside of `root`, and its place.
-    elsewhere: tuple[str, Path] | None = None
-
+class OutputFolder(OutputPaths):
     @classmethod
     def of(cls, job: Job) -> "OutputFolder":
         return cls(Path(job.output.dir).expanduser().absolute()).publishing_as(job)
@@ -49,9 +46,6 @@ class OutputFolder:
     def publishing_as(self, job: Job) -> "OutputFolder":
         given = job.output.checkpoint_dir
         return OutputFolder(self.root, (job.output.formats[0], Path(given).expanduser().resolve()) if given else None)
-
-    def place(self, name: str) -> Path:
-        return self.elsewhere[1] if self.elsewhere and self.elsewhere[0] == name else self.root / name
 
     def holds(self, name: str) -> bool:
         """People make an export path beforehand."""
@@ -66,55 +60,6 @@ class OutputFolder:
             raise Refusal(f"{output.root} is not the output folder of a job.{hint}")
         return output
 
-    @property
-    def job_file(self) -> Path:
-        return self.root / "job.yaml"
-
-    @property
-    def report(self) -> Path:
-        return self.root / "report.json"
-
-    @property
-    def page(self) -> Path:
-        return self.root / "report.html"
-
-    @property
-    def tuned_job(self) -> Path:
-        return self.root / "tuned.yaml"
-
-    @property
-    def held_out(self) -> Path:
-        return self.work / "held-out.jsonl"
-
-    @property
-    def report_draft(self) -> Path:
-        """The report from the end of calibration until the job's last checkpoint is published."""
-        return self.work / "report.json"
-
-    @property
-    def exports(self) -> Path:
-        return self.work / "exports"
-
-    @property
-    def logs(self) -> Path:
-        return self.root / "logs"
-
-    @property
-    def work(self) -> Path:
-        return self.root / "work"
-
-    @property
-    def journal(self) -> Path:
-        return self.work / "journal"
-
-    @property
-    def samples(self) -> Path:
-        return self.work / "samples.json"
-
-    @property
-    def runs(self) -> Path:
-        return self.work / "runs"
-
     def latest_run(self) -> RunFolder | None:
         name = RunFolder(self.runs).read("latest").strip()
         return RunFolder(self.runs / name) if re.fullmatch(r"[\w-]+", name) else None
@@ -127,19 +72,6 @@ class OutputFolder:
     @property
     def is_ours(self) -> bool:
         return self._lock.exists()
-
-    @property
-    def _lock(self) -> Path:
-        """Made before anything else, so it also marks the folder as ours."""
-        return self.work / "quantrun.lock"
-
-    @property
-    def _checkpoint_list(self) -> Path:
-        return self.work / "checkpoints.txt"
-
-    @property
-    def replaced(self) -> Path:
-        return self.work / "replaced"
 
     def check(self, overwrite: bool) -> None:
         """Refuse a folder that cannot be written, or in which something would be lost."""

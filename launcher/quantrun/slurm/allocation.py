@@ -4,7 +4,8 @@ import math
 from dataclasses import dataclass, replace
 
 from quantrun.errors import Refusal
-from quantrun.job import MAX_RANKS, Job
+from quantrun.job import Job
+from quantrun.job_values import MAX_RANKS
 from quantrun.planning.forecast import this_machine
 from quantrun.planning.layout import layout_for_gpus
 from quantrun.planning.workload import Machine

@@ -8,8 +8,8 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, BeforeValidator, Field, ValidationError, model_validator
 
 from quantrun.errors import Refusal, suggest
-from quantrun.job import PathText, Section, Text
 from quantrun.job_file import describe_bad_value, read_settings
+from quantrun.job_values import PathText, Section, Text
 from quantrun.redaction import is_secret_name
 from quantrun.units import parse_memory
 
