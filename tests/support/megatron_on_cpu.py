@@ -43,6 +43,7 @@ class CudaMeansCpu(TorchFunctionMode):
 
 def start(tp, pp=1, ep=1):
     from megatron.core import parallel_state
+    from megatron.core.models.common.embeddings.rotary_pos_embedding import RotaryEmbedding
     from megatron.core.tensor_parallel import random
 
     torch.cuda.current_device = lambda: "cpu"
@@ -50,6 +51,8 @@ def start(tp, pp=1, ep=1):
     torch.cuda.is_current_stream_capturing = lambda: False
     torch.Tensor.cuda = lambda tensor, *_, **__: tensor
     random.CudaRNGStatesTracker.fork = lambda *_: nullcontext()
+    # megatron-core 0.21 keys its cache of RoPE's angles by the CUDA device, so they are computed each time.
+    RotaryEmbedding._get_cached_emb = lambda rope, length, offset, *_, **__: rope._get_emb_and_scale(length, offset)
     torch.set_grad_enabled(False)
     if not dist.is_initialized():
         dist.init_process_group("gloo")
