@@ -1,7 +1,5 @@
 """A rank that runs a list of jobs, and saves what they otherwise discard under each one's `probes` folder."""
 
-import json
-import os
 import sys
 from pathlib import Path
 from unittest import mock
@@ -9,9 +7,9 @@ from unittest import mock
 import torch
 import torch.distributed as dist
 
+from benchmarks.gpu_check.ranks import listed_jobs
 from quantrun.activity import Activity
 from quantrun.engine.windows import WindowEngine
-from quantrun.job import Job
 from quantrun.run.steps import run_rank
 
 
@@ -47,12 +45,6 @@ def run_probed(job, device):
 
 
 if __name__ == "__main__":
-    jobs = [Job.model_validate(settings) for settings in json.loads(Path(sys.argv[1]).read_text())]
-    on_gpu = jobs[0].engine.device == "cuda"
-    device = torch.device("cuda", int(os.environ["LOCAL_RANK"])) if on_gpu else torch.device("cpu")
-    dist.init_process_group("nccl" if on_gpu else "gloo")
-    for job in jobs:
+    for job, device in listed_jobs(Path(sys.argv[1])):
         run_probed(job, device)
         assert len(dist.distributed_c10d._world.pg_map) == 1, "a job left groups open"
-    dist.barrier()
-    dist.destroy_process_group()
