@@ -62,7 +62,37 @@ class Shard:
         return len(self.files) * sum(bundle.bytes for bundle in self.bundles)
 
     def write(self, folder: Path, save_bytes: int, on_done: Callable[[int], None]) -> None:
-        write_shard(folder, self, save_bytes, on_done)
+        """Write what `folder` lacks of the shard. Of a file larger than `save_bytes`, progress is kept that often."""
+        specs = self.specs
+        header, spans = _header(specs, self.metadata)
+        size = len(header) + self.bytes // len(self.files)
+        if all(_has_size(folder / name, size) for name in self.files):
+            on_done(self.bytes)
+            return
+        partials = [folder / f".{name}.partial" for name in self.files]
+        progress = folder / f".{self.files[0]}.bundles"
+        done = int(progress.read_text()) if progress.exists() and all(_has_size(path, size) for path in partials) else 0
+        if not done:
+            progress.unlink(missing_ok=True)
+        with ExitStack() as held:
+            files = [held.enter_context(path.open("r+b" if done else "w+b")) for path in partials]
+            for file in files:
+                file.write(header)
+                file.truncate(size)
+            unsaved = 0
+            for number, bundle in enumerate(self.bundles):
+                if number >= done:
+                    if unsaved >= save_bytes:
+                        _sync(files)
+                        write_text(progress, str(number))
+                        unsaved = 0
+                    _write_bundle(files, bundle, {name: len(header) + spans[name][0] for name in bundle.specs})
+                    unsaved += len(files) * bundle.bytes
+                on_done(len(files) * bundle.bytes)
+            _sync(files)
+        progress.unlink(missing_ok=True)
+        for partial, name in zip(partials, self.files, strict=True):
+            partial.replace(folder / name)
 
 
 def fill_files(bundles: Iterable[Bundle], file_bytes: int) -> list[list[Bundle]]:
@@ -75,40 +105,6 @@ def fill_files(bundles: Iterable[Bundle], file_bytes: int) -> list[list[Bundle]]
         files[-1].append(bundle)
         room -= bundle.bytes
     return files
-
-
-def write_shard(folder: Path, shard: Shard, save_bytes: int, on_done: Callable[[int], None]) -> None:
-    """Write what `folder` lacks of the shard. Of a file larger than `save_bytes`, progress is kept that often."""
-    specs = shard.specs
-    header, spans = _header(specs, shard.metadata)
-    size = len(header) + shard.bytes // len(shard.files)
-    if all(_has_size(folder / name, size) for name in shard.files):
-        on_done(shard.bytes)
-        return
-    partials = [folder / f".{name}.partial" for name in shard.files]
-    progress = folder / f".{shard.files[0]}.bundles"
-    done = int(progress.read_text()) if progress.exists() and all(_has_size(path, size) for path in partials) else 0
-    if not done:
-        progress.unlink(missing_ok=True)
-    with ExitStack() as held:
-        files = [held.enter_context(path.open("r+b" if done else "w+b")) for path in partials]
-        for file in files:
-            file.write(header)
-            file.truncate(size)
-        unsaved = 0
-        for number, bundle in enumerate(shard.bundles):
-            if number >= done:
-                if unsaved >= save_bytes:
-                    _sync(files)
-                    write_text(progress, str(number))
-                    unsaved = 0
-                _write_bundle(files, bundle, {name: len(header) + spans[name][0] for name in bundle.specs})
-                unsaved += len(files) * bundle.bytes
-            on_done(len(files) * bundle.bytes)
-        _sync(files)
-    progress.unlink(missing_ok=True)
-    for partial, name in zip(partials, shard.files, strict=True):
-        partial.replace(folder / name)
 
 
 def _has_size(path: Path, size: int) -> bool:

@@ -52,6 +52,10 @@ class Plan:
         return OutputFolder.of(self.job)
 
     @property
+    def spill_dir(self) -> Path:
+        return Path(self.job.engine.spill_dir or self.output.work)
+
+    @property
     def needs_data(self) -> bool:
         return any(candidate.needs_data for candidate in self.candidates)
 

@@ -37,8 +37,7 @@ class Assessment:
 
 def evaluator_of(prepared: Prepared, mesh: Mesh, activity: Activity, budget: int, held: ExitStack) -> Evaluator | None:
     plan, samples = prepared.plan, prepared.samples.held_out
-    spill_dir = Path(plan.job.engine.spill_dir or plan.output.work)
-    passes = Passes.of(plan.job, mesh, activity, prepared.compute_dtype, budget, spill_dir)
+    passes = Passes.of(plan.job, mesh, activity, prepared.compute_dtype, budget, plan.spill_dir)
     return Evaluator(passes, WeightReader(plan.source), samples, held) if samples else None
 
 

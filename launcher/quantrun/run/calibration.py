@@ -4,7 +4,6 @@ import time
 from collections.abc import Callable
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
-from pathlib import Path
 
 import torch
 
@@ -105,8 +104,7 @@ class Calibration:
             self._architecture.family.hides_padding,
         )
         self._work.tokens = sum(len(ids) for batch in batches for ids in batch.values())
-        spill_dir = Path(job.engine.spill_dir or self._plan.output.work)
-        store = held.enter_context(closing(BoundaryStore(boundary_budget, spill_dir)))
+        store = held.enter_context(closing(BoundaryStore(boundary_budget, self._plan.spill_dir)))
         with self._activity.timed("load"):
             pictures, dtype, trust = prepared.samples.pictures, prepared.compute_dtype, job.model.trust_remote_code
             return WindowEngine(self._reader, mesh, batches, pictures, store, dtype, self._activity, trust, self._rider)

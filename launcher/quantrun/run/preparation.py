@@ -42,12 +42,8 @@ class Prepared:
 def prepare(job: Job, machine: Machine, ranks: int, free_bytes: int, held: ExitStack) -> Prepared:
     """`free_bytes` is the least that any rank's device has. The folder stays locked until `held` closes."""
     plan = make_plan(job)
-    warnings = [
-        *plan.warnings,
-        *check_model(plan.source, plan.candidates, plan.evaluated_samples > 0),
-        *disk_warnings(plan),
-    ]
-    samples = _samples(plan)
+    samples, of_model = checked_samples(plan)
+    warnings = [*plan.warnings, *of_model, *disk_warnings(plan)]
     workload = Workload.of(plan, machine.gpus > 0, len(samples.sequences))
     proposal = propose(job, workload, machine, ranks, free_bytes)
     given, output = RunFolder.of_launcher(), plan.output
@@ -64,10 +60,10 @@ def prepare(job: Job, machine: Machine, ranks: int, free_bytes: int, held: ExitS
     return Prepared(plan, proposal, samples, workload.compute_dtype, folder, tuple(warnings))
 
 
-def checked_samples(plan: Plan) -> Samples:
-    """With the refusals for which transformers is needed."""
-    check_model(plan.source, plan.candidates, plan.evaluated_samples > 0)
-    return _samples(plan)
+def checked_samples(plan: Plan) -> tuple[Samples, list[str]]:
+    """With the refusals and warnings for which transformers is needed."""
+    warnings = check_model(plan.source, plan.candidates, plan.evaluated_samples > 0)
+    return _samples(plan), warnings
 
 
 def check_model(source: Source, candidates: Sequence[Candidate], evaluates: bool) -> list[str]:

@@ -67,7 +67,8 @@ def prepare_submission(
             from quantrun.run.preparation import checked_samples
 
             plan = make_plan(job, "prefetch")
-            samples[job.output.dir] = plan.job, checked_samples(plan)
+            chosen, _ = checked_samples(plan)
+            samples[job.output.dir] = plan.job, chosen
         checked.append(job)
     return Submission(BatchJob(checked, profile, machine.nodes, machine.gpus, waits_for), samples)
 
