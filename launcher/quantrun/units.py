@@ -1,4 +1,4 @@
-"""Sizes and times as people read and write them."""
+"""Sizes, times and counts as people read and write them."""
 
 import re
 
@@ -23,3 +23,7 @@ def describe_seconds(seconds: float) -> str:
     minutes, seconds = divmod(round(seconds), 60)
     hours, minutes = divmod(minutes, 60)
     return f"{hours}:{minutes:02d}:{seconds:02d}" if hours else f"{minutes}:{seconds:02d}"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count} {noun}" if count == 1 else f"{count} {noun}s"

@@ -67,7 +67,7 @@ def test_a_mix_takes_each_sources_share(tmp_path):
     parts = [str(tmp_path / "a.txt"), {"source": str(tmp_path / "b.jsonl"), "weight": 3, "column": "body"}]
     samples = choose_samples(DataSection(mix=parts, samples=12), 48, tokenizer())
     assert [text in TEXTS for text in decoded(samples)] == [False] * 3 + [True] * 9
-    with pytest.raises(Refusal, match="gives it none of the 1 samples"):
+    with pytest.raises(Refusal, match="gives it none of the 1 sample\\."):
         choose_samples(DataSection(mix=parts, samples=1), 48, tokenizer())
 
 

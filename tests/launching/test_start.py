@@ -95,7 +95,7 @@ def test_a_task_that_slurm_gave_one_gpu_takes_it(binding, among_tasks, monkeypat
     launched, job = [], make_job("/m", "/out")
     monkeypatch.setattr("quantrun.launching.start.usable_gpus", lambda device: 1)
     monkeypatch.setattr("quantrun.launching.start.launch", lambda job, errand, ranks, task: launched.append(ranks))
-    with pytest.raises(Refusal, match="shows 1 GPUs"):
+    with pytest.raises(Refusal, match="shows 1 GPU\\."):
         start(job)
     monkeypatch.setenv(binding, "1")
     start(job)

@@ -18,6 +18,7 @@ from quantrun.data.records import CHARACTERS_PER_TOKEN, SourceReader
 from quantrun.data.samples import Samples, Tokens
 from quantrun.errors import Refusal, printable
 from quantrun.job import DataSection, DataSource
+from quantrun.units import counted
 
 # A streamed dataset is read this far for each sample that is wanted, since reading is downloading.
 POOL_PER_SAMPLE, POOL_PER_IMAGE = 20, 2
@@ -41,7 +42,9 @@ def choose_samples(data: DataSection, seq_len: int, preprocessor: Any, spare: in
     reports, warnings = [], list[str]()
     for settings, count, more in zip(sources_of(data, encoder.takes_images), counts, spares, strict=True):
         if not count:
-            raise Refusal(f"the weight of {settings.source} gives it none of the {data.samples} samples. Raise either.")
+            raise Refusal(
+                f"the weight of {settings.source} gives it none of the {counted(data.samples, 'sample')}. Raise either."
+            )
         choice = _Choice(settings, count, more, data, encoder)
         chosen += (own := choice.samples())
         held_out += choice.held_out
@@ -243,7 +246,7 @@ class _Choice:
         if report["empty"] > report["records"]:
             yield f"{report['empty']} records of {name} hold nothing in the fields that are read."
         if report["resized"]:
-            yield f"the images of {report['resized']} samples of {name} were made smaller, to fit --seq-len."
+            yield f"the images of {counted(report['resized'], 'sample')} of {name} were made smaller, to fit --seq-len."
         if location.settings.prompt and not report["with_images"]:
             yield f"data.prompt goes with images, and {name} gave none."
         for column in self._reader.ignored_images:

@@ -8,6 +8,7 @@ from typing import Any
 from quantrun.data.encoding import Encoder
 from quantrun.data.samples import Samples, Tokens
 from quantrun.errors import printable
+from quantrun.units import counted
 
 _BINS, _BAR = 8, 40
 _SAMPLES_SHOWN, _CHARACTERS_SHOWN = 3, 700
@@ -46,11 +47,11 @@ def describe(shown: dict[str, Any]) -> str:
         lines += [
             f"Source   {source['source']}",
             f"Shape    {'; '.join(source['shapes'])}{', packed' if source['packed'] else ''}",
-            f"Taken    {source['samples']} samples from {source['records']} records read{others}",
+            f"Taken    {counted(source['samples'], 'sample')} from {counted(source['records'], 'record')} read{others}",
             *(f"Skipped  {text}" for text in source["unusable"]),
             "",
         ]
-    images = f", {shown['images']} images" if shown["images"] else ""
+    images = f", {counted(shown['images'], 'image')}" if shown["images"] else ""
     more = f", and {shown['held_out']} to evaluate on" if shown["held_out"] else ""
     layout = "through the model's template" if shown["chat_template"] else "in the plain layout, for lack of a template"
     lines += [f"Samples  {shown['samples']} ({shown['tokens']} tokens{images}){more}", f"Chats    {layout}"]

@@ -13,7 +13,7 @@ from quantrun.accuracy import Accuracy, result_of
 from quantrun.exporters.contents import Export
 from quantrun.formats import GPTQMODEL, OLD_TRTLLM, OWN_LOADER, TRANSFORMERS, TRTLLM, VLLM
 from quantrun.planning.generic_limits import generic_warnings
-from quantrun.units import describe_bytes
+from quantrun.units import counted, describe_bytes
 
 _LICENCE_KEYS = ("license", "license_name", "license_link")
 _FRONT_MATTER = re.compile(r"\s*---[ \t]*\n(.*?)\n---", re.DOTALL)
@@ -81,7 +81,10 @@ def _recipe(export: Export, report: dict[str, Any]) -> list[tuple[str, str]]:
     rows.append((f"Left in {export.source.dtype}", f"embedding, norms, head{others}"))
     rows.append(("KV cache", str(candidate.kv_cache or "unquantized")))
     rows.append(
-        ("Calibration", f"{data['samples']} samples, {data['tokens']} tokens" if candidate.needs_data else "none")
+        (
+            "Calibration",
+            f"{counted(data['samples'], 'sample')}, {data['tokens']} tokens" if candidate.needs_data else "none",
+        )
     )
     return rows
 

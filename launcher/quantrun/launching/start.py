@@ -13,7 +13,7 @@ from quantrun.launching.worker import work
 from quantrun.planning.host import free_host_memory
 from quantrun.planning.layout import Layout, layout_for_gpus, layout_for_nodes, layout_for_ranks
 from quantrun.planning.memory import IMPORT_BYTES
-from quantrun.units import describe_bytes
+from quantrun.units import counted, describe_bytes
 
 # They show that Slurm gave each task a GPU of its own. Current releases set only the last.
 _BINDINGS = ("SLURM_GPUS_PER_TASK", "SLURM_GPU_BIND", "SLURM_TRES_BIND")
@@ -60,7 +60,7 @@ def _ranks_of_task(job: Job, task: SrunTask) -> int:
     if gpus and not is_bound:
         if gpus < task.per_node:
             raise Refusal(
-                f"srun started {task.per_node} tasks on {socket.gethostname()}, which shows {gpus} GPUs. "
+                f"srun started {task.per_node} tasks on {socket.gethostname()}, which shows {counted(gpus, 'GPU')}. "
                 "Use --ntasks-per-node=1, and quantrun starts a rank for each GPU."
             )
         os.environ[FIRST_GPU] = str(task.local_number)

@@ -13,6 +13,7 @@ from quantrun.launching.errand import Errand
 from quantrun.launching.watch import Watch
 from quantrun.output import OutputFolder
 from quantrun.run_folder import RunFolder
+from quantrun.units import counted
 
 if TYPE_CHECKING:
     import torch
@@ -63,7 +64,7 @@ def device_of(job: Job, place: StartedRanks) -> "torch.device":
     gpus = usable_gpus(job.engine.device)
     if 0 < gpus < place.local_size:
         raise Refusal(
-            f"{place.local_size} ranks were started on {socket.gethostname()}, which shows {gpus} GPUs. "
+            f"{place.local_size} ranks were started on {socket.gethostname()}, which shows {counted(gpus, 'GPU')}. "
             f"Each rank needs its own: use --nproc-per-node {gpus}."
         )
     import torch

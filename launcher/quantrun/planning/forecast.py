@@ -16,7 +16,7 @@ from quantrun.planning.sizes import checkpoint_bytes, journal_bytes
 from quantrun.planning.timing import EXPORT_RATE, describe_rates
 from quantrun.planning.workload import Machine, Workload
 from quantrun.sources.headers import DTYPES
-from quantrun.units import describe_bytes, describe_seconds
+from quantrun.units import counted, describe_bytes, describe_seconds
 
 # What CUDA and NCCL keep for themselves, on the GPU and on its host.
 _CUDA_BYTES = 2 * 10**9
@@ -47,7 +47,7 @@ class Forecast:
 
     def assumptions(self) -> str:
         samples, length = self.workload.samples, self.workload.seq_len
-        data = f"{samples} samples of {length} tokens in {self.workload.compute_dtype}, " if samples else ""
+        data = f"{counted(samples, 'sample')} of {length} tokens in {self.workload.compute_dtype}, " if samples else ""
         return f"{data}{describe_rates(self.machine)}"
 
     def as_json(self) -> dict[str, Any]:

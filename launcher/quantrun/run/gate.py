@@ -6,6 +6,7 @@ from typing import Any
 from quantrun.accuracy import Accuracy, result_of
 from quantrun.errors import AccuracyMissed
 from quantrun.output import OutputFolder
+from quantrun.units import counted
 
 
 def check_gate(report: dict[str, Any], names: Iterable[str], output: OutputFolder) -> None:
@@ -20,7 +21,8 @@ def check_gate(report: dict[str, Any], names: Iterable[str], output: OutputFolde
     if tuning := report["tuning"]:
         best = tuning["trials"][tuning["chosen"]]
         metric = "" if best["metric"] is None else f" with the metric at {best['metric']:.6g}"
-        advice = f"That is the best of {len(tuning['trials'])} trials, at {best['bits']:.2f} bits per weight{metric}."
+        trials = counted(len(tuning["trials"]), "trial")
+        advice = f"That is the best of {trials}, at {best['bits']:.2f} bits per weight{metric}."
     earlier = f", but {', '.join(own)} of an earlier run is still there" if (own := output.published()) else ""
     raise AccuracyMissed(
         f"{' '.join(missed)} {advice} No checkpoint was published{earlier}. The journal is kept: "

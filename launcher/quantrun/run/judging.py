@@ -26,6 +26,7 @@ from quantrun.run.preparation import check_model
 from quantrun.run.room import Room, survey
 from quantrun.sources.source import Source
 from quantrun.sources.weights import WeightReader
+from quantrun.units import counted
 from quantrun.verification.reader import CheckpointReader
 
 
@@ -50,7 +51,7 @@ def judge_checkpoint(checkpoint: Path, as_json: bool, job: Job, device: torch.de
         return
     misses, counts = accuracy.misses(job.evaluation), {"samples": len(samples.sequences), "tokens": samples.tokens}
     figures = {**asdict(accuracy), "misses": misses, **counts, "digest": samples.digest}
-    words = f"On {counts['samples']} samples ({samples.tokens} tokens): {accuracy.describe()}."
+    words = f"On {counted(counts['samples'], 'sample')} ({samples.tokens} tokens): {accuracy.describe()}."
     print(json.dumps(figures, indent=2) if as_json else words, flush=True)
     if misses or not accuracy.is_finite:
         raise AccuracyMissed(f"{checkpoint} misses {' and '.join(misses) or 'any limit'}: {accuracy.describe()}.")
