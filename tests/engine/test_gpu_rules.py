@@ -28,10 +28,6 @@ EVALUATED = "evaluation.enabled=yes", "evaluation.samples=4"
 # An expert's rows must be counted on the host, and the generic path reads the embedding's rows for every batch.
 OF_EXPERTS = {"quantrun.engine.experts:forward"}
 OF_THE_GENERIC_PATH = {"quantrun.engine.embedding:fetch", "quantrun.engine.embedding:read_rows"}
-_REROUNDED = pytest.mark.xfail(
-    reason="TP moves the maxima by a step of bfloat16, so all codes are drawn anew: up to 13% in a model this small",
-    raises=AssertionError,
-)
 
 
 class Case(NamedTuple):
@@ -128,11 +124,7 @@ def divergences(output):
 
 @pytest.mark.parametrize(
     ("name", "algorithm"),
-    [
-        pytest.param(name, algorithm, marks=[_REROUNDED] * (algorithm == "int8_sq" and case.tp > 1))
-        for name, case in CASES.items()
-        for algorithm in case.algorithms
-    ],
+    [(name, algorithm) for name, case in CASES.items() for algorithm in case.algorithms],
 )
 def test_kl_in_bfloat16_agrees_with_one_rank(name, algorithm, ran):
     got, expected = (divergences((ran / folder).resolve())[algorithm] for folder in (name, f"{name}-alone"))

@@ -10,6 +10,7 @@ from unittest import mock
 import torch
 from torch.overrides import TorchFunctionMode
 
+from quantrun.engine.products import product_in_float32
 from quantrun.planning.layout import Layout
 
 
@@ -114,19 +115,31 @@ def parallel_linear(split: str, weight: torch.Tensor, bias: torch.Tensor | None,
     """Megatron's linear around this rank's shard, called like the `nn.Linear` that it replaces."""
     outputs, inputs = weight.shape
     tp = config.tensor_model_parallel_size
-    shared = {"config": config, "init_method": None, "bias": bias is not None, "skip_bias_add": False}
+    shared = {"config": config, "init_method": None, "bias": bias is not None}
     shared["tp_group"] = parallel_state.get_tensor_model_parallel_group()
     linear: torch.nn.Module
     with torch.device("meta"):
         if split == "column":
-            linear = ColumnParallelLinear(inputs, outputs * tp, gather_output=False, **shared)
+            linear = ColumnParallelLinear(inputs, outputs * tp, gather_output=False, skip_bias_add=False, **shared)
         else:
-            linear = RowParallelLinear(inputs * tp, outputs, input_is_parallel=True, **shared)
+            linear = RowParallelLinear(inputs * tp, outputs, input_is_parallel=True, skip_bias_add=True, **shared)
+            if tp > 1:
+                vars(linear)["_forward_impl"] = _partial_sum
     linear.weight = torch.nn.Parameter(weight, requires_grad=False)
     if bias is not None:
         linear.bias = torch.nn.Parameter(bias, requires_grad=False)
-    linear.register_forward_hook(lambda module, arguments, output_and_bias: output_and_bias[0])
+    linear.register_forward_hook(_plain_output)
     return linear
+
+
+def _partial_sum(input: torch.Tensor, weight: torch.Tensor, **_: Any) -> torch.Tensor:
+    """One rank rounds a product to 16 bits once. Shards that each rounded their part would come to another result."""
+    return product_in_float32(input.flatten(0, -2), weight.T).view(*input.shape[:-1], -1)
+
+
+def _plain_output(linear: Any, arguments: object, returned: tuple[torch.Tensor, torch.Tensor | None]) -> torch.Tensor:
+    output, pending_bias = returned[0].to(linear.weight.dtype), returned[1]
+    return output if pending_bias is None else output + pending_bias
 
 
 class Scheduled(torch.nn.Module):

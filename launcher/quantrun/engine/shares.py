@@ -10,6 +10,7 @@ from typing import Literal, NamedTuple
 
 import torch
 
+from quantrun.engine.products import on_tensor_cores, product_in_float32
 from quantrun.planning.layout import consecutive_ranges, even_split
 from quantrun.solvers.statistics import InputStatistics
 
@@ -96,13 +97,6 @@ class MergedShares(NamedTuple):
         return InputStatistics(int(shares[0][0]), channel_max, gram)
 
 
-def _sums_in_float32(tensor: torch.Tensor) -> bool:
-    """Whether tensor cores multiply this 16-bit tensor. For bfloat16 they came with compute capability 8."""
-    if not tensor.is_cuda or tensor.dtype == torch.float32:
-        return False
-    return tensor.dtype == torch.float16 or torch.cuda.get_device_capability(tensor.device) >= (8, 0)
-
-
 class Share:
     """One shard's running statistics."""
 
@@ -119,11 +113,10 @@ class Share:
 
     def add_gram(self, whole: torch.Tensor) -> None:
         """`whole` is [tokens, all channels]: H includes the products of channels on different shards."""
-        on_tensor_cores = _sums_in_float32(whole)
-        whole = whole if on_tensor_cores else whole.float()
+        whole = whole if on_tensor_cores(whole) else whole.float()
         for rows, panel in self._panels:
             left, right = whole[:, rows.start : rows.stop].T, whole[:, rows.start :]
-            if on_tensor_cores:
-                panel += torch.mm(left, right, out_dtype=torch.float32)
-            else:
+            if whole.dtype == torch.float32:
                 panel.addmm_(left, right)
+            else:
+                panel += product_in_float32(left, right)
