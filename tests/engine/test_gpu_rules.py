@@ -25,9 +25,8 @@ from tests.support.nccl_rules import Call, replay
 from tests.support.simulated_gpu import GPU, simulated_gpu
 
 EVALUATED = "evaluation.enabled=yes", "evaluation.samples=4"
-# An expert's rows must be counted on the host, and the generic path reads the embedding's rows for every batch.
+# An expert's rows must be counted on the host.
 OF_EXPERTS = {"quantrun.engine.experts:forward"}
-OF_THE_GENERIC_PATH = {"quantrun.engine.embedding:fetch", "quantrun.engine.embedding:read_rows"}
 
 
 class Case(NamedTuple):
@@ -137,9 +136,9 @@ def test_a_family_keeps_host_and_gpu_apart(family, tmp_path):
     if family in CONFIGS:
         model, allowed = save_family(tmp_path / "model", family), OF_EXPERTS
     elif family == "encoder":
-        model, allowed = save_encoder(tmp_path / "model", "BertForSequenceClassification"), OF_THE_GENERIC_PATH
+        model, allowed = save_encoder(tmp_path / "model", "BertForSequenceClassification"), set()
     else:
-        model, allowed = save_generic(tmp_path / "model", family), OF_THE_GENERIC_PATH
+        model, allowed = save_generic(tmp_path / "model", family), set()
     settings = *EVALUATED, "data.samples=5", "engine.window=2", "output.verify=no"
     settings += ("output.generate_sample=yes",) * (family != "encoder") + ("data.seq_len=200",) * (family in SEEING)
     data = save_data(tmp_path / "data", with_images=family in SEEING)

@@ -12,7 +12,7 @@ class Arrangement(NamedTuple):
     positions: torch.Tensor | None = None
     # [samples, positions]: 1 for an image's tokens, where those all attend to each other.
     is_image: torch.Tensor | None = None
-    # [samples, positions], for a model that is run from its tokens.
+    # [samples, positions] on the host, for a model that is run from its tokens.
     tokens: torch.Tensor | None = None
 
     def arguments(self, config: Any, hidden: torch.Tensor, cache: Any = None) -> dict[str, Any]:

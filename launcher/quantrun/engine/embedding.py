@@ -1,8 +1,8 @@
 """The input of the first decoder layer, by the model's own code: its embedding, and for images its vision tower."""
 
 import inspect
-from collections.abc import Callable, Sequence
-from functools import cached_property, partial
+from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -13,7 +13,8 @@ from quantrun.data.samples import Pictures, Tokens
 from quantrun.data.tokenizer import load_preprocessor
 from quantrun.engine.arrangement import Arrangement
 from quantrun.engine.model import model_without_layers
-from quantrun.sources.weights import WeightReader, torch_dtype
+from quantrun.engine.used_rows import UsedRows
+from quantrun.sources.weights import WeightReader
 
 
 class Reached(Exception):
@@ -21,22 +22,6 @@ class Reached(Exception):
 
     def __init__(self, hidden: torch.Tensor) -> None:
         self.hidden = hidden
-
-
-def read_rows(
-    reader: WeightReader, name: str, device: torch.device, dtype: torch.dtype, ids: torch.Tensor
-) -> torch.Tensor:
-    return reader.pick_rows(name, ids.cpu()).to(torch_dtype(reader.source.dtype)).to(device, dtype)
-
-
-def hold_only_used_rows(embedding: Any, rows_of: Callable[[torch.Tensor], torch.Tensor]) -> None:
-    def fetch(module: nn.Module, arguments: tuple[torch.Tensor]) -> Any:
-        used, places = arguments[0].unique(return_inverse=True)
-        module.weight = nn.Parameter(rows_of(used), requires_grad=False)
-        return places
-
-    embedding.padding_idx = None
-    embedding.register_forward_pre_hook(fetch)
 
 
 class Embedder:
@@ -47,14 +32,14 @@ class Embedder:
         self._family = reader.source.architecture.family
         self._model = model_without_layers(reader.source)
         self._embedding = self._model.get_input_embeddings()
-        hold_only_used_rows(self._embedding, partial(read_rows, reader, reader.source.embedding_tensor, device, dtype))
+        self._used_rows = UsedRows(self._embedding, reader, reader.source.embedding_tensor, device, dtype)
         for buffer in self._model.buffers():
             buffer.data = buffer.to(device)
 
     @torch.no_grad()
     def rows(self, tokens: Tokens, pictures: Pictures | None = None) -> torch.Tensor:
         """[tokens, width]."""
-        ids = torch.tensor([tokens], device=self._device)
+        ids = self._used_rows.send(torch.tensor([tokens]))
         if pictures is None:
             embedded: torch.Tensor = self._embedding(ids)
             return embedded[0]

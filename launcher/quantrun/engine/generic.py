@@ -26,17 +26,17 @@ def _ready(reader: WeightReader, device: torch.device, dtype: torch.dtype) -> Ow
 
 class GenericEmbedder(Embedder):
     def __init__(self, reader: WeightReader, device: torch.device, dtype: torch.dtype) -> None:
-        self._own, self._device, source = _ready(reader, device, dtype), device, reader.source
+        self._own, source = _ready(reader, device, dtype), reader.source
         if getattr(self._own.model.config, "type_vocab_size", 1) > 1:
             self._own.separator = load_preprocessor(source, source.trusts_code).sep_token_id
 
     def rows(self, tokens: Tokens, pictures: Pictures | None = None) -> torch.Tensor:
-        return self._own.run(torch.tensor([tokens], device=self._device), range(0))[0]
+        return self._own.run(torch.tensor([tokens]), range(0))[0]
 
     def arrangement(self, samples: Sequence[tuple[Tokens, Pictures | None]]) -> Arrangement:
         longest = max(len(tokens) for tokens, _ in samples)
         padded = [[*tokens, *tokens[-1:] * (longest - len(tokens))] for tokens, _ in samples]
-        return Arrangement(tokens=torch.tensor(padded, device=self._device))
+        return Arrangement(tokens=torch.tensor(padded))
 
     def unload(self) -> None:
         """There is no tower."""

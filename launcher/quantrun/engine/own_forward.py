@@ -11,8 +11,9 @@ from torch import nn
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightRenaming, rename_source_key
 
-from quantrun.engine.embedding import Reached, hold_only_used_rows, read_rows
+from quantrun.engine.embedding import Reached
 from quantrun.engine.model import generic_model
+from quantrun.engine.used_rows import UsedRows
 from quantrun.sources.generic import generic_refusal
 from quantrun.sources.source import Source
 from quantrun.sources.weights import WeightReader
@@ -76,6 +77,7 @@ class OwnForward:
         # The token between the two texts of a pair, for a model that tells them apart.
         self.separator: int | None = None
         self._return_length = 0
+        self._rows: UsedRows | None = None
 
     def load_surroundings(self) -> None:
         """Every buffer, and the parameters outside the layers, but for the head and the embedding's unused rows."""
@@ -85,8 +87,7 @@ class OwnForward:
             left_out.append(f"{names[head]}.")
         if isinstance(embedding, nn.Embedding):
             left_out.append(f"{names[embedding]}.weight")
-            rows_of = partial(read_rows, self._reader, self.stored_names[left_out[-1]], self._device, self._dtype)
-            hold_only_used_rows(embedding, rows_of)
+            self._rows = UsedRows(embedding, self._reader, self.stored_names[left_out[-1]], self._device, self._dtype)
         parameters = (name for name, _ in self.model.named_parameters(remove_duplicate=False))
         self.load(name for name in parameters if not name.startswith(tuple(left_out)))
         for name, buffer in self.model.named_buffers():
@@ -108,6 +109,8 @@ class OwnForward:
         return [name for name, _ in module.named_parameters(prefix, remove_duplicate=False)]
 
     def whole(self, tokens: torch.Tensor) -> Any:
+        """`tokens` may be on the host."""
+        tokens = self._rows.send(tokens) if self._rows else tokens.to(self._device)
         family, inputs = self._architecture.family, {"input_ids": tokens, "attention_mask": torch.ones_like(tokens)}
         if family.kind == "decoder":
             return self.model(**inputs, use_cache=False)

@@ -101,9 +101,9 @@ def _token_flops(workload: Workload) -> float:
 
 
 def _token_traffic(workload: Workload) -> int:
-    """Two all-reduces in a layer, and for H the inputs of its row-parallel linears."""
+    """Two all-reduces of float32 in a layer, and for H the inputs of its row-parallel linears."""
     hidden, intermediate = workload.architecture.hidden, workload.architecture.intermediate
-    return workload.element_bytes * (4 * hidden + workload.with_gram * (hidden + intermediate))
+    return 4 * 4 * hidden + workload.element_bytes * workload.with_gram * (hidden + intermediate)
 
 
 def _solve_seconds(workload: Workload, group: Group, rates: Rates) -> float:

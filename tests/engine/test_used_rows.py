@@ -1,0 +1,33 @@
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from quantrun.engine.used_rows import UsedRows
+from quantrun.planning.plan import make_plan
+from quantrun.sources.weights import WeightReader
+from tests.support.jobs import make_job
+from tests.support.models import save_model
+from tests.support.simulated_gpu import GPU, simulated_gpu
+
+
+@pytest.mark.parametrize(
+    ("change", "waits"),
+    [
+        pytest.param(lambda ids: ids, False, id="as given"),
+        pytest.param(lambda ids: ids.view(-1)[1:], False, id="a view"),
+        pytest.param(lambda ids: ids + 1, True, id="other ids"),
+        pytest.param(lambda ids: ids.add_(1), True, id="changed in place"),
+    ],
+)
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_the_rows_are_those_of_whatever_ids_the_model_embeds(change, waits, mode, tmp_path):
+    model = save_model(tmp_path / "model", "llama-biased", num_hidden_layers=1)
+    source = make_plan(make_job(model, tmp_path / "out")).source
+    table, tokens = load_file(model / "model.safetensors")[source.embedding_tensor], [[9, 3, 9], [40, 5, 3]]
+    embedding = torch.nn.Embedding(*table.shape, device="meta")
+    used = UsedRows(embedding, WeightReader(source), source.embedding_tensor, GPU, table.dtype)
+    with simulated_gpu() as gpu, mode():
+        gpu.is_counting = True
+        rows = embedding(change(used.send(torch.tensor(tokens))))
+        assert bool(gpu.waits) == waits
+    assert torch.equal(rows, table[change(torch.tensor(tokens))])
