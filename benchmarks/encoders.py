@@ -22,7 +22,7 @@ def encoder(
     data: Annotated[Path, typer.Option(help="Plain text, which is split into sentences.")],
     model: str = "distilbert/distilbert-base-uncased-finetuned-sst-2-english",
 ) -> None:
-    """Fails below 98% agreement."""
+    """Fails if a torchao checkpoint agrees on less than 98%."""
     found = {own.strip() for own in re.split(r"(?<=[.!?])\s+|\n", data.read_text(encoding="utf-8-sig"))}
     sentences = random.Random(0).sample(sorted(own for own in found if 30 < len(own) < 200), _CALIBRATED + _JUDGED)
     tokenizer = transformers.AutoTokenizer.from_pretrained(model)
@@ -45,6 +45,10 @@ def encoder(
         plain = transformers.AutoModelForSequenceClassification.from_pretrained(result.checkpoints[1])
         middle = batches[len(batches) // 2]
         print(f"int8_dynamic in plain transformers: {_BATCH / _classes(plain, [middle])[1]:.1f} sentences/s")
+    with tempfile.TemporaryDirectory(prefix="quantrun-encoder-") as scratch:
+        (folder,) = quantrun.quantize(original, calibration, output=scratch, algorithm="int8", formats="hf").checkpoints
+        classes, _ = _classes(quantrun.load(folder), batches)
+        print(f"int8 as hf, which cannot scale outliers down: agrees on {(classes == expected).float().mean():.1%}")
     if min(agreements) < _LEAST_AGREEMENT:
         raise SystemExit(f"The least agreement is {min(agreements):.1%}.")
 
