@@ -10,7 +10,7 @@ from quantrun import Refusal, quantize
 from quantrun.environment import first_gpu
 from quantrun.launching.start import start
 from tests.support.jobs import child_environment, errors, job_file, make_job, quantrun, read_report, torchrun
-from tests.support.models import edit_tensors
+from tests.support.models import ROOT, edit_tensors
 
 HOST = socket.gethostname()
 
@@ -81,6 +81,21 @@ def test_ranks_with_different_jobs_are_refused(model, tmp_path):
     result = torchrun(2, "--no-python", "sh", "-c", start, sys.executable, job_file(tmp_path, model))
     (message,) = errors(result.stderr)
     assert "runs another job than rank 0: data.seed is 1 there" in message and not (tmp_path / "out").exists()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("under_torchrun", [False, True])
+def test_a_refusal_is_said_though_rank_0_is_slow_to_leave(under_torchrun, model, tmp_path, monkeypatch):
+    (model / "tokenizer.json").write_text("{")
+    (tmp_path / "sitecustomize.py").write_text(
+        "import os, time\nif os.environ.get('RANK') == '0':\n"
+        "    import torch.distributed\n    torch.distributed.destroy_process_group = lambda *_: time.sleep(8)\n"
+    )
+    monkeypatch.setenv("PYTHONPATH", f"{tmp_path}:{ROOT / 'launcher'}")
+    arguments = "run", job_file(tmp_path, model), "--dp", 2
+    result = torchrun(2, "-m", "quantrun", *arguments) if under_torchrun else quantrun(*arguments)
+    (message,) = errors(result.stderr)
+    assert "cannot load the tokenizer" in message
 
 
 @pytest.fixture

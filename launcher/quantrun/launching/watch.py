@@ -22,6 +22,8 @@ STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
 _TICK_SECONDS = 0.5
 # A rank whose thread has not beaten for this long is frozen, or its node is gone.
 _SILENT_SECONDS = 300
+# On another node, nothing may ever tell a rank that rank 0 has spoken.
+_SECONDS_FOR_RANK_ZERO = 30
 _WAITING_IN = ("/torch/distributed/", "/p2p_communication.py", "/engine/collectives.py")
 
 
@@ -57,7 +59,16 @@ class Watch:
         with self._activity.last_word:
             if self._activity.folder and self._activity.folder.ending() == Ending(0, ""):
                 os._exit(0)
+            if error.said_elsewhere:
+                self._wait_for_rank_zero()
             end_with(error, self._activity.folder)
+
+    def _wait_for_rank_zero(self) -> None:
+        """It may be slow to close its groups and files, and the first exit would have it ended before it speaks."""
+        folder = self._activity.folder
+        for _ in range(round(_SECONDS_FOR_RANK_ZERO / _TICK_SECONDS)):
+            if (folder and folder.ending()) or self._activity.stop.wait(_TICK_SECONDS):
+                return
 
     def end_with_the_cause(self, follow_up: QuantrunError) -> NoReturn:
         """For a rank that lost a connection or waited too long. Usually another process says why in the meantime."""
