@@ -25,8 +25,6 @@ from tests.support.nccl_rules import Call, replay
 from tests.support.simulated_gpu import GPU, simulated_gpu
 
 EVALUATED = "evaluation.enabled=yes", "evaluation.samples=4"
-# An expert's rows must be counted on the host.
-OF_EXPERTS = {"quantrun.engine.experts:forward"}
 
 
 class Case(NamedTuple):
@@ -106,7 +104,7 @@ def test_all_ranks_make_calls_that_nccl_takes_in_one_order(name, ran):
 @each_case
 def test_no_batch_waits_for_the_gpu(name, ran):
     _, waits = guards(ran / name)
-    assert set().union(*map(own_waits, waits)) == (OF_EXPERTS if CASES[name].family == "mixtral" else set())
+    assert not set().union(*map(own_waits, waits))
 
 
 @cache
@@ -134,11 +132,11 @@ def test_kl_in_bfloat16_agrees_with_one_rank(name, algorithm, ran):
 @pytest.mark.parametrize("family", [*CONFIGS, "granite", "encoder"])
 def test_a_family_keeps_host_and_gpu_apart(family, tmp_path):
     if family in CONFIGS:
-        model, allowed = save_family(tmp_path / "model", family), OF_EXPERTS
+        model = save_family(tmp_path / "model", family)
     elif family == "encoder":
-        model, allowed = save_encoder(tmp_path / "model", "BertForSequenceClassification"), set()
+        model = save_encoder(tmp_path / "model", "BertForSequenceClassification")
     else:
-        model, allowed = save_generic(tmp_path / "model", family), set()
+        model = save_generic(tmp_path / "model", family)
     settings = *EVALUATED, "data.samples=5", "engine.window=2", "output.verify=no"
     settings += ("output.generate_sample=yes",) * (family != "encoder") + ("data.seq_len=200",) * (family in SEEING)
     data = save_data(tmp_path / "data", with_images=family in SEEING)
@@ -146,7 +144,7 @@ def test_a_family_keeps_host_and_gpu_apart(family, tmp_path):
     with simulated_gpu() as gpu:
         run_rank(job, GPU, Activity())
     assert not (read_report(tmp_path / "out")["sample"] or {}).get("error")
-    assert own_waits(gpu.waits) <= allowed
+    assert not own_waits(gpu.waits)
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """A GPU's rules on a CPU. The device is cpu:0, whose tensors are marked and kept apart from those of the host.
 
-It refuses what CUDA refuses, and notes where CUDA would make the host wait. It computes as the CPU does.
+It refuses what CUDA refuses, and notes where CUDA would make the host wait. It computes as the CPU does, and runs
+Triton's kernels in Triton's interpreter.
 """
 
 import sys
@@ -13,6 +14,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from quantrun.engine.stream import Stream
+from tests.support.kernels import interpreted_kernels
 
 GPU = torch.device("cpu", 0)
 # They need a value, or the size of a result.
@@ -144,5 +146,10 @@ def simulated_gpu():
         with mock.patch.object(gpu, "is_counting", True):
             run(*arguments)
 
-    with gpu, mock.patch.object(torch.cuda, "Event", gpu.event), mock.patch.object(Stream, "run", counted_run):
+    def check_launch(arguments):
+        if not all(map(is_on_gpu, _tensors(arguments))):
+            raise RuntimeError("a kernel got a tensor that is not on the GPU")
+
+    events, counting = mock.patch.object(torch.cuda, "Event", gpu.event), mock.patch.object(Stream, "run", counted_run)
+    with gpu, events, counting, interpreted_kernels(check_launch):
         yield gpu

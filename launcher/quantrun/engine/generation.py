@@ -8,6 +8,7 @@ from transformers import DynamicCache
 
 from quantrun.engine.arrangement import Arrangement
 from quantrun.engine.embedding import Embedder
+from quantrun.engine.expert_trial import routed_rows_on
 from quantrun.engine.experts import with_own_experts
 from quantrun.engine.model import empty_decoder, load_final_norm
 from quantrun.engine.own_forward import release_parameters
@@ -38,7 +39,8 @@ class StreamedModel:
             layer.register_forward_pre_hook(partial(self._load, index))
             layer.register_forward_hook(self._unload)
             if index in architecture.expert_layers:
-                with_own_experts(layer, architecture, range(architecture.experts), lambda output: None)
+                routed_rows = routed_rows_on(device, dtype)
+                with_own_experts(layer, architecture, range(architecture.experts), lambda output: None, routed_rows)
             round_as_served(layer, index, reader)
 
     @torch.no_grad()

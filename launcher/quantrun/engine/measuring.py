@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from quantrun.engine.collectives import Mesh
-from quantrun.engine.experts import route_only
+from quantrun.engine.experts import ExpertLinear, route_only
 from quantrun.engine.own_forward import layer_output
 from quantrun.engine.rounding import hook_cache
 from quantrun.engine.shares import Share, Sharing
@@ -47,13 +47,18 @@ class Meter:
         self._cache_channels = architecture.kv_channels(mesh.layout.tp, mesh.position.shard)
         self._finite_outputs = {index: torch.tensor(True, device=mesh.device) for index in layers}
         self._hooks = []
+        self._expert_linears: list[ExpertLinear] = []
         for index, layer in layers.items():
             self._hooks.append(layer.register_forward_hook(partial(self._check_output, index)))
             for group in architecture.groups_of(index):
                 if (sharing := sharings.get(group_id := GroupId(index, group.name))) and holds(group, mesh):
                     self.shares[group_id] = Share(sharing, mesh.position.shard - sharing.first_shard, mesh.device)
                     linear = layer.get_submodule(group.linears[0])
-                    self._hooks.append(linear.register_forward_pre_hook(partial(self._measure, index, group)))
+                    if isinstance(linear, ExpertLinear):
+                        linear.share = self.shares[group_id]
+                        self._expert_linears.append(linear)
+                    else:
+                        self._hooks.append(linear.register_forward_pre_hook(partial(self._measure, index, group)))
             if index in cached_layers:
                 self.caches[index] = CacheStatistics(0, *torch.zeros(2, architecture.kv_width, device=mesh.device))
                 attention = layer.get_submodule(self._family.attention)
@@ -69,6 +74,8 @@ class Meter:
         self._layers.clear()
         while self._hooks:
             self._hooks.pop().remove()
+        while self._expert_linears:
+            self._expert_linears.pop().share = None
 
     def first_non_finite(self) -> NonFinite | None:
         for layer, finite_output in self._finite_outputs.items():
@@ -82,8 +89,8 @@ class Meter:
 
     def _measure(self, layer: int, group: LinearGroup, module: nn.Module, arguments: tuple[torch.Tensor]) -> None:
         group_id = GroupId(layer, group.name)
-        share, is_sharded = self.shares[group_id], group.split == "row" and group.expert is None
-        tokens = self._real_tokens(arguments[0]) if group.expert is None else arguments[0]
+        share, is_sharded = self.shares[group_id], group.split == "row"
+        tokens = self._real_tokens(arguments[0])
         share.add_channels(tokens if is_sharded else tokens[:, share.channels.start : share.channels.stop])
         if self._sharings[group_id].with_gram:
             share.add_gram(self._mesh.gather_channels(tokens) if is_sharded else tokens)

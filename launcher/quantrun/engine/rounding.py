@@ -9,6 +9,8 @@ import torch
 from torch import nn
 from torch.utils.hooks import RemovableHandle
 
+from quantrun.engine.experts import ExpertLinear
+from quantrun.engine.transfers import to_device
 from quantrun.quantized import Rounding
 from quantrun.solvers.activations import rounded_activations
 from quantrun.sources.weights import WeightReader
@@ -22,7 +24,7 @@ CacheHook = Callable[[torch.Tensor, torch.Tensor], tuple[torch.Tensor, torch.Ten
 
 def rounded(values: torch.Tensor, rounding: Rounding) -> torch.Tensor:
     if rounding.multiplier is not None:
-        values = values * rounding.multiplier.to(values)
+        values = values * to_device(rounding.multiplier.to(values.dtype), values.device)
     if rounding.number_format is None or not values.numel():
         return values
     return rounded_activations(rounding.number_format, rounding.scale)(torch.atleast_2d(values)).view(values.shape)
@@ -47,16 +49,18 @@ def hook_cache(attention: nn.Module, hook: CacheHook) -> RemovableHandle:
 def round_as_served(
     layer: nn.Module, index: int, reader: WeightReader, mesh: "Mesh | None" = None
 ) -> list[RemovableHandle]:
-    """With a mesh, the layer is this rank's shard."""
+    """With a mesh, the layer is this rank's shard. Experts have no hooks, and round for as long as they are loaded."""
     family, modules, hooks = reader.source.architecture.family, dict(layer.named_modules()), []
     for group in reader.source.architecture.groups_of(index):
         paths = [path for path in group.linears if path in modules]
         roundings = [reader.input_rounding(family.module_name(index, path)) for path in paths]
         is_shared = all(own and own.multiplier is None for own in roundings) and len(set(roundings)) == 1
-        sharded = mesh if group.split == "row" and group.expert is None else None
+        sharded = mesh if group.split == "row" else None
         shared = _InputHook(len(paths), sharded)
         for path, rounding in zip(paths, roundings, strict=True):
-            if rounding:
+            if rounding and isinstance(linear := modules[path], ExpertLinear):
+                linear.rounding = rounding
+            elif rounding:
                 hook = partial(shared if is_shared else _InputHook(1, sharded), rounding)
                 hooks.append(modules[path].register_forward_pre_hook(hook))
     if of_cache := reader.cache_roundings(index):

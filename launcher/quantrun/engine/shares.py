@@ -103,7 +103,7 @@ class Share:
     def __init__(self, sharing: Sharing, shard: int, device: torch.device) -> None:
         self.tensors = [torch.zeros(part.shape, dtype=part.dtype, device=device) for part in sharing.parts(shard)]
         self.channels = sharing.channels(shard)
-        self._panels = sharing.panel_views(shard, self.tensors)
+        self.panels = sharing.panel_views(shard, self.tensors)
 
     def add_channels(self, own: torch.Tensor) -> None:
         """`own` is [tokens, this shard's channels]."""
@@ -114,7 +114,7 @@ class Share:
     def add_gram(self, whole: torch.Tensor) -> None:
         """`whole` is [tokens, all channels]: H includes the products of channels on different shards."""
         whole = whole if on_tensor_cores(whole) else whole.float()
-        for rows, panel in self._panels:
+        for rows, panel in self.panels:
             left, right = whole[:, rows.start : rows.stop].T, whole[:, rows.start :]
             if whole.dtype == torch.float32:
                 panel.addmm_(left, right)

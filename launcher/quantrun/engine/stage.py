@@ -10,6 +10,7 @@ from quantrun.activity import Activity
 from quantrun.engine import megatron
 from quantrun.engine.arrangement import Arrangement
 from quantrun.engine.collectives import Mesh
+from quantrun.engine.expert_trial import routed_rows_on
 from quantrun.engine.experts import with_own_experts
 from quantrun.engine.model import empty_decoder
 from quantrun.families import LinearGroup
@@ -86,7 +87,8 @@ class Stage:
         layer: nn.Module = self._empty_layers.pop(index)
         if index in self._architecture.expert_layers:
             own = range(self._mesh.position.shard, self._architecture.experts, self._mesh.layout.tp)
-            with_own_experts(layer, self._architecture, own, self._mesh.sum_over_shards)
+            routed_rows = routed_rows_on(self._mesh.device, self.dtype)
+            with_own_experts(layer, self._architecture, own, self._mesh.sum_over_shards, routed_rows)
         for group in self._architecture.groups_of(index):
             for path in group.linears if group.expert is None else ():
                 layer.set_submodule(path, self._load_linear(index, path, group, layer.get_submodule(path)))

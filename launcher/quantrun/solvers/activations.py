@@ -10,12 +10,17 @@ from quantrun.solvers.grid import fit_grid, storable_scale
 from quantrun.solvers.rounding import round_in_place
 
 
-def rounded_activations(number_format: NumberFormat, scale: float | None) -> Callable[[torch.Tensor], torch.Tensor]:
-    """`scale` is the calibrated one, where the format has such. Finer ones follow from each token's own values."""
+def rounded_activations(
+    number_format: NumberFormat, scale: float | torch.Tensor | None
+) -> Callable[[torch.Tensor], torch.Tensor]:
+    """`scale` is the calibrated one, or one for each row. Finer scales follow from each token's own values."""
 
     def rounded(values: torch.Tensor) -> torch.Tensor:
         rows = values.flatten(0, -2).float()
-        static = None if scale is None else rows.new_full((1,), scale)
+        if isinstance(scale, torch.Tensor):
+            static: torch.Tensor | None = scale[:, None]
+        else:
+            static = None if scale is None else rows.new_full((1, 1), scale)
         if static is None and number_format.kind == "int" and number_format.symmetric:
             # compressed-tensors and torchao spread the values over both ends of the range.
             largest = as_blocks(rows.abs(), number_format.scale_shape(*rows.shape)).amax(dim=(1, 3))
@@ -23,7 +28,7 @@ def rounded_activations(number_format: NumberFormat, scale: float | None) -> Cal
         elif static is None:
             grid = fit_grid(rows, number_format, torch.float32)
         elif number_format.granularity == "tensor":
-            grid = Grid(scale=static.view(1, 1))
+            grid = Grid(scale=static)
         else:
             largest = as_blocks(rows.abs(), number_format.scale_shape(*rows.shape)).amax(dim=(1, 3))
             exact = largest / number_format.code_range[1] / static

@@ -1,0 +1,52 @@
+"""Rounding the rows of all experts at once, each as a server does for its own expert."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+
+from quantrun.engine.transfers import to_device
+from quantrun.quantized import Rounding
+from quantrun.schemes import NumberFormat
+from quantrun.solvers.activations import rounded_activations
+
+
+def rounded_by_expert(values: torch.Tensor, owners: torch.Tensor, roundings: Sequence[Rounding]) -> torch.Tensor:
+    """Another tool's checkpoint may give each expert a scale, a multiplier and even a format of its own."""
+    if not len(values):
+        return values
+
+    def by_row(by_expert: torch.Tensor) -> torch.Tensor:
+        return to_device(by_expert, values.device)[owners.clamp(max=len(roundings) - 1)]
+
+    if any(own.multiplier is not None for own in roundings):
+        ones = torch.ones(values.shape[1])
+        multipliers = torch.stack([ones if own.multiplier is None else own.multiplier for own in roundings])
+        values = values * by_row(multipliers.to(values.dtype))
+    kinds, result = [(own.number_format, own.scale is not None) for own in roundings], values
+    for kind in dict.fromkeys(kinds):
+        number_format, is_calibrated = kind
+        if number_format is None:
+            continue
+        if is_calibrated:
+            scales = by_row(torch.tensor([1.0 if own.scale is None else own.scale for own in roundings]))
+            rounded = rounded_activations(number_format, scales)(values)
+        elif number_format.granularity == "tensor":
+            rounded = _to_each_experts_range(values, owners, len(roundings), number_format)
+        else:
+            rounded = rounded_activations(number_format, None)(values)
+        alike = [own == kind for own in kinds]
+        result = rounded if all(alike) else rounded.where(by_row(torch.tensor(alike))[:, None], result)
+    return result
+
+
+def _to_each_experts_range(
+    values: torch.Tensor, owners: torch.Tensor, experts: int, number_format: NumberFormat
+) -> torch.Tensor:
+    """A row that is joined by its expert's least and greatest value has that expert's range as its own."""
+    ends = [
+        values.new_zeros(experts + 1).scatter_reduce_(0, owners, of_rows, reduction, include_self=False)[owners, None]
+        for of_rows, reduction in ((values.amin(1), "amin"), (values.amax(1), "amax"))
+    ]
+    by_token = rounded_activations(replace(number_format, granularity="token"), None)
+    return by_token(torch.cat([values, *ends], dim=1))[:, :-2]
