@@ -3,6 +3,7 @@
 import io
 import json
 import pickle
+from collections import Counter
 from contextlib import redirect_stdout
 from functools import cache
 from pathlib import Path
@@ -13,6 +14,7 @@ import torch
 
 from quantrun.activity import Activity
 from quantrun.errors import Stopped
+from quantrun.run import sample
 from quantrun.run.judging import judge_checkpoint
 from quantrun.run.steps import run_rank
 from tests.support.encoders import save_encoder
@@ -25,6 +27,8 @@ from tests.support.nccl_rules import Call, replay
 from tests.support.simulated_gpu import GPU, simulated_gpu
 
 EVALUATED = "evaluation.enabled=yes", "evaluation.samples=4"
+# With classes and without.
+ENCODERS = "BertForSequenceClassification", "BertModel"
 
 
 class Case(NamedTuple):
@@ -129,22 +133,29 @@ def test_kl_in_bfloat16_agrees_with_one_rank(name, algorithm, ran):
     assert layers_run(ran / name)[0] == (2 if CASES[name].is_resumed else 0)
 
 
-@pytest.mark.parametrize("family", [*CONFIGS, "granite", "encoder"])
-def test_a_family_keeps_host_and_gpu_apart(family, tmp_path):
+@pytest.mark.parametrize("family", [*CONFIGS, "granite", *ENCODERS])
+def test_a_family_waits_for_the_gpu_no_more_often_with_more_batches(family, tmp_path, monkeypatch):
+    """In the whole job, from the embedding to the evaluation's scores."""
     if family in CONFIGS:
         model = save_family(tmp_path / "model", family)
-    elif family == "encoder":
-        model = save_encoder(tmp_path / "model", "BertForSequenceClassification")
     else:
-        model = save_generic(tmp_path / "model", family)
-    settings = *EVALUATED, "data.samples=5", "engine.window=2", "output.verify=no"
-    settings += ("output.generate_sample=yes",) * (family != "encoder") + ("data.seq_len=200",) * (family in SEEING)
+        model = (save_encoder if family in ENCODERS else save_generic)(tmp_path / "model", family)
+    settings = "evaluation.enabled=yes", "data.batch_size=2", "engine.window=2", "output.verify=no"
+    settings += ("output.generate_sample=yes",) * (family not in ENCODERS) + ("data.seq_len=200",) * (family in SEEING)
+    monkeypatch.setattr(sample, "_NEW_TOKENS", 2)
     data = save_data(tmp_path / "data", with_images=family in SEEING)
-    job = make_job(model, tmp_path / "out", *settings, algorithm="int8", data=data)
-    with simulated_gpu() as gpu:
-        run_rank(job, GPU, Activity())
-    assert not (read_report(tmp_path / "out")["sample"] or {}).get("error")
-    assert not own_waits(gpu.waits)
+
+    def all_waits(samples):
+        counts = f"data.samples={samples}", f"evaluation.samples={samples}"
+        job = make_job(model, tmp_path / str(samples), *settings, *counts, algorithm="int8", data=data)
+        with simulated_gpu() as gpu:
+            run_rank(job, GPU, Activity())
+        assert not (read_report(tmp_path / str(samples))["sample"] or {}).get("error")
+        assert not own_waits(gpu.waits)
+        return Counter({place: gpu.all_waits[place] for place in own_waits(gpu.all_waits)})
+
+    fewer, more = all_waits(2), all_waits(5)
+    assert fewer and not more - fewer
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from quantrun.engine import used_rows
 from quantrun.engine.used_rows import UsedRows
 from quantrun.planning.plan import make_plan
 from quantrun.sources.weights import WeightReader
@@ -11,7 +12,7 @@ from tests.support.simulated_gpu import GPU, simulated_gpu
 
 
 @pytest.mark.parametrize(
-    ("change", "waits"),
+    ("change", "is_whole"),
     [
         pytest.param(lambda ids: ids, False, id="as given"),
         pytest.param(lambda ids: ids.view(-1)[1:], False, id="a view"),
@@ -20,14 +21,18 @@ from tests.support.simulated_gpu import GPU, simulated_gpu
     ],
 )
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
-def test_the_rows_are_those_of_whatever_ids_the_model_embeds(change, waits, mode, tmp_path):
+def test_the_rows_are_those_of_whatever_ids_the_model_embeds(change, is_whole, mode, tmp_path, monkeypatch):
+    monkeypatch.setattr(used_rows, "_ROWS_AT_ONCE", 7)
     model = save_model(tmp_path / "model", "llama-biased", num_hidden_layers=1)
     source = make_plan(make_job(model, tmp_path / "out")).source
     table, tokens = load_file(model / "model.safetensors")[source.embedding_tensor], [[9, 3, 9], [40, 5, 3]]
     embedding = torch.nn.Embedding(*table.shape, device="meta")
     used = UsedRows(embedding, WeightReader(source), source.embedding_tensor, GPU, table.dtype)
     with simulated_gpu() as gpu, mode():
-        gpu.is_counting = True
-        rows = embedding(change(used.send(torch.tensor(tokens))))
-        assert bool(gpu.waits) == waits
-    assert torch.equal(rows, table[change(torch.tensor(tokens))])
+        first, second = (embedding(change(used.send(torch.tensor(tokens)))) for _ in range(2))
+        assert len(embedding.weight) == (len(table) if is_whole else 4)
+        used.release()
+        assert embedding.weight.is_meta
+        third = embedding(change(used.send(torch.tensor(tokens))))
+    assert not gpu.all_waits
+    assert all(rows.equal(table[change(torch.tensor(tokens))]) for rows in (first, second, third))

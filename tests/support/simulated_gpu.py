@@ -44,8 +44,8 @@ def is_on_gpu(tensor):
 class SimulatedGpu(TorchFunctionMode):
     def __init__(self):
         super().__init__()
-        # By the calling "package/file:function", while batches pass through a stage.
-        self.waits = Counter()
+        # By the calling "package/file:function": while batches pass through a stage, and at any time.
+        self.waits, self.all_waits = Counter(), Counter()
         self.is_counting = False
         self._unfinished, self._events = [], 0
 
@@ -134,8 +134,9 @@ class SimulatedGpu(TorchFunctionMode):
         frame = sys._getframe(1)
         while frame.f_code.co_filename.startswith((_LIBRARY, __file__)) or frame.f_code.co_name == "__torch_function__":
             frame = frame.f_back
+        self.all_waits[place := f"{frame.f_globals['__name__']}:{frame.f_code.co_name}"] += 1
         if self.is_counting:
-            self.waits[f"{frame.f_globals['__name__']}:{frame.f_code.co_name}"] += 1
+            self.waits[place] += 1
 
 
 @contextmanager

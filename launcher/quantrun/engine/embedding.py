@@ -13,6 +13,7 @@ from quantrun.data.samples import Pictures, Tokens
 from quantrun.data.tokenizer import load_preprocessor
 from quantrun.engine.arrangement import Arrangement
 from quantrun.engine.model import model_without_layers
+from quantrun.engine.transfers import to_device
 from quantrun.engine.used_rows import UsedRows
 from quantrun.sources.weights import WeightReader
 
@@ -44,7 +45,9 @@ class Embedder:
             embedded: torch.Tensor = self._embedding(ids)
             return embedded[0]
         inputs = {
-            name: value.to(self._device, self._dtype if value.is_floating_point() and "mask" not in name else None)
+            name: to_device(
+                value.to(self._dtype) if value.is_floating_point() and "mask" not in name else value, self._device
+            )
             for name, value in self._pixels(pictures).items()
             if name in inspect.signature(self._model.forward).parameters
         }
@@ -59,7 +62,7 @@ class Embedder:
         longest = max(len(tokens) for tokens, _ in samples)
         if self._family.sees_images_whole and any(pictures for _, pictures in samples):
             ids = torch.tensor([[*tokens, *[-1] * (longest - len(tokens))] for tokens, _ in samples])
-            return Arrangement(is_image=(ids == self._model.config.image_token_id).to(self._device))
+            return Arrangement(is_image=to_device(ids == self._model.config.image_token_id, self._device))
         if not any(pictures and pictures.grids for _, pictures in samples):
             return Arrangement()
         positions = torch.arange(longest).repeat(3, len(samples), 1)
@@ -71,9 +74,10 @@ class Embedder:
                     ids, mm_token_type_ids=is_image, image_grid_thw=torch.tensor(pictures.grids)
                 )
                 positions[:, row, : len(tokens)] = own[:, 0]
-        return Arrangement(positions.to(self._device))
+        return Arrangement(to_device(positions, self._device))
 
     def unload(self) -> None:
+        self._used_rows.release()
         for module in filter(None, self._family.vision):
             self._model.get_submodule(self._family.in_model(module)).to("meta")
 

@@ -21,6 +21,7 @@ from quantrun.engine.rounding import round_as_served
 from quantrun.engine.scoring import NO_TARGET, Score, accuracy_of, accuracy_without_classes, score_logits, score_values
 from quantrun.engine.stage import Stage
 from quantrun.engine.stream import Stream
+from quantrun.engine.transfers import to_device
 from quantrun.engine.windows import stop_together
 from quantrun.job import Job, ParallelSection
 from quantrun.planning.layout import Window, describe_layers, plan_windows
@@ -123,7 +124,7 @@ class Evaluator:
             self.passes.advance(self._expected, stage, window)
 
     def accuracy(self, quantized: WeightReader, has_own_head: bool = False) -> Accuracy:
-        passes, scores = self.passes, dict[int, Score]()
+        passes, scores = self.passes, dict[int, torch.Tensor]()
         if self._expected is None or self._expected.layer < self._source.source.architecture.layers:
             self._expected = passes.through(self._source, self.samples, self._held)
         with ExitStack() as held, torch.no_grad():
@@ -138,26 +139,31 @@ class Evaluator:
                         passes.activity.refine(f"evaluating sample {number}")
                         scores[number] = self._score(number, heads, expected[number], got[number])
             stop_together(passes.mesh.world, passes.activity)
-        merged = {number: own for of_rank in passes.mesh.world.share(scores) for number, own in of_rank.items()}
+        # The one wait for the device.
+        read = dict(zip(scores, torch.stack([*scores.values()]).tolist(), strict=True)) if scores else {}
+        merged = {number: Score(*own) for of_rank in passes.mesh.world.share(read) for number, own in of_rank.items()}
         return (
             accuracy_of(merged[number] for number in sorted(merged))
             if self._has_classes
             else accuracy_without_classes(merged.values())
         )
 
-    def _score(self, number: int, heads: list[Head], expected: torch.Tensor, got: torch.Tensor) -> Score:
-        """No model is trained to predict an image's tokens."""
+    def _score(self, number: int, heads: list[Head], expected: torch.Tensor, got: torch.Tensor) -> torch.Tensor:
+        """A `Score`'s fields, on the device. No model is trained to predict an image's tokens."""
         device, tokens = self.passes.mesh.device, torch.tensor(self.samples.sequences[number])
+
+        def outputs(rows: torch.Tensor | slice) -> tuple[torch.Tensor, torch.Tensor]:
+            of_source = heads[0](to_device(expected[rows], device), tokens[rows])
+            return of_source, heads[-1](to_device(got[rows], device), tokens[rows])
+
         if self._family.kind == "encoder":
-            outputs = heads[0](expected.to(device), tokens.to(device)), heads[-1](got.to(device), tokens.to(device))
+            whole = outputs(slice(None))
             if not self._has_classes:
-                return score_values(*outputs)
-            return Score(*score_logits(*outputs, torch.full((len(outputs[0]),), NO_TARGET, device=device)).tolist())
+                return score_values(*whole)
+            return score_logits(*whole, torch.full((len(whole[0]),), NO_TARGET, device=device))
         targets = torch.nn.functional.pad(tokens[1:], (0, 1), value=NO_TARGET)
         is_text = targets.ne(self._image_token if number in self.samples.pictures else -1)
         total = torch.zeros((), dtype=torch.float64, device=device)
         for rows in is_text.nonzero()[:, 0].split(SCORED_POSITIONS):
-            own = tokens[rows].to(device)
-            logits = heads[0](expected[rows].to(device), own), heads[-1](got[rows].to(device), own)
-            total = total + score_logits(*logits, targets[rows].to(device))
-        return Score(*total.tolist())
+            total = total + score_logits(*outputs(rows), to_device(targets[rows], device))
+        return total

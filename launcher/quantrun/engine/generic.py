@@ -39,7 +39,7 @@ class GenericEmbedder(Embedder):
         return Arrangement(tokens=torch.tensor(padded))
 
     def unload(self) -> None:
-        """There is no tower."""
+        self._own.release_embedding()
 
 
 class GenericStage(Stage):

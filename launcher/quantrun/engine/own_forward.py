@@ -13,6 +13,7 @@ from transformers.core_model_loading import WeightRenaming, rename_source_key
 
 from quantrun.engine.embedding import Reached
 from quantrun.engine.model import generic_model
+from quantrun.engine.transfers import to_device
 from quantrun.engine.used_rows import UsedRows
 from quantrun.sources.generic import generic_refusal
 from quantrun.sources.source import Source
@@ -104,13 +105,17 @@ class OwnForward:
         if (head := self.model.get_output_embeddings()) is not None:
             self.load(self.parameters_of(head))
 
+    def release_embedding(self) -> None:
+        if self._rows:
+            self._rows.release()
+
     def parameters_of(self, module: nn.Module) -> list[str]:
         prefix = next(name for name, own in self.model.named_modules() if own is module)
         return [name for name, _ in module.named_parameters(prefix, remove_duplicate=False)]
 
     def whole(self, tokens: torch.Tensor) -> Any:
-        """`tokens` may be on the host."""
-        tokens = self._rows.send(tokens) if self._rows else tokens.to(self._device)
+        """`tokens` are on the host."""
+        tokens = self._rows.send(tokens) if self._rows else to_device(tokens, self._device)
         family, inputs = self._architecture.family, {"input_ids": tokens, "attention_mask": torch.ones_like(tokens)}
         if family.kind == "decoder":
             return self.model(**inputs, use_cache=False)
@@ -156,7 +161,7 @@ class OwnForward:
 
     def learn_to_skip(self) -> None:
         """Finds what the model expects of a layer. It runs a pass, so it must come before any hook that measures."""
-        tokens, last = torch.ones(1, 3, dtype=torch.long, device=self._device), len(self.layers) - 1
+        tokens, last = torch.ones(1, 3, dtype=torch.long), len(self.layers) - 1
         for length in _RETURN_LENGTHS:
             self._return_length = length
             with suppress(Exception):  # The model's own code fails in any way on a length that it does not expect.

@@ -55,9 +55,10 @@ def accuracy_of(scores: Iterable[Score]) -> Accuracy:
     return Accuracy(max(0, kl), error, total.agreements / total.positions, own, source, int(total.positions))
 
 
-def score_values(source: torch.Tensor, quantized: torch.Tensor) -> Score:
-    error, energy = (float(own.double().square().sum()) for own in (quantized - source, source))
-    return Score(len(source), 0, 0, 0, 0, 0, error, energy)
+def score_values(source: torch.Tensor, quantized: torch.Tensor) -> torch.Tensor:
+    """A `Score`'s fields, on the device."""
+    error, energy = (own.double().square().sum() for own in (quantized - source, source))
+    return torch.stack([error.new_full((), len(source)), *error.new_zeros(5), error, energy])
 
 
 def accuracy_without_classes(scores: Iterable[Score]) -> Accuracy:

@@ -11,7 +11,7 @@ from quantrun.engine.boundary import BoundaryStore
 from quantrun.engine.collectives import Mesh
 from quantrun.engine.embedding import Embedder
 from quantrun.engine.stage import Stage
-from quantrun.engine.transfers import to_device
+from quantrun.engine.transfers import HOST, to_device
 
 
 class Stream:
@@ -52,17 +52,18 @@ class Stream:
         def rows_of(number: int) -> torch.Tensor:
             activity.refine(f"embedding sample {number}")
             if activity.stop.is_set():
-                return torch.zeros(1)
+                return torch.zeros(1, device=self._mesh.device)
             return self._embedder.rows(samples[number], self._pictures.get(number))
 
-        self.fill(0, rows_of)
+        self.fill(0, rows_of, self._mesh.device)
+        self.store.settle()
         self._embedder.unload()
 
-    def fill(self, layer: int, rows_of: Callable[[int], torch.Tensor]) -> None:
-        """Start at `layer`. `rows_of` gives a sample's input to it, as [tokens, width]."""
+    def fill(self, layer: int, rows_of: Callable[[int], torch.Tensor], device: torch.device = HOST) -> None:
+        """Start at `layer`. `rows_of` gives a sample's input to it, as [tokens, width] on `device`."""
         self.layer = layer
         for index in self._resting:
-            hidden = torch.zeros(self._shape(index), dtype=self._stage.dtype)
+            hidden = torch.zeros(self._shape(index), dtype=self._stage.dtype, device=device)
             for row, (number, ids) in zip(hidden, self.batches[index].items(), strict=True):
                 row[: len(ids)] = rows_of(number)
             self.store.free(self._inputs + index)

@@ -8,6 +8,8 @@ from torch import nn
 from quantrun.engine.transfers import HOST, to_device
 from quantrun.sources.weights import WeightReader, torch_dtype
 
+_ROWS_AT_ONCE = 2048
+
 
 class _Sent(NamedTuple):
     tokens: torch.Tensor
@@ -25,7 +27,9 @@ class UsedRows:
         self, embedding: Any, reader: WeightReader, stored_name: str, device: torch.device, dtype: torch.dtype
     ) -> None:
         self._reader, self._stored_name, self._device, self._dtype = reader, stored_name, device, dtype
+        self._embedding = embedding
         self._sent: _Sent | None = None
+        self._is_whole = False
         embedding.padding_idx = None
         embedding.register_forward_pre_hook(self._fetch)
 
@@ -38,9 +42,35 @@ class UsedRows:
         self._sent = _Sent(sent, sent._version, tokens.unique())
         return sent
 
+    def release(self) -> None:
+        self._hold(self._embedding.weight.to("meta"), is_whole=False)
+
     def _fetch(self, embedding: nn.Module, arguments: tuple[torch.Tensor]) -> Any:
         ids = arguments[0]
-        used = self._sent.distinct if self._sent and self._sent.holds(ids) else ids.unique().cpu()
-        rows = self._reader.pick_rows(self._stored_name, used).to(torch_dtype(self._reader.source.dtype))
-        embedding.weight = nn.Parameter(to_device(rows, self._device).to(self._dtype), requires_grad=False)
+        if self._is_whole:
+            return ids
+        if self._sent and self._sent.holds(ids):
+            used = self._sent.distinct
+        elif self._device == HOST:
+            used = ids.unique()
+        else:
+            self._hold(self._whole_table(), is_whole=True)
+            return ids
+        self._hold(self._rows(used), is_whole=False)
         return torch.searchsorted(to_device(used, self._device), ids.contiguous())
+
+    def _whole_table(self) -> torch.Tensor:
+        """For ids that only the GPU knows. Reading them would make every batch wait."""
+        table = torch.empty(
+            self._reader.source.tensors[self._stored_name].shape, dtype=self._dtype, device=self._device
+        )
+        for rows, ids in zip(table.split(_ROWS_AT_ONCE), torch.arange(len(table)).split(_ROWS_AT_ONCE), strict=True):
+            rows.copy_(self._rows(ids))
+        return table
+
+    def _rows(self, ids: torch.Tensor) -> torch.Tensor:
+        rows = self._reader.pick_rows(self._stored_name, ids).to(torch_dtype(self._reader.source.dtype))
+        return to_device(rows, self._device).to(self._dtype)
+
+    def _hold(self, rows: torch.Tensor, is_whole: bool) -> None:
+        self._embedding.weight, self._is_whole = nn.Parameter(rows, requires_grad=False), is_whole
