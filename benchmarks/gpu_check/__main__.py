@@ -63,6 +63,7 @@ class Check:
         self._python("quantrun", "run", str(file))
         self._measure("every algorithm, by 'quantrun run'", whole)
         print(f"Formats written and verified: {', '.join(name for name in FORMATS if name in self.formats)}.")
+        self._check_expert_kernels()
         layouts = layouts_for(devices)
         for ranks in sorted({layout.ranks for layout in layouts}):
             self._compare([layout for layout in layouts if layout.ranks == ranks], references)
@@ -97,6 +98,14 @@ class Check:
         self._say(f"Large model, {name}: {figures}, {describe_bytes(planned)} planned", problems)
         shutil.rmtree(job.output.dir)
 
+    def _check_expert_kernels(self) -> None:
+        self._python(f"{__package__}.experts", str(file := self.inputs.folder / "experts.json"), self.device)
+        if not file.exists():
+            self._say("Experts' kernels", ["the comparison did not finish"])
+            return
+        for name, (figures, problems) in json.loads(file.read_bytes()).items():
+            self._say(f"Experts' kernels, {name}: {figures}", problems)
+
     def _race(self, library: str, runs: dict[str, str]) -> None:
         """Another tool's failure is no failure of the check."""
         if not find_spec(library):
@@ -129,7 +138,7 @@ class Check:
         shown = {own for start in starts[:5] for own in range(start, start + 2 * _LOG_LINES_SHOWN)}
         shown |= set(range(len(lines) - _LOG_LINES_SHOWN, len(lines)) if process.returncode else ())
         for number, line in enumerate(lines):
-            if number in shown or "column by column" in line:
+            if number in shown or "column by column" in line or "one by one" in line:
                 print(f"    {line}")
 
     def _say(self, what: str, problems: list[str]) -> None:

@@ -6,7 +6,7 @@ HOST = torch.device("cpu")
 
 
 def to_device(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
-    return tensor if device == HOST else tensor.pin_memory().to(device, non_blocking=True)
+    return tensor if device == HOST else tensor.contiguous().pin_memory().to(device, non_blocking=True)
 
 
 class Arriving:

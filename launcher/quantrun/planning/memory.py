@@ -54,11 +54,15 @@ def memory_need(workload: Workload, layout: Layout) -> MemoryNeed:
         return MemoryNeed(0, 0, 0, solving, 0, layout.dp, evaluating=_evaluating_bytes(workload, layout))
     grams = [int(4 * group.inputs**2 * TRIANGLE_SHARE) * workload.with_gram for group in groups]
     widest = max(group.inputs for group in groups)
+    architecture = workload.architecture
+    # A shard has room for each of a token's experts, as it does not wait to learn which are its own.
+    routed = min(architecture.experts_per_token, math.ceil(architecture.experts / tp))
+    mlp = max(3 * widest // tp, 3 * routed * (architecture.hidden + architecture.expert_width))
     # The residual stream and attention, the MLP's three widths, and an input that is gathered for its H.
-    widths = 8 * workload.architecture.hidden + 3 * widest // tp + 2 * widest * (workload.with_gram and tp > 1)
+    widths = 8 * architecture.hidden + mlp + 2 * widest * (workload.with_gram and tp > 1)
     # Attention without a fused kernel holds each token's scores, in several copies and partly in float32.
-    is_eager = workload.architecture.family.attention_kernel == "eager"
-    scores = 10 * workload.architecture.heads // tp * workload.seq_len * is_eager
+    is_eager = architecture.family.attention_kernel == "eager"
+    scores = 10 * architecture.heads // tp * workload.seq_len * is_eager
     return MemoryNeed(
         weights=workload.layer_weights * element // tp,
         grams=sum(size * group.copies for size, group in zip(grams, groups, strict=True)) // tp,
@@ -66,7 +70,7 @@ def memory_need(workload: Workload, layout: Layout) -> MemoryNeed:
         solving=solving,
         largest_gram=max(grams),
         replicas=layout.dp,
-        tower=workload.architecture.other_parameters * element,
+        tower=architecture.other_parameters * element,
         evaluating=_evaluating_bytes(workload, layout),
     )
 
