@@ -2,7 +2,7 @@
 # torch's wheels bring CUDA and NCCL, so the node supplies only its driver.
 FROM python:3.12-slim
 
-# Triton compiles GPTQ's kernel on first use. NCCL needs the other three for InfiniBand.
+# Triton compiles the kernels on first use. NCCL needs the other three for InfiniBand.
 RUN apt-get update \
     && apt-get install --yes --no-install-recommends gcc libc6-dev libibverbs1 ibverbs-providers librdmacm1 \
     && rm -rf /var/lib/apt/lists/*

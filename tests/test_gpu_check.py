@@ -6,12 +6,15 @@ from dataclasses import replace
 
 import pytest
 
+from benchmarks.gpu_check import experts
 from benchmarks.gpu_check.agreement import disagreements
+from quantrun.engine.expert_kernels import RoutedOnDevice
 from quantrun.families import GroupId
 from quantrun.formats import FORMATS
 from quantrun.journal import Journal
 from tests.support.jobs import child_environment, make_job, run_here
 from tests.support.models import ROOT
+from tests.support.simulated_gpu import GPU, simulated_gpu
 
 
 @pytest.mark.slow
@@ -22,7 +25,16 @@ def test_the_whole_check_passes_on_two_cpu_ranks(tmp_path):
     assert result.returncode == 0, result.stdout + result.stderr
     assert f"Formats written and verified: {', '.join(FORMATS)}." in result.stdout
     assert result.stdout.count("against the CPU") == 16 and result.stdout.count("x the time of") == 4
+    assert "ok     Experts' kernels, a tiny layer" in result.stdout
     assert not any(tmp_path.iterdir())
+
+
+def test_a_wrong_kernel_is_found(monkeypatch):
+    (shape,), times = experts.TINY_SHAPES.values(), RoutedOnDevice.times
+    with simulated_gpu():
+        assert experts.compare(shape, GPU)[1] == []
+        monkeypatch.setattr(RoutedOnDevice, "times", lambda *arguments: 1.05 * times(*arguments))
+        assert experts.compare(shape, GPU)[1] == ["the products are 5.0e-02 from torch's"]
 
 
 def shifted_codes(solved):

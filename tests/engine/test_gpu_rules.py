@@ -12,7 +12,10 @@ from typing import NamedTuple
 import pytest
 import torch
 
+from benchmarks.gpu_check.agreement import disagreements, report_of
 from quantrun.activity import Activity
+from quantrun.engine.expert_kernels import RoutedOnDevice
+from quantrun.engine.expert_trial import routed_rows_on
 from quantrun.errors import Stopped
 from quantrun.run import sample
 from quantrun.run.judging import judge_checkpoint
@@ -178,6 +181,23 @@ def test_solving_tuning_and_judging_give_the_hosts_result(algorithm, settings, r
     assert not own_waits(gpu.waits)
     expected, got = (read_report(tmp_path / name) for name in "ab")
     assert (got["layers"], got["evaluation"]) == (expected["layers"], expected["evaluation"])
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", "llama4_text"])
+def test_the_experts_kernels_give_the_hosts_result(family, ragged_data, tmp_path):
+    model, settings = (
+        save_family(tmp_path / "model", family),
+        ("data.samples=6", "data.batch_size=6", "output.export=no"),
+    )
+    host, remote = (
+        make_job(model, tmp_path / name, *settings, algorithm="fp8,int4_gptq", data=ragged_data) for name in "ab"
+    )
+    run_rank(host, torch.device("cpu"), Activity())
+    with simulated_gpu():
+        run_rank(remote, GPU, Activity())
+        assert routed_rows_on(GPU, torch.float32) is RoutedOnDevice
+    assert not list(disagreements(remote, host))
+    assert report_of(remote)["experts"] == report_of(host)["experts"] != []
 
 
 @pytest.mark.parametrize(
