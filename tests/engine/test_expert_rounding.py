@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from quantrun.engine import expert_rounding
 from quantrun.engine.expert_rounding import rounded_by_expert
 from quantrun.engine.rounding import rounded
 from quantrun.engine.transfers import to_device
@@ -24,6 +25,7 @@ CASES = {
     "own global scales": [Rounding(NVFP4, scale) for scale in (0.001, 1, 0.01, 0.02)],
     "by token": [Rounding(BY_TOKEN)] * 4,
     "own ranges": [Rounding(FP8)] * 4,
+    "own global ranges": [Rounding(NVFP4)] * 4,
     "own asymmetric ranges": [Rounding(NumberFormat("int", 8, "tensor", symmetric=False))] * 4,
     "mixed": [Rounding(INT8, 0.1, SMOOTHING), Rounding(FP8), Rounding(None, None, 1 / SMOOTHING), Rounding(BY_TOKEN)],
 }
@@ -31,7 +33,8 @@ CASES = {
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("roundings", CASES.values(), ids=CASES)
-def test_each_experts_rows_are_rounded_its_way_without_a_wait(roundings, dtype):
+def test_each_experts_rows_are_rounded_its_way_without_a_wait(roundings, dtype, monkeypatch):
+    monkeypatch.setattr(expert_rounding, "_ELEMENTS_AT_ONCE", 4 * WIDTH)
     owners = torch.arange(len(RUNS)).repeat_interleave(torch.tensor(RUNS))
     values = torch.randn(sum(RUNS), WIDTH, generator=torch.Generator().manual_seed(0)) * (1 + 3 * owners[:, None])
     with simulated_gpu() as gpu:

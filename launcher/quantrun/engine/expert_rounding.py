@@ -7,8 +7,12 @@ import torch
 
 from quantrun.engine.transfers import to_device
 from quantrun.quantized import Rounding
-from quantrun.schemes import NumberFormat
+from quantrun.schemes import FP8_MAX, NumberFormat
 from quantrun.solvers.activations import rounded_activations
+from quantrun.solvers.grid import storable_scale
+
+# Rounding makes several copies in float32, which for all routed rows would be gigabytes.
+_ELEMENTS_AT_ONCE = 2**24
 
 
 def rounded_by_expert(values: torch.Tensor, owners: torch.Tensor, roundings: Sequence[Rounding]) -> torch.Tensor:
@@ -30,23 +34,34 @@ def rounded_by_expert(values: torch.Tensor, owners: torch.Tensor, roundings: Seq
             continue
         if is_calibrated:
             scales = by_row(torch.tensor([1.0 if own.scale is None else own.scale for own in roundings]))
-            rounded = rounded_activations(number_format, scales)(values)
-        elif number_format.granularity == "tensor":
-            rounded = _to_each_experts_range(values, owners, len(roundings), number_format)
+            rounded = _in_parts(number_format, values, scales)
+        elif not number_format.has_tensor_scale:
+            rounded = _in_parts(number_format, values)
         else:
-            rounded = rounded_activations(number_format, None)(values)
+            rounded = _to_each_experts_range(number_format, values, owners, len(roundings))
         alike = [own == kind for own in kinds]
         result = rounded if all(alike) else rounded.where(by_row(torch.tensor(alike))[:, None], result)
     return result
 
 
+def _in_parts(number_format: NumberFormat, values: torch.Tensor, scales: torch.Tensor | None = None) -> torch.Tensor:
+    rounded, rows = torch.empty_like(values), max(1, _ELEMENTS_AT_ONCE // values.shape[1])
+    for start in range(0, len(values), rows):
+        part = slice(start, start + rows)
+        rounded[part] = rounded_activations(number_format, None if scales is None else scales[part])(values[part])
+    return rounded
+
+
 def _to_each_experts_range(
-    values: torch.Tensor, owners: torch.Tensor, experts: int, number_format: NumberFormat
+    number_format: NumberFormat, values: torch.Tensor, owners: torch.Tensor, experts: int
 ) -> torch.Tensor:
-    """A row that is joined by its expert's least and greatest value has that expert's range as its own."""
-    ends = [
-        values.new_zeros(experts + 1).scatter_reduce_(0, owners, of_rows, reduction, include_self=False)[owners, None]
+    least, greatest = (
+        values.new_zeros(experts + 1).scatter_reduce_(0, owners, of_rows, reduction, include_self=False)[owners]
         for of_rows, reduction in ((values.amin(1), "amin"), (values.amax(1), "amax"))
-    ]
-    by_token = rounded_activations(replace(number_format, granularity="token"), None)
-    return by_token(torch.cat([values, *ends], dim=1))[:, :-2]
+    )
+    if number_format.scale_format == "e4m3":
+        exact = torch.maximum(-least, greatest).float() / number_format.code_range[1] / FP8_MAX
+        return _in_parts(number_format, values, storable_scale(exact, torch.float32))
+    # A row that is joined by its expert's least and greatest value has that expert's range as its own.
+    joined = torch.cat([values, least[:, None], greatest[:, None]], dim=1)
+    return _in_parts(replace(number_format, granularity="token"), joined)[:, :-2]

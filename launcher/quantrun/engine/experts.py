@@ -76,7 +76,9 @@ class ExpertBlock(nn.Module):
         picks = picks[: len(routed.owners)]
         inputs, weight = rows[picks // per_token], weights.flatten()[picks, None].to(rows.dtype)
         gate, up = self._through(kind.linears[:2], routed, inputs.mul_(weight) if kind.weighs_inputs else inputs)
-        (result,) = self._through(kind.linears[2:], routed, self._activation(gate).mul_(up))
+        inner = self._activation(gate).mul_(up)
+        del inputs, gate, up  # Rounding needs the room.
+        (result,) = self._through(kind.linears[2:], routed, inner)
         # Each pick has a place of its own. A GPU that added them to their rows would do so in no fixed order.
         by_pick = rows.new_zeros(chosen.numel(), rows.shape[1])
         by_pick.index_copy_(0, picks, result if kind.weighs_inputs else result.mul_(weight))
