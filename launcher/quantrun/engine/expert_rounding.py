@@ -7,9 +7,9 @@ import torch
 
 from quantrun.engine.transfers import to_device
 from quantrun.quantized import Rounding
-from quantrun.schemes import FP8_MAX, NumberFormat
+from quantrun.schemes import NumberFormat
 from quantrun.solvers.activations import rounded_activations
-from quantrun.solvers.grid import storable_scale
+from quantrun.solvers.grid import tensor_scales
 
 # Rounding makes several copies in float32, which for all routed rows would be gigabytes.
 _ELEMENTS_AT_ONCE = 2**24
@@ -60,8 +60,8 @@ def _to_each_experts_range(
         for of_rows, reduction in ((values.amin(1), "amin"), (values.amax(1), "amax"))
     )
     if number_format.scale_format == "e4m3":
-        exact = torch.maximum(-least, greatest).float() / number_format.code_range[1] / FP8_MAX
-        return _in_parts(number_format, values, storable_scale(exact, torch.float32))
+        scales = tensor_scales(torch.maximum(-least, greatest), number_format, torch.float32)
+        return _in_parts(number_format, values, scales)
     # A row that is joined by its expert's least and greatest value has that expert's range as its own.
     joined = torch.cat([values, least[:, None], greatest[:, None]], dim=1)
     return _in_parts(replace(number_format, granularity="token"), joined)[:, :-2]

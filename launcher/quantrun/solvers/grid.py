@@ -25,7 +25,12 @@ def storable_scale(exact: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
 
 def tensor_scale(largest: torch.Tensor, number_format: NumberFormat, dtype: torch.dtype) -> torch.Tensor:
     """[1]: the one scale of a tensor whose values reach ±`largest`, or the global scale above its FP8 ones."""
-    exact = largest.float().view(1) / number_format.code_range[1]
+    return tensor_scales(largest.view(1), number_format, dtype)
+
+
+def tensor_scales(largest: torch.Tensor, number_format: NumberFormat, dtype: torch.dtype) -> torch.Tensor:
+    """`tensor_scale` for each element of `largest`."""
+    exact = largest.float() / number_format.code_range[1]
     if number_format.scale_format == "e4m3":
         return storable_scale(exact / FP8_MAX, torch.float32)
     return storable_scale(exact, dtype)
