@@ -56,11 +56,11 @@ class ExpertBlock(nn.Module):
     def forward(self, hidden: torch.Tensor) -> Any:
         rows, kind = hidden.flatten(0, -2), self._kind
         weights, chosen = self._route(rows)
-        output = torch.zeros_like(rows, dtype=torch.float32)
-        if (real := self.real_rows) is not None and self._own:
-            output.index_copy_(0, real, self._mix(rows[real], weights[real], chosen[real]))
-        elif self._own:
+        if (real := self.real_rows) is None:
             output = self._mix(rows, weights, chosen)
+        else:
+            output = torch.zeros_like(rows, dtype=torch.float32)
+            output.index_copy_(0, real, self._mix(rows[real], weights[real], chosen[real]))
         self._sum_over_shards(output)
         mixed = output.to(hidden.dtype).view_as(hidden)
         mixed = mixed + self.get_submodule(kind.shared)(hidden) if kind.shared else mixed
@@ -69,6 +69,8 @@ class ExpertBlock(nn.Module):
     def _mix(self, rows: torch.Tensor, weights: torch.Tensor, chosen: torch.Tensor) -> torch.Tensor:
         """What this shard's experts add to each row, in float32."""
         own, kind, per_token = self._own, self._kind, chosen.shape[1]
+        if not own:
+            return torch.zeros_like(rows, dtype=torch.float32)
         # Experts are numbered within the shard, and a pick is a place in the flattened `chosen`.
         on_shard = torch.where(chosen % own.step == own.start, chosen // own.step, len(own))
         owners, picks = on_shard.flatten().sort(stable=True)
