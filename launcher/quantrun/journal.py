@@ -112,7 +112,7 @@ class Journal:
     def read(self, candidate: str, group: GroupId) -> SolvedGroup:
         path = self.path(candidate, group)
         try:
-            with safe_open(path, "pt") as opened:
+            with safe_open(path, "pt", backend="pread") as opened:
                 names = opened.keys()
                 tensors = {name: opened.get_tensor(name) for name in names}
                 entry = json.loads(opened.metadata()["quantrun"])
@@ -145,7 +145,7 @@ class Journal:
     @contextmanager
     def _opened(self, candidate: str, group: GroupId) -> Iterator[Any]:
         try:
-            with safe_open(self.path(candidate, group), "pt") as opened:
+            with safe_open(self.path(candidate, group), "pt", backend="pread") as opened:
                 yield opened
         except (OSError, SafetensorError):
             raise _damaged(self.path(candidate, group)) from None

@@ -63,7 +63,7 @@ class Snapshot:
     def read(self, index: Index, number: int) -> torch.Tensor:
         try:
             name, checksum = index[str(number)]
-            with safe_open(self._folder / name, "pt") as opened:
+            with safe_open(self._folder / name, "pt", backend="pread") as opened:
                 rows: torch.Tensor = opened.get_tensor(str(number))
         except (OSError, SafetensorError, ValueError, KeyError, TypeError):
             raise DamagedSnapshot from None

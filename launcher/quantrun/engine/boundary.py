@@ -6,7 +6,8 @@ from typing import IO
 
 import torch
 
-from quantrun.engine.transfers import HOST, Arriving
+from quantrun.engine.transfers import Arriving
+from quantrun.sources.weights import HOST
 
 # The host may be so many batches ahead of the GPU.
 _MOST_ARRIVING = 2

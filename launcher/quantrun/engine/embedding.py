@@ -85,7 +85,7 @@ class Embedder:
         from quantrun.data.images import decoded
 
         if pictures.pixel_file:
-            return load_file(pictures.pixel_file)
+            return load_file(pictures.pixel_file, backend="pread")
         images = [[decoded(content) for content in pictures.files]]
         return dict(self._image_processor(images=images, return_tensors="pt", **pictures.options))
 

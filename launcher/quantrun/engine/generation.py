@@ -64,7 +64,7 @@ class StreamedModel:
         return list(self._decoder.get_submodule(self._family.parts.layers))
 
     def _read(self, name: str) -> torch.Tensor:
-        return self._reader.read(name).to(self._device, self._dtype)
+        return self._reader.read(name, device=self._device).to(self._dtype)
 
     def _load(self, index: int, layer: torch.nn.Module, inputs: Any) -> None:
         tensors = self._kept.get(index) or {

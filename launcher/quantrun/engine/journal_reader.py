@@ -9,7 +9,7 @@ from quantrun.families import KV_CACHE, GroupId
 from quantrun.journal import Journal
 from quantrun.quantized import Rounding, SolvedGroup
 from quantrun.sources.source import Source
-from quantrun.sources.weights import WeightReader
+from quantrun.sources.weights import HOST, WeightReader
 
 _OF_THE_INPUT = ("input_scale", "input_multiplier")
 
@@ -37,16 +37,16 @@ class JournalReader(WeightReader):
         # All of an entry but its weights, so that none is read twice.
         self._small: dict[GroupId, dict[str, torch.Tensor]] = {}
 
-    def read(self, name: str, part: tuple[slice, ...] = ()) -> torch.Tensor:
+    def read(self, name: str, part: tuple[slice, ...] = (), device: torch.device = HOST) -> torch.Tensor:
         module, _, kind = name.rpartition(".")
         if module not in self._entries:
-            return super().read(name, part)
+            return super().read(name, part, device)
         entry, path = self._entries[module]
         if kind == "weight" and self._family.group_of(path):
-            weight = self._solved(entry).linears[path].to(self._device).decode()
+            weight = self._solved(entry).linears[path].to(self._device).decode().to(device)
             return weight[part].clone() if part and weight[part].shape != weight.shape else weight
         changed = self._small_tensors(entry).get(f"{path}.{kind}")
-        return super().read(name, part) if changed is None else changed[part].clone()
+        return super().read(name, part, device) if changed is None else changed[part].to(device, copy=True)
 
     def input_rounding(self, linear: str) -> Rounding | None:
         entry, path = self._entries.get(linear, (None, ""))
@@ -67,10 +67,7 @@ class JournalReader(WeightReader):
             scales = {
                 f"{path}.{part}": getattr(own, part) for path, own in solved.linears.items() for part in _OF_THE_INPUT
             }
-            # Copies: a view would keep its file mapped.
-            self._small[entry] = {
-                name: own.clone() for name, own in (solved.tensors | scales).items() if own is not None
-            }
+            self._small[entry] = {name: own for name, own in (solved.tensors | scales).items() if own is not None}
             self._last = entry, solved
         return self._last[1]
 

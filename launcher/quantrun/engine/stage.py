@@ -123,4 +123,4 @@ class Stage:
         return tuple(slice(span.start, span.stop) for span in spans[: 2 if kind == "weight" else 1])
 
     def _read(self, name: str, part: tuple[slice, ...] = ()) -> torch.Tensor:
-        return self._reader.read(name, part).to(self._mesh.device).to(self.dtype)
+        return self._reader.read(name, part, self._mesh.device).to(self.dtype)

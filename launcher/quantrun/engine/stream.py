@@ -11,7 +11,8 @@ from quantrun.engine.boundary import BoundaryStore
 from quantrun.engine.collectives import Mesh
 from quantrun.engine.embedding import Embedder
 from quantrun.engine.stage import Stage
-from quantrun.engine.transfers import HOST, to_device
+from quantrun.engine.transfers import to_device
+from quantrun.sources.weights import HOST
 
 
 class Stream:

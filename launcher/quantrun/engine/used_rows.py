@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from quantrun.engine.transfers import HOST, to_device
-from quantrun.sources.weights import WeightReader, torch_dtype
+from quantrun.engine.transfers import to_device
+from quantrun.sources.weights import HOST, WeightReader, torch_dtype
 
 _ROWS_AT_ONCE = 2048
 

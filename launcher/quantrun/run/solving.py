@@ -132,6 +132,5 @@ class CandidateSolver:
         return self.reader.source.architecture.family.group(group_id.group)
 
     def _read(self, group_id: GroupId, path: str) -> torch.Tensor:
-        return self.reader.read(self.reader.source.architecture.family.module_name(group_id.layer, path)).to(
-            self.device
-        )
+        name = self.reader.source.architecture.family.module_name(group_id.layer, path)
+        return self.reader.read(name, device=self.device)

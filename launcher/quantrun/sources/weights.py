@@ -2,18 +2,20 @@
 
 import math
 from collections.abc import Iterator
-from pathlib import Path
 
 import torch
-from safetensors import safe_open
 
 from quantrun.errors import RunFailure
 from quantrun.quantized import Rounding
 from quantrun.sources.aliases import AliasedTensor
 from quantrun.sources.block_fp8 import BlockScaledTensor
+from quantrun.sources.headers import StoredTensor
 from quantrun.sources.nemo.chunks import read_part, read_rows
 from quantrun.sources.nemo.tensors import ChunkedTensor
+from quantrun.sources.on_disk import OnDisk, locate
 from quantrun.sources.source import Source
+
+HOST = torch.device("cpu")
 
 _CHUNK_ELEMENTS = 2**22
 
@@ -30,23 +32,27 @@ def all_finite(tensor: torch.Tensor) -> torch.Tensor:
     return low.isfinite() & high.isfinite()
 
 
-class WeightReader:
-    """Returns floating-point tensors in the model's dtype, and refuses NaN and infinity.
+def on_disk(name: str, tensor: StoredTensor) -> OnDisk:
+    """Where the tensor of this name lies in a Hugging Face style folder, whatever its file calls it."""
+    if not isinstance(tensor, AliasedTensor):
+        return locate(tensor.file, tensor.name if isinstance(tensor, BlockScaledTensor) else name)
+    stored = locate(tensor.file, tensor.stored_name)[tensor.index]
+    return stored.transposed if tensor.is_transposed else stored
 
-    Files are mapped for one read at a time: pages of a mapping left open count as the rank's memory.
-    """
+
+class WeightReader:
+    """Returns floating-point tensors in the model's dtype, and refuses NaN and infinity."""
 
     def __init__(self, source: Source) -> None:
         self.source = source
         self._dtype = torch_dtype(source.dtype)
-        self._pickle: tuple[Path, dict[str, torch.Tensor]] | None = None
-        self._pickle_bytes_read = 0
 
-    def read(self, name: str, part: tuple[slice, ...] = ()) -> torch.Tensor:
-        stored = self._mapped(name, part)
+    def read(self, name: str, part: tuple[slice, ...] = (), device: torch.device = HOST) -> torch.Tensor:
+        """A contiguous tensor on `device`. It travels as stored, and is transposed, expanded and checked there."""
+        stored = self._stored(name, part, device)
         if not stored.is_floating_point():
-            return stored.clone(memory_format=torch.contiguous_format)
-        tensor = stored.to(self._dtype, copy=True, memory_format=torch.contiguous_format)
+            return stored.contiguous()
+        tensor = stored.to(self._dtype).contiguous()
         if tensor.numel() and not all_finite(tensor):
             if all_finite(stored):
                 raise RunFailure(f"{name} holds values too large for {self.source.dtype}. Try --dtype bfloat16.")
@@ -63,8 +69,10 @@ class WeightReader:
 
     def pick_rows(self, name: str, rows: torch.Tensor) -> torch.Tensor:
         """In float32, as stored and unchecked."""
-        stored = self.source.tensors[name]
-        return (read_rows(stored, rows) if isinstance(stored, ChunkedTensor) else self._mapped(name, ())[rows]).float()
+        if isinstance(tensor := self.source.tensors[name], ChunkedTensor):
+            return read_rows(tensor, rows).float()
+        stored = on_disk(name, tensor).read_rows(rows)
+        return _expanded(tensor, stored, rows, slice(None)) if isinstance(tensor, BlockScaledTensor) else stored.float()
 
     def row_chunks(self, name: str, wanted: range | None = None) -> Iterator[torch.Tensor]:
         shape = self.source.tensors[name].shape
@@ -79,31 +87,18 @@ class WeightReader:
     def head_chunks(self) -> Iterator[torch.Tensor]:
         return self.row_chunks(self.source.head_tensor)
 
-    def _mapped(self, name: str, part: tuple[slice, ...]) -> torch.Tensor:
+    def _stored(self, name: str, part: tuple[slice, ...], device: torch.device) -> torch.Tensor:
         if isinstance(tensor := self.source.tensors[name], ChunkedTensor):
-            return read_part(tensor, part)
-        if isinstance(tensor, BlockScaledTensor):
-            return self._expanded(tensor, part)
-        if not isinstance(tensor, AliasedTensor):
-            return self._of_file(tensor.file, name, part)
-        stored = self._of_file(tensor.file, tensor.stored_name, tensor.index)
-        return (stored.T if tensor.is_transposed else stored)[part]
-
-    def _expanded(self, tensor: BlockScaledTensor, part: tuple[slice, ...]) -> torch.Tensor:
-        spans = zip(tensor.shape, (*part, slice(None), slice(None)), tensor.block, strict=False)
-        rows, columns = (torch.arange(length)[own] // side for length, own, side in spans)
-        scale = self._of_file(tensor.scale.file, tensor.scale_name, ()).float()[rows][:, columns]
-        return scale.mul_(self._of_file(tensor.file, tensor.name, part).float())
-
-    def _of_file(self, file: Path, name: str, part: tuple[int | slice, ...]) -> torch.Tensor:
-        if file.suffix == ".safetensors":
-            with safe_open(file, "pt") as opened:
-                stored: torch.Tensor = opened.get_slice(name)[part] if part else opened.get_tensor(name)
+            return read_part(tensor, part).to(device)
+        stored = on_disk(name, tensor)[part].read().to(device)
+        if not isinstance(tensor, BlockScaledTensor):
             return stored
-        # Opening a pickle is slow, so its mapping is renewed only once it has grown.
-        if self._pickle is None or self._pickle[0] != file or self._pickle_bytes_read > 4 * _CHUNK_ELEMENTS:
-            self._pickle = file, torch.load(file, map_location="cpu", mmap=True, weights_only=True)
-            self._pickle_bytes_read = 0
-        stored = self._pickle[1][name].detach()[part]
-        self._pickle_bytes_read += stored.nbytes
-        return stored
+        rows, columns = (*part, slice(None), slice(None))[:2]
+        return _expanded(tensor, stored, torch.arange(tensor.shape[0], device=device)[rows], columns)
+
+
+def _expanded(tensor: BlockScaledTensor, codes: torch.Tensor, rows: torch.Tensor, columns: slice) -> torch.Tensor:
+    """Those rows and columns in float32, from their FP8 codes."""
+    scale = locate(tensor.scale.file, tensor.scale_name).read().to(codes.device).float()
+    column_blocks = torch.arange(tensor.shape[1], device=codes.device)[columns] // tensor.block[1]
+    return scale[rows // tensor.block[0]][:, column_blocks].mul_(codes.float())

@@ -17,8 +17,11 @@ def check_copy(name: str, tensors: Tensors, reader: WeightReader, findings: Find
 
 def _has_same_values(name: str, tensors: Tensors, reader: WeightReader) -> bool:
     start = 0
-    for original in map(torch.atleast_1d, reader.row_chunks(name)):
-        got, start = torch.atleast_1d(tensors.get(name))[start : start + len(original)], start + len(original)
+    for original in reader.row_chunks(name):
+        if original.dim() < 2:
+            got = tensors.get(name)
+        else:
+            got, start = tensors.get(name, torch.arange(start, start + len(original))), start + len(original)
         if not torch.allclose(got.float(), original.float(), rtol=CAST_ERROR, atol=1e-7):
             return False
     return True

@@ -1,9 +1,8 @@
 """How each format stores one linear: which tensors it has, and the weight that a server makes of them."""
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple, Protocol
 
 import torch
 
@@ -15,8 +14,11 @@ CAST_ERROR = 0.01
 _ONE_VALUE = ((), (1,))
 _FP4_VALUES = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
 
-# A linear's tensor by the last part of its name, or None if it is not stored.
-Get = Callable[[str], torch.Tensor | None]
+
+class Get(Protocol):
+    """Reads a linear's tensor, or some rows of it, by the last part of its name. None if it is not stored."""
+
+    def __call__(self, part: str, rows: torch.Tensor | None = None, axis: int = 0) -> torch.Tensor | None: ...
 
 
 class Part(NamedTuple):
@@ -46,7 +48,7 @@ class Encoding:
 
     def decode(self, get: Get, rows: torch.Tensor, inputs: int) -> torch.Tensor:
         """Those rows of the weight, in float32."""
-        return _required(get, "weight")[rows].float()
+        return _required(get, "weight", rows).float()
 
     def shared_parts(self) -> dict[str, bool]:
         """Scales that a server keeps once for a fused group. True where it then computes wrongly if they differ."""
@@ -65,8 +67,8 @@ class Encoding:
         return scale * self.activations.code_range[1] * (FP8_MAX if self.activations.bits == 4 else 1)
 
 
-def _required(get: Get, part: str) -> torch.Tensor:
-    tensor = get(part)
+def _required(get: Get, part: str, rows: torch.Tensor | None = None, axis: int = 0) -> torch.Tensor:
+    tensor = get(part, rows, axis)
     assert tensor is not None
     return tensor
 
@@ -146,12 +148,12 @@ class CompressedTensors(Encoding):
     def decode(self, get: Get, rows: torch.Tensor, inputs: int) -> torch.Tensor:
         assert self.weights
         weights, offset = self.weights, 2 ** (self.weights.bits - 1)
-        if (packed := get("weight_packed")) is None:
-            codes = _rows(_required(get, "weight"), rows).float()
+        if (packed := get("weight_packed", rows)) is None:
+            codes = _required(get, "weight", rows).float()
         elif weights.kind == "float":
-            codes = _fp4(packed[rows])
+            codes = _fp4(packed)
         else:
-            codes = _bit_fields(packed[rows], weights.bits, inputs) - offset
+            codes = _bit_fields(packed, weights.bits, inputs) - offset
         order = get("weight_g_idx")
 
         def spread(per_block: torch.Tensor) -> torch.Tensor:
@@ -217,13 +219,14 @@ class Nvidia(Encoding):
     def decode(self, get: Get, rows: torch.Tensor, inputs: int) -> torch.Tensor:
         """Without `pre_quant_scale`, which multiplies the input."""
         assert self.weights
-        weights, stored = self.weights, _required(get, "weight")
+        weights = self.weights
         steps = _spread(_required(get, "weight_scale"), weights, rows, inputs)
         if weights.bits == 8:
-            return _rows(stored, rows).float() * steps
+            return _required(get, "weight", rows).float() * steps
         if weights.kind == "float":
-            return _fp4(stored[rows]) * steps * _required(get, "weight_scale_2")
-        nibbles = (stored.view(torch.uint8)[rows // 2] >> (rows % 2 * 4).to(torch.uint8)[:, None]) & 15
+            return _fp4(_required(get, "weight", rows)) * steps * _required(get, "weight_scale_2")
+        pairs = _required(get, "weight", rows // 2).view(torch.uint8)
+        nibbles = (pairs >> (rows % 2 * 4).to(torch.uint8)[:, None]) & 15
         return ((nibbles ^ 8).float() - 8) * steps
 
     def shared_parts(self) -> dict[str, bool]:
@@ -259,7 +262,7 @@ class AutoGptq(Encoding):
         groups = torch.arange(inputs) // (self.weights.group_size or inputs)
         if self.reads_order:
             groups = _required(get, "g_idx").long()
-        codes = _bit_fields(_required(get, "qweight")[:, rows].T, bits, inputs)
+        codes = _bit_fields(_required(get, "qweight", rows, axis=1).T, bits, inputs)
         zeros = (_bit_fields(_required(get, "qzeros"), bits, scales.shape[1])[:, rows] + self.zero_offset) % (1 << bits)
         return (codes - zeros.T[:, groups]) * scales[:, rows].T.float()[:, groups]
 
@@ -280,7 +283,7 @@ class TorchaoInt8(Encoding):
 
     def decode(self, get: Get, rows: torch.Tensor, inputs: int) -> torch.Tensor:
         zero_point = get("_weight_zero_point")
-        codes = _required(get, "_weight_qdata")[rows].float() - (0 if zero_point is None else zero_point[rows])
+        codes = _required(get, "_weight_qdata", rows).float() - (0 if zero_point is None else zero_point[rows])
         return codes * _required(get, "_weight_scale")[rows].float()
 
     def input_range(self, get: Get) -> tuple[str, float] | None:

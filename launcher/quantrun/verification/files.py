@@ -1,44 +1,23 @@
 """A checkpoint's files: weights, their index, and the tokenizer."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import safe_open
 
 from quantrun.errors import Refusal
 from quantrun.json_object import read_json_object
-from quantrun.sources.aliases import AliasedTensor
 from quantrun.sources.headers import StoredTensor, read_header, shard_names
 from quantrun.sources.side_files import is_vocabulary
+from quantrun.sources.weights import on_disk
 from quantrun.verification.findings import Findings, Unreadable
 
 _INDEX = "model.safetensors.index.json"
 _JSON_SIDE_FILES = ("tokenizer.json", "tokenizer_config.json", "generation_config.json")
 # Side files whose absence changes what a served model answers.
 _BEHAVIOUR_PREFIXES = ("tokenizer_config", "chat_template", "preprocessor", "processor")
-_BYTES_PER_MAPPING = 2**25
-
-
-class Mapping:
-    """Opening a file parses its whole header, but pages of a mapping that stays open count as memory."""
-
-    def __init__(self) -> None:
-        self._file: Path | None = None
-        self._opened: Any = None
-        self._bytes_given = 0
-
-    def get(self, name: str, stored: StoredTensor) -> torch.Tensor:
-        if stored.file != self._file or self._bytes_given > _BYTES_PER_MAPPING:
-            self._file, self._opened, self._bytes_given = stored.file, safe_open(stored.file, "pt"), 0
-        self._bytes_given += stored.bytes
-        tensor: torch.Tensor = self._opened.get_tensor(name)
-        return tensor
-
-    def close(self) -> None:
-        self._file = self._opened = None
 
 
 @dataclass(frozen=True)
@@ -48,17 +27,16 @@ class Tensors:
     stored: dict[str, StoredTensor]
     # Where several files hold tensors of one name, this says which is meant.
     label: str = ""
-    mapping: Mapping = field(default_factory=Mapping)
 
     def subject(self, name: str) -> str:
         return f"{name} in {self.label}" if self.label else name
 
-    def get(self, name: str) -> torch.Tensor:
-        """Mapped, so only what is indexed is read."""
-        if not isinstance(stored := self.stored[name], AliasedTensor):
-            return self.mapping.get(name, stored)
-        part = self.mapping.get(stored.stored_name, stored)[stored.index]
-        return part.T if stored.is_transposed else part
+    def get(self, name: str, rows: torch.Tensor | None = None, axis: int = 0) -> torch.Tensor:
+        """The tensor, or only these `rows` of it. With `axis` 1 they are a matrix's columns."""
+        stored = on_disk(name, self.stored[name])
+        if rows is None:
+            return stored.read()
+        return stored.transposed.read_rows(rows).T if axis else stored.read_rows(rows)
 
 
 def read_document(path: Path) -> dict[str, Any]:

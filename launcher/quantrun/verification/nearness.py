@@ -34,7 +34,7 @@ def _runs(held: Held, every_row: bool, sampled: int = _SAMPLED_ROWS) -> Iterator
             max(1, count // max(_SAMPLED_ROWS, _RUN_ELEMENTS // len(held.columns)))
         )
     elif count:
-        # In a few bands, as the kernel reads far around each row and scattered ones would read the whole source.
+        # In a few bands, since a network file system answers a few long reads sooner than many short ones.
         band = min(count, sampled // _BANDS)
         starts = torch.linspace(0, count - band, _BANDS).round().long()
         yield (starts[:, None] + torch.arange(band)).unique()

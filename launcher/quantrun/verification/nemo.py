@@ -35,8 +35,9 @@ class _Chunks(Tensors):
         assert isinstance(stored, ChunkedTensor)
         return stored
 
-    def get(self, name: str) -> torch.Tensor:
-        return read_part(self.chunked(name))
+    def get(self, name: str, rows: torch.Tensor | None = None, axis: int = 0) -> torch.Tensor:
+        assert axis == 0
+        return read_part(self.chunked(name)) if rows is None else read_rows(self.chunked(name), rows)
 
 
 class _Rounded(Encoding):

@@ -10,7 +10,7 @@ from quantrun.errors import Refusal
 from quantrun.quantized import Rounding
 from quantrun.solvers.grid import tensor_scale
 from quantrun.sources.source import Source
-from quantrun.sources.weights import WeightReader
+from quantrun.sources.weights import HOST, WeightReader
 from quantrun.verification.findings import Findings, Unreadable
 from quantrun.verification.verify import open_checkpoint
 from quantrun.verification.views import Held, View
@@ -35,20 +35,20 @@ class CheckpointReader(WeightReader):
         for parts in self._matrices.values():
             _check_can_round(parts[0])
 
-    def read(self, name: str, part: tuple[slice, ...] = ()) -> torch.Tensor:
+    def read(self, name: str, part: tuple[slice, ...] = (), device: torch.device = HOST) -> torch.Tensor:
         if name in self._matrices:
             rows = torch.arange(self.source.tensors[name].shape[0])[part[:1]]
-            return self.pick_rows(name, rows)[(slice(None), *part[1:])].contiguous()
+            return self.pick_rows(name, rows)[(slice(None), *part[1:])].contiguous().to(device)
         if name in self._vectors:
             view, stored = self._vectors[name]
-            return view.tensors.get(stored)[part].clone()
+            return view.tensors.get(stored)[part].to(device, copy=True)
         if name.endswith(".bias") and (parts := self._matrices.get(f"{name.removesuffix('bias')}weight")):
             bias = super().read(name).float()
             for held in parts:
                 if (own := held.module.get("bias")) is not None:
                     bias[held.rows.start : held.rows.stop] = own[held.first_row :][: len(held.rows)]
-            return bias[part]
-        return super().read(name, part)
+            return bias[part].to(device)
+        return super().read(name, part, device)
 
     def pick_rows(self, name: str, rows: torch.Tensor) -> torch.Tensor:
         return _decoded(self._matrices[name], rows) if name in self._matrices else super().pick_rows(name, rows)

@@ -85,7 +85,6 @@ def _open(folder: Path, source: Source | None, findings: Findings) -> Opened:
     for tensors in files:
         findings.tensors += len(tensors.stored)
         check_scales(tensors, source.tensors if source else (), findings)
-        tensors.mapping.close()
     if architecture is None and source and source.architecture.family.is_generic and not is_trtllm:
         return _open_generic(folder, config, files[0], source, findings)
     if architecture is None:
@@ -165,7 +164,6 @@ def _check_values(
     for check in checks:
         for view in views if not findings.faults else ():
             check(view)
-            view.tensors.mapping.close()
 
 
 def _check_strays(names: set[str], tensors: Tensors, source: Source | None, findings: Findings) -> None:

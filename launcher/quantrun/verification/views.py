@@ -35,9 +35,9 @@ class Module:
     def subject(self, part: str) -> str:
         return self.tensors.subject(self.tensor_name(part))
 
-    def get(self, part: str) -> torch.Tensor | None:
+    def get(self, part: str, rows: torch.Tensor | None = None, axis: int = 0) -> torch.Tensor | None:
         name = self.tensor_name(part)
-        return self.tensors.get(name) if name in self.tensors.stored else None
+        return self.tensors.get(name, rows, axis) if name in self.tensors.stored else None
 
     def decode(self, rows: torch.Tensor) -> torch.Tensor:
         return self.encoding.decode(self.get, rows, self.shape[1])

@@ -1,8 +1,6 @@
-"""Reading part of a tensor from the chunks of a distributed checkpoint. Only the pages that hold it are touched."""
+"""Reading part of a tensor from the chunks of a distributed checkpoint. Only the rows that hold it are read."""
 
 import io
-import mmap
-import struct
 import zipfile
 from functools import lru_cache
 from operator import sub
@@ -11,11 +9,10 @@ from typing import BinaryIO
 import torch
 
 from quantrun.errors import RunFailure, first_line
-from quantrun.sources.headers import DTYPES, PickledTensor, read_pickled_table
+from quantrun.sources.headers import DTYPES, read_pickled_table
 from quantrun.sources.nemo.index import Chunk, Span
 from quantrun.sources.nemo.tensors import ChunkedTensor
-
-_LOCAL_HEADER = struct.Struct("<26xHH")
+from quantrun.sources.on_disk import OnDisk, in_archive
 
 
 class DamagedChunk(RunFailure):
@@ -45,32 +42,22 @@ class _Window(io.RawIOBase):
 
 
 @lru_cache(maxsize=1024)
-def _locate(span: Span, changed_at: int) -> tuple[PickledTensor, int, int]:
-    """With the offset and size of its storage in the file. `changed_at` only keys the cache."""
+def _contents(span: Span, changed_at: int) -> OnDisk:
+    """`changed_at` only keys the cache."""
     with span.file.open("rb") as file, zipfile.ZipFile(_Window(file, span)) as archive:
-        tensor: PickledTensor = read_pickled_table(archive)
-        entry = next(entry for entry in archive.infolist() if entry.filename.endswith(f"/data/{tensor.storage}"))
-        header = file.seek(span.offset + entry.header_offset)
-        start = header + _LOCAL_HEADER.size + sum(_LOCAL_HEADER.unpack(file.read(_LOCAL_HEADER.size)))
-    if entry.compress_type != zipfile.ZIP_STORED or start + entry.file_size > span.offset + span.length:
-        raise ValueError("its data is compressed or cut short")
-    return tensor, start, entry.file_size
+        tensor = in_archive(read_pickled_table(archive), archive, span.file, span.offset)
+    if tensor.offset + tensor.span > span.offset + span.length:
+        raise ValueError("its data is cut short")
+    return tensor
 
 
-def _mapped(chunk: Chunk, dtype: str) -> torch.Tensor:
+def _locate(chunk: Chunk, dtype: str) -> OnDisk:
     span = chunk.span
     try:
-        tensor, start, size = _locate(span, span.file.stat().st_mtime_ns)
+        tensor = _contents(span, span.file.stat().st_mtime_ns)
         if (tensor.dtype, tensor.shape) != (dtype, chunk.shape):
             raise ValueError(f"it is {tensor.dtype} {list(tensor.shape)}, which the index does not say")
-        lead = start % mmap.ALLOCATIONGRANULARITY
-        with span.file.open("rb") as file:
-            pages = mmap.mmap(file.fileno(), lead + size, access=mmap.ACCESS_COPY, offset=start - lead)
-        # Chunks follow each other without padding, so their elements may lie at any address: they stay bytes here.
-        width = DTYPES[dtype].bytes
-        strides = [stride * width for stride in tensor.strides]
-        raw = torch.frombuffer(pages, dtype=torch.uint8)
-        return raw.as_strided((*tensor.shape, width), (*strides, 1), lead + tensor.offset * width)
+        return tensor
     except Exception as error:  # A malformed archive or pickle can raise nearly anything.
         raise DamagedChunk(f"the chunk at byte {span.offset} of {span.file} is damaged: {first_line(error)}.") from None
 
@@ -78,7 +65,8 @@ def _mapped(chunk: Chunk, dtype: str) -> torch.Tensor:
 def read_rows(tensor: ChunkedTensor, rows: torch.Tensor, columns: slice = slice(None)) -> torch.Tensor:
     """As stored. A vector's rows are its elements."""
     wanted = range(tensor.shape[1])[columns] if len(tensor.shape) > 1 else range(1)
-    result = torch.empty(len(rows), len(wanted), DTYPES[tensor.dtype].bytes, dtype=torch.uint8)
+    # As integers of the same size, since FP8 cannot be indexed.
+    result = torch.empty(len(rows), len(wanted), dtype=getattr(torch, f"int{8 * DTYPES[tensor.dtype].bytes}"))
     stored_rows, lead = tensor.rows.of(rows), len(tensor.places)
     for chunk in tensor.chunks:
         (top, left), (height, width) = ((*chunk.origin[lead:], 0)[:2], (*chunk.shape[lead:], 1)[:2])
@@ -86,15 +74,11 @@ def read_rows(tensor: ChunkedTensor, rows: torch.Tensor, columns: slice = slice(
         inside = ((stored_rows >= top) & (stored_rows < top + height)).nonzero()[:, 0]
         if start >= stop or not len(inside):
             continue
-        held = _mapped(chunk, tensor.dtype)[tuple(map(sub, tensor.places, chunk.origin))]
-        held = (held if held.dim() > 2 else held[:, None])[:, start - left : stop - left]
-        own = stored_rows[inside] - top
-        # Runs of rows, since copying a slice is many times faster than indexing bytes.
-        breaks = ((own.diff() != 1) | (inside.diff() != 1)).nonzero()[:, 0] + 1
-        for first, last in zip([0, *breaks.tolist()], [*breaks.tolist(), len(own)], strict=True):
-            target = result[int(inside[first]) :][: last - first, start - wanted.start : stop - wanted.start]
-            target.copy_(held[int(own[first]) :][: last - first])
-    values = result.view(getattr(torch, tensor.dtype))[..., 0]
+        part = *map(sub, tensor.places, chunk.origin), slice(None), slice(start - left, stop - left)
+        held = _locate(chunk, tensor.dtype)[part].read_rows(stored_rows[inside] - top)
+        target = result[:, start - wanted.start : stop - wanted.start]
+        target[slice(None) if len(inside) == len(rows) else inside] = held.view(result.dtype).view(len(inside), -1)
+    values = result.view(getattr(torch, tensor.dtype))
     return values if len(tensor.shape) > 1 else values[:, 0]
 
 
