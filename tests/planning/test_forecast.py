@@ -2,10 +2,12 @@
 
 import os
 import subprocess
+from dataclasses import replace
 
 import pytest
 import torch
 
+from quantrun.engine.shares import Sharing
 from quantrun.errors import Refusal
 from quantrun.job_file import build_job, parse_assignments
 from quantrun.planning.forecast import forecast
@@ -48,6 +50,23 @@ def test_the_window_follows_from_the_memory():
     plans = [planned("llama-3-70b", 1, memory=f"{size}G") for size in (24, 32, 80)]
     assert plans[0].proposal.window < plans[1].proposal.window < plans[2].proposal.window
     assert all(each.gpu_bytes < each.machine.gpu_bytes for each in plans)
+
+
+@pytest.mark.parametrize("tp", [1, 2, 8])
+@pytest.mark.parametrize("shape", ["llama-3-70b", "llama-4-scout"])
+def test_the_planned_statistics_are_those_that_a_gpus_shards_hold(shape, tp):
+    expected = planned(shape, 8, f"parallel.tp={tp}")
+    architecture, held = expected.workload.architecture, 0
+    for group in architecture.groups_of(0):
+        sharing = Sharing(architecture.group_shape(group)[1], tp if group.expert is None else 1, True, "cuda")
+        held += sum(4 * sharing.parts(shard)[2].shape[0] for shard in range(sharing.shards))
+    assert expected.proposal.need.grams == held // tp
+
+
+def test_sends_between_shards_and_stages_take_memory_and_replicas_take_none():
+    needs = [planned("llama-3-70b", 8, f"parallel.{size}").proposal.need for size in ("dp=8", "pp=2", "tp=8")]
+    assert [round(need.connections / 1e9, 1) for need in needs] == [0, 0.5, 3.3]
+    assert needs[2].peak(1) - replace(needs[2], connections=0).peak(1) == needs[2].connections
 
 
 def test_the_window_is_no_longer_than_may_be_lost():

@@ -5,19 +5,14 @@ from the diagonal to the right edge, and every shard takes an equal share of the
 """
 
 from dataclasses import dataclass
-from itertools import pairwise
 from typing import Literal, NamedTuple
 
 import torch
 
 from quantrun.engine.products import on_tensor_cores, product_in_float32
 from quantrun.planning.layout import consecutive_ranges, even_split
+from quantrun.planning.memory import gram_panels
 from quantrun.solvers.statistics import InputStatistics
-
-# More panels skip more of the lower triangle; narrower ones multiply less efficiently.
-_MOST_PANELS = 16
-_NARROWEST_PANEL = {"cpu": 96, "cuda": 1024}
-_PANEL_ALIGNMENT = 8
 
 
 class Part(NamedTuple):
@@ -49,14 +44,8 @@ class Sharing:
         if not self.with_gram:
             return []
         # Dealt back and forth, each long panel is paired with a short one.
-        cycle = 2 * self.shards
-        count = cycle * max(1, min(_MOST_PANELS, self.width // _NARROWEST_PANEL[self.device_type]) // cycle)
-        edges = [self.width * index // count // _PANEL_ALIGNMENT * _PANEL_ALIGNMENT for index in range(count)]
-        return [
-            range(start, stop)
-            for index, (start, stop) in enumerate(pairwise([*edges, self.width]))
-            if stop > start and index % cycle in (shard, cycle - 1 - shard)
-        ]
+        cycle, panels = 2 * self.shards, gram_panels(self.width, self.shards, self.device_type)
+        return [rows for index, rows in enumerate(panels) if rows and index % cycle in (shard, cycle - 1 - shard)]
 
     def panel_views(self, shard: int, share: list[torch.Tensor]) -> list[tuple[range, torch.Tensor]]:
         sizes = self._panel_sizes(shard)

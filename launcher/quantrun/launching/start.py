@@ -12,7 +12,7 @@ from quantrun.launching.local import launch
 from quantrun.launching.worker import work
 from quantrun.planning.host import free_host_memory
 from quantrun.planning.layout import Layout, layout_for_gpus, layout_for_nodes, layout_for_ranks
-from quantrun.planning.memory import IMPORT_BYTES
+from quantrun.planning.memory import CUDA_HOST_BYTES, IMPORT_BYTES
 from quantrun.units import counted, describe_bytes
 
 # They show that Slurm gave each task a GPU of its own. Current releases set only the last.
@@ -34,9 +34,11 @@ def start(job: Job, errand: Errand | None = None) -> None:
 
 
 def _ranks_here(job: Job) -> int:
-    _check_host_holds(layout_for_gpus(job.parallel, 0))
+    _check_host_holds(layout_for_gpus(job.parallel, 0), IMPORT_BYTES)
     gpus = usable_gpus(job.engine.device)
     layout = layout_for_gpus(job.parallel, gpus)
+    if gpus:
+        _check_host_holds(layout, IMPORT_BYTES + CUDA_HOST_BYTES)
     if gpus > layout.ranks:
         print(f"warning: {layout} uses {layout.ranks} of the {gpus} visible GPUs.", file=sys.stderr)
     if os.environ.get("SLURM_JOB_NUM_NODES", "1") != "1" and "SLURM_STEP_NUM_TASKS" not in os.environ:
@@ -67,10 +69,10 @@ def _ranks_of_task(job: Job, task: SrunTask) -> int:
     return 1
 
 
-def _check_host_holds(layout: Layout) -> None:
+def _check_host_holds(layout: Layout, rank_bytes: int) -> None:
     free = free_host_memory()
-    if layout.ranks > 1 and layout.ranks * IMPORT_BYTES > free:
+    if layout.ranks > 1 and layout.ranks * rank_bytes > free:
         raise Refusal(
             f"{layout} needs {layout.ranks} ranks, but the {describe_bytes(free)} of free memory here "
-            f"holds {max(1, free // IMPORT_BYTES)} at most. Choose a smaller layout."
+            f"holds {max(1, free // rank_bytes)} at most. Choose a smaller layout."
         )

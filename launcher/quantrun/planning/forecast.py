@@ -9,7 +9,7 @@ from typing import Any
 from quantrun.errors import Refusal
 from quantrun.planning.host import free_host_memory, usable_cores, visible_gpu_memory
 from quantrun.planning.layout import describe_layers, layout_for_nodes
-from quantrun.planning.memory import IMPORT_BYTES, boundary_budget, boundary_bytes
+from quantrun.planning.memory import CUDA_HOST_BYTES, IMPORT_BYTES, boundary_budget, boundary_bytes
 from quantrun.planning.plan import Plan
 from quantrun.planning.proposal import Proposal, propose
 from quantrun.planning.sizes import checkpoint_bytes, journal_bytes
@@ -18,7 +18,7 @@ from quantrun.planning.workload import Machine, Workload
 from quantrun.sources.headers import DTYPES
 from quantrun.units import counted, describe_bytes, describe_seconds
 
-# What CUDA and NCCL keep for themselves, on the GPU and on its host.
+# What CUDA and NCCL keep for themselves on the GPU.
 _CUDA_BYTES = 2 * 10**9
 # The tokenizer, the empty model, library code that is paged in, and chunks of the embedding.
 _RUNNING_BYTES = 70 * 10**6
@@ -113,14 +113,14 @@ def forecast(plan: Plan, machine: Machine) -> Forecast:
     device_bytes = max(0, machine.gpu_bytes - _CUDA_BYTES) if machine.gpus else host_share
     proposal = propose(job, workload, machine, ranks, device_bytes)
 
-    budget = boundary_budget(job.engine, host_share)
+    budget = boundary_budget(job.engine, max(0, host_share - CUDA_HOST_BYTES * bool(machine.gpus)))
     boundary = boundary_bytes(workload, proposal.layout, proposal.window)
     peak = proposal.need.peak(proposal.depth)
-    # A weight that is read is mapped and copied.
+    # A weight that is read may be held twice, to change its dtype or its layout.
     reading = (
         2 * DTYPES[workload.stored_dtype].bytes * max(map(math.prod, workload.architecture.linear_shapes().values()))
     )
-    host_bytes = _RUNNING_BYTES + min(budget, boundary) + (_CUDA_BYTES + reading if machine.gpus else peak)
+    host_bytes = _RUNNING_BYTES + min(budget, boundary) + (CUDA_HOST_BYTES + reading if machine.gpus else peak)
     if machine.gpus and host_bytes > host_share:
         raise Refusal(
             f"{per_node} ranks need about {describe_bytes(per_node * (host_bytes + IMPORT_BYTES))} of a node's memory, "

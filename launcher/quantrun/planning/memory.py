@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from itertools import pairwise
 
 from quantrun.job import EngineSection
 from quantrun.planning.layout import Layout
@@ -9,14 +10,20 @@ from quantrun.planning.workload import Group, Workload
 
 # What torch, Megatron and transformers take of a process before it does anything.
 IMPORT_BYTES = 500 * 10**6
+# What CUDA, cuBLAS and NCCL add to that in a rank on a GPU.
+CUDA_HOST_BYTES = 2500 * 10**6
+# NCCL's buffers on a GPU for each other that it sends to. Those for other nodes are small.
+_PEER_BYTES, _MOST_PEERS = 475 * 10**6, 7
 # Of a rank's free host memory. Windows take at most 70%, which matters when they are on CPU too.
 _BOUNDARY_SHARE = 0.25
 # The rest is left to allocator slack and communication buffers.
 _USABLE_SHARE = 0.7
 # A deeper stage saves under 5% in boundary traffic, and puts more unsaved work at risk.
 _USEFUL_LAYERS_PER_STAGE = 8
-# An upper block triangle is a little more than half of its matrix.
-TRIANGLE_SHARE = 0.55
+# More panels of H skip more of the lower triangle; narrower ones multiply less efficiently.
+_MOST_PANELS = 16
+_NARROWEST_PANEL = {"cpu": 96, "cuda": 1024}
+_PANEL_ALIGNMENT = 8
 # Whose logits an evaluation holds at once.
 SCORED_POSITIONS = 128
 
@@ -38,21 +45,39 @@ class MemoryNeed:
     tower: int = 0
     # For the evaluation, which takes one layer at a time and then the head.
     evaluating: int = 0
+    # NCCL's buffers for sends between shards and stages, which last the whole job.
+    connections: int = 0
 
     def peak(self, depth: int) -> int:
         """With `depth` layers on each stage. Their weights are unloaded before the statistics are merged."""
         running = depth * (self.weights + self.grams) + self.forward
         merging = depth * self.grams + self.largest_gram
         waiting_to_be_solved = max(0, depth * self.grams // self.replicas - self.largest_gram)
-        return max(self.tower, self.evaluating, running, merging, waiting_to_be_solved + self.solving)
+        solving = waiting_to_be_solved + self.solving
+        return self.connections + max(self.tower, self.evaluating, running, merging, solving)
+
+
+def gram_panels(width: int, tp: int, device_type: str) -> list[range]:
+    """The bands of rows in which H's upper block triangle is kept, an even number for each shard. Some may be empty."""
+    count = 2 * tp * max(1, min(_MOST_PANELS, width // _NARROWEST_PANEL[device_type]) // (2 * tp))
+    edges = [width * index // count // _PANEL_ALIGNMENT * _PANEL_ALIGNMENT for index in range(count)]
+    return [range(start, stop) for start, stop in pairwise([*edges, width])]
+
+
+def gram_elements(group: Group, workload: Workload, tp: int) -> int:
+    """How much of a group's H all shards hold together. An expert's is on a single one."""
+    panels = gram_panels(group.inputs, tp if group.copies == 1 else 1, "cuda" if workload.on_gpu else "cpu")
+    return workload.with_gram * sum(len(rows) * (group.inputs - rows.start) for rows in panels)
 
 
 def memory_need(workload: Workload, layout: Layout) -> MemoryNeed:
     groups, tp, element = workload.groups, layout.tp, workload.element_bytes
     solving = max(_solving_bytes(group, workload) for group in groups)
+    evaluating = _evaluating_bytes(workload, layout)
+    connections = workload.on_gpu * _PEER_BYTES * min(_MOST_PEERS, tp * layout.pp - 1)
     if not workload.samples:
-        return MemoryNeed(0, 0, 0, solving, 0, layout.dp, evaluating=_evaluating_bytes(workload, layout))
-    grams = [int(4 * group.inputs**2 * TRIANGLE_SHARE) * workload.with_gram for group in groups]
+        return MemoryNeed(0, 0, 0, solving, 0, layout.dp, evaluating=evaluating, connections=connections)
+    grams = [4 * gram_elements(group, workload, tp) for group in groups]
     widest = max(group.inputs for group in groups)
     architecture = workload.architecture
     # A shard has room for each of a token's experts, as it does not wait to learn which are its own.
@@ -71,7 +96,8 @@ def memory_need(workload: Workload, layout: Layout) -> MemoryNeed:
         largest_gram=max(grams),
         replicas=layout.dp,
         tower=architecture.other_parameters * element,
-        evaluating=_evaluating_bytes(workload, layout),
+        evaluating=evaluating,
+        connections=connections,
     )
 
 

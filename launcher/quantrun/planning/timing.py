@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from quantrun.algorithms import Recipe
 from quantrun.planning.layout import Layout
-from quantrun.planning.memory import TRIANGLE_SHARE, memory_need
+from quantrun.planning.memory import gram_elements, memory_need
 from quantrun.planning.workload import Group, Machine, Workload
 from quantrun.sources.headers import DTYPES
 
@@ -95,8 +95,8 @@ def _rates(workload: Workload, machine: Machine, per_node: int) -> Rates:
 
 
 def _token_flops(workload: Workload) -> float:
-    architecture, gram = workload.architecture, TRIANGLE_SHARE * workload.with_gram
-    linears = sum(2 * group.passes * (group.weights + gram * group.inputs**2) for group in workload.groups)
+    architecture = workload.architecture
+    linears = sum(2 * group.passes * (group.weights + gram_elements(group, workload, 1)) for group in workload.groups)
     return linears + 2 * workload.seq_len * architecture.heads * architecture.head_dim
 
 

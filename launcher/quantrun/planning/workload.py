@@ -58,6 +58,7 @@ class Workload:
     compute_dtype: str
     stored_dtype: str
     propagate: bool
+    on_gpu: bool
     # Held-out samples, and the most passes that they make through a model.
     evaluated: int = 0
     evaluation_passes: int = 0
@@ -79,6 +80,7 @@ class Workload:
             compute_dtype_of(job, plan.source, on_gpu),
             plan.source.dtype,
             job.quantization.propagate,
+            on_gpu,
             plan.evaluated_samples,
             passes,
             plan.ladder is not None,

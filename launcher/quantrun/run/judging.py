@@ -66,5 +66,17 @@ def _prepare(checkpoint: Path, job: Job, room: Room, ranks: int) -> tuple[Source
     for warning in samples.warnings:
         print(f"warning: {printable(warning)}", file=sys.stderr)
     dtype, count = compute_dtype_of(job, source, room.machine.gpus > 0), len(samples.sequences)
-    workload = Workload(source.architecture, (), 0, seq_len, job.data.batch_size, dtype, source.dtype, False, count, 2)
+    workload = Workload(
+        source.architecture,
+        (),
+        0,
+        seq_len,
+        job.data.batch_size,
+        dtype,
+        source.dtype,
+        False,
+        room.machine.gpus > 0,
+        count,
+        2,
+    )
     return source, samples, propose(job, workload, room.machine, ranks, room.device_bytes).layout

@@ -8,10 +8,10 @@ import torch
 from quantrun.engine.collectives import World
 from quantrun.job import Job
 from quantrun.planning.host import free_host_memory, usable_cores
-from quantrun.planning.memory import boundary_budget
+from quantrun.planning.memory import CUDA_HOST_BYTES, boundary_budget
 from quantrun.planning.workload import Machine
 
-# NCCL's buffers are made later, and outside of torch's cache.
+# NCCL's buffers for collectives are made later, and outside of torch's cache. The plan counts those for sends.
 _NCCL_BYTES = 10**9
 
 
@@ -36,4 +36,4 @@ def survey(job: Job, world: World) -> Room:
     device_bytes = min(world.share(_free_gpu_bytes(world) if on_gpu else host_bytes))
     cores = min(usable_cores(), ranks_here * torch.get_num_threads())
     machine = Machine(len(set(hosts)), ranks_here * on_gpu, cores, device_bytes * on_gpu, host_bytes * ranks_here)
-    return Room(machine, device_bytes, boundary_budget(job.engine, host_bytes))
+    return Room(machine, device_bytes, boundary_budget(job.engine, max(0, host_bytes - CUDA_HOST_BYTES * on_gpu)))
