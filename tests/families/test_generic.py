@@ -1,11 +1,14 @@
 """Decoders without a family record, against plain transformers."""
 
+import json
 import re
 from functools import cache
 
 import pytest
 import torch
+import transformers
 
+from quantrun import load
 from quantrun.errors import Refusal
 from quantrun.job_file import build_job
 from quantrun.planning.plan import make_plan
@@ -14,7 +17,7 @@ from quantrun.run.preparation import checked_samples
 from quantrun.verification.verify import verify_checkpoint
 from tests.support.exports import journalled, source_of
 from tests.support.generic import TYPES, load_generic, save_generic, save_with_own_code
-from tests.support.jobs import imported, make_job, quantrun, read_report, run_here, run_on_ranks
+from tests.support.jobs import fail, imported, make_job, quantrun, read_report, run_here, run_on_ranks
 from tests.support.models import edit_config, edit_tensors, tokenizer
 from tests.support.served import TOKENS, distance
 
@@ -281,3 +284,18 @@ def test_a_parameter_that_is_named_like_a_scale_is_not_checked_as_one(tmp_path):
     model = save_with_own_code(tmp_path / "model", "self.model.residual_scale = torch.nn.Parameter(torch.ones(1))")
     edit_tensors(model, lambda tensors: tensors.update({"model.residual_scale": torch.tensor([-0.1])}))
     assert run_here(make_job(model, tmp_path / "out", TRUSTING, algorithm="int8_weight"))["checkpoints"]
+
+
+@pytest.mark.parametrize("algorithm", ["int4", "int4_gptq"])
+def test_a_type_that_transformers_lacks_asks_for_an_upgrade(algorithm, model, tmp_path):
+    edit_config(model, model_type="llama9", architectures=["Llama9ForCausalLM"])
+    message = rf"type 'llama9', which transformers {transformers.__version__} lacks\. Upgrade it"
+    fail(make_job(model, tmp_path / "out", algorithm=algorithm), Refusal, message)
+    with pytest.raises(Refusal, match=message):
+        load(model)
+
+
+def test_a_part_that_transformers_lacks_asks_for_an_upgrade(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "llava", "text_config": {"model_type": "llama9"}}))
+    with pytest.raises(Refusal, match=r"type 'llama9', which transformers .* Upgrade it"):
+        load(tmp_path)

@@ -112,3 +112,9 @@ def test_a_forward_loop_can_pass_images(qwen, tmp_path):
     )
     assert read_report(tmp_path / "loop.quantrun")["data"]["images"] == 3
     assert (tmp_path / "loop/model.safetensors").read_bytes() == (tmp_path / "files/model.safetensors").read_bytes()
+
+
+def test_a_model_that_takes_images_says_that_it_needs_torchvision(tmp_path, monkeypatch):
+    model, data = save_family(tmp_path / "model", "idefics3"), save_data(tmp_path / "data", with_images=True)
+    monkeypatch.setattr("quantrun.data.tokenizer.find_spec", lambda name: None)
+    fail(make_job(model, tmp_path / "out", algorithm="fp8", data=data), Refusal, "need torchvision.*vision extra")

@@ -9,6 +9,7 @@ import transformers
 from safetensors.torch import load_file
 
 from quantrun.api.int8_linears import Avx2Linear, TorchaoLinear, lacks_int8_instructions
+from quantrun.data.tokenizer import refusing_unknown_types
 from quantrun.errors import Refusal
 from quantrun.json_object import read_json_object
 from quantrun.sources.headers import read_metadata
@@ -36,9 +37,10 @@ def load(
         raise Refusal("transformers skips the scales of GPT-2's Conv1D layers. Load this checkpoint in vLLM.")
     name = str((config.get("architectures") or ["AutoModel"])[0])
     kind = getattr(transformers, name if hasattr(transformers, name) else "AutoModelForCausalLM")
-    if method == "torchao":
-        return _load_torchao(folder, kind, dtype, device, reduce_range)
-    return kind.from_pretrained(folder, dtype=dtype, trust_remote_code=trust_remote_code).to(device).eval()
+    with refusing_unknown_types(config, folder):
+        if method == "torchao":
+            return _load_torchao(folder, kind, dtype, device, reduce_range)
+        return kind.from_pretrained(folder, dtype=dtype, trust_remote_code=trust_remote_code).to(device).eval()
 
 
 def _load_torchao(folder: Path, kind: Any, dtype: str, device: str, reduce_range: bool) -> Any:
@@ -48,7 +50,7 @@ def _load_torchao(folder: Path, kind: Any, dtype: str, device: str, reduce_range
     except ImportError:
         raise Refusal("the torchao format needs torchao. Install quantrun with its torchao extra.") from None
     files = sorted(folder.glob("*.safetensors"))
-    stored = {name: tensor for file in files for name, tensor in load_file(file).items()}
+    stored = {name: tensor for file in files for name, tensor in load_file(file, backend="pread").items()}
     described, others = unflatten_tensor_state_dict(stored, read_metadata(files))
     quantized = {name: weight for name, weight in described.items() if type(weight) is not torch.Tensor}
     config = transformers.AutoConfig.from_pretrained(folder)

@@ -1,8 +1,13 @@
 """Loading the source's own tokenizer."""
 
 import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib.util import find_spec
+from pathlib import Path
 from typing import Any, NoReturn
 
+import transformers
 from transformers import AutoConfig, AutoTokenizer
 
 from quantrun.data.samples import Samples
@@ -12,9 +17,28 @@ from quantrun.sources.side_files import has_vocabulary
 
 
 def transformers_config(model: ModelFiles) -> Any:
-    if (model.folder / "config.json").exists() and not model.fp8_blocks:
-        return AutoConfig.from_pretrained(model.folder, trust_remote_code=model.trusts_code)
-    return AutoConfig.for_model(**copy.deepcopy(model.config))
+    with refusing_unknown_types(model.config, model.folder):
+        if (model.folder / "config.json").exists() and not model.fp8_blocks:
+            return AutoConfig.from_pretrained(model.folder, trust_remote_code=model.trusts_code)
+        return AutoConfig.for_model(**copy.deepcopy(model.config))
+
+
+@contextmanager
+def refusing_unknown_types(config: dict[str, Any], folder: Path) -> Iterator[None]:
+    """Turns transformers' failure on a model type that it lacks, the model's or a part's, into advice to upgrade."""
+    try:
+        yield
+    except (KeyError, ValueError) as error:
+        parts = [part.get("model_type") for part in config.values() if isinstance(part, dict)]
+        # Many parts have types that only their own model knows, so one counts only if it was looked up.
+        named = [config.get("model_type"), *(name for name in parts if (name,) == error.args)]
+        unknown = [name for name in named if isinstance(name, str) and name not in transformers.CONFIG_MAPPING]
+        if not unknown or "auto_map" in config:
+            raise
+        raise Refusal(
+            f"{folder} has the model type {unknown[0]!r:.60}, which transformers {transformers.__version__} lacks. "
+            "Upgrade it: pip install --upgrade transformers"
+        ) from None
 
 
 class _NoTokenizer:
@@ -46,6 +70,8 @@ def load_tokenizer(source: ModelFiles, trust_remote_code: bool) -> Any:
         # The model's type has a say in the tokenizer's class, and will have in the checkpoint that is written.
         known = {"config": transformers_config(source)} if source.separate_tokenizer else {}
         return AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code, **known)
+    except Refusal:
+        raise
     except Exception as error:  # Each tokenizer backend has errors of its own, some of them bare Exceptions.
         if "trust_remote_code" in str(error):
             raise Refusal(
@@ -61,6 +87,11 @@ def load_preprocessor(model: ModelFiles, trust_remote_code: bool) -> Any:
     tokenizer = load_tokenizer(model, trust_remote_code)
     if not model.takes_images:
         return tokenizer
+    if not find_spec("torchvision"):
+        raise Refusal(
+            f"the model in {model.folder} takes images, whose processors need torchvision. Install the release of it "
+            "that goes with your torch, or quantrun with its vision extra."
+        )
     from transformers import AutoProcessor
 
     try:

@@ -49,6 +49,8 @@ def generic_model(source: Source, dtype: torch.dtype) -> Any:
 
 
 def _cannot_build(source: Source, error: Exception) -> Refusal:
+    if isinstance(error, Refusal):
+        return error
     if "trust_remote_code" in str(error) and not source.trusts_code:
         return Refusal(f"the model in {source.folder} runs code of its own. Read it, then pass --trust-remote-code.")
     reason = " ".join(str(error).split())[:300]
