@@ -2,7 +2,7 @@ import typer
 
 from benchmarks.compare import compare
 from benchmarks.encoders import encoder
-from benchmarks.exporting import export
+from benchmarks.exporting import export, export_in_run
 from benchmarks.fidelity import fidelity
 from benchmarks.memory import memory
 from benchmarks.planning import plan
@@ -12,7 +12,20 @@ from benchmarks.tuning import tuning
 from benchmarks.vision import vision
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, rich_markup_mode=None, pretty_exceptions_enable=False)
-for command in (compare, ranks, samples, sampling, memory, plan, export, fidelity, vision, tuning, encoder):
+for command in (
+    compare,
+    ranks,
+    samples,
+    sampling,
+    memory,
+    plan,
+    export,
+    export_in_run,
+    fidelity,
+    vision,
+    tuning,
+    encoder,
+):
     app.command()(command)
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """How fast an export is against copying its source, and whether its memory follows the model's depth."""
 
+import json
 import os
 import shutil
 import subprocess
@@ -13,6 +14,7 @@ from typing import Annotated
 import typer
 
 from benchmarks.random_models import save_random_llama
+from quantrun.planning.host import usable_cores
 from quantrun.units import describe_bytes
 
 # Algorithms that need no data, in the formats that hold them. Others have the same layouts.
@@ -25,6 +27,15 @@ _CASES = (
     ("nvfp4_weight", "modelopt", 1),
     ("no_quant", "trtllm", 8),
 )
+_ALLOWED_SLOWDOWN = 1.2
+# What `quantrun export` does once it has started. Its imports would flatter the run, which has made them already.
+_TIMED_EXPORT = """
+import pathlib, sys, time
+from quantrun.run.later import export_later
+started = time.perf_counter()
+export_later(pathlib.Path(sys.argv[1]), {})
+print(time.perf_counter() - started)
+"""
 
 
 def export(
@@ -48,6 +59,33 @@ def export(
             times = f"{seconds:.1f} | {median(copies):.1f} | {median(copies) / seconds:.2f}"
             peaks = f"{describe_bytes(peak)} | {describe_bytes(_export(shallow, *case)[1])}"
             print("| {}, {}, TP {} | {} | {} |".format(*case, times, peaks), flush=True)
+
+
+def export_in_run(
+    scratch: Annotated[Path | None, typer.Option(help="A folder on the disk to measure.")] = None,
+    tokenizer: str = "HuggingFaceTB/SmolLM2-135M-Instruct",
+    layers: int = 16,
+    rounds: int = 3,
+    threads: int = usable_cores(),
+) -> None:
+    """Exporting and verifying int4 inside `quantrun run`, against `quantrun export`. Fails over 1.2 times."""
+    os.environ["OMP_NUM_THREADS"] = str(threads)
+    with tempfile.TemporaryDirectory(prefix="quantrun-export-", dir=scratch) as name:
+        model, output, inside, alone = Path(name, "model"), Path(name, "out"), [], []
+        save_random_llama(model, tokenizer, layers, hidden=2048, intermediate=8192)
+        for _ in range(rounds):
+            _measured("run", f"--model={model}", "--algorithm=int4", f"--output={output}", "--dp=1")
+            seconds = json.loads((output / "report.json").read_text())["ranks"][0]["seconds"]
+            inside.append(seconds["export"] + seconds["verify"])
+            shutil.rmtree(output / "hf")
+            os.sync()
+            ended = subprocess.run([sys.executable, "-c", _TIMED_EXPORT, output], capture_output=True, check=True)
+            alone.append(float(ended.stdout))
+            shutil.rmtree(output)
+    ratio = median(inside) / median(alone)
+    print(f"Inside the run {median(inside):.1f} s, alone {median(alone):.1f} s: {ratio:.2f} times as long.")
+    if ratio > _ALLOWED_SLOWDOWN:
+        raise SystemExit(f"The export inside the run took more than {_ALLOWED_SLOWDOWN} times as long.")
 
 
 def _journal(folder: Path, tokenizer: str, layers: int) -> Path:

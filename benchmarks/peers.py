@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 from unittest import mock
 
@@ -22,12 +23,29 @@ from quantrun.planning.host import peak_host_memory
 class Trial:
     """A loaded model, its batches, and a clock for calibrating and solving alone."""
 
-    def __init__(self, workload: Workload, checkpoint: Path) -> None:
+    def __init__(self, workload: Workload, checkpoint: Path, evaluated_samples: int = 0) -> None:
         self.workload, self.checkpoint, self.seconds = workload, checkpoint, 0.0
         self.model: Any = AutoModelForCausalLM.from_pretrained(
             workload.model, dtype=workload.dtype, device_map=default_device()
         ).eval()
         self.tokens = workload.tokens()
+        # Reversed, they are not what is calibrated on.
+        self._held_out = self.tokens[:evaluated_samples].flip(1)
+        self.kl: float | None = None
+        self._expected = [logits.cpu() for logits in self._held_out_logits()]
+
+    def evaluate(self) -> None:
+        """Takes the KL from the source, as a job of quantrun's does. Without held-out samples it does nothing."""
+        divergences = []
+        for expected, got in zip(self._expected, self._held_out_logits(), strict=True):
+            source, quantized = (logits.to(got.device).float().log_softmax(-1) for logits in (expected, got))
+            divergences.append(float((source.exp() * (source - quantized)).sum(-1).mean()))
+        self.kl = fmean(divergences) if divergences else None
+
+    @torch.no_grad()
+    def _held_out_logits(self) -> Iterator[torch.Tensor]:
+        for row in self._held_out:
+            yield self.model(row[None].to(default_device()), use_cache=False).logits
 
     @contextmanager
     def timed(self) -> Iterator[None]:
@@ -49,6 +67,7 @@ def _plain_forward(trial: Trial, with_head: bool) -> None:
 
 
 def _llmcompressor(trial: Trial, method: str, observer: str | None = None, **settings: Any) -> None:
+    from compressed_tensors.offload import dispatch_model
     from llmcompressor import oneshot
     from llmcompressor.modifiers.gptq import GPTQModifier
     from llmcompressor.modifiers.quantization import QuantizationModifier
@@ -68,6 +87,9 @@ def _llmcompressor(trial: Trial, method: str, observer: str | None = None, **set
     unpinned = mock.patch.object(torch.Tensor, "pin_memory", lambda tensor: tensor)
     with nullcontext() if torch.cuda.is_available() else unpinned, trial.timed():
         oneshot(model=trial.model, tokenizer=tokenizer, dataset=batches, recipe=recipe)
+    if torch.cuda.is_available():  # Calibrating leaves the layers on the host.
+        dispatch_model(trial.model, {torch.device("cuda", 0): torch.cuda.mem_get_info()[1]})
+    trial.evaluate()
     trial.model.save_pretrained(trial.checkpoint, save_compressed=True)
 
 
@@ -82,6 +104,7 @@ def _modelopt(trial: Trial, preset: str, algorithm: str | None = None) -> None:
             entry["cfg"]["block_sizes"][-1] = trial.workload.group_size
     with trial.timed():
         mtq.quantize(trial.model, config, trial.forward)
+    trial.evaluate()
     export_hf_checkpoint(trial.model, export_dir=trial.checkpoint)
 
 

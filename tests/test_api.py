@@ -186,19 +186,3 @@ quantrun.quantize, quantrun.Result, quantrun.Refusal
 assert state()[:3] == before[:3] and state()[4:] == before[4:] and "torch" not in sys.modules
 """
     assert subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stderr == ""
-
-
-@pytest.mark.parametrize(
-    "choice", ["torch.set_float32_matmul_precision('high')", "torch.backends.cuda.matmul.fp32_precision = 'tf32'"]
-)
-def test_a_callers_tf32_is_set_aside_and_restored(choice):
-    """In a process of its own, since torch cannot be told to forget that it was set."""
-    program = f"""
-import torch
-from quantrun.launching.callers_settings import callers_settings_set_aside
-{choice}
-with callers_settings_set_aside():
-    print(torch.backends.cuda.matmul.fp32_precision, torch.backends.cuda.matmul.allow_tf32)
-print(torch.backends.cuda.matmul.fp32_precision)
-"""
-    assert subprocess.check_output([sys.executable, "-c", program], text=True).split() == ["ieee", "False", "tf32"]

@@ -48,7 +48,10 @@ def test_imports_point_one_way():
 
 @pytest.mark.parametrize(
     ("library", "owners"),
-    [("megatron", {"megatron.py"}), ("torch.distributed", {"collectives.py", "local.py", "distcp.py"})],
+    [
+        ("megatron", {"megatron.py"}),
+        ("torch.distributed", {"collectives.py", "rendezvous.py", "local.py", "distcp.py"}),
+    ],
 )
 def test_a_librarys_internals_are_touched_in_one_place(library, owners):
     users = {file.name for file in PACKAGE.rglob("*.py") if any(name.startswith(library) for name in imports(file))}

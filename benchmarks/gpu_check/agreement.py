@@ -13,12 +13,40 @@ from quantrun.quantized import SolvedGroup
 
 # A GPU divides by multiplying with the reciprocal, so even codes that need no data can differ where they tie.
 _EQUAL_CODES, _SCALES, _OUTPUT_ERROR, _KL = 0.999, 1e-4, 0.01, 0.05
+_ROUTED_ELSEWHERE, _EXPERT_ERROR, _CLOSE_EXPERTS, _EXPERT_KL = 0.03, 0.05, 0.95, 0.25
 
 
 def report_of(job: Job) -> dict[str, Any] | None:
     output = OutputFolder.of(job)
     file = output.report if job.output.export else output.report_draft
     return read_json_object(file) if file.exists() else None
+
+
+def fallbacks(report: dict[str, Any]) -> Iterator[str]:
+    """The kernels that a rank on a GPU did without."""
+    for rank in report["ranks"]:
+        for task, kernel in rank["kernels"].items():
+            if kernel["failure"] or (rank["device"] != "cpu" and kernel["used"] != "triton"):
+                yield f"rank {rank['rank']} fell back to torch for {task}: {kernel['failure']}"
+
+
+def expert_layer_disagreements(job: Job, reference: Job) -> Iterator[str]:
+    """Of a layer in bfloat16 with one in float32. Rounding sends a few tokens to other experts, so limits are wider."""
+    report, expected = report_of(job), report_of(reference)
+    if report is None or expected is None:
+        yield "the job did not finish"
+        return
+    routed, wanted = (torch.tensor(each["experts"][0]["tokens"]) for each in (report, expected))
+    if routed.sum() != wanted.sum() or not (routed - wanted).abs().sum() <= _ROUTED_ELSEWHERE * wanted.sum():
+        yield f"{int((routed - wanted).abs().sum())} of the {int(wanted.sum())} routed rows are counted elsewhere"
+    errors, wanted = (
+        torch.tensor([linear["relative_error"] or 0 for linear in each["layers"]]) for each in (report, expected)
+    )
+    if not (close := float(errors.isclose(wanted, _EXPERT_ERROR, 0).float().mean())) >= _CLOSE_EXPERTS:
+        yield f"only {close:.0%} of the linears have an output error within {_EXPERT_ERROR:.0%} of the CPU's"
+    (kl,), (wanted_kl,) = ([r["kl"] for r in each["evaluation"]["results"].values()] for each in (report, expected))
+    if kl is None or not abs(kl - wanted_kl) <= _EXPERT_KL * wanted_kl:
+        yield f"KL is {kl}, and {wanted_kl} on the CPU"
 
 
 def disagreements(job: Job, reference: Job) -> Iterator[str]:

@@ -1,53 +1,111 @@
-"""The check's random models and tokens, made without a network."""
+"""The check's random models and tokens, made without a network when a part first needs them."""
 
 import json
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+from safetensors.torch import save_file
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 _VOCABULARY = 1024
 _SMALL = {"hidden_size": 128, "intermediate_size": 256, "num_attention_heads": 4, "num_key_value_heads": 2}
+# Short chunks, and a layer without RoPE.
+_SMALL_LLAMA_4 = {**_SMALL, "head_dim": 32, "intermediate_size_mlp": 256, "num_local_experts": 4}
+_SMALL_LLAMA_4 |= {"attention_chunk_size": 16, "no_rope_layer_interval": 2}
+_SMALL_QWEN3_MOE = {**_SMALL, "num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 128}
 _LLAMA_3_8B = {"hidden_size": 4096, "intermediate_size": 14336, "num_attention_heads": 32, "num_key_value_heads": 8}
+_LLAMA_3_VOCABULARY = 128256
+_QWEN3_30B_A3B = {"hidden_size": 2048, "num_attention_heads": 32, "num_key_value_heads": 4, "head_dim": 128}
+_QWEN3_30B_A3B |= {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768}
+
+
+class Size(NamedTuple):
+    samples: int
+    seq_len: int
 
 
 @dataclass(frozen=True)
 class Inputs:
     folder: Path
-    # Of the large model's jobs.
-    samples: int
-    seq_len: int
+    # Without it, the larger models and their data are as tiny as the small ones.
+    is_full_size: bool
+    # Of the model that the races take.
+    layers: int
 
-    @property
-    def data(self) -> Path:
-        return self.folder / "tokens.jsonl"
+    def size(self, samples: int) -> Size:
+        """Of the data for a job on a larger model."""
+        return Size(samples, 512) if self.is_full_size else Size(16, 64)
+
+    def data(self, size: Size, is_ragged: bool = False) -> Path:
+        """Records of token ids, with some to hold out. Ragged ones have any length from a tenth of the full one."""
+        file = self.folder / f"{'ragged' if is_ragged else 'even'}-{size.samples}x{size.seq_len}.jsonl"
+        if not file.exists():
+            torch.manual_seed(0)
+            rows = torch.randint(2, _VOCABULARY, (size.samples + 64, size.seq_len)).tolist()
+            lengths = torch.randint(size.seq_len // 10 if is_ragged else size.seq_len, size.seq_len + 1, (len(rows),))
+            records = ({"input_ids": row[:length]} for row, length in zip(rows, lengths.tolist(), strict=True))
+            file.write_text("".join(json.dumps(record) + "\n" for record in records))
+        return file
+
+    def model(self, name: str) -> Path:
+        folder, full = self.folder / "models" / name, self.is_full_size
+        if (folder / "tokenizer.json").exists():
+            return folder
+        torch.manual_seed(0)
+        dense = _LLAMA_3_8B if full else _SMALL
+        match name:
+            case "llama":
+                _save(folder, "llama", torch.float32, 3, **_SMALL, initializer_range=0.06)
+            case "mixtral":
+                _save(folder, "mixtral", torch.float32, 2, **_SMALL, num_local_experts=4)
+            case "llama4":
+                _save(folder, "llama4_text", torch.float32, 2, **_SMALL_LLAMA_4)
+            case "expert-layer":
+                shape = _QWEN3_30B_A3B if full else _SMALL_QWEN3_MOE
+                _save(folder, "qwen3_moe", torch.bfloat16, 1, **shape, norm_topk_prob=True)
+            case "two-layers":
+                _save_deep_llama(folder, 2, **dense)
+            case "8b":
+                _save_deep_llama(folder, self.layers, **dense, vocab_size=_LLAMA_3_VOCABULARY if full else _VOCABULARY)
+        _save_tokenizer(folder)
+        return folder
 
 
-def make_inputs(folder: Path, is_full_size: bool) -> Inputs:
-    """The models `small`, `experts` and `large`."""
-    inputs = Inputs(folder, *((256, 512) if is_full_size else (8, 64)))
-    torch.manual_seed(0)
-    _save(folder / "small", "llama", torch.float32, **_SMALL, num_hidden_layers=3, initializer_range=0.06)
-    _save(folder / "experts", "mixtral", torch.float32, **_SMALL, num_hidden_layers=2, num_local_experts=4)
-    _save(folder / "large", "llama", torch.bfloat16, **(_LLAMA_3_8B if is_full_size else _SMALL), num_hidden_layers=2)
-    rows = torch.randint(2, _VOCABULARY, (inputs.samples + 64, inputs.seq_len)).tolist()
-    inputs.data.write_text("".join(json.dumps({"input_ids": row}) + "\n" for row in rows))
-    return inputs
-
-
-def _save(folder: Path, model_type: str, dtype: torch.dtype, **shape: Any) -> None:
-    tokens = {"vocab_size": _VOCABULARY, "bos_token_id": 0, "eos_token_id": 1}
-    config = AutoConfig.for_model(model_type, **shape, **tokens, max_position_embeddings=2048)
+def _random_model(model_type: str, dtype: torch.dtype, layers: int, **shape: Any) -> Any:
+    defaults = {"vocab_size": _VOCABULARY, "bos_token_id": 0, "eos_token_id": 1, "max_position_embeddings": 2048}
+    config = AutoConfig.for_model(model_type, num_hidden_layers=layers, **(defaults | shape))
     model = AutoModelForCausalLM.from_config(config, dtype=dtype)
     with torch.no_grad():
         for name, parameter in model.named_parameters():
             # Channels of unequal size give smoothing and GPTQ something to do.
             if "norm" in name:
                 parameter.log_normal_(mean=0, std=0.5)
-    model.save_pretrained(folder)
+    return model
+
+
+def _save(folder: Path, model_type: str, dtype: torch.dtype, layers: int, **shape: Any) -> None:
+    _random_model(model_type, dtype, layers, **shape).save_pretrained(folder)
+
+
+def _save_deep_llama(folder: Path, layers: int, **shape: Any) -> None:
+    """Each layer is the first with its rows rotated: drawing 8 billion weights would take minutes."""
+    model = _random_model("llama", torch.bfloat16, 1, **shape)
+    model.config.update({"num_hidden_layers": layers, "architectures": [type(model).__name__]})
+    model.config.save_pretrained(folder)
+    tensors, first, weight_map = model.state_dict(), "model.layers.0.", dict[str, str]()
+    of_layer = {name.removeprefix(first): tensor for name, tensor in tensors.items() if name.startswith(first)}
+    for layer in range(layers):
+        shard = {f"model.layers.{layer}.{name}": tensor.roll(layer, 0) for name, tensor in of_layer.items()}
+        shard |= {name: tensor for name, tensor in tensors.items() if not layer and not name.startswith(first)}
+        save_file(shard, folder / (file := f"model-{layer + 1:05d}-of-{layers:05d}.safetensors"), {"format": "pt"})
+        weight_map |= dict.fromkeys(shard, file)
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": weight_map}))
+
+
+def _save_tokenizer(folder: Path) -> None:
     words = ["<s>", "</s>", *(f"w{number}" for number in range(2, _VOCABULARY))]
     backend = Tokenizer(models.WordLevel({word: number for number, word in enumerate(words)}, unk_token="w2"))
     backend.pre_tokenizer = pre_tokenizers.WhitespaceSplit()

@@ -1,25 +1,35 @@
 """The jobs that the check runs."""
 
 from importlib.util import find_spec
-from typing import Any
+from typing import Any, NamedTuple
 
-from benchmarks.gpu_check.inputs import Inputs
+from benchmarks.gpu_check.inputs import Inputs, Size
 from quantrun.algorithms import ALGORITHMS
 from quantrun.job import Job
 from quantrun.job_file import build_job
 from quantrun.planning.layout import Layout
 
+
+class _Case(NamedTuple):
+    model: str
+    settings: dict[str, Any]
+    is_ragged: bool = False
+
+
 ALONE = Layout(1, 1, 1)
 _EVALUATED = {"evaluation.enabled": True, "evaluation.samples": 32, "quantization.algorithm": "int4_gptq"}
+_ROUNDED_AND_SEARCHED = {"quantization.algorithm": "fp8,int4_gptq"}
 # Each is run on the CPU and on every layout. Those with an evaluation are compared by their KL.
-_SMALL_CASES: dict[str, tuple[str, dict[str, Any]]] = {
-    "every algorithm": ("small", {"quantization.algorithm": list(ALGORITHMS), "quantization.kv_cache": "fp8"}),
-    "experts": ("experts", {"quantization.algorithm": "fp8,int4_gptq"}),
-    "bfloat16": ("small", {**_EVALUATED, "model.dtype": "bfloat16", "engine.compute_dtype": "bfloat16"}),
-    "propagate": ("small", {**_EVALUATED, "quantization.propagate": True, "engine.window": 1}),
+_SMALL_CASES = {
+    "every algorithm": _Case("llama", {"quantization.algorithm": list(ALGORITHMS), "quantization.kv_cache": "fp8"}),
+    "unequal lengths": _Case("llama", _ROUNDED_AND_SEARCHED, is_ragged=True),
+    "Mixtral with unequal lengths": _Case("mixtral", _ROUNDED_AND_SEARCHED, is_ragged=True),
+    "Llama 4": _Case("llama4", _ROUNDED_AND_SEARCHED),
+    "bfloat16": _Case("llama", {**_EVALUATED, "model.dtype": "bfloat16", "engine.compute_dtype": "bfloat16"}),
+    "propagate": _Case("llama", {**_EVALUATED, "quantization.propagate": True, "engine.window": 1}),
 }
 # Between them they write every format.
-_TIMED = {"fp8": "hf,modelopt,trtllm,nemo", "int4_gptq": "gptq", "int4_awq": "modelopt", "int8_weight": "torchao"}
+_FORMATS = {"fp8": "hf,modelopt,trtllm,nemo", "int4_gptq": "gptq", "int4_awq": "modelopt", "int8_weight": "torchao"}
 
 
 def layouts_for(devices: int) -> list[Layout]:
@@ -28,38 +38,46 @@ def layouts_for(devices: int) -> list[Layout]:
 
 
 def small_jobs(inputs: Inputs, device: str, layout: Layout, folder: str) -> dict[str, Job]:
-    shared = {"data.samples": 24, "data.seq_len": 64, "engine.window": 2, "output.export": False}
+    shared = {"engine.window": 2, "output.export": False}
     return {
-        name: _job(inputs, model, f"{folder}/{name}", device, layout, {**shared, **settings})
-        for name, (model, settings) in _SMALL_CASES.items()
+        name: _job(
+            inputs, f"{folder}/{name}", device, case._replace(settings=shared | case.settings), Size(24, 64), layout
+        )
+        for name, case in _SMALL_CASES.items()
     }
 
 
-def timed_jobs(inputs: Inputs, device: str) -> dict[str, Job]:
-    return {
-        algorithm: _large_job(inputs, algorithm, device, {"quantization.algorithm": algorithm, "output.formats": names})
-        for algorithm, names in _TIMED.items()
+def format_jobs(inputs: Inputs, device: str) -> dict[str, Job]:
+    """On two layers of a real model's width."""
+    cases = {
+        f"{algorithm} as {names}": _Case("two-layers", {"quantization.algorithm": algorithm, "output.formats": names})
+        for algorithm, names in _FORMATS.items()
         if names != "torchao" or find_spec("torchao")
     }
+    cases["int4_gptq on unequal lengths"] = _Case("two-layers", {"quantization.algorithm": "int4_gptq"}, is_ragged=True)
+    evaluated = {"evaluation.enabled": True, "evaluation.samples": 4, "engine.window": 1}
+    cases["every algorithm, evaluated"] = _Case("two-layers", {"quantization.algorithm": list(ALGORITHMS), **evaluated})
+    return {name: _job(inputs, f"formats/{name}", device, case, inputs.size(256)) for name, case in cases.items()}
 
 
-def whole_job(inputs: Inputs, device: str) -> Job:
-    settings = {"quantization.algorithm": list(ALGORITHMS), "evaluation.enabled": True, "evaluation.samples": 4}
-    return _large_job(inputs, "whole", device, {**settings, "engine.window": 1})
+def expert_layer_job(inputs: Inputs, device: str, dtype: str) -> Job:
+    case = _Case("expert-layer", {**_EVALUATED, "evaluation.samples": 8, "engine.compute_dtype": dtype})
+    return _job(inputs, f"expert-layer/{dtype}", device, case, inputs.size(128))
 
 
-def _large_job(inputs: Inputs, name: str, device: str, settings: dict[str, Any]) -> Job:
-    size = {"data.samples": inputs.samples, "data.seq_len": inputs.seq_len}
-    return _job(inputs, "large", f"large-{name}", device, ALONE, size | settings)
+def race_job(inputs: Inputs, device: str, algorithm: str) -> Job:
+    """With the default size of data, evaluation and export."""
+    case = _Case("8b", {"quantization.algorithm": algorithm, "evaluation.enabled": True})
+    return _job(inputs, f"race/{algorithm}", device, case, inputs.size(512))
 
 
-def _job(inputs: Inputs, model: str, output: str, device: str, layout: Layout, settings: dict[str, Any]) -> Job:
+def _job(inputs: Inputs, output: str, device: str, case: _Case, size: Size, layout: Layout = ALONE) -> Job:
     sections = {
-        "model": str(inputs.folder / model),
-        "data": str(inputs.data),
+        "model": str(inputs.model(case.model)),
+        "data": {"source": str(inputs.data(size, case.is_ragged)), "packing": False, **size._asdict()},
         "evaluation": {"enabled": False},
-        "parallel": {"tp": layout.tp, "pp": layout.pp, "dp": layout.dp, "timeout_minutes": 3},
+        "parallel": {"tp": layout.tp, "pp": layout.pp, "dp": layout.dp, "timeout_minutes": 1, "connect_minutes": 2},
         "engine": {"device": device},
         "output": str(inputs.folder / output),
     }
-    return build_job(sections, settings)
+    return build_job(sections, case.settings)

@@ -1,4 +1,4 @@
-"""One other tool's runs. Each follows one on a small model, so that its kernels are built, as quantrun's are."""
+"""Another tool's whole job, as a process: it loads, calibrates, evaluates and exports."""
 
 import json
 import sys
@@ -8,13 +8,10 @@ from benchmarks.peers import PEERS, Trial
 from benchmarks.workload import Workload
 
 
-def main(folder: Path, workload: Workload, names: list[str]) -> None:
-    small = workload.model_copy(update={"model": str(folder / "small"), "samples": 4})
-    for name in names:
-        for own in (small, workload):
-            PEERS[name](trial := Trial(own, folder / "peer"))
-        (folder / f"{name}.json").write_text(json.dumps(trial.seconds))
+def main(name: str, workload: Workload, evaluated_samples: int, folder: Path) -> None:
+    PEERS[name](trial := Trial(workload, folder / "checkpoint", evaluated_samples))
+    (folder / "figures.json").write_text(json.dumps({"calibrate_and_solve": round(trial.seconds, 1), "kl": trial.kl}))
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]), Workload.model_validate_json(sys.argv[2]), sys.argv[3:])
+    main(sys.argv[1], Workload.model_validate_json(sys.argv[2]), int(sys.argv[3]), Path(sys.argv[4]))

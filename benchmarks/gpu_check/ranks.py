@@ -2,13 +2,13 @@
 
 import json
 import sys
-import traceback
 from collections.abc import Iterator
 from pathlib import Path
 
 import torch
 
 from quantrun.activity import Activity
+from quantrun.atomic import write_text
 from quantrun.engine.collectives import join_for_good
 from quantrun.environment import started_ranks
 from quantrun.job import Job
@@ -21,24 +21,27 @@ def listed_jobs(listing: Path) -> Iterator[tuple[Job, torch.device]]:
     jobs, place = [Job.model_validate(own) for own in json.loads(listing.read_bytes())], started_ranks()
     assert place
     device = device_of(jobs[0], place)
-    join_for_good(device, jobs[0].parallel.timeout_minutes)
+    join_for_good(device, jobs[0].parallel)
     for job in jobs:
         yield job, device
-    torch.distributed.barrier()
+    if place.size > 1:
+        torch.distributed.barrier()
     torch.distributed.destroy_process_group()
 
 
+def progress_file(listing: Path) -> Path:
+    """Holds how many of the jobs have been begun."""
+    return listing.with_suffix(".begun")
+
+
 def main(listing: Path) -> None:
-    for job, device in listed_jobs(listing):
+    """A failure ends the ranks: peers would wait in the job's collectives, and an error of CUDA's stays for good."""
+    for number, (job, device) in enumerate(listed_jobs(listing), 1):
+        if torch.distributed.get_rank() == 0:
+            write_text(progress_file(listing), str(number))
         if device.type == "cuda":
             torch.cuda.reset_peak_memory_stats(device)
-        try:
-            run_rank(job, device, Activity())
-        except Exception:
-            # Peers would wait in the job's collectives. A lone rank goes on, to show all faults in one run.
-            if torch.distributed.get_world_size() > 1:
-                raise
-            traceback.print_exc()
+        run_rank(job, device, Activity())
 
 
 if __name__ == "__main__":

@@ -153,6 +153,7 @@ class ParallelSection(Section):
     first_stage_layers: Count | None = None
     last_stage_layers: Count | None = None
     timeout_minutes: Minutes = 60
+    connect_minutes: Minutes = 3
 
     @property
     def is_open(self) -> bool:

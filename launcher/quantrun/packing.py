@@ -15,7 +15,7 @@ _RUN_ELEMENTS = 2**19
 def _by_runs(values: torch.Tensor, width: int, convert: Callable[[torch.Tensor], torch.Tensor]) -> torch.Tensor:
     """uint8 [rows, width], from `convert` applied to one run of rows after another."""
     result = torch.empty(len(values), width, dtype=torch.uint8, device=values.device)
-    rows = max(1, _RUN_ELEMENTS // max(1, values.shape[1]))
+    rows = max(1, _RUN_ELEMENTS // max(1, width, values.shape[1]))
     for start in range(0, len(values), rows):
         result[start : start + rows] = convert(values[start : start + rows])
     return result

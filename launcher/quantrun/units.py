@@ -1,6 +1,7 @@
 """Sizes, times and counts as people read and write them."""
 
 import re
+from itertools import groupby
 
 
 def parse_memory(size: str) -> int:
@@ -27,3 +28,10 @@ def describe_seconds(seconds: float) -> str:
 
 def counted(count: int, noun: str) -> str:
     return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
+
+
+def describe_ranks(ranks: list[int]) -> str:
+    """'rank 3', or 'ranks 0-7, 12', of ascending ranks."""
+    runs = [[rank for _, rank in run] for _, run in groupby(enumerate(ranks), lambda item: item[1] - item[0])]
+    listed = ", ".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
+    return f"rank{'s' * (len(ranks) > 1)} {listed}"

@@ -1,13 +1,12 @@
 """The experts' kernels against plain torch: in Triton's interpreter, or on a GPU. And that they build for GPUs."""
 
-import logging
 from contextlib import nullcontext
 
 import pytest
 import torch
 
 from quantrun.engine.expert_kernels import RoutedOnDevice
-from quantrun.engine.expert_trial import routed_rows_on
+from quantrun.engine.expert_trial import expert_kernels_failure, routed_rows_on
 from quantrun.engine.routed_rows import RoutedRows
 from quantrun.engine.shares import MergedShares, Share, Sharing
 from tests.support.jobs import DEVICE
@@ -98,12 +97,12 @@ def fails(*arguments):
         ({"measure": lambda *arguments: None}, "they gave a wrong result in a trial"),
     ],
 )
-def test_kernels_that_fail_their_trial_are_not_used(broken, reason, device, monkeypatch, caplog):
+def test_kernels_that_fail_their_trial_are_not_used(broken, reason, device, monkeypatch):
     for name, method in broken.items():
         monkeypatch.setattr(RoutedOnDevice, name, method)
-    monkeypatch.setattr(logging.getLogger("quantrun"), "propagate", True)
-    assert routed_rows_on.__wrapped__(device, torch.bfloat16) is (RoutedRows if reason else RoutedOnDevice)
-    assert [message.rpartition(": ")[2] for message in set(caplog.messages)] == [reason] * bool(reason)
+    monkeypatch.setattr("quantrun.engine.expert_trial.expert_kernels_failure", expert_kernels_failure.__wrapped__)
+    assert expert_kernels_failure.__wrapped__(device, torch.bfloat16) == reason
+    assert routed_rows_on(device, torch.bfloat16) is (RoutedRows if reason else RoutedOnDevice)
 
 
 @pytest.mark.slow

@@ -3,19 +3,22 @@
 import io
 import json
 import pickle
-from collections import Counter
+from collections import Counter, deque
 from contextlib import redirect_stdout
 from functools import cache
+from itertools import takewhile
 from pathlib import Path
 from typing import NamedTuple
+from unittest import mock
 
 import pytest
 import torch
 
-from benchmarks.gpu_check.agreement import disagreements, report_of
+from benchmarks.gpu_check.agreement import disagreements, fallbacks, report_of
 from quantrun.activity import Activity
+from quantrun.engine import transfers
 from quantrun.engine.expert_kernels import RoutedOnDevice
-from quantrun.engine.expert_trial import routed_rows_on
+from quantrun.engine.expert_trial import expert_kernels_failure, routed_rows_on
 from quantrun.errors import Stopped
 from quantrun.run import sample
 from quantrun.run.judging import judge_checkpoint
@@ -26,7 +29,7 @@ from tests.support.generic import save_generic
 from tests.support.jobs import fail, make_job, read_report, run_here, torchrun
 from tests.support.long_job import layers_run
 from tests.support.models import save_model
-from tests.support.nccl_rules import Call, replay
+from tests.support.nccl_rules import Call, noted_calls, replay
 from tests.support.simulated_gpu import GPU, simulated_gpu
 
 EVALUATED = "evaluation.enabled=yes", "evaluation.samples=4"
@@ -197,7 +200,48 @@ def test_the_experts_kernels_give_the_hosts_result(family, ragged_data, tmp_path
         run_rank(remote, GPU, Activity())
         assert routed_rows_on(GPU, torch.float32) is RoutedOnDevice
     assert not list(disagreements(remote, host))
+    used = [report_of(job)["ranks"][0]["kernels"]["experts"] for job in (remote, host)]
+    assert used == [{"used": "triton", "failure": None}, {"used": "torch", "failure": None}]
     assert report_of(remote)["experts"] == report_of(host)["experts"] != []
+
+
+def test_a_rank_whose_kernels_fail_goes_without_and_says_so(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(RoutedOnDevice, "measure", lambda *arguments: None)
+    for module in ("engine.expert_trial", "run.kernels"):
+        monkeypatch.setattr(f"quantrun.{module}.expert_kernels_failure", expert_kernels_failure.__wrapped__)
+    job = make_job(save_family(tmp_path / "model", "mixtral"), tmp_path / "out", "data.samples=2", algorithm="fp8")
+    with simulated_gpu():
+        run_rank(job, GPU, Activity())
+    report, failure = report_of(job), "they gave a wrong result in a trial"
+    assert report["ranks"][0]["kernels"] == {"experts": {"used": "torch", "failure": failure}}
+    assert sum(report["experts"][0]["tokens"]) == 2 * report["data"]["tokens"] and [*fallbacks(report)]
+    assert "warning: experts run one by one on rank 0" in capsys.readouterr().err
+    assert f"experts: torch ({failure})" in (tmp_path / "out/report.html").read_text()
+
+
+def test_one_gpu_makes_no_call_to_nccl(saved_model, tmp_path):
+    settings = "quantization.kv_cache=fp8", "quantization.propagate=yes", "data.samples=2", "output.export=no"
+    with simulated_gpu(), noted_calls() as calls:
+        run_rank(make_job(saved_model(), tmp_path, *settings), GPU, Activity())
+    assert calls and not any(call.is_nccl for call in calls)
+
+
+@each_case
+def test_the_warm_up_makes_every_connection_that_the_job_uses(name, ran):
+    for calls in next(guards(ran / name)):
+        sends = [call for call in calls if call.is_nccl and call.method == "transfer"]
+        greetings = takewhile(lambda call: call.tensors == (((1,), "int64"),), sends)
+        assert {(call.group, call.ranks) for call in sends} == {(call.group, call.ranks) for call in greetings}
+
+
+def test_the_host_stays_within_a_bound_of_the_copies_that_it_has_queued(monkeypatch):
+    events = []
+    monkeypatch.setattr(transfers, "_MOST_PINNED_BYTES", 4 * 2**20)
+    monkeypatch.setattr(transfers, "_leaving", deque())
+    with simulated_gpu(), mock.patch.object(torch.cuda, "Event", lambda: events.append(mock.Mock()) or events[-1]):
+        for size in [2**20] * 10 + [8] * 100:
+            transfers.to_device(torch.zeros(size, dtype=torch.uint8), GPU)
+    assert [event.synchronize.called for event in events] == [True] * 6 + [False] * 4
 
 
 @pytest.mark.parametrize(

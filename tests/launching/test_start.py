@@ -3,11 +3,13 @@
 import socket
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
 
 from quantrun import Refusal, quantize
 from quantrun.environment import first_gpu
+from quantrun.launching import worker
 from quantrun.launching.start import start
 from tests.support.jobs import child_environment, errors, job_file, make_job, quantrun, read_report, torchrun
 from tests.support.models import ROOT, edit_tensors
@@ -121,3 +123,18 @@ def test_sruns_tasks_cannot_each_bring_data_in_memory(among_tasks, model, tmp_pa
     with pytest.raises(Refusal, match="Start it with torchrun"):
         quantize(model, ["Some text"], output=tmp_path / "out")
     assert not (tmp_path / "out").exists()
+
+
+def test_ranks_on_gpus_need_more_of_the_host_than_their_imports(model, tmp_path, monkeypatch):
+    monkeypatch.setattr("quantrun.launching.start.usable_gpus", lambda device: 8)
+    monkeypatch.setattr("quantrun.launching.start.free_host_memory", lambda: 16 * 10**9)
+    with pytest.raises(Refusal, match=r"needs 8 ranks, but the 16.0 GB of free memory here holds 5 at most"):
+        start(make_job(model, tmp_path / "out"))
+
+
+@pytest.mark.parametrize("given", [{}, {"PYTORCH_CUDA_ALLOC_CONF": "max_split_size_mb:64"}])
+def test_a_rank_takes_expandable_segments_unless_the_allocator_is_set(given, monkeypatch):
+    monkeypatch.setattr("os.environ", environment := dict(given))
+    with mock.patch.multiple(worker, Watch=mock.DEFAULT, _run=mock.DEFAULT):
+        worker.work(make_job("/m", "/out"), None, None)
+    assert environment == (given or {"PYTORCH_ALLOC_CONF": "expandable_segments:True"})

@@ -1,16 +1,21 @@
-from functools import partial
+from contextlib import nullcontext
 from itertools import pairwise
-from unittest import mock
 
 import pytest
 import torch
 from compressed_tensors.quantization import QuantizationArgs
 from llmcompressor.modifiers.gptq.gptq_quantize import quantize_weight
 
+from benchmarks.gpu_check.interpreter import interpreted_kernels
+from quantrun.schemes import NumberFormat
+from quantrun.solvers import gptq_kernel
 from quantrun.solvers.gptq import gptq_codes
-from quantrun.solvers.gptq_blocks import FUSED, STEPWISE, fused_if_it_works
+from quantrun.solvers.gptq_blocks import FUSED, STEPWISE, gptq_kernel_failure
 from quantrun.solvers.grid import fit_grid
+from quantrun.solvers.rounding import round_in_place
 from tests.solvers.problems import problem, recipe, solve
+from tests.support.jobs import DEVICE
+from tests.support.kernels import compiled_kernels
 
 FORMATS = {
     "int4": ("int4_gptq", {}),
@@ -65,23 +70,77 @@ def test_textbook_settings_give_llmcompressors_weights(name, options, activation
     assert not fell_back.any() and torch.isclose(ours.decode(), theirs[0], atol=1e-6).float().mean() > 0.98
 
 
+@pytest.fixture
+def device():
+    with nullcontext() if DEVICE == "cuda" else interpreted_kernels():
+        yield torch.device(DEVICE)
+
+
 @each_format
-def test_the_fused_form_gives_the_stepwise_codes(name, options):
-    """Without a GPU, llmcompressor runs the eager twin of its kernel."""
+def test_the_kernel_gives_the_stepwise_codes(name, options, device):
+    """Of 160 columns, so a whole block and a short one."""
     weight, rows = problem()
-    settings = recipe(name, **options)
+    settings, weight = recipe(name, **options), weight[:24]
     grid = fit_grid(weight, settings.scheme.weights, torch.bfloat16)
     stepwise, fused = (gptq_codes(weight, rows.T @ rows, grid, settings, form)[0].float() for form in (STEPWISE, FUSED))
     assert (stepwise == fused).float().mean() > 0.99
 
 
-def test_a_kernel_that_cannot_be_built_gives_way_with_a_warning(monkeypatch, caplog):
-    weight, _ = problem()
-    choose = partial(fused_if_it_works.__wrapped__, weight.device, recipe().weight_format)
-    assert choose() is FUSED and not caplog.messages
-    failing = mock.Mock(side_effect=RuntimeError("Failed to find C compiler"))
-    monkeypatch.setattr("llmcompressor.modifiers.gptq.gptq_quantize.gptq_block_update", failing)
-    assert choose() is STEPWISE and "column by column" in caplog.text and "C compiler" in caplog.text
+@pytest.mark.parametrize(("kind", "bits"), [("int", 2), ("int", 8), ("float", 4), ("float", 8)])
+def test_the_kernel_rounds_each_value_and_each_tie_as_torch_does(kind, bits, device):
+    number_format = NumberFormat(kind, bits, "channel")
+    # Five significant bits reach every code of these formats and every midpoint of a float, subnormal ones too.
+    magnitudes = (torch.arange(16, 32)[:, None] * 2.0 ** torch.arange(-15, 6)).flatten()
+    values = torch.cat([magnitudes, -magnitudes, torch.zeros(1)]).to(device)[None]
+    ones, errors = torch.ones_like(values), values.clone()
+    codes = FUSED.run(errors, values.clone(), ones[:, :1], ones, None, number_format)
+    assert codes.equal(round_in_place(values.clone(), number_format)) and errors.equal(values - codes)
+
+
+def no_compiler(*arguments):
+    raise RuntimeError("Failed to find C compiler")
+
+
+def without_feedback(weights, targets, factor, *others):
+    return STEPWISE.run(weights, targets, torch.zeros_like(factor), *others)
+
+
+def without_errors(weights, *others):
+    return STEPWISE.run(weights.clone(), *others)
+
+
+def without_zero_points(weights, targets, factor, steps, zeros, number_format):
+    return STEPWISE.run(weights, targets, factor, steps, None, number_format)
+
+
+@pytest.mark.parametrize(
+    ("kernel", "failure"),
+    [
+        (gptq_kernel.round_block, None),
+        (no_compiler, "Failed to find C compiler"),
+        (without_feedback, "it gave a wrong result in a trial with int4 per group"),
+        (without_errors, "it gave a wrong result in a trial with int4 per group"),
+        (without_zero_points, "it gave a wrong result in a trial with int3 asymmetric per group"),
+    ],
+)
+def test_the_trial_finds_a_kernel_that_is_wrong_or_cannot_be_built(kernel, failure, device, monkeypatch):
+    monkeypatch.setattr(gptq_kernel, "round_block", kernel)
+    assert gptq_kernel_failure.__wrapped__(device) == failure
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("capability", [80, 90, 100])
+def test_the_kernel_builds_once_for_all_sizes_and_formats(capability, tmp_path, monkeypatch):
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    with compiled_kernels(capability) as built:
+        for shape, number_format in [
+            ((128, 40), NumberFormat("int", 4, "group")),
+            ((1, 4096), NumberFormat("float", 8, "channel")),
+        ]:
+            block = torch.ones(shape)
+            for zeros in (None, block):
+                FUSED.run(block, block, torch.eye(len(block)), block, zeros, number_format)
+    assert len({kernel.asm["cubin"] for kernel in built}) == 2
 
 
 def test_dead_channels_keep_their_weights_and_are_reported():

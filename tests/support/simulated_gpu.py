@@ -5,6 +5,7 @@ Triton's kernels in Triton's interpreter.
 """
 
 import sys
+import threading
 from collections import Counter
 from contextlib import contextmanager
 from pathlib import Path
@@ -13,8 +14,8 @@ from unittest import mock
 import torch
 from torch.overrides import TorchFunctionMode
 
+from benchmarks.gpu_check.interpreter import interpreted_kernels
 from quantrun.engine.stream import Stream
-from tests.support.kernels import interpreted_kernels
 
 GPU = torch.device("cpu", 0)
 # They need a value, or the size of a result.
@@ -151,6 +152,12 @@ def simulated_gpu():
         if not all(map(is_on_gpu, _tensors(arguments))):
             raise RuntimeError("a kernel got a tensor that is not on the GPU")
 
+    def run_with_gpu(thread):
+        """A mode of torch's holds in one thread, and a GPU is there for all."""
+        with gpu:
+            run_thread(thread)
+
+    run_thread, threads = threading.Thread.run, mock.patch.object(threading.Thread, "run", run_with_gpu)
     events, counting = mock.patch.object(torch.cuda, "Event", gpu.event), mock.patch.object(Stream, "run", counted_run)
-    with gpu, events, counting, interpreted_kernels(check_launch):
+    with gpu, threads, events, counting, interpreted_kernels(check_launch):
         yield gpu

@@ -18,7 +18,7 @@ _WITH_AN_EFFECT = (
     "model.",
     "data.",
     "evaluation.max_",
-    *(f"parallel.{key}" for key in ("tp", "pp", "dp", "timeout_minutes")),
+    *(f"parallel.{key}" for key in ("tp", "pp", "dp", "timeout_minutes", "connect_minutes")),
     *(f"engine.{key}" for key in ("device", "compute_dtype", "boundary_memory", "spill_dir")),
 )
 

@@ -16,9 +16,12 @@ from unittest import mock
 import torch
 import torch.distributed as dist
 
+from quantrun.activity import Activity
 from quantrun.engine.megatron import forget_groups, parallel_state
-from quantrun.environment import started_ranks
+from quantrun.engine.rendezvous import NETWORK_ADVICE, Rendezvous, open_store
+from quantrun.environment import StartedRanks, started_ranks
 from quantrun.errors import Refusal, RunFailure, Stopped, first_line
+from quantrun.job import ParallelSection
 from quantrun.planning.layout import Layout
 
 Value = TypeVar("Value")
@@ -31,10 +34,61 @@ _LOST_PEER = re.compile(r"gloo|NCCL|Connection (closed|reset)|Broken pipe")
 _REDUCTIONS = {"sum": dist.ReduceOp.SUM, "max": dist.ReduceOp.MAX}
 
 
-def follows_from_a_peer(error: Exception) -> bool:
+def follows_from_a_peer(error: BaseException | None) -> bool:
+    if isinstance(error, RunFailure):
+        return follows_from_a_peer(error.__cause__)
     return isinstance(error, dist.DistError) or (
         isinstance(error, RuntimeError) and bool(_LOST_PEER.search(str(error)))
     )
+
+
+@dataclass(frozen=True)
+class Links:
+    """Makes and destroys process groups within `parallel.connect_minutes`. A lone rank has nobody to wait for."""
+
+    device: torch.device
+    activity: Activity
+    rendezvous: Rendezvous | None
+
+    def connect(self, doing: str, work: Callable[[], Value]) -> Value:
+        self.activity.begin(doing)
+        try:
+            with self.activity.timed("connect"):
+                return self.rendezvous.connect(self._on_device(work)) if self.rendezvous else work()
+        except RuntimeError as error:
+            if not follows_from_a_peer(error):
+                raise
+            raise RunFailure(f"{first_line(error).rstrip('.')}. {NETWORK_ADVICE}") from error
+
+    @contextmanager
+    def closing(self, close: Callable[[], None]) -> Iterator[None]:
+        """Calls `close` after the block, unless that failed among peers.
+
+        It could then wait on dead peers, and would have the living ones report a lost connection before the cause is
+        on record.
+        """
+        try:
+            yield
+        except Exception as error:
+            if not self.rendezvous:
+                close()
+            # These two are raised on all ranks alike, and the process may go on to another job.
+            elif isinstance(error, Refusal | Stopped):
+                self.rendezvous.clean_up(self._on_device(close))
+            raise
+        self.activity.begin("disconnecting the ranks")
+        with self.activity.timed("connect"):
+            self.rendezvous.disconnect(self._on_device(close)) if self.rendezvous else close()
+
+    def _on_device(self, work: Callable[[], Value]) -> Callable[[], Value]:
+        """Each thread has a current GPU of its own, which is GPU 0 at first."""
+
+        def run() -> Value:
+            if self.device.type == "cuda":
+                torch.cuda.set_device(self.device)
+            return work()
+
+        return run
 
 
 @dataclass(frozen=True)
@@ -43,6 +97,7 @@ class World:
     size: int
     device: torch.device
     timeout_minutes: float
+    links: Links
     _objects: dist.ProcessGroup
     _preparation: dist.ProcessGroup
 
@@ -98,53 +153,86 @@ class World:
         return cast(Value, value)
 
 
-def _join(device: torch.device, timeout: timedelta) -> None:
+def _join(device: torch.device, parallel: ParallelSection, activity: Activity) -> Links:
+    """Makes the default process group, unless the caller has one."""
+    activity.begin("connecting the ranks")
     if device.type == "cuda":
         torch.cuda.set_device(device)
     if dist.is_initialized():
-        # gloo would take a GPU's tensor for host memory when it sends one.
-        if device.type == "cuda" and dist.get_world_size() > 1 and "nccl" not in dist.get_backend_config():
-            raise Refusal("this program's process group lacks NCCL. Make it with 'nccl', or set engine.device to cpu.")
-        return
-    backend = "nccl" if device.type == "cuda" else "gloo"
-    if started_ranks():
-        dist.init_process_group(backend, timeout=timeout)
+        return _join_callers_group(device, parallel, activity)
+    place = started_ranks()
+    if place and place.size > 1:
+        store = _store_of_ranks(place, parallel.connect_minutes)
+        rendezvous = Rendezvous(store, place.rank, place.size, parallel.connect_minutes)
+        _choose_gloo_interface(rendezvous)
     else:
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
-        store = dist.HashStore()  # type: ignore[attr-defined]
-        dist.init_process_group(backend, store=store, rank=0, world_size=1, timeout=timeout)
+        store, rendezvous = dist.HashStore(), None  # type: ignore[attr-defined]
+    backend, timeout = "nccl" if device.type == "cuda" else "gloo", _backend_timeout(parallel)
+    rank, size = (place.rank, place.size) if place else (0, 1)
+    links = Links(device, activity, rendezvous)
+    links.connect(
+        "connecting the ranks",
+        lambda: dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout),
+    )
+    return links
 
 
-def join_for_good(device: torch.device, timeout_minutes: float) -> None:
+def _join_callers_group(device: torch.device, parallel: ParallelSection, activity: Activity) -> Links:
+    if dist.get_world_size() == 1:
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+        return Links(device, activity, None)
+    # gloo would take a GPU's tensor for host memory when it sends one.
+    if device.type == "cuda" and "nccl" not in dist.get_backend_config():
+        raise Refusal("this program's process group lacks NCCL. Make it with 'nccl', or set engine.device to cpu.")
+    store = dist.distributed_c10d._get_default_store()
+    rendezvous = Rendezvous(store, dist.get_rank(), dist.get_world_size(), parallel.connect_minutes)
+    # These ranks have connected before. One that is late now is still busy with the caller's own work.
+    rendezvous.meet(max(parallel.timeout_minutes, parallel.connect_minutes))
+    _choose_gloo_interface(rendezvous)
+    return Links(device, activity, rendezvous)
+
+
+def _store_of_ranks(place: StartedRanks, minutes: float) -> Any:
+    """torchrun's agent serves it. Among ranks that were started in another way, rank 0 does."""
+    host, port = os.environ.get("MASTER_ADDR"), os.environ.get("MASTER_PORT", "")
+    if not host or not port.isdecimal():
+        raise Refusal("RANK and WORLD_SIZE are set, so MASTER_ADDR and MASTER_PORT must say where the ranks meet.")
+    is_server = place.rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
+    attempt = f"attempt-{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
+    return open_store(host, int(port), is_server, minutes, attempt)
+
+
+def _choose_gloo_interface(rendezvous: Rendezvous) -> None:
+    if interface := rendezvous.gloo_interface(os.environ.get("MASTER_ADDR")):
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+
+
+def _backend_timeout(parallel: ParallelSection) -> timedelta:
+    return timedelta(minutes=parallel.timeout_minutes + _TIMEOUT_MARGIN_MINUTES)
+
+
+def join_for_good(device: torch.device, parallel: ParallelSection) -> None:
     """For a program that goes on. torchrun's ranks cannot safely meet a second time, as its store keeps the first."""
-    _join(device, timedelta(minutes=timeout_minutes + _TIMEOUT_MARGIN_MINUTES))
+    _join(device, parallel, Activity())
 
 
 @contextmanager
-def joined_world(device: torch.device, timeout_minutes: float) -> Iterator[World]:
-    """Join torchrun's ranks, or be the only one. A process group that the caller made is used and left.
-
-    After a failure among peers nothing is torn down: that could wait on dead peers, and would have the living ones
-    report a lost connection before the cause is on record.
-    """
-    timeout_minutes += _TIMEOUT_MARGIN_MINUTES
-    timeout = timedelta(minutes=timeout_minutes)
-    owned = not dist.is_initialized()
-    _join(device, timeout)
-    groups: list[Any] = [dist.new_group(backend="gloo", timeout=limit) for limit in (timeout, _PREPARATION_TIMEOUT)]
+def joined_world(device: torch.device, parallel: ParallelSection, activity: Activity) -> Iterator[World]:
+    """Join torchrun's ranks, or be the only one. A process group that the caller made is used and left."""
+    owned, timeout = not dist.is_initialized(), _backend_timeout(parallel)
+    links = _join(device, parallel, activity)
+    groups: list[Any] = links.connect(
+        "connecting the ranks",
+        lambda: [dist.new_group(backend="gloo", timeout=limit) for limit in (timeout, _PREPARATION_TIMEOUT)],
+    )
 
     def leave() -> None:
         for group in [None] if owned else groups:
             dist.destroy_process_group(group)
 
-    try:
-        yield World(dist.get_rank(), dist.get_world_size(), device, timeout_minutes, *groups)
-    except Exception as error:
-        # These two are raised on all ranks alike.
-        if isinstance(error, Refusal | Stopped) or dist.get_world_size() == 1:
-            leave()
-        raise
-    leave()
+    with links.closing(leave):
+        yield World(dist.get_rank(), dist.get_world_size(), device, timeout / timedelta(minutes=1), links, *groups)
 
 
 class Position(NamedTuple):
@@ -171,10 +259,34 @@ class Mesh:
         self.positions = world.share(self.position)
         self._ranks = {position: rank for rank, position in enumerate(self.positions)}
         self._shard_hosts = self._host_group_of_shards() if layout.tp > 1 else None
-        # NCCL needs a group's first call to involve all its ranks, which sends and receives do not.
-        # It also takes its buffers then, and memory is still free.
+
+    def warm_up(self) -> None:
+        """Makes every connection that the job will use, and checks what comes through it.
+
+        NCCL connects on first use, for which a group's first call must involve all its ranks. It also takes its buffers
+        then, and memory is still free.
+        """
         for group in (None, self._stages, self._shards, self._replicas):
-            dist.all_reduce(torch.zeros(1, device=self.device), group=group)
+            if (size := dist.get_world_size(group)) > 1:
+                dist.all_reduce(ones := torch.ones(1, device=self.device), group=group)
+                _check_arrived(ones, size, f"a sum over {size} ranks")
+        replica = [rank for rank, position in enumerate(self.positions) if position.replica == self.position.replica]
+        place = replica.index(self.world.rank)
+        # In each round all ranks pair off, so no pair waits for another.
+        for distance in range(1, 2 ** (len(replica) - 1).bit_length()):
+            if place ^ distance < len(replica):
+                self._greet(replica[place ^ distance], None)
+        # Megatron's schedule sends over the pipeline group's own communicator.
+        for stage in (self.position.stage - 1, self.position.stage + 1):
+            if 0 <= stage < self.layout.pp:
+                self._greet(self.rank_at(self.position._replace(stage=stage)), self._stages)
+
+    def _greet(self, peer: int, group: Any) -> None:
+        sent, received = (torch.full((1,), self.world.rank, device=self.device) for _ in range(2))
+        turns = [(dist.isend, sent), (dist.irecv, received)]
+        for operation, tensor in turns if self.world.rank < peer else reversed(turns):
+            self._exchange(operation, tensor, peer, group)
+        _check_arrived(received, peer, f"a message from rank {peer}")
 
     def _host_group_of_shards(self) -> Any:
         firsts = [position for position in self.positions if position.shard == 0]
@@ -215,14 +327,16 @@ class Mesh:
         return bool(flag)
 
     def broadcast(self, tensor: torch.Tensor, rank: int) -> None:
-        dist.broadcast(self._ready(tensor), src=rank)
+        if self.world.size > 1:
+            dist.broadcast(self._ready(tensor), src=rank)
 
     def merge_replicas(self, tensor: torch.Tensor, operation: Literal["sum", "max"]) -> None:
         if self.layout.dp > 1:
             dist.all_reduce(self._ready(tensor), op=_REDUCTIONS[operation], group=self._replicas)
 
     def merge_world(self, tensor: torch.Tensor, operation: Literal["sum", "max"]) -> None:
-        dist.all_reduce(self._ready(tensor), op=_REDUCTIONS[operation])
+        if self.world.size > 1:
+            dist.all_reduce(self._ready(tensor), op=_REDUCTIONS[operation])
 
     def send(self, tensor: torch.Tensor, rank: int) -> None:
         self._exchange(dist.isend, tensor, rank)
@@ -232,9 +346,9 @@ class Mesh:
         self._exchange(dist.irecv, tensor, rank)
         return tensor
 
-    def _exchange(self, operation: Callable[..., Any], tensor: torch.Tensor, rank: int) -> None:
-        # As a batch it reuses the world's communicator; alone, NCCL would build one for each pair of ranks.
-        for request in dist.batch_isend_irecv([dist.P2POp(operation, self._ready(tensor), rank)]):
+    def _exchange(self, operation: Callable[..., Any], tensor: torch.Tensor, rank: int, group: Any = None) -> None:
+        # As a batch it reuses the group's communicator; alone, NCCL would build one for each pair of ranks.
+        for request in dist.batch_isend_irecv([dist.P2POp(operation, self._ready(tensor), rank, group)]):
             request.wait()
 
     def _ready(self, tensor: torch.Tensor) -> torch.Tensor:
@@ -242,15 +356,20 @@ class Mesh:
         return tensor
 
 
+def _check_arrived(tensor: torch.Tensor, expected: int, what: str) -> None:
+    """Reading the value also waits for the GPU, so a connection that hangs does so here."""
+    if (value := tensor.item()) != expected:
+        raise RunFailure(f"{what} arrived as {value:g} and not as {expected}. {NETWORK_ADVICE}")
+
+
 @contextmanager
 def arranged(world: World, layout: Layout) -> Iterator[Mesh]:
-    """As in `joined_world`, nothing is torn down after a failure among peers."""
-    mesh = Mesh(world, layout)
-    try:
+    """Yields the ranks in their groups, all connected."""
+
+    def connect() -> Mesh:
+        (mesh := Mesh(world, layout)).warm_up()
+        return mesh
+
+    mesh = world.links.connect(f"connecting the {'GPUs' if world.device.type == 'cuda' else 'groups'}", connect)
+    with world.links.closing(mesh.close):
         yield mesh
-    except Exception as error:
-        # These two are raised on all ranks alike, and the process may go on to another job.
-        if isinstance(error, Refusal | Stopped) or world.size == 1:
-            mesh.close()
-        raise
-    mesh.close()

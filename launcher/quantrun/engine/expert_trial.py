@@ -1,16 +1,13 @@
 """The experts' kernels are used on a GPU once they have given the host's result there."""
 
-import logging
 from functools import cache
 
 import torch
 
 from quantrun.engine.routed_rows import RoutedRows
 from quantrun.engine.shares import Share, Sharing
-from quantrun.engine.transfers import HOST
-from quantrun.errors import RunFailure, first_line
-
-log = logging.getLogger(__name__)
+from quantrun.errors import first_line
+from quantrun.sources.weights import HOST
 
 # Runs that span tiles, share one, and are empty. The last rows are no expert's.
 _RUNS = (150, 0, 3, 40, 7)
@@ -18,21 +15,28 @@ _RUNS = (150, 0, 3, 40, 7)
 _WIDTH = 160
 
 
-@cache
 def routed_rows_on(device: torch.device, dtype: torch.dtype) -> type[RoutedRows]:
-    """Triton builds the kernels on first use, for which a node may lack a C compiler or a GPU a number format."""
-    if device == HOST:
+    """The kernels, on a GPU where they have passed their trial. Otherwise the plain loop over the experts."""
+    if device == HOST or expert_kernels_failure(device, dtype):
         return RoutedRows
+    from quantrun.engine.expert_kernels import RoutedOnDevice
+
+    return RoutedOnDevice
+
+
+@cache
+def expert_kernels_failure(device: torch.device, dtype: torch.dtype) -> str | None:
+    """Why the kernels cannot be used on `device`, or None if they give the products and statistics of the plain loop.
+
+    Triton builds them on first use, for which a node may lack a C compiler or a GPU a number format.
+    """
     try:
         from quantrun.engine.expert_kernels import RoutedOnDevice
 
         results = zip(_trial(RoutedOnDevice, device, dtype), _trial(RoutedRows, HOST, dtype), strict=True)
-        if not all(got.equal(expected) for got, expected in results):
-            raise RunFailure("they gave a wrong result in a trial")
+        return None if all(got.equal(expected) for got, expected in results) else "they gave a wrong result in a trial"
     except Exception as error:  # Imports, Triton and the compiler each have errors of their own.
-        log.warning("experts run one by one, which is slower, as their kernels failed: %s", first_line(error))
-        return RoutedRows
-    return RoutedOnDevice
+        return first_line(error)
 
 
 def _trial(kind: type[RoutedRows], device: torch.device, dtype: torch.dtype) -> list[torch.Tensor]:

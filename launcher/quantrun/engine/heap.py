@@ -12,11 +12,14 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+import torch
+
 from quantrun.environment import NO_THREAD_CACHE
 
 _M_MXFAST, _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = 1, -1, -3
 _MIB = 2**20
 _libc = ctypes.CDLL(None)
+_is_kept_level = False
 
 
 def _use_heap_up_to(size: int, kept_free: int) -> None:
@@ -27,9 +30,29 @@ def _use_heap_up_to(size: int, kept_free: int) -> None:
         _libc.malloc_trim(0)
 
 
+@contextmanager
+def kept_level(device: torch.device) -> Iterator[None]:
+    """For calibrating on a CPU: a tensor of 1 MiB or more then has pages of its own, which go back when it is freed.
+
+    Fresh pages make short-lived tensors several times slower. So the evaluation and the export stay outside, and so
+    does a rank whose weights and statistics are on a GPU.
+    """
+    global _is_kept_level
+    _is_kept_level = device.type == "cpu"
+    try:
+        yield
+    finally:
+        _is_kept_level = False
+        return_freed_tensors()
+
+
 def return_freed_tensors() -> None:
-    """Give the heap's holes back to the system. A new tensor that fits none of them has pages of its own."""
-    _use_heap_up_to(_MIB, kept_free=16 * _MIB)
+    """Give the heap's holes back to the system."""
+    if _is_kept_level:
+        _use_heap_up_to(_MIB, kept_free=16 * _MIB)
+    else:
+        # glibc cannot be made to adapt its thresholds again. These are where it ends in a program that uses tensors.
+        _use_heap_up_to(32 * _MIB, kept_free=64 * _MIB)
 
 
 @contextmanager
@@ -41,8 +64,3 @@ def reusing_freed_tensors() -> Iterator[None]:
         yield
     finally:
         return_freed_tensors()
-
-
-def leave_to_the_caller() -> None:
-    """glibc cannot be made to adapt its thresholds again. These are where it ends in a program that uses tensors."""
-    _use_heap_up_to(32 * _MIB, kept_free=64 * _MIB)

@@ -95,7 +95,8 @@ def record_samples(
     set_aside, on_device = megatron.callers_groups_set_aside(), megatron.running_on(world.device)
     with set_aside, arranged(world, layout) as mesh, torch.no_grad(), on_device:
         forward_loop(recorder := _Recorder(model, trust_remote_code, mesh, pixel_folder))
-    world.refuse_together(recorder.problem)
+        # Also where the ranks wait for the slowest loop, which may take longer than disconnecting is given.
+        world.refuse_together(recorder.problem)
     speaks = mesh.position.shard == mesh.position.stage == 0
     seen = [(tokens, recorder.pictures.get(number)) for number, tokens in enumerate(recorder.sequences)]
     replicas = [own for own in world.share(seen if speaks else None) if own]

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterator
-from importlib.metadata import version
 from typing import Any
 
 import torch
@@ -13,6 +12,8 @@ from quantrun.quantized import QuantizedLinear
 from quantrun.schemes import NumberFormat, Scheme
 from quantrun.sources.headers import TensorSpec
 
+# The release of compressed-tensors whose layout this is. Writing it does not need the library.
+_FORMAT_VERSION = "0.20.1"
 _FP4_STORAGE = {"e4m3": "nvfp4-pack-quantized", "e8m0": "mxfp4-pack-quantized"}
 _SCALE_DTYPES = {"e4m3": "float8_e4m3fn", "e8m0": "uint8"}
 
@@ -67,7 +68,7 @@ def quantization_config(
     storages = {_storage(scheme) for scheme in linears}
     return {
         "quant_method": "compressed-tensors",
-        "version": version("compressed-tensors"),
+        "version": _FORMAT_VERSION,
         "format": storages.pop() if len(storages) == 1 else "mixed-precision",
         "quantization_status": "compressed",
         "ignore": ignored,

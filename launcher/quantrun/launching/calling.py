@@ -5,7 +5,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -44,8 +44,8 @@ def callers_world(job: Job) -> Iterator["World"]:
     place = started_ranks()
     device = device_of(job, place or ALONE)
     if place:
-        join_for_good(device, job.parallel.timeout_minutes)
-    with joined_world(device, job.parallel.timeout_minutes) as world:
+        join_for_good(device, job.parallel)
+    with joined_world(device, job.parallel, Activity()) as world:
         yield world
 
 
@@ -59,14 +59,12 @@ def call(job: Job, metric: Callable[[Path], float] | None = None) -> None:
 
 
 def _run_as_a_rank(job: Job, place: StartedRanks, metric: Callable[[Path], float] | None) -> None:
-    from quantrun.engine import heap
     from quantrun.engine.megatron import callers_groups_set_aside
-    from quantrun.launching.callers_settings import callers_settings_set_aside
     from quantrun.run.steps import run_rank
 
     layout_for_ranks(job.parallel, place.size)
     activity, failure = Activity(), None
-    with callers_settings_set_aside(), callers_world(job) as world:
+    with _callers_gpu_restored(), callers_world(job) as world:
         try:
             with callers_groups_set_aside(), explaining_failures(job, place, activity):
                 run_rank(job, world.device, activity, metric)
@@ -74,12 +72,22 @@ def _run_as_a_rank(job: Job, place: StartedRanks, metric: Callable[[Path], float
             if activity.has_peers:  # They are in other collectives, and end with this process.
                 raise
             failure = error
-        finally:
-            heap.leave_to_the_caller()
         # Rank 0 exports alone, and no rank may return before the checkpoint is there.
         of_rank_zero = world.from_rank_zero(lambda: failure)
     if failure := failure or of_rank_zero:
         raise failure
+
+
+@contextmanager
+def _callers_gpu_restored() -> Iterator[None]:
+    """Afterwards the caller has its current GPU again, and the memory that the job left in torch's cache."""
+    import torch
+
+    with ExitStack() as restore:
+        restore.callback(torch.cuda.empty_cache)
+        if torch.cuda.is_initialized() and not started_ranks():
+            restore.callback(torch.cuda.set_device, torch.cuda.current_device())
+        yield
 
 
 def _run_in_a_child(job: Job) -> None:

@@ -1,6 +1,7 @@
 """Starting a job's ranks on this machine with torchrun's agent, alone or as one of srun's tasks."""
 
 import logging
+import math
 import os
 import signal
 import socket
@@ -21,11 +22,10 @@ from quantrun.launching.errand import Errand
 from quantrun.launching.watch import STOP_SIGNALS
 from quantrun.launching.worker import memory_advice
 from quantrun.planning.host import usable_cores
-from quantrun.run_folder import VARIABLE, RunFolder
+from quantrun.run_folder import VARIABLE, Ending, RunFolder
 
 # Ranks die at once when the agent tells them to. This only bounds the wait for one that is frozen.
 _SHUTDOWN_SECONDS = 5
-_RENDEZVOUS_SECONDS = 600
 # The agent ends its ranks on this, without letting them save.
 _ABORT = signal.SIGUSR2
 
@@ -41,9 +41,10 @@ def launch(job: Job, errand: Errand, ranks: int, task: SrunTask | None = None) -
         os.environ["GLIBC_TUNABLES"] = ":".join(filter(None, [NO_THREAD_CACHE, os.environ.get("GLIBC_TUNABLES")]))
         if task is None or task.nodes == 1:
             os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
-        with _passing_on_stops(folder):
-            failure = _run_agent(errand, job_file, ranks, task, folder)
-        if failure:
+        with _passing_on_stops(folder, job.parallel.connect_minutes):
+            failure = _run_agent(errand, job_file, ranks, task, folder, job.parallel.connect_minutes)
+        # A rank that had to be ended after the job was done changes nothing.
+        if failure and folder.current().ending() != Ending(0, ""):
             end_with(failure, folder)
 
 
@@ -55,7 +56,7 @@ def _own_cores(task: SrunTask | None) -> int:
 
 
 def _run_agent(
-    errand: Errand, job_file: Path, ranks: int, task: SrunTask | None, folder: RunFolder
+    errand: Errand, job_file: Path, ranks: int, task: SrunTask | None, folder: RunFolder, minutes: float
 ) -> QuantrunError | None:
     from torch.distributed import DistError
     from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, SignalException
@@ -69,7 +70,7 @@ def _run_agent(
     meeting: dict[str, Any] = {"rdzv_backend": "c10d", "rdzv_endpoint": "127.0.0.1:0", "local_addr": "127.0.0.1"}
     if task:
         # Static, since c10d would silently join another job that has the same port, and number the nodes anew.
-        meeting = {"rdzv_backend": "static", "rdzv_endpoint": task.endpoint, "rdzv_timeout": _RENDEZVOUS_SECONDS}
+        meeting = {"rdzv_backend": "static", "rdzv_endpoint": task.endpoint, "rdzv_timeout": math.ceil(60 * minutes)}
         meeting["rdzv_configs"] = {"rank": task.number}
     config = LaunchConfig(
         min_nodes=task.count if task else 1,
@@ -77,17 +78,21 @@ def _run_agent(
         nproc_per_node=ranks,
         run_id=task.step if task else job_file.parent.name,
         max_restarts=0,
-        shutdown_timeout=_SHUTDOWN_SECONDS,
         signals_to_handle=f"{_ABORT.name},SIGQUIT",
         logs_specs=DefaultLogsSpecs(log_dir=str(job_file.parent)),
         **meeting,
     )
+    # Older agents, such as torch 2.11's, have no such setting and wait 30 seconds.
+    config.shutdown_timeout = _SHUTDOWN_SECONDS
     try:
-        with _keeping_the_store_open(task):
+        with _meeting_the_other_tasks(task, ranks, minutes):
             # -P: a file in the working directory must not stand in for a library.
             elastic_launch(config, sys.executable)("-P", "-m", "quantrun", *errand.arguments(job_file))
     except SignalException:
         return Stopped()
+    except RunFailure as failure:
+        # Said here, while the store is still open: the other tasks would say that they lost it.
+        end_with(RunFailure(f"{socket.gethostname()} could not meet the other nodes: {failure}"), folder)
     except DistError as error:
         return RunFailure(
             f"{socket.gethostname()} could not meet the other nodes at {config.rdzv_endpoint}: {first_line(error)}. "
@@ -100,18 +105,20 @@ def _run_agent(
 
 
 @contextmanager
-def _keeping_the_store_open(task: SrunTask | None) -> Iterator[None]:
-    """Task 0's agent closes it on passing the last barrier. Those still passing it would print a stack trace."""
-    from torch.distributed import TCPStore  # type: ignore[attr-defined]
+def _meeting_the_other_tasks(task: SrunTask | None, ranks: int, minutes: float) -> Iterator[None]:
+    """Waits for them at the store that the agents will use, as those cannot say who is missing."""
+    from quantrun.engine.rendezvous import Rendezvous, open_store
 
-    if task is None or task.number:
+    if task is None:
         yield
         return
     host, _, port = task.endpoint.rpartition(":")
-    store = TCPStore(host, int(port), is_master=True, wait_for_workers=False, multi_tenant=True)
+    store = open_store(host, int(port), task.number == 0, minutes, prefix=task.step)
+    Rendezvous(store, task.number, task.count, minutes, ranks).meet()
     yield
-    time.sleep(1)
-    del store
+    if task.number == 0:
+        # Its agent would close the store on passing the last barrier. Those still passing it would print a stack trace.
+        time.sleep(1)
 
 
 def _unsaid_cause(exit_codes: dict[int, int], folder: RunFolder) -> QuantrunError:
@@ -127,7 +134,7 @@ def _unsaid_cause(exit_codes: dict[int, int], folder: RunFolder) -> QuantrunErro
 
 
 @contextmanager
-def _passing_on_stops(folder: RunFolder) -> Iterator[None]:
+def _passing_on_stops(folder: RunFolder, connect_minutes: float) -> Iterator[None]:
     """A signal becomes a file, which reaches the ranks of all nodes whichever processes Slurm signals."""
     over = threading.Event()
 
@@ -141,7 +148,7 @@ def _passing_on_stops(folder: RunFolder) -> Iterator[None]:
     def end_frozen_ranks() -> None:
         while not over.wait(1):
             ending = folder.current().ending()
-            if ending and ending.exit_code and not over.wait(_SHUTDOWN_SECONDS):
+            if ending and not over.wait(_SHUTDOWN_SECONDS if ending.exit_code else 60 * connect_minutes):
                 os.kill(os.getpid(), _ABORT)
                 return
 

@@ -1,5 +1,6 @@
 """Being one rank: running the job, and turning whatever stops it into one message."""
 
+import os
 import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -36,6 +37,9 @@ def memory_advice(doing: str) -> str:
 
 
 def work(job: Job, errand: Errand, place: StartedRanks) -> None:
+    # Otherwise small statistics come to lie inside large cached blocks, and keep those from being used again.
+    if not {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"} & os.environ.keys():
+        os.environ["PYTORCH_ALLOC_CONF"] = "expandable_segments:True"
     activity = Activity(RunFolder.of_launcher())
     watch = Watch(activity, place, job.parallel.timeout_minutes)
     watch.start()
@@ -55,7 +59,7 @@ def _run(job: Job, errand: Errand, place: StartedRanks, activity: Activity, watc
         with explaining_failures(job, place, activity):
             errand.run(job, device, activity)
     except RunFailure as failure:
-        if isinstance(failure.__cause__, Exception) and follows_from_a_peer(failure.__cause__):
+        if follows_from_a_peer(failure):
             watch.end_with_the_cause(failure)
         raise
 

@@ -15,6 +15,7 @@ from quantrun.data.samples import Samples
 from quantrun.data.tokenizer import check_token_ids, load_preprocessor
 from quantrun.engine.collectives import arranged, joined_world
 from quantrun.engine.evaluation import Evaluator, Passes
+from quantrun.engine.settings import rank_settings
 from quantrun.errors import AccuracyMissed, printable
 from quantrun.job import Job
 from quantrun.planning.evaluation import plan_evaluation
@@ -22,6 +23,7 @@ from quantrun.planning.layout import Layout
 from quantrun.planning.proposal import propose
 from quantrun.planning.workload import Workload, compute_dtype_of
 from quantrun.run.agreement import check_same_job
+from quantrun.run.kernels import try_kernels
 from quantrun.run.preparation import check_model
 from quantrun.run.room import Room, survey
 from quantrun.sources.source import Source
@@ -32,7 +34,7 @@ from quantrun.verification.reader import CheckpointReader
 
 def judge_checkpoint(checkpoint: Path, as_json: bool, job: Job, device: torch.device, activity: Activity) -> None:
     """The samples are those of the job's `data` section. Nothing is written."""
-    with joined_world(device, job.parallel.timeout_minutes) as world:
+    with rank_settings(device), joined_world(device, job.parallel, activity) as world:
         activity.begin("preparing the evaluation")
         activity.has_peers = world.size > 1
         check_same_job(job, world)
@@ -41,6 +43,7 @@ def judge_checkpoint(checkpoint: Path, as_json: bool, job: Job, device: torch.de
         dtype = compute_dtype_of(job, source, device.type == "cuda")
         with arranged(world, layout) as mesh, ExitStack() as held:
             activity.calibrating = True
+            try_kernels((), source.architecture.experts > 0, dtype, world, activity)
             spill_dir = Path(job.engine.spill_dir or tempfile.gettempdir())
             passes = Passes.of(job, mesh, activity, dtype, room.boundary_budget, spill_dir)
             evaluator = Evaluator(passes, WeightReader(source), samples, held)
@@ -65,18 +68,7 @@ def _prepare(checkpoint: Path, job: Job, room: Room, ranks: int) -> tuple[Source
     check_token_ids(samples, source)
     for warning in samples.warnings:
         print(f"warning: {printable(warning)}", file=sys.stderr)
-    dtype, count = compute_dtype_of(job, source, room.machine.gpus > 0), len(samples.sequences)
-    workload = Workload(
-        source.architecture,
-        (),
-        0,
-        seq_len,
-        job.data.batch_size,
-        dtype,
-        source.dtype,
-        False,
-        room.machine.gpus > 0,
-        count,
-        2,
-    )
+    on_gpu, batch_size = room.machine.gpus > 0, job.data.batch_size
+    dtypes, count = (compute_dtype_of(job, source, on_gpu), source.dtype), len(samples.sequences)
+    workload = Workload(source.architecture, (), 0, seq_len, batch_size, *dtypes, False, on_gpu, count, 2)
     return source, samples, propose(job, workload, room.machine, ranks, room.device_bytes).layout

@@ -3,7 +3,7 @@
 import platform
 import socket
 from dataclasses import asdict
-from importlib.metadata import version
+from importlib.metadata import PackageNotFoundError, version
 from typing import Any
 
 import torch
@@ -17,13 +17,24 @@ from quantrun.planning.layout import Window
 from quantrun.quantized import LinearRecord
 from quantrun.run.assessing import Assessment
 from quantrun.run.calibration import RankWork
+from quantrun.run.kernels import Kernel
 from quantrun.run.preparation import Prepared
 from quantrun.versions import VERSIONS
 
-_LIBRARIES = ("torch", "megatron-core", "transformers", "compressed-tensors", "safetensors")
+_LIBRARIES = ("torch", "megatron-core", "transformers", "compressed-tensors", "safetensors", "triton")
 
 
-def rank_entry(mesh: Mesh, work: RankWork, activity: Activity, import_bytes: int) -> dict[str, Any]:
+def _installed_version(library: str) -> str | None:
+    """None for one that is absent, or that runs from a source tree. A job needs only some of them."""
+    try:
+        return version(library)
+    except PackageNotFoundError:
+        return None
+
+
+def rank_entry(
+    mesh: Mesh, work: RankWork, kernels: dict[str, Kernel], activity: Activity, import_bytes: int
+) -> dict[str, Any]:
     on_gpu = mesh.device.type == "cuda"
     return {
         "rank": mesh.world.rank,
@@ -33,6 +44,7 @@ def rank_entry(mesh: Mesh, work: RankWork, activity: Activity, import_bytes: int
         "tp_rank": mesh.position.shard,
         "pp_rank": mesh.position.stage,
         "dp_rank": mesh.position.replica,
+        "kernels": {task: kernel._asdict() for task, kernel in kernels.items()},
         "layers": work.layers,
         "tokens": work.tokens,
         "groups_solved": work.groups_solved,
@@ -84,7 +96,7 @@ def build_report(
         "versions": {
             "quantrun": __version__,
             "python": platform.python_version(),
-            **{library: version(library) for library in _LIBRARIES},
+            **{library: _installed_version(library) for library in _LIBRARIES},
         },
         "layout": asdict(prepared.proposal.layout),
         "windows": [[list(stage) for stage in window.stages] for window in windows],

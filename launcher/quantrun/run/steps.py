@@ -10,7 +10,9 @@ import torch
 
 from quantrun.activity import Activity
 from quantrun.atomic import write_json
+from quantrun.engine import heap
 from quantrun.engine.collectives import Mesh, arranged, joined_world
+from quantrun.engine.settings import rank_settings
 from quantrun.engine.windows import Rider
 from quantrun.errors import Refusal
 from quantrun.exporters.contents import Export
@@ -23,6 +25,7 @@ from quantrun.run.assessing import Assessment, assess, evaluator_of, with_mix
 from quantrun.run.calibration import Calibration, RankWork
 from quantrun.run.exporting import announce, publish, staging_of
 from quantrun.run.gate import check_gate
+from quantrun.run.kernels import try_kernels
 from quantrun.run.logs import logged_to
 from quantrun.run.preparation import Prepared, prepare
 from quantrun.run.progress import progress
@@ -43,7 +46,8 @@ def run_rank(job: Job, device: torch.device, activity: Activity, metric: Metric 
         raise Refusal("tune.tolerable_loss and an eval_fn go together, in a call of quantrun.quantize.")
     started, import_bytes = time.perf_counter(), peak_host_memory()
     with ExitStack() as held:
-        with joined_world(device, job.parallel.timeout_minutes) as world:
+        held.enter_context(rank_settings(device))
+        with joined_world(device, job.parallel, activity) as world:
             activity.begin("preparing the job")
             activity.has_peers = world.size > 1
             with activity.timed("prepare"):
@@ -58,17 +62,20 @@ def run_rank(job: Job, device: torch.device, activity: Activity, metric: Metric 
                 _announce(prepared, device)
             with arranged(world, prepared.proposal.layout) as mesh, ExitStack() as evaluating:
                 activity.calibrating = True
+                runs_experts = _runs_experts(prepared.plan)
+                kernels = try_kernels(prepared.plan.candidates, runs_experts, prepared.compute_dtype, world, activity)
                 evaluator = evaluator_of(prepared, mesh, activity, room.boundary_budget, evaluating)
                 work = _calibrate(prepared, mesh, activity, room.boundary_budget, evaluator)
                 assessment = assess(prepared.plan, evaluator, metric) if evaluator else Assessment()
                 activity.calibrating = False
                 solved = world.share(work.records)
                 activity.seconds["total"] = time.perf_counter() - started
-                ranks = world.share(rank_entry(mesh, work, activity, import_bytes))
+                ranks = world.share(rank_entry(mesh, work, kernels, activity, import_bytes))
             activity.has_peers = False
         # The groups are gone, so no rank waits on the export and none can time out during it.
         if world.rank != 0:
             return
+        activity.begin("writing the report")
         if assessment.mix is not None:
             prepared = replace(prepared, plan=with_mix(prepared.plan, assessment.mix))
         records = {name: record for of_rank in solved for name, record in of_rank.items()}
@@ -81,7 +88,7 @@ def run_rank(job: Job, device: torch.device, activity: Activity, metric: Metric 
         if job.output.generate_sample:
             report["sample"] = generate_samples(prepared.plan, prepared.samples, device, activity)
         activity.seconds["total"] = time.perf_counter() - started
-        report["ranks"][0] = rank_entry(mesh, work, activity, import_bytes)
+        report["ranks"][0] = rank_entry(mesh, work, kernels, activity, import_bytes)
         with activity.last_word:
             save_report(report, output, is_finished=job.output.export)
             if not job.output.export:
@@ -90,12 +97,17 @@ def run_rank(job: Job, device: torch.device, activity: Activity, metric: Metric 
             prepared.folder.note_ending(Ending(0, ""))
 
 
+def _runs_experts(plan: Plan) -> bool:
+    runs_the_model = plan.needs_data or plan.evaluated_samples > 0 or plan.job.output.generate_sample
+    return runs_the_model and plan.source.architecture.experts > 0
+
+
 def _calibrate(
     prepared: Prepared, mesh: Mesh, activity: Activity, boundary_budget: int, rider: Rider | None
 ) -> RankWork:
     layers, is_first = prepared.plan.source.architecture.layers, mesh.world.rank == 0
     noted_at, noted_layers = 0.0, -1
-    with progress("Quantizing", layers, is_first) as advance:
+    with progress("Quantizing", layers, is_first) as advance, heap.kept_level(mesh.device):
 
         def on_progress(layers_done: int, position: float) -> None:
             nonlocal noted_at, noted_layers

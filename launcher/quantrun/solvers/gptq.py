@@ -27,7 +27,7 @@ def gptq_codes(
     """Codes [outputs, inputs] on a fixed grid, and the damping that it took to factorize H."""
     outputs, inputs = weight.shape
     number_format = recipe.weight_format
-    rounding = rounding or block_rounding(weight.device, number_format)
+    rounding = rounding or block_rounding(weight.device)
     if recipe.activation_order:
         order = gram.diagonal().argsort(stable=True)
     else:

@@ -1,10 +1,9 @@
-"""GPTQ's sequential core, the columns of one block: step by step on CPU, in llmcompressor's kernel on CUDA.
+"""GPTQ's sequential core, the columns of one block: step by step on CPU, in a Triton kernel on CUDA.
 
 Both take [columns, outputs] tensors and the block's part of the unit factor. They return the codes as floats,
 and turn `weights` into W - Q.
 """
 
-import logging
 from collections.abc import Callable
 from functools import cache
 from typing import NamedTuple
@@ -15,9 +14,16 @@ from quantrun.errors import first_line
 from quantrun.schemes import NumberFormat
 from quantrun.solvers.rounding import round_in_place
 
-log = logging.getLogger(__name__)
-
 Tensor = torch.Tensor
+
+_TRIAL_FORMATS = (
+    NumberFormat("int", 4, "group"),
+    NumberFormat("int", 3, "group", symmetric=False),
+    NumberFormat("float", 4, "group"),
+    NumberFormat("float", 8, "channel"),
+)
+# More than one of the kernel's programs takes, and no multiple of that.
+_TRIAL_OUTPUTS = 40
 
 
 class BlockRounding(NamedTuple):
@@ -44,62 +50,47 @@ def _stepwise(
 def _fused(
     weights: Tensor, targets: Tensor, factor: Tensor, steps: Tensor, zeros: Tensor | None, number_format: NumberFormat
 ) -> Tensor:
-    """The kernel takes GPTQ's usual form: columns first to last, and rows of the inverse factor U.
+    from quantrun.solvers.gptq_kernel import round_block  # A torch for CPU comes without Triton.
 
-    Reversing the block makes its factor upper triangular, with inverse U. The correction D that earlier blocks
-    added to the targets then has to enter as D U.
-    """
-    from compressed_tensors.quantization import QuantizationArgs
-    from llmcompressor.modifiers.gptq.gptq_quantize import gptq_block_update
-
-    def reversed_batch(values: Tensor) -> Tensor:
-        return values.flip(0).T[None].contiguous()
-
-    width, device = len(weights), weights.device
-    identity = torch.eye(width, device=device)
-    inverse = torch.linalg.solve_triangular(factor.flip(0, 1), identity, upper=True, unitriangular=True)
-    work = reversed_batch(weights) + reversed_batch(targets - weights) @ inverse
-    rounded, errors, losses = torch.zeros(3, *work.shape, device=device)
-    gptq_block_update(
-        work,
-        inverse[None].contiguous(),
-        rounded,
-        errors,
-        losses,
-        scale=reversed_batch(steps),
-        zero_point=reversed_batch(torch.zeros_like(steps) if zeros is None else zeros),
-        global_scale=None,
-        g_idx=torch.arange(width, device=device)[None],
-        quant_args=QuantizationArgs(
-            num_bits=number_format.bits,
-            type=number_format.kind,
-            symmetric=zeros is None,
-            strategy="group",
-            group_size=1,
-        ),
-        i1=0,
-    )
-    values = rounded[0].T.flip(0)
-    weights -= values
-    return round_in_place(values / steps if zeros is None else values / steps + zeros, number_format)
+    return round_block(weights, targets, factor, steps, zeros, number_format)
 
 
 STEPWISE = BlockRounding(32, _stepwise)
 FUSED = BlockRounding(128, _fused)
 
 
-def block_rounding(device: torch.device, number_format: NumberFormat) -> BlockRounding:
-    return fused_if_it_works(device, number_format) if device.type == "cuda" else STEPWISE
+def block_rounding(device: torch.device) -> BlockRounding:
+    """The kernel, on a GPU where it has passed its trial. Otherwise the plain loop."""
+    return FUSED if device.type == "cuda" and not gptq_kernel_failure(device) else STEPWISE
 
 
 @cache
-def fused_if_it_works(device: torch.device, number_format: NumberFormat) -> BlockRounding:
-    """Triton builds the kernel on first use, for which a node may lack a C compiler or a GPU a number format."""
-    ones = torch.ones(FUSED.columns, FUSED.columns, device=device)
-    zeros = None if number_format.symmetric else torch.zeros_like(ones)
+def gptq_kernel_failure(device: torch.device) -> str | None:
+    """Why the kernel cannot be used on `device`, or None if it gives the codes and errors of the plain loop.
+
+    Triton builds it on first use, for which a node may lack a C compiler.
+    """
     try:
-        FUSED.run(ones.clone(), ones.clone(), torch.eye(FUSED.columns, device=device), ones, zeros, number_format)
+        for number_format in _TRIAL_FORMATS:
+            got, expected = _trial(FUSED, number_format, device), _trial(STEPWISE, number_format, torch.device("cpu"))
+            if not got.equal(expected):
+                return f"it gave a wrong result in a trial with {number_format}"
     except Exception as error:  # Imports, Triton and the compiler each have errors of their own.
-        log.warning("GPTQ runs column by column, which is slower, as its kernel failed: %s", first_line(error))
-        return STEPWISE
-    return FUSED
+        return first_line(error)
+    return None
+
+
+def _trial(rounding: BlockRounding, number_format: NumberFormat, device: torch.device) -> Tensor:
+    """A block's codes and errors. All values are short binary fractions, so each sum is exact in any order."""
+    generator, shape = torch.Generator().manual_seed(0), (FUSED.columns, _TRIAL_OUTPUTS)
+
+    def drawn(limit: int, size: tuple[int, int] = shape) -> Tensor:
+        return torch.randint(-limit, limit + 1, size, generator=generator, dtype=torch.float32)
+
+    # Some lie beyond the range of the codes, and some halfway between two.
+    weights, steps = drawn(72) / 8, drawn(1).abs() + 1
+    targets, zeros = weights + drawn(4) / 8, None if number_format.symmetric else drawn(2).to(device)
+    factor = (drawn(1, (FUSED.columns, FUSED.columns)) / 16).tril(-1).fill_diagonal_(1)
+    errors = weights.to(device)
+    codes = rounding.run(errors, targets.to(device), factor.to(device), steps.to(device), zeros, number_format)
+    return torch.stack([codes, errors]).cpu()

@@ -1,0 +1,185 @@
+"""The check's parts. Each makes what it needs, and can run alone."""
+
+import json
+import shutil
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from benchmarks.gpu_check.agreement import disagreements, expert_layer_disagreements, fallbacks, report_of
+from benchmarks.gpu_check.inputs import Inputs
+from benchmarks.gpu_check.jobs import ALONE, expert_layer_job, format_jobs, layouts_for, race_job, small_jobs
+from benchmarks.gpu_check.processes import Processes
+from benchmarks.gpu_check.results import Check, Results, Skipped
+from benchmarks.workload import Workload
+from quantrun.job import Job
+from quantrun.job_file import job_to_yaml
+from quantrun.planning.forecast import forecast
+from quantrun.planning.host import free_host_memory, usable_cores
+from quantrun.planning.layout import Layout
+from quantrun.planning.plan import make_plan
+from quantrun.planning.workload import Machine
+
+_ALLOWED_OVER_PLAN = 1.25
+
+
+@dataclass
+class Setting:
+    """What the parts of one run share."""
+
+    inputs: Inputs
+    device: str
+    devices: int
+    results: Results
+    # By algorithm, the figures of quantrun's whole process on the large model.
+    raced: dict[str, dict[str, Any]] = field(default_factory=dict)
+
+
+def kernels(setting: Setting, processes: Processes) -> None:
+    file = setting.inputs.folder / "kernels.json"
+    problem = processes.python(f"{__package__}.kernels", file, setting.device)
+    for found in json.loads(file.read_bytes()) if file.exists() else ():
+        setting.results.add(Check(**found))
+    if problem:
+        setting.results.add(Check("The remaining kernels", [problem]))
+
+
+def one_gpu(setting: Setting, processes: Processes) -> None:
+    _against_the_cpu([ALONE], setting, processes)
+
+
+def several_gpus(setting: Setting, processes: Processes) -> None:
+    if not (layouts := layouts_for(setting.devices)):
+        raise Skipped("it takes two GPUs, so NCCL has not been tried")
+    for ranks in sorted({layout.ranks for layout in layouts}):
+        _against_the_cpu([layout for layout in layouts if layout.ranks == ranks], setting, processes)
+
+
+def _against_the_cpu(layouts: list[Layout], setting: Setting, processes: Processes) -> None:
+    references = small_jobs(setting.inputs, "cpu", ALONE, "reference")
+    problem = processes.run_jobs((job for job in references.values() if report_of(job) is None), 1)
+    cases = {layout: small_jobs(setting.inputs, setting.device, layout, str(layout)) for layout in layouts}
+    problem = processes.run_jobs((job for jobs in cases.values() for job in jobs.values()), layouts[0].ranks) or problem
+    for layout, jobs in cases.items():
+        for name, job in jobs.items():
+            with setting.results.check(f"{layout} against the CPU: {name}") as check:
+                if _finished(job, problem, check):
+                    check.problems += disagreements(job, references[name])
+
+
+def experts(setting: Setting, processes: Processes) -> None:
+    job, reference = (
+        expert_layer_job(setting.inputs, *how) for how in ((setting.device, "bfloat16"), ("cpu", "float32"))
+    )
+    problem = processes.run_jobs([job], 1)
+    with setting.results.check("A layer of experts in bfloat16, to a verified checkpoint") as check:
+        _measure(job, problem, check)
+    problem = processes.run_jobs([reference], 1)
+    with setting.results.check("The same layer against the CPU in float32") as check:
+        if _finished(reference, problem, check):
+            check.problems += expert_layer_disagreements(job, reference)
+
+
+def formats(setting: Setting, processes: Processes) -> None:
+    jobs = format_jobs(setting.inputs, setting.device)
+    problem = processes.run_jobs(jobs.values(), 1)
+    for name, job in jobs.items():
+        with setting.results.check(f"Two wide layers, {name}") as check:
+            _measure(job, problem, check)
+        shutil.rmtree(job.output.dir, ignore_errors=True)
+    if not find_spec("torchao"):
+        setting.results.add(Check("Two wide layers as torchao", skipped="torchao is not installed"))
+
+
+def race(algorithm: str, peer: str, setting: Setting, processes: Processes) -> None:
+    """Both as whole processes, from their start to a checkpoint on the disk."""
+    job = race_job(setting.inputs, setting.device, algorithm)
+    with setting.results.check(f"quantrun run, {algorithm}") as check:
+        if algorithm not in setting.raced:
+            (file := setting.inputs.folder / "job.yaml").write_text(job_to_yaml(job))
+            started, problem = time.perf_counter(), processes.python("quantrun", "run", file)
+            seconds = time.perf_counter() - started
+            _measure(job, problem, check)
+            phases = check.figures.setdefault("seconds", {})
+            phases["start_and_rest"] = round(seconds - sum(phases.values()), 1)
+            check.figures["process_seconds"] = round(seconds, 1)
+            shutil.rmtree(job.output.dir, ignore_errors=True)
+            setting.raced |= {} if check.problems else {algorithm: check.figures}
+        check.figures = setting.raced.get(algorithm, check.figures)
+    with setting.results.check(peer) as check:
+        check.figures = _run_peer(peer, job, processes)
+        if ours := setting.raced.get(algorithm):
+            check.figures["times_quantruns"] = round(check.figures["process_seconds"] / ours["process_seconds"], 2)
+
+
+def _run_peer(peer: str, job: Job, processes: Processes) -> dict[str, Any]:
+    """Another tool's failure is no failure of the check."""
+    if not find_spec(library := peer.partition("-")[0]):
+        raise Skipped(f"{library} is not installed")
+    data, folder = job.data, processes.folder / peer
+    assert data.source and data.seq_len
+    size = {"samples": data.samples, "seq_len": data.seq_len, "batch_size": data.batch_size, "group_size": 128}
+    dtype = "bfloat16" if job.engine.device == "cuda" else "float32"
+    workload = Workload(model=job.model.source, data=Path(data.source), dtype=dtype, threads=usable_cores(), **size)
+    evaluated = make_plan(job, "estimate").evaluated_samples
+    folder.mkdir()
+    try:
+        started = time.perf_counter()
+        problem = processes.python(f"{__package__}.peers", peer, workload.model_dump_json(), evaluated, folder)
+        seconds = round(time.perf_counter() - started, 1)
+        if problem:
+            raise Skipped(f"it gave no result in {seconds} s: {problem}")
+        return {"process_seconds": seconds, **json.loads((folder / "figures.json").read_bytes())}
+    finally:
+        shutil.rmtree(folder)
+
+
+def _finished(job: Job, problem: str | None, check: Check) -> dict[str, Any] | None:
+    """The job's report, if it has one. The check fails without one, and if a rank did without a kernel."""
+    if (report := report_of(job)) is None:
+        check.problems.append(f"the job did not finish: {problem}")
+    else:
+        check.problems += fallbacks(report)
+    return report
+
+
+def _measure(job: Job, problem: str | None, check: Check) -> None:
+    """Notes the time and memory of a job on one rank. Its checkpoints must be verified, and its memory as planned."""
+    if not (report := _finished(job, problem, check)):
+        return
+    (rank,), on_gpu = report["ranks"], job.engine.device == "cuda"
+    gpu_bytes = torch.cuda.get_device_properties(0).total_memory if on_gpu else 0
+    machine = Machine(1, int(on_gpu), usable_cores(), gpu_bytes, free_host_memory())
+    proposal = forecast(make_plan(job, "estimate"), machine).proposal
+    planned, peak = proposal.need.peak(proposal.depth), rank["peak_gpu_memory_bytes"] or 0
+    check.figures["seconds"] = {phase: round(spent, 1) for phase, spent in rank["seconds"].items() if phase != "total"}
+    if on_gpu:
+        check.figures["gpu_gigabytes"] = {"used": round(peak / 1e9, 2), "planned": round(planned / 1e9, 2)}
+    if rank["kernels"]:
+        check.figures["kernels"] = {task: kernel["used"] for task, kernel in rank["kernels"].items()}
+    if report["evaluation"] and len(results := report["evaluation"]["results"].values()) == 1:
+        check.figures["kl"] = next(iter(results))["kl"]
+    if peak > _ALLOWED_OVER_PLAN * planned:
+        check.problems.append("it took far more memory than planned")
+    verified = {entry["format"] for entry in report["checkpoints"] if entry["verification"]}
+    check.problems += [f"it wrote no verified {name} checkpoint" for name in job.output.formats if name not in verified]
+
+
+# The most telling come first.
+PARTS: dict[str, Callable[[Setting, Processes], None]] = {
+    "kernels": kernels,
+    "one-gpu": one_gpu,
+    "several-gpus": several_gpus,
+    "race-gptq": partial(race, "int4_gptq", "llmcompressor-gptq"),
+    "experts": experts,
+    "formats": formats,
+    "race-fp8": partial(race, "fp8", "modelopt-fp8"),
+    "race-awq": partial(race, "int4_awq", "llmcompressor-awq"),
+    "race-awq-modelopt": partial(race, "int4_awq", "modelopt-awq"),
+}

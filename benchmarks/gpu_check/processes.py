@@ -1,0 +1,67 @@
+"""Running the check's work in processes of its own, so that a crash or a hang fails one check and not the rest."""
+
+import json
+import subprocess
+import sys
+import time
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+from benchmarks.gpu_check.ranks import progress_file
+from quantrun.job import Job
+
+_LINES_SHOWN = 40
+
+
+@dataclass(frozen=True)
+class Processes:
+    folder: Path
+    # By time.monotonic.
+    deadline: float
+
+    def python(self, module: str, *arguments: object) -> str | None:
+        """Returns what went wrong, if anything did, and then shows the first traceback and the end of the output."""
+        if time.monotonic() >= self.deadline:
+            return "the part was out of time before this began. --minutes gives more"
+        log = self.folder / "console.log"
+        command = [sys.executable, "-m", module, *map(str, arguments)]
+        with log.open("w") as file, subprocess.Popen(command, stdout=file, stderr=file) as process:
+            try:
+                code = process.wait(self.deadline - time.monotonic())
+                problem = f"its process ended with code {code}" if code else None
+            except subprocess.TimeoutExpired:
+                problem = "the part ran out of time. --minutes gives more"
+            finally:
+                _kill_with_children(process)
+        lines = log.read_text(errors="replace").splitlines()
+        start = next((n for n, line in enumerate(lines) if "Traceback (most recent call last)" in line), len(lines))
+        for number, line in enumerate(lines):
+            if start <= number < start + 2 * _LINES_SHOWN or (problem and number >= len(lines) - _LINES_SHOWN):
+                print(f"    {line}")
+        return problem
+
+    def run_jobs(self, jobs: Iterable[Job], ranks: int) -> str | None:
+        """In one launch if all goes well. After a job that fails, new ranks take the rest. Returns the last problem."""
+        remaining, listing, problem = list(jobs), self.folder / "jobs.json", None
+        torchrun = "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={ranks}"
+        while remaining:
+            listing.write_text(json.dumps([job.model_dump(mode="json") for job in remaining]))
+            progress_file(listing).write_text("0")
+            problem = self.python(*torchrun, "-m", f"{__package__}.ranks", listing) or problem
+            if not (begun := int(progress_file(listing).read_text())):
+                break
+            remaining = remaining[begun:]
+        return problem
+
+
+def _kill_with_children(process: subprocess.Popen[bytes]) -> None:
+    """torchrun's ranks have sessions of their own, and would keep their GPUs."""
+    if process.poll() is None:
+        parent = psutil.Process(process.pid)
+        for member in [*parent.children(recursive=True), parent]:
+            with suppress(psutil.NoSuchProcess):
+                member.kill()

@@ -1,0 +1,67 @@
+"""The process-wide settings of torch and Triton under which a rank computes. A caller gets its own back."""
+
+import os
+import socket
+import stat
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from quantrun.environment import started_ranks
+
+_TRITON_CACHE = "TRITON_CACHE_DIR"
+
+
+@contextmanager
+def rank_settings(device: torch.device) -> Iterator[None]:
+    with ExitStack() as restore:
+        # With TF32, which some containers switch on, float32 products would keep 10 bits of their 23.
+        matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
+        convolutions = cudnn.conv  # type: ignore[attr-defined]
+        _without_tf32(
+            torch.get_float32_matmul_precision, torch.set_float32_matmul_precision, "highest", matmul, restore
+        )
+        _without_tf32(lambda: cudnn.allow_tf32, partial(setattr, cudnn, "allow_tf32"), False, convolutions, restore)
+        # cuDNN's attention builds a plan for each new length of batch, which takes longer than the batch does.
+        restore.callback(torch.backends.cuda.enable_cudnn_sdp, torch.backends.cuda.cudnn_sdp_enabled())
+        torch.backends.cuda.enable_cudnn_sdp(False)
+        if device.type == "cuda" and _TRITON_CACHE not in os.environ:
+            os.environ[_TRITON_CACHE] = str(_triton_cache(restore))
+            restore.callback(os.environ.pop, _TRITON_CACHE)
+        yield
+
+
+def _without_tf32(
+    get: Callable[[], Any], put: Callable[[Any], None], exact: Any, backend: Any, restore: ExitStack
+) -> None:
+    """torch has an older interface, `get` and `put`, and a newer one on `backend`. The two must not be mixed."""
+    try:
+        before = get()
+    except RuntimeError:  # The newer one has been used.
+        restore.callback(setattr, backend, "fp32_precision", backend.fp32_precision)
+        backend.fp32_precision = "ieee"
+    else:
+        if before != exact:
+            restore.callback(put, before)
+            put(exact)
+
+
+def _triton_cache(restore: ExitStack) -> Path:
+    """A folder for this rank alone. In Triton's default, a shared home, ranks that compile at once break each other."""
+    place = started_ranks()
+    # Triton loads libraries from there, which a mount may forbid.
+    candidates = [Path(name) for name in (tempfile.gettempdir(), "/dev/shm", "/var/tmp", os.environ.get("HOME", "."))]
+    usable = (path for path in candidates if os.access(path, os.W_OK) and not os.statvfs(path).f_flag & os.ST_NOEXEC)
+    folder = next(usable, candidates[0]) / f"quantrun-triton-{os.getuid()}"
+    if not os.path.lexists(folder):
+        folder.mkdir(mode=0o700, exist_ok=True)
+    found = folder.lstat()
+    # Whoever else can write there could have code run as this user.
+    if found.st_uid != os.getuid() or found.st_mode & 0o022 or not stat.S_ISDIR(found.st_mode):
+        return Path(restore.enter_context(tempfile.TemporaryDirectory(prefix="quantrun-triton-", dir=folder.parent)))
+    return folder / f"{socket.gethostname()}-{place.rank if place else 0}"
