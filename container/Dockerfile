@@ -9,7 +9,7 @@ RUN apt-get update \
 
 COPY pyproject.toml constraints.txt README.md /src/
 COPY launcher /src/launcher
-RUN pip install --no-cache-dir --constraint /src/constraints.txt /src && rm -r /src
+RUN pip install --no-cache-dir --constraint /src/constraints.txt "/src[vision]" && rm -r /src
 
 # Enroot and Docker pass the GPUs in only if the image asks for them.
 ENV NVIDIA_VISIBLE_DEVICES=all NVIDIA_DRIVER_CAPABILITIES=compute,utility

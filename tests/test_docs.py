@@ -20,6 +20,7 @@ from jsonschema import validate
 from typer.testing import CliRunner
 
 from benchmarks.__main__ import app as benchmark_app
+from benchmarks.gpu_check.parts import PARTS
 from quantrun import cli
 from quantrun.activity import Activity
 from quantrun.job_file import build_job, read_settings
@@ -122,6 +123,10 @@ def run_command(line, here):
             run_quantrun(["plan", job], here)
         case ["scripts/benchmark", name, *arguments]:
             typer.main.get_command(benchmark_app).commands[name].make_context(name, arguments)
+        case ["scripts/wheels.py", command, *_]:
+            subprocess.run([ROOT / words[0], command, "--help"], check=True, capture_output=True)
+        case ["scripts/gpu-check", *parts]:
+            assert set(parts) <= PARTS.keys()
         case [script, *paths] if script.startswith("scripts/"):
             assert shutil.which(ROOT / script) and all((ROOT / path).exists() for path in paths)
         case _:
