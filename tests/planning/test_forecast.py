@@ -76,7 +76,7 @@ def test_the_window_is_no_longer_than_may_be_lost():
 def test_layers_are_split_only_if_they_do_not_fit():
     settings = "data.seq_len=8192", "data.batch_size=16"
     assert planned("llama-3-70b", 8, *settings).proposal.layout.tp == 1
-    assert planned("llama-3-70b", 8, *settings, memory="36G").proposal.layout.tp > 1
+    assert planned("llama-3-70b", 8, *settings, memory="39G").proposal.layout.tp > 1
 
 
 @pytest.mark.parametrize(
@@ -84,7 +84,7 @@ def test_layers_are_split_only_if_they_do_not_fit():
     [
         (
             ["parallel.dp=8", "data.seq_len=8192", "data.batch_size=16"],
-            "36G",
+            "39G",
             {"--tp 8": ["parallel.dp=1", "parallel.tp=8"], "--batch-size 8": ["data.batch_size=8"]},
         ),
         ([], "12G", {"such as fp8": ["quantization.algorithm=fp8"]}),

@@ -29,10 +29,10 @@ def refusing_unknown_types(config: dict[str, Any], folder: Path) -> Iterator[Non
     try:
         yield
     except (KeyError, ValueError) as error:
-        parts = [part.get("model_type") for part in config.values() if isinstance(part, dict)]
-        # Many parts have types that only their own model knows, so one counts only if it was looked up.
-        named = [config.get("model_type"), *(name for name in parts if (name,) == error.args)]
-        unknown = [name for name in named if isinstance(name, str) and name not in transformers.CONFIG_MAPPING]
+        types = [part.get("model_type") for part in (config, *config.values()) if isinstance(part, dict)]
+        # Some parts have types that only their own model knows, so a type counts only if the error is about it.
+        named = [name for name in types if isinstance(name, str) and name and name in str(error)]
+        unknown = [name for name in named if name not in transformers.CONFIG_MAPPING]
         if not unknown or "auto_map" in config:
             raise
         raise Refusal(
