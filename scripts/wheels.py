@@ -18,6 +18,7 @@ from typing import Any
 ROOT = Path(__file__).resolve().parent.parent
 # The install must leave these as they are, or fail.
 KEPT = ("torch", "transformers", "torchvision", "triton")
+VERSION = re.compile(r"(\d+!)?\d+(\.\d+)*((a|b|rc)\d+)?(\.post\d+)?(\.dev\d+)?(\+[a-z0-9.]+)?", re.IGNORECASE)
 PIP = (sys.executable, "-m", "pip", "--disable-pip-version-check")
 
 
@@ -60,7 +61,9 @@ def collect(host: dict[str, Any], folder: Path, extras: str, others: list[str]) 
         if package in host["packages"]:
             print(f"{package} {version} will replace the host's {host['packages'][package]['Version'][0]}.")
     size = sum(file.stat().st_size for file in folder.iterdir())
-    print(f"{len(missing) + 1} wheels, {size / 1e6:.0f} MB. On the host: pip install --no-index {folder}/*.whl")
+    print(
+        f"{len(missing) + 1} wheels, {size / 1e6:.0f} MB. On the host: pip install --no-index --no-deps {folder}/*.whl"
+    )
 
 
 def resolve(uv: Path, host: dict[str, Any], wanted: list[str], scratch: Path) -> list[str]:
@@ -71,6 +74,12 @@ def resolve(uv: Path, host: dict[str, Any], wanted: list[str], scratch: Path) ->
     site, packages = scratch / "site", host["packages"]
     site.mkdir()
     for name, fields in packages.items():
+        # A system's own packages may have versions that no installer reads, and quantrun needs none of those.
+        if not VERSION.fullmatch(fields["Version"][0]):
+            continue
+        # A vendor's torch may require packages that are in no index, or that it has under another name.
+        if name in KEPT and name != "transformers":
+            fields = {"Version": fields["Version"]}
         (info := site / f"{name.replace('-', '_')}-{fields['Version'][0]}.dist-info").mkdir()
         lines = [f"{key}: {value}" for key, values in fields.items() for value in values]
         (info / "METADATA").write_text("\n".join(["Metadata-Version: 2.1", f"Name: {name}", *lines, ""]))

@@ -12,7 +12,7 @@ from benchmarks.gpu_check import kernels
 from benchmarks.gpu_check.agreement import disagreements, expert_layer_disagreements, fallbacks, report_of
 from benchmarks.gpu_check.inputs import Inputs
 from benchmarks.gpu_check.jobs import ALONE, expert_layer_job, small_jobs
-from benchmarks.gpu_check.parts import PARTS
+from benchmarks.gpu_check.parts import PARTS, Setting
 from benchmarks.gpu_check.processes import Processes
 from benchmarks.gpu_check.results import Check, Results
 from quantrun.engine.expert_kernels import RoutedOnDevice
@@ -40,7 +40,7 @@ def test_the_whole_check_passes_on_two_cpu_ranks(tmp_path):
     code, parts = gpu_check(tmp_path)
     assert code == 0 and list(parts) == list(PARTS)
     assert {check["status"] for part in parts.values() for check in part["checks"]} == {"passed"}
-    assert [len(parts[name]["checks"]) for name in ("kernels", "one-gpu", "several-gpus")] == [5, 6, 18]
+    assert [len(parts[name]["checks"]) for name in ("kernels", "one-gpu", "several-gpus")] == [5, 6, 19]
     assert all(any(name in check["name"] for check in parts["formats"]["checks"]) for name in FORMATS)
     for ours, theirs in (part["checks"] for name, part in parts.items() if name.startswith("race")):
         phases = ours["figures"]["seconds"]
@@ -105,8 +105,20 @@ def test_the_jobs_after_one_that_fails_still_run(saved_model, tmp_path):
     jobs = [
         make_job(model, tmp_path / name, algorithm="int4") for name, model in [("a", "/none"), ("b", saved_model())]
     ]
-    assert "ended with code" in Processes(tmp_path, time.monotonic() + 600).run_jobs(jobs, 1)
+    problems = Processes(tmp_path, time.monotonic() + 600).run_jobs(jobs, 1)
+    assert problems == {str(tmp_path / "a"): "its process ended with code 1"}
     assert [report_of(job) is not None for job in jobs] == [False, True]
+
+
+def test_a_crash_after_the_report_fails_the_check(tmp_path, monkeypatch):
+    def crashing(self, jobs, ranks):
+        return {job.output.dir: "its process ended with code -11" for job in jobs if run_here(job)}
+
+    monkeypatch.setattr(Processes, "run_jobs", crashing)
+    results = Results(tmp_path / "results.json", {})
+    with results.part("experts"):
+        PARTS["experts"](Setting(Inputs(tmp_path, False, 2), "cpu", 1, results), Processes(tmp_path, 0))
+    assert results.failures == 2 and "code -11" in (tmp_path / "results.json").read_text()
 
 
 def test_a_process_that_runs_out_of_time_is_ended(tmp_path):

@@ -63,11 +63,16 @@ def test_the_main_job_runs_beside_the_oldest_torch_and_transformers(host, clone,
 @pytest.mark.slow
 def test_a_host_without_a_network_installs_from_the_wheels_that_it_lacks(host, saved_model, tmp_path):
     script, wheels = ROOT / "scripts" / "wheels.py", tmp_path / "wheels"
-    (tmp_path / "host.json").write_text(described := succeed(host / "python", script, "describe"))
+    described = json.loads(succeed(host / "python", script, "describe"))
+    # As in a vendor's container.
+    described["packages"]["distro-info"] = {"Version": ["1.1build1"]}
+    described["packages"]["torch"] = {"Version": ["2.11.0a0+abc"], "Requires-Dist": ["triton==3.6.0+git0abc"]}
+    (tmp_path / "host.json").write_text(json.dumps(described))
     succeed(sys.executable, script, "collect", tmp_path / "host.json", wheels)
     collected = {file.name.partition("-")[0].replace("_", "-") for file in wheels.iterdir()}
-    assert {"quantrun", "megatron-core"} <= collected and not collected & json.loads(described)["packages"].keys()
-    succeed(host / "pip", "--isolated", "install", "--no-index", *wheels.iterdir())
+    assert {"quantrun", "megatron-core"} <= collected and not collected & described["packages"].keys()
+    succeed(host / "pip", "--isolated", "install", "--no-index", "--no-deps", *wheels.iterdir())
+    succeed(host / "pip", "check")
     # No job needs it, so a host that was set up by hand may lack it.
     succeed(host / "pip", "uninstall", "--yes", "compressed-tensors")
     succeed(host / "quantrun", "run", ROOT / "jobs/demo.yaml", f"--model={saved_model()}", "--pp=1", cwd=tmp_path)

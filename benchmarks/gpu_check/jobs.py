@@ -65,6 +65,12 @@ def expert_layer_job(inputs: Inputs, device: str, dtype: str) -> Job:
     return _job(inputs, f"expert-layer/{dtype}", device, case, inputs.size(128))
 
 
+def launched_job(inputs: Inputs, device: str, layout: Layout) -> Job:
+    """For several ranks, with exchanges of a real size, and with evaluation and export."""
+    case = _Case("two-layers", {**_EVALUATED, "evaluation.samples": 8}, is_ragged=True)
+    return _job(inputs, "launched", device, case, inputs.size(256), layout)
+
+
 def race_job(inputs: Inputs, device: str, algorithm: str) -> Job:
     """With the default size of data, evaluation and export."""
     case = _Case("8b", {"quantization.algorithm": algorithm, "evaluation.enabled": True})

@@ -14,12 +14,19 @@ import torch
 
 from benchmarks.gpu_check.agreement import disagreements, expert_layer_disagreements, fallbacks, report_of
 from benchmarks.gpu_check.inputs import Inputs
-from benchmarks.gpu_check.jobs import ALONE, expert_layer_job, format_jobs, layouts_for, race_job, small_jobs
-from benchmarks.gpu_check.processes import Processes
+from benchmarks.gpu_check.jobs import (
+    ALONE,
+    expert_layer_job,
+    format_jobs,
+    launched_job,
+    layouts_for,
+    race_job,
+    small_jobs,
+)
+from benchmarks.gpu_check.processes import Problems, Processes
 from benchmarks.gpu_check.results import Check, Results, Skipped
 from benchmarks.workload import Workload
 from quantrun.job import Job
-from quantrun.job_file import job_to_yaml
 from quantrun.planning.forecast import forecast
 from quantrun.planning.host import free_host_memory, usable_cores
 from quantrun.planning.layout import Layout
@@ -57,19 +64,23 @@ def one_gpu(setting: Setting, processes: Processes) -> None:
 def several_gpus(setting: Setting, processes: Processes) -> None:
     if not (layouts := layouts_for(setting.devices)):
         raise Skipped("it takes two GPUs, so NCCL has not been tried")
+    job = launched_job(setting.inputs, setting.device, widest := max(layouts, key=lambda each: (each.ranks, each.pp)))
+    with setting.results.check(f"quantrun run at {widest}, to a verified checkpoint") as check:
+        if report := _finished(job, processes.quantrun_run(job), check):
+            _note_time_and_checkpoints(job, report, check)
     for ranks in sorted({layout.ranks for layout in layouts}):
         _against_the_cpu([layout for layout in layouts if layout.ranks == ranks], setting, processes)
 
 
 def _against_the_cpu(layouts: list[Layout], setting: Setting, processes: Processes) -> None:
     references = small_jobs(setting.inputs, "cpu", ALONE, "reference")
-    problem = processes.run_jobs((job for job in references.values() if report_of(job) is None), 1)
+    problems = processes.run_jobs((job for job in references.values() if report_of(job) is None), 1)
     cases = {layout: small_jobs(setting.inputs, setting.device, layout, str(layout)) for layout in layouts}
-    problem = processes.run_jobs((job for jobs in cases.values() for job in jobs.values()), layouts[0].ranks) or problem
+    problems |= processes.run_jobs((job for jobs in cases.values() for job in jobs.values()), layouts[0].ranks)
     for layout, jobs in cases.items():
         for name, job in jobs.items():
             with setting.results.check(f"{layout} against the CPU: {name}") as check:
-                if _finished(job, problem, check):
+                if _finished(job, problems, check) and _finished(references[name], problems, check):
                     check.problems += disagreements(job, references[name])
 
 
@@ -77,21 +88,21 @@ def experts(setting: Setting, processes: Processes) -> None:
     job, reference = (
         expert_layer_job(setting.inputs, *how) for how in ((setting.device, "bfloat16"), ("cpu", "float32"))
     )
-    problem = processes.run_jobs([job], 1)
+    problems = processes.run_jobs([job], 1)
     with setting.results.check("A layer of experts in bfloat16, to a verified checkpoint") as check:
-        _measure(job, problem, check)
-    problem = processes.run_jobs([reference], 1)
+        _measure(job, problems, check)
+    problems = processes.run_jobs([reference], 1)
     with setting.results.check("The same layer against the CPU in float32") as check:
-        if _finished(reference, problem, check):
+        if _finished(reference, problems, check):
             check.problems += expert_layer_disagreements(job, reference)
 
 
 def formats(setting: Setting, processes: Processes) -> None:
     jobs = format_jobs(setting.inputs, setting.device)
-    problem = processes.run_jobs(jobs.values(), 1)
+    problems = processes.run_jobs(jobs.values(), 1)
     for name, job in jobs.items():
         with setting.results.check(f"Two wide layers, {name}") as check:
-            _measure(job, problem, check)
+            _measure(job, problems, check)
         shutil.rmtree(job.output.dir, ignore_errors=True)
     if not find_spec("torchao"):
         setting.results.add(Check("Two wide layers as torchao", skipped="torchao is not installed"))
@@ -102,10 +113,9 @@ def race(algorithm: str, peer: str, setting: Setting, processes: Processes) -> N
     job = race_job(setting.inputs, setting.device, algorithm)
     with setting.results.check(f"quantrun run, {algorithm}") as check:
         if algorithm not in setting.raced:
-            (file := setting.inputs.folder / "job.yaml").write_text(job_to_yaml(job))
-            started, problem = time.perf_counter(), processes.python("quantrun", "run", file)
+            started, problems = time.perf_counter(), processes.quantrun_run(job)
             seconds = time.perf_counter() - started
-            _measure(job, problem, check)
+            _measure(job, problems, check)
             phases = check.figures.setdefault("seconds", {})
             phases["start_and_rest"] = round(seconds - sum(phases.values()), 1)
             check.figures["process_seconds"] = round(seconds, 1)
@@ -140,33 +150,39 @@ def _run_peer(peer: str, job: Job, processes: Processes) -> dict[str, Any]:
         shutil.rmtree(folder)
 
 
-def _finished(job: Job, problem: str | None, check: Check) -> dict[str, Any] | None:
-    """The job's report, if it has one. The check fails without one, and if a rank did without a kernel."""
-    if (report := report_of(job)) is None:
-        check.problems.append(f"the job did not finish: {problem}")
-    else:
-        check.problems += fallbacks(report)
+def _finished(job: Job, problems: Problems, check: Check) -> dict[str, Any] | None:
+    """The job's report, if it has one. The check fails without one, after a problem, and if a kernel fell back."""
+    report, problem = report_of(job), problems.get(job.output.dir)
+    if report is None or problem:
+        check.problems.append(f"the job did not end well: {problem}")
+    check.problems += fallbacks(report) if report else []
     return report
 
 
-def _measure(job: Job, problem: str | None, check: Check) -> None:
+def _measure(job: Job, problems: Problems, check: Check) -> None:
     """Notes the time and memory of a job on one rank. Its checkpoints must be verified, and its memory as planned."""
-    if not (report := _finished(job, problem, check)):
+    if not (report := _finished(job, problems, check)):
         return
     (rank,), on_gpu = report["ranks"], job.engine.device == "cuda"
     gpu_bytes = torch.cuda.get_device_properties(0).total_memory if on_gpu else 0
     machine = Machine(1, int(on_gpu), usable_cores(), gpu_bytes, free_host_memory())
     proposal = forecast(make_plan(job, "estimate"), machine).proposal
     planned, peak = proposal.need.peak(proposal.depth), rank["peak_gpu_memory_bytes"] or 0
-    check.figures["seconds"] = {phase: round(spent, 1) for phase, spent in rank["seconds"].items() if phase != "total"}
+    _note_time_and_checkpoints(job, report, check)
     if on_gpu:
         check.figures["gpu_gigabytes"] = {"used": round(peak / 1e9, 2), "planned": round(planned / 1e9, 2)}
+    if peak > _ALLOWED_OVER_PLAN * planned:
+        check.problems.append("it took far more memory than planned")
+
+
+def _note_time_and_checkpoints(job: Job, report: dict[str, Any], check: Check) -> None:
+    """Notes rank 0's figures. Each format must have a verified checkpoint."""
+    rank = report["ranks"][0]
+    check.figures["seconds"] = {phase: round(spent, 1) for phase, spent in rank["seconds"].items() if phase != "total"}
     if rank["kernels"]:
         check.figures["kernels"] = {task: kernel["used"] for task, kernel in rank["kernels"].items()}
     if report["evaluation"] and len(results := report["evaluation"]["results"].values()) == 1:
         check.figures["kl"] = next(iter(results))["kl"]
-    if peak > _ALLOWED_OVER_PLAN * planned:
-        check.problems.append("it took far more memory than planned")
     verified = {entry["format"] for entry in report["checkpoints"] if entry["verification"]}
     check.problems += [f"it wrote no verified {name} checkpoint" for name in job.output.formats if name not in verified]
 

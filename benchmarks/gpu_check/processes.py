@@ -1,6 +1,7 @@
 """Running the check's work in processes of its own, so that a crash or a hang fails one check and not the rest."""
 
 import json
+import os
 import subprocess
 import sys
 import time
@@ -12,9 +13,14 @@ from pathlib import Path
 import psutil
 
 from benchmarks.gpu_check.ranks import progress_file
+from quantrun.environment import allocator_variables
 from quantrun.job import Job
+from quantrun.job_file import job_to_yaml
 
 _LINES_SHOWN = 40
+
+# What went wrong with each job's process, by the job's output folder. It may have written its report first.
+Problems = dict[str, str]
 
 
 @dataclass(frozen=True)
@@ -23,13 +29,16 @@ class Processes:
     # By time.monotonic.
     deadline: float
 
-    def python(self, module: str, *arguments: object) -> str | None:
+    def python(self, module: str, *arguments: object, **variables: str) -> str | None:
         """Returns what went wrong, if anything did, and then shows the first traceback and the end of the output."""
         if time.monotonic() >= self.deadline:
             return "the part was out of time before this began. --minutes gives more"
         log = self.folder / "console.log"
         command = [sys.executable, "-m", module, *map(str, arguments)]
-        with log.open("w") as file, subprocess.Popen(command, stdout=file, stderr=file) as process:
+        with (
+            log.open("w") as file,
+            subprocess.Popen(command, env=os.environ | variables, stdout=file, stderr=file) as process,
+        ):
             try:
                 code = process.wait(self.deadline - time.monotonic())
                 problem = f"its process ended with code {code}" if code else None
@@ -44,18 +53,24 @@ class Processes:
                 print(f"    {line}")
         return problem
 
-    def run_jobs(self, jobs: Iterable[Job], ranks: int) -> str | None:
-        """In one launch if all goes well. After a job that fails, new ranks take the rest. Returns the last problem."""
-        remaining, listing, problem = list(jobs), self.folder / "jobs.json", None
+    def quantrun_run(self, job: Job) -> Problems:
+        """Runs the job with the command that users type."""
+        (file := self.folder / "job.yaml").write_text(job_to_yaml(job))
+        return {job.output.dir: problem} if (problem := self.python("quantrun", "run", file)) else {}
+
+    def run_jobs(self, jobs: Iterable[Job], ranks: int) -> Problems:
+        """Runs them in one launch if all goes well. After a job that fails, new ranks take the rest."""
+        remaining, listing, problems = list(jobs), self.folder / "jobs.json", Problems()
         torchrun = "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={ranks}"
         while remaining:
             listing.write_text(json.dumps([job.model_dump(mode="json") for job in remaining]))
             progress_file(listing).write_text("0")
-            problem = self.python(*torchrun, "-m", f"{__package__}.ranks", listing) or problem
-            if not (begun := int(progress_file(listing).read_text())):
-                break
-            remaining = remaining[begun:]
-        return problem
+            problem = self.python(*torchrun, "-m", f"{__package__}.ranks", listing, **allocator_variables())
+            begun = int(progress_file(listing).read_text())
+            if problem:
+                problems |= {job.output.dir: problem for job in ([remaining[begun - 1]] if begun else remaining)}
+            remaining = remaining[begun:] if begun else []
+        return problems
 
 
 def _kill_with_children(process: subprocess.Popen[bytes]) -> None:

@@ -83,6 +83,15 @@ def first_host(host_list: str) -> str:
     return re.sub(r"\[(\d+)[^]]*]", r"\1", host_list).partition(",")[0]
 
 
+def allocator_variables() -> dict[str, str]:
+    """What to add to a rank's environment before it imports torch, unless the user has set up its allocator.
+
+    Without it, small statistics come to lie inside large cached blocks, and keep those from being used again.
+    """
+    is_set_up = {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"} & os.environ.keys()
+    return {} if is_set_up else {"PYTORCH_ALLOC_CONF": "expandable_segments:True"}
+
+
 def first_gpu() -> int:
     return int(os.environ.get(FIRST_GPU, 0))
 

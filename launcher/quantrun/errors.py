@@ -48,6 +48,11 @@ def first_line(error: BaseException) -> str:
     return lines[0] if lines else type(error).__name__
 
 
+def last_line(error: BaseException) -> str:
+    """For a compiler's error, which quotes the source before it gives the cause."""
+    return (str(error).strip().splitlines() or [type(error).__name__])[-1]
+
+
 def describe_os_error(error: OSError) -> str:
     reason = error.strerror or first_line(error)
     return f"cannot use {error.filename!s:.300}: {reason}." if error.filename else f"the system says: {reason}."

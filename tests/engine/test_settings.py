@@ -75,9 +75,9 @@ def test_each_rank_has_a_triton_cache_of_its_own_on_its_node(temporary, monkeypa
         monkeypatch.setenv("RANK", rank)
         folders.append(triton_cache())
     assert folders[0] == folders[2] != folders[1] and all(folder.is_relative_to(temporary) for folder in folders)
-    assert "TRITON_CACHE_DIR" not in os.environ and folders[0].parent.stat().st_mode & 0o777 == 0o700
+    assert "TRITON_CACHE_DIR" not in os.environ and folders[0].parent.parent.stat().st_mode & 0o777 == 0o700
     monkeypatch.setenv("TRITON_CACHE_DIR", str(temporary / "mine"))
-    assert triton_cache() == temporary / "mine"
+    assert triton_cache() == temporary / "mine/rank0" and os.environ["TRITON_CACHE_DIR"] == str(temporary / "mine")
 
 
 @pytest.mark.parametrize("is_link", [False, True])

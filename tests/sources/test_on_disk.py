@@ -1,5 +1,6 @@
 """Plain reads of tensors, against what safetensors and torch load."""
 
+import os
 import random
 import zipfile
 from pathlib import Path
@@ -14,7 +15,7 @@ from quantrun.errors import RunFailure
 from quantrun.job import ModelSection
 from quantrun.run.steps import run_rank
 from quantrun.sources import on_disk
-from quantrun.sources.on_disk import locate
+from quantrun.sources.on_disk import RowReader, locate
 from quantrun.sources.source import find_model, open_source
 from quantrun.sources.weights import WeightReader
 from tests.support.families import save_family
@@ -68,6 +69,15 @@ def test_any_part_is_what_torch_gives_for_it(name, band_bytes, tmp_path, monkeyp
                     generator.choices(range(len(expected)), k=generator.randint(0, 9)), dtype=torch.long
                 )
                 assert stored.read_rows(rows).equal(expected[rows]), (key, part, rows)
+                assert RowReader().read(stored, rows).equal(expected[rows])
+
+
+def test_a_transposed_matrix_is_read_once_for_all_its_runs_of_rows(tmp_path):
+    save_file({"a": torch.arange(60.0).view(6, 10)}, file := tmp_path / "model.safetensors")
+    reader, stored = RowReader(), locate(file, "a").transposed
+    with mock.patch("os.preadv", wraps=os.preadv) as reads:
+        runs = [reader.read(stored, rows) for rows in torch.arange(10).split(2)]
+    assert reads.call_count == 1 and torch.cat(runs).T.flatten().equal(torch.arange(60.0))
 
 
 def test_a_file_that_was_cut_or_replaced_is_named(tmp_path):

@@ -165,6 +165,8 @@ def _join(device: torch.device, parallel: ParallelSection, activity: Activity) -
         store = _store_of_ranks(place, parallel.connect_minutes)
         rendezvous = Rendezvous(store, place.rank, place.size, parallel.connect_minutes)
         _choose_gloo_interface(rendezvous)
+        # torchrun keeps its store over a restart, with the addresses of ranks that are gone.
+        store = dist.PrefixStore(f"groups-{rendezvous.meet()}", store)  # type: ignore[attr-defined]
     else:
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
         store, rendezvous = dist.HashStore(), None  # type: ignore[attr-defined]
@@ -199,8 +201,9 @@ def _store_of_ranks(place: StartedRanks, minutes: float) -> Any:
     if not host or not port.isdecimal():
         raise Refusal("RANK and WORLD_SIZE are set, so MASTER_ADDR and MASTER_PORT must say where the ranks meet.")
     is_server = place.rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
-    attempt = f"attempt-{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
-    return open_store(host, int(port), is_server, minutes, attempt)
+    # Each node counts its restarts for itself.
+    attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") if place.local_size == place.size else "0"
+    return open_store(host, int(port), is_server, minutes, f"attempt-{attempt}")
 
 
 def _choose_gloo_interface(rendezvous: Rendezvous) -> None:
@@ -213,7 +216,7 @@ def _backend_timeout(parallel: ParallelSection) -> timedelta:
 
 
 def join_for_good(device: torch.device, parallel: ParallelSection) -> None:
-    """For a program that goes on. torchrun's ranks cannot safely meet a second time, as its store keeps the first."""
+    """For a program that goes on, and keeps the default process group from one job to the next."""
     _join(device, parallel, Activity())
 
 
@@ -261,15 +264,22 @@ class Mesh:
         self._shard_hosts = self._host_group_of_shards() if layout.tp > 1 else None
 
     def warm_up(self) -> None:
-        """Makes every connection that the job will use, and checks what comes through it.
+        """Runs each kind of exchange that the job will, between the same ranks, and checks what arrives.
 
         NCCL connects on first use, for which a group's first call must involve all its ranks. It also takes its buffers
         then, and memory is still free.
         """
+        # NCCL connects each of its algorithms apart, and chooses among them by the operation and its size.
+        lengths = (1, 2**18, 2**24) if self.device.type == "cuda" else (1,)
         for group in (None, self._stages, self._shards, self._replicas):
             if (size := dist.get_world_size(group)) > 1:
-                dist.all_reduce(ones := torch.ones(1, device=self.device), group=group)
-                _check_arrived(ones, size, f"a sum over {size} ranks")
+                for length in lengths:
+                    dist.all_reduce(ones := torch.ones(length, device=self.device), group=group)
+                    _check_arrived(ones[-1], size, f"a sum over {size} ranks")
+        for length in lengths:
+            self.broadcast(ones := torch.ones(length, device=self.device), 0)
+            self.broadcast_from_shard(ones, 0)
+            _check_arrived(self.gather_channels(ones[None])[0, -1], 1, "a broadcast")
         replica = [rank for rank, position in enumerate(self.positions) if position.replica == self.position.replica]
         place = replica.index(self.world.rank)
         # In each round all ranks pair off, so no pair waits for another.

@@ -6,7 +6,7 @@ import torch
 
 from quantrun.engine.routed_rows import RoutedRows
 from quantrun.engine.shares import Share, Sharing
-from quantrun.errors import first_line
+from quantrun.errors import last_line
 from quantrun.sources.weights import HOST
 
 # Runs that span tiles, share one, and are empty. The last rows are no expert's.
@@ -36,7 +36,7 @@ def expert_kernels_failure(device: torch.device, dtype: torch.dtype) -> str | No
         results = zip(_trial(RoutedOnDevice, device, dtype), _trial(RoutedRows, HOST, dtype), strict=True)
         return None if all(got.equal(expected) for got, expected in results) else "they gave a wrong result in a trial"
     except Exception as error:  # Imports, Triton and the compiler each have errors of their own.
-        return first_line(error)
+        return last_line(error)
 
 
 def _trial(kind: type[RoutedRows], device: torch.device, dtype: torch.dtype) -> list[torch.Tensor]:

@@ -34,8 +34,8 @@ def _use_heap_up_to(size: int, kept_free: int) -> None:
 def kept_level(device: torch.device) -> Iterator[None]:
     """For calibrating on a CPU: a tensor of 1 MiB or more then has pages of its own, which go back when it is freed.
 
-    Fresh pages make short-lived tensors several times slower. So the evaluation and the export stay outside, and so
-    does a rank whose weights and statistics are on a GPU.
+    Fresh pages make short-lived tensors several times slower. So a result is evaluated and exported outside of it,
+    and it does nothing for a rank whose weights and statistics are on a GPU.
     """
     global _is_kept_level
     _is_kept_level = device.type == "cpu"

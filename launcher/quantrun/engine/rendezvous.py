@@ -6,7 +6,6 @@ thread that can be left behind. Ranks check in at a TCP store before and after i
 
 import ipaddress
 import math
-import os
 import socket
 import threading
 from collections.abc import Callable
@@ -27,6 +26,7 @@ NETWORK_ADVICE = (
     "NCCL_DEBUG=INFO shows what NCCL tries. Name the network interface in NCCL_SOCKET_IFNAME and GLOO_SOCKET_IFNAME, "
     "or try NCCL_P2P_DISABLE=1 or NCCL_IB_DISABLE=1."
 )
+_STORE_IS_SILENT = "rank 0, whose host has the store, is missing"
 _TICK_SECONDS = 0.5
 _POLL_SECONDS = 0.01
 _SECONDS_TO_ASK = 10
@@ -73,14 +73,18 @@ class Rendezvous:
     """The steps that `size` processes take together, all in one order. Each stands for `ranks_each` ranks."""
 
     def __init__(self, store: Any, number: int, size: int, minutes: float, ranks_each: int = 1) -> None:
-        # A connection of its own, since a process group that waits for a key blocks the one that it has.
-        self._store = dist.PrefixStore("quantrun", store.clone())  # type: ignore[attr-defined]
+        try:
+            # A connection of its own, since a process group that waits for a key blocks the one that it has.
+            connection = within(60 * minutes, store.clone)
+        except Overdue:
+            raise Overdue(f"{_STORE_IS_SILENT} after {_describe(minutes)}. {_advice()}") from None
+        self._store = dist.PrefixStore("quantrun", connection)  # type: ignore[attr-defined]
         self._number, self._size, self._minutes, self._ranks_each = number, size, minutes, ranks_each
         self._given_up = threading.Event()
 
-    def meet(self, minutes: float | None = None) -> None:
-        """Returns once all have called it."""
-        self._bounded(self._check_in, minutes or self._minutes)
+    def meet(self, minutes: float | None = None) -> int:
+        """Returns once all have called it, with the number of this step among all that the store has seen."""
+        return self._bounded(self._check_in, minutes or self._minutes)
 
     def connect(self, work: Callable[[], Value]) -> Value:
         """Returns the result of `work`, once all have begun and finished theirs."""
@@ -126,17 +130,18 @@ class Rendezvous:
 
         return self._bounded(choose, self._minutes)
 
-    def _check_in(self, waits: bool = True) -> None:
+    def _check_in(self, waits: bool = True) -> int:
         """After the deadline it raises, which ends the thread that was left behind and frees the connection."""
         if self._given_up.is_set():
             raise Overdue
         self._store.set(f"host/{self._number}", socket.gethostname())
-        step = self._store.add(f"steps/{self._number}", 1)
+        step: int = self._store.add(f"steps/{self._number}", 1)
         arrived = self._store.add(f"arrived/{step}", 1)
         while waits and arrived < self._size:
             if self._given_up.wait(_POLL_SECONDS):
                 raise Overdue
             arrived = self._store.add(f"arrived/{step}", 0)
+        return step
 
     def _bounded(self, work: Callable[[], Value], minutes: float) -> Value:
         try:
@@ -146,7 +151,7 @@ class Rendezvous:
         try:
             missing = within(_SECONDS_TO_ASK, self._missing)
         except (Overdue, dist.DistError):
-            missing = f"rank 0, with the store at {os.environ.get('MASTER_ADDR', 'its host')}, is missing"
+            missing = _STORE_IS_SILENT
         raise Overdue(f"{missing} after {_describe(minutes)}. {_advice()}")
 
     def _missing(self) -> str:
@@ -169,12 +174,13 @@ def _advice() -> str:
 
 
 def _address_towards(host: str) -> str:
-    """This host's address on the route to `host`. Connecting a UDP socket sends nothing."""
-    for family, kind, _, _, target in socket.getaddrinfo(host, 1, type=socket.SOCK_DGRAM):
-        with suppress(OSError), socket.socket(family, kind) as probe:
-            probe.connect(target)
-            return str(probe.getsockname()[0])
-    raise RunFailure(f"{socket.gethostname()} has no route to {host}. {NETWORK_ADVICE}")
+    """This host's address on the route to `host`, or "" if it has none. Connecting a UDP socket sends nothing."""
+    with suppress(socket.gaierror):
+        for family, kind, _, _, target in socket.getaddrinfo(host, 1, type=socket.SOCK_DGRAM):
+            with suppress(OSError), socket.socket(family, kind) as probe:
+                probe.connect(target)
+                return str(probe.getsockname()[0])
+    return ""
 
 
 def _is_loopback(address: str) -> bool:

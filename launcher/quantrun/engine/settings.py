@@ -30,9 +30,12 @@ def rank_settings(device: torch.device) -> Iterator[None]:
         # cuDNN's attention builds a plan for each new length of batch, which takes longer than the batch does.
         restore.callback(torch.backends.cuda.enable_cudnn_sdp, torch.backends.cuda.cudnn_sdp_enabled())
         torch.backends.cuda.enable_cudnn_sdp(False)
-        if device.type == "cuda" and _TRITON_CACHE not in os.environ:
-            os.environ[_TRITON_CACHE] = str(_triton_cache(restore))
-            restore.callback(os.environ.pop, _TRITON_CACHE)
+        if device.type == "cuda":
+            # On a network file system, ranks that compile into one cache at once break each other's files.
+            given, place = os.environ.get(_TRITON_CACHE), started_ranks()
+            folder = Path(given) if given else _private_folder_on_this_node(restore) / socket.gethostname()
+            os.environ[_TRITON_CACHE] = str(folder / f"rank{place.rank if place else 0}")
+            restore.callback(partial(os.environ.update, {_TRITON_CACHE: given}) if given else _unset_triton_cache)
         yield
 
 
@@ -51,9 +54,12 @@ def _without_tf32(
             put(exact)
 
 
-def _triton_cache(restore: ExitStack) -> Path:
-    """A folder for this rank alone. In Triton's default, a shared home, ranks that compile at once break each other."""
-    place = started_ranks()
+def _unset_triton_cache() -> None:
+    del os.environ[_TRITON_CACHE]
+
+
+def _private_folder_on_this_node(restore: ExitStack) -> Path:
+    """The same one for each job, so that kernels are built once, unless someone else has taken its name."""
     # Triton loads libraries from there, which a mount may forbid.
     candidates = [Path(name) for name in (tempfile.gettempdir(), "/dev/shm", "/var/tmp", os.environ.get("HOME", "."))]
     usable = (path for path in candidates if os.access(path, os.W_OK) and not os.statvfs(path).f_flag & os.ST_NOEXEC)
@@ -64,4 +70,4 @@ def _triton_cache(restore: ExitStack) -> Path:
     # Whoever else can write there could have code run as this user.
     if found.st_uid != os.getuid() or found.st_mode & 0o022 or not stat.S_ISDIR(found.st_mode):
         return Path(restore.enter_context(tempfile.TemporaryDirectory(prefix="quantrun-triton-", dir=folder.parent)))
-    return folder / f"{socket.gethostname()}-{place.rank if place else 0}"
+    return folder

@@ -59,7 +59,9 @@ def call(job: Job, metric: Callable[[Path], float] | None = None) -> None:
 
 
 def _run_as_a_rank(job: Job, place: StartedRanks, metric: Callable[[Path], float] | None) -> None:
+    from quantrun.engine.collectives import follows_from_a_peer
     from quantrun.engine.megatron import callers_groups_set_aside
+    from quantrun.engine.rendezvous import Overdue
     from quantrun.run.steps import run_rank
 
     layout_for_ranks(job.parallel, place.size)
@@ -69,7 +71,8 @@ def _run_as_a_rank(job: Job, place: StartedRanks, metric: Callable[[Path], float
             with callers_groups_set_aside(), explaining_failures(job, place, activity):
                 run_rank(job, world.device, activity, metric)
         except RunFailure as error:
-            if activity.has_peers:  # They are in other collectives, and end with this process.
+            # They are in other collectives or gone, and end with this process.
+            if activity.has_peers or isinstance(error.__cause__, Overdue) or follows_from_a_peer(error):
                 raise
             failure = error
         # Rank 0 exports alone, and no rank may return before the checkpoint is there.
@@ -83,11 +86,15 @@ def _callers_gpu_restored() -> Iterator[None]:
     """Afterwards the caller has its current GPU again, and the memory that the job left in torch's cache."""
     import torch
 
+    is_alone = not started_ranks()
     with ExitStack() as restore:
-        restore.callback(torch.cuda.empty_cache)
-        if torch.cuda.is_initialized() and not started_ranks():
+        if is_alone:
+            restore.callback(torch.cuda.empty_cache)
+        if is_alone and torch.cuda.is_initialized():
             restore.callback(torch.cuda.set_device, torch.cuda.current_device())
         yield
+    # Not after a failure among peers: freeing would wait for a collective that never ends.
+    torch.cuda.empty_cache()
 
 
 def _run_in_a_child(job: Job) -> None:

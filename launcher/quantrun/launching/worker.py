@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 from quantrun.activity import Activity
-from quantrun.environment import StartedRanks, first_gpu, usable_gpus
+from quantrun.environment import StartedRanks, allocator_variables, first_gpu, usable_gpus
 from quantrun.errors import AccuracyMissed, QuantrunError, Refusal, RunFailure, Stopped, first_line
 from quantrun.job import Job
 from quantrun.launching.errand import Errand
@@ -37,9 +37,7 @@ def memory_advice(doing: str) -> str:
 
 
 def work(job: Job, errand: Errand, place: StartedRanks) -> None:
-    # Otherwise small statistics come to lie inside large cached blocks, and keep those from being used again.
-    if not {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"} & os.environ.keys():
-        os.environ["PYTORCH_ALLOC_CONF"] = "expandable_segments:True"
+    os.environ.update(allocator_variables())
     activity = Activity(RunFolder.of_launcher())
     watch = Watch(activity, place, job.parallel.timeout_minutes)
     watch.start()

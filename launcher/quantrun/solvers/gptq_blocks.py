@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import torch
 
-from quantrun.errors import first_line
+from quantrun.errors import last_line
 from quantrun.schemes import NumberFormat
 from quantrun.solvers.rounding import round_in_place
 
@@ -76,7 +76,7 @@ def gptq_kernel_failure(device: torch.device) -> str | None:
             if not got.equal(expected):
                 return f"it gave a wrong result in a trial with {number_format}"
     except Exception as error:  # Imports, Triton and the compiler each have errors of their own.
-        return first_line(error)
+        return last_line(error)
     return None
 
 

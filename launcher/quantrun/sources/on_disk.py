@@ -48,6 +48,11 @@ class OnDisk(TensorSpec):
         return replace(self, shape=self.shape[::-1], strides=self.strides[::-1])
 
     @property
+    def is_transposed(self) -> bool:
+        """Whether it is a matrix whose columns lie together in the file, and not its rows."""
+        return len(self.shape) == 2 and self.strides[0] < self.strides[1]
+
+    @property
     def span(self) -> int:
         """The bytes from its first element to the end of its last."""
         last = sum((length - 1) * stride for length, stride in zip(self.shape, self.strides, strict=True))
@@ -55,7 +60,7 @@ class OnDisk(TensorSpec):
 
     def read(self) -> torch.Tensor:
         """The values, in the file's order: a transposed matrix comes as a transposed view, which a GPU turns faster."""
-        if len(self.shape) == 2 and self.strides[0] < self.strides[1]:
+        if self.is_transposed:
             return self.transposed.read().T
         result = self._empty(self.shape)
         with self.file.open("rb", buffering=0) as file:
@@ -101,6 +106,21 @@ class OnDisk(TensorSpec):
             if not (count := os.preadv(file.fileno(), [target], offset)):
                 raise RunFailure(f"{self.file} ends before its tensors do. Copy or download it again.")
             target, offset = target[count:], offset + count
+
+
+class RowReader:
+    """Reads runs of rows. A matrix that is stored transposed has them all over its file, so the last one is kept."""
+
+    def __init__(self) -> None:
+        self._kept: tuple[OnDisk, torch.Tensor] | None = None
+
+    def read(self, tensor: OnDisk, rows: torch.Tensor) -> torch.Tensor:
+        if not tensor.is_transposed:
+            return tensor.read_rows(rows)
+        if not self._kept or self._kept[0] != tensor:
+            self._kept = None
+            self._kept = tensor, tensor.read()
+        return self._kept[1].index_select(0, rows)
 
 
 def _bytes_of(contiguous: torch.Tensor) -> memoryview:

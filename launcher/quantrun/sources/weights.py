@@ -12,7 +12,7 @@ from quantrun.sources.block_fp8 import BlockScaledTensor
 from quantrun.sources.headers import StoredTensor
 from quantrun.sources.nemo.chunks import read_part, read_rows
 from quantrun.sources.nemo.tensors import ChunkedTensor
-from quantrun.sources.on_disk import OnDisk, locate
+from quantrun.sources.on_disk import OnDisk, RowReader, locate
 from quantrun.sources.source import Source
 
 HOST = torch.device("cpu")
@@ -46,6 +46,7 @@ class WeightReader:
     def __init__(self, source: Source) -> None:
         self.source = source
         self._dtype = torch_dtype(source.dtype)
+        self._rows = RowReader()
 
     def read(self, name: str, part: tuple[slice, ...] = (), device: torch.device = HOST) -> torch.Tensor:
         """A contiguous tensor on `device`. It travels as stored, and is transposed, expanded and checked there."""
@@ -71,7 +72,7 @@ class WeightReader:
         """In float32, as stored and unchecked."""
         if isinstance(tensor := self.source.tensors[name], ChunkedTensor):
             return read_rows(tensor, rows).float()
-        stored = on_disk(name, tensor).read_rows(rows)
+        stored = self._rows.read(on_disk(name, tensor), rows)
         return _expanded(tensor, stored, rows, slice(None)) if isinstance(tensor, BlockScaledTensor) else stored.float()
 
     def row_chunks(self, name: str, wanted: range | None = None) -> Iterator[torch.Tensor]:
@@ -81,6 +82,10 @@ class WeightReader:
             return
         rows = max(1, _CHUNK_ELEMENTS // max(1, math.prod(shape[1:])))
         wanted = range(shape[0]) if wanted is None else wanted
+        if wanted and isinstance(tensor := self.source.tensors[name], AliasedTensor) and tensor.is_transposed:
+            # Each chunk would take a pass over the whole matrix.
+            yield from self.read(name, (slice(wanted.start, wanted.stop),)).split(rows)
+            return
         for start in wanted[::rows]:
             yield self.read(name, (slice(start, min(start + rows, wanted.stop)),))
 

@@ -1,7 +1,7 @@
 """A checkpoint's files: weights, their index, and the tokenizer."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +10,7 @@ import torch
 from quantrun.errors import Refusal
 from quantrun.json_object import read_json_object
 from quantrun.sources.headers import StoredTensor, read_header, shard_names
+from quantrun.sources.on_disk import RowReader
 from quantrun.sources.side_files import is_vocabulary
 from quantrun.sources.weights import on_disk
 from quantrun.verification.findings import Findings, Unreadable
@@ -27,6 +28,7 @@ class Tensors:
     stored: dict[str, StoredTensor]
     # Where several files hold tensors of one name, this says which is meant.
     label: str = ""
+    row_reader: RowReader = field(default_factory=RowReader)
 
     def subject(self, name: str) -> str:
         return f"{name} in {self.label}" if self.label else name
@@ -36,7 +38,7 @@ class Tensors:
         stored = on_disk(name, self.stored[name])
         if rows is None:
             return stored.read()
-        return stored.transposed.read_rows(rows).T if axis else stored.read_rows(rows)
+        return self.row_reader.read(stored.transposed, rows).T if axis else self.row_reader.read(stored, rows)
 
 
 def read_document(path: Path) -> dict[str, Any]:
