@@ -9,9 +9,11 @@ import sys
 import pytest
 import torch
 
+from quantrun.activity import Activity
 from quantrun.engine.collectives import joined_world
 from quantrun.engine.recording import record_samples
 from quantrun.errors import Refusal, RunFailure
+from quantrun.job import ParallelSection
 from quantrun.nemo import ExportConfig, QuantizationConfig, ptq
 from quantrun.planning.layout import Layout
 from tests.support.exports import journalled, source_of
@@ -21,7 +23,7 @@ from tests.support.models import ROOT, edit_tensors, tokenizer
 
 
 def recorded(model, loop):
-    with joined_world(torch.device("cpu"), 1) as world:
+    with joined_world(torch.device("cpu"), ParallelSection(), Activity()) as world:
         return record_samples(loop, source_of(model), False, world, Layout(1, 1, 1), model)[0].sequences
 
 
