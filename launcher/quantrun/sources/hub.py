@@ -11,7 +11,7 @@ from pathlib import Path, PurePosixPath
 from quantrun.errors import Refusal, first_line
 from quantrun.job import ModelSection
 from quantrun.sources.headers import FROM_SAFETENSORS, WEIGHT_ENTRY_POINTS, StoredTensor, entry_point, shard_names
-from quantrun.sources.side_files import has_vocabulary, is_side_file
+from quantrun.sources.side_files import has_vocabulary, is_of_a_module, may_be_side_file
 
 
 def fetch_config(model: ModelSection) -> tuple[Path, str]:
@@ -46,7 +46,8 @@ def fetch_files(model: ModelSection, commit: str, folder: Path, with_weights: bo
             _download(model, commit, missing, quiet=not sys.stderr.isatty())
 
     entry = [name for name in WEIGHT_ENTRY_POINTS if name in names and with_weights][:1]
-    fetch([*filter(is_side_file, names), *entry])
+    fetch([*filter(may_be_side_file, names), *entry])
+    fetch([name for name in names if with_weights and "/" in name and is_of_a_module(name, folder)])
     if entry and entry[0].endswith(".json"):
         fetch(shard_names(folder / entry[0]))
     return None

@@ -1,17 +1,38 @@
-"""Which of a model's files travel with it unchanged: tokenizer, templates, licence and the like."""
+"""Which of a model's files travel with it unchanged: tokenizer, templates, licence and the like.
 
+An allow-list chooses them. A fine-tune's folder also holds scripts, tokens and data, and people upload the result.
+"""
+
+import json
+import re
+from collections.abc import Iterator
+from contextlib import suppress
 from fnmatch import fnmatch
-from pathlib import Path
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from quantrun.errors import Refusal
+from quantrun.json_object import read_json_object
 
 _TEMPLATE_FOLDER = "additional_chat_templates"
-
-# Weights in any format, and their indexes. A server could prefer a stale copy to the quantized one.
-_WEIGHT_PATTERNS = (
-    *("*.safetensors", "*.bin", "*.pt", "*.pth", "*.ckpt", "*.gguf", "*.h5", "*.msgpack", "*.nemo"),
-    *("*.onnx", "*.onnx_data", "*.ot", "*.tflite", "*.index.json"),
+# Lists the steps that sentence-transformers runs after the model, each with a folder.
+_MODULES = "modules.json"
+# config.json is not among them: every exporter writes its own.
+_ALLOWED = re.compile(
+    r"""
+    (generation|tokenizer|(video_|audio_)?(pre)?processor|sentence_\w+)_config\.json
+    | config_sentence_transformers\.json | modules\.json
+    | (tokenizer|special_tokens_map|added_tokens|tekken|(entity_|target_)?vocab|normalizer|emoji)\.json
+    | tokenizer\.\d[\d.]*\.json | (vocab|merges|dict)\.txt | bpe\.codes | (source|target)\.spm | [\w.-]+\.tiktoken
+    | (tokenizer|tiktoken|spiece|spm\w*|sentencepiece(\.bpe)?|vocab|\w+_(tokenizer|vocab\w*))\.model(\.v\d\w*)?
+    | chat_template\.(jinja|json) | additional_chat_templates/[^/]+\.jinja
+    | (?i: readme\.md | (model[_-])?(licen[cs]e|notice|copying|use_policy)([_-](?!key)[\w-]+(\.\d)?)?
+      (\.(md|txt|rst|pdf))? )
+    """,
+    re.VERBOSE,
 )
-# Every exporter writes its own, and a server would believe one that came from the source.
-_CONFIGS = ("config.json", "hf_quant_config.json", "quantize_config.json", "quant_cfg.json")
+_OF_A_MODULE = re.compile(r"(\w+_)?config\.json|model\.safetensors|pytorch_model\.bin")
+_RELATIVE_IMPORT = re.compile(r"^[ \t]*from\s+\.([\w.]*)\s+import\s*(\([^)]*\)|.*)", re.MULTILINE)
 _VOCABULARY_PATTERNS = ("tokenizer.json", "vocab.*", "*.model", "*.tiktoken", "tekken.json")
 # The config can name the tokenizer's class.
 _TOKENIZER_PATTERNS = (
@@ -24,15 +45,15 @@ _TOKENIZER_PATTERNS = (
 )
 
 
-def is_side_file(name: str) -> bool:
-    """`name` is relative to the model's folder."""
-    folder, _, file = name.rpartition("/")
-    return (
-        folder in ("", _TEMPLATE_FOLDER)
-        and name not in _CONFIGS
-        and not file.startswith(".")
-        and not any(fnmatch(file, pattern) for pattern in _WEIGHT_PATTERNS)
-    )
+def may_be_side_file(name: str) -> bool:
+    """Whether a hub repository's file is worth fetching. `side_files_in` decides once the configs are there."""
+    return bool(_ALLOWED.fullmatch(name)) or ("/" not in name and name.endswith((".py", ".model")))
+
+
+def is_of_a_module(name: str, folder: Path) -> bool:
+    """Whether a step in the `modules.json` of `folder` needs the file at this path."""
+    parent, _, file = name.rpartition("/")
+    return parent in _module_folders(folder) and bool(_OF_A_MODULE.fullmatch(file) or _ALLOWED.fullmatch(file))
 
 
 def is_vocabulary(name: Path) -> bool:
@@ -58,5 +79,50 @@ def prepares_inputs(name: Path) -> bool:
 
 def side_files_in(folder: Path) -> dict[Path, Path]:
     """By their paths relative to `folder`."""
-    files = [path for path in (*folder.glob("*"), *folder.glob(f"{_TEMPLATE_FOLDER}/*")) if path.is_file()]
-    return {name: path for path in sorted(files) if is_side_file(str(name := path.relative_to(folder)))}
+    places = [folder / name for name in ("", _TEMPLATE_FOLDER, *_module_folders(folder))]
+    names = [str(path.relative_to(folder)) for place in places for path in place.glob("*") if path.is_file()]
+    kept = {name for name in names if _ALLOWED.fullmatch(name) or is_of_a_module(name, folder)}
+    if not any(is_vocabulary(Path(name)) for name in kept):
+        # A tokenizer with code of its own may call its vocabulary anything.
+        kept |= {name for name in names if "/" not in name and is_vocabulary(Path(name))}
+    return {Path(name): folder / name for name in sorted(kept | _code_files(folder, kept))}
+
+
+def _modules(folder: Path) -> list[dict[str, Any]]:
+    with suppress(OSError, ValueError, TypeError):
+        return [module for module in json.loads((folder / _MODULES).read_bytes()) if isinstance(module, dict)]
+    return []
+
+
+def _module_folders(folder: Path) -> list[str]:
+    """Only those inside the model's own."""
+    paths = (PurePosixPath(str(module.get("path") or "")) for module in _modules(folder))
+    return [str(path) for path in paths if path.parts and not path.is_absolute() and ".." not in path.parts]
+
+
+def _code_files(folder: Path, side_files: set[str]) -> set[str]:
+    """The Python files that the configs name, and those that these import."""
+    classes = [str(module.get("type")) for module in _modules(folder)]
+    for name in ("config.json", *(name for name in side_files if name.endswith("_config.json"))):
+        with suppress(Refusal):
+            config = read_json_object(folder / name)
+            classes += _strings([config.get("auto_map"), config.get("custom_pipelines")])
+    waiting, found = [name.rpartition(".")[0].replace(".", "/") for name in classes], set[str]()
+    while waiting:
+        stem = waiting.pop()
+        for name in {f"{stem}.py", f"{stem}/__init__.py"} - found:
+            if re.fullmatch(r"[\w-]+(/[\w-]+)*", stem) and (folder / name).is_file():
+                found.add(name)
+                package = PurePosixPath(name).parent
+                for module, members in _RELATIVE_IMPORT.findall((folder / name).read_text("utf-8", "replace")):
+                    imported = [module] if module else re.findall(r"\w+", members)
+                    waiting += [str(package / other.replace(".", "/")) for other in imported]
+    return found
+
+
+def _strings(value: Any) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, dict | list):
+        for inner in value.values() if isinstance(value, dict) else value:
+            yield from _strings(inner)

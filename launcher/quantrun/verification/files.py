@@ -18,7 +18,7 @@ from quantrun.verification.findings import Findings, Unreadable
 _INDEX = "model.safetensors.index.json"
 _JSON_SIDE_FILES = ("tokenizer.json", "tokenizer_config.json", "generation_config.json")
 # Side files whose absence changes what a served model answers.
-_BEHAVIOUR_PREFIXES = ("tokenizer_config", "chat_template", "preprocessor", "processor")
+_BEHAVIOUR_PREFIXES = ("tokenizer_config", "chat_template", "preprocessor", "processor", "modules.json")
 
 
 @dataclass(frozen=True)
@@ -99,7 +99,7 @@ def check_side_files(files: dict[Path, Path], source_files: dict[Path, Path] | N
             findings.fault(subject, problem)
     needed = (*_BEHAVIOUR_PREFIXES, *(() if findings.format == "trtllm" else ("generation_config",)))
     for name in source_files or ():
-        if name.name.startswith(needed) and name not in files:
+        if (name.name.startswith(needed) or len(name.parts) > 1) and name not in files:
             findings.fault(str(name), "is missing, and the source has it")
 
 
