@@ -144,6 +144,19 @@ def test_a_frozen_rank_ends_the_job_after_the_timeout(long_job, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("stages", [1, 2])
+def test_a_stop_does_not_wait_for_a_frozen_rank(stages, long_job, tmp_path):
+    """Nothing else would end it within the 90 seconds that `cause_of` waits."""
+    with started(quantrun_command("run", long_job.file(tmp_path), "--pp", stages)) as launcher:
+        frozen = ranks_at(4, launcher, tmp_path / "out")[stages - 1]
+        frozen.suspend()
+        launcher.terminate()
+        assert f"could not save because rank {stages - 1} on {HOST} stopped responding" in cause_of(launcher)
+    assert launcher.returncode == 75 and is_dead(frozen)
+    assert job_status(OutputFolder(tmp_path / "out")).state == "stopped"
+
+
+@pytest.mark.slow
 def test_a_rank_that_freezes_while_it_prepares_ends_the_job(model, tmp_path):
     (tmp_path / "sitecustomize.py").write_text(
         "import os, signal\nfrom quantrun.launching import watch\nfrom quantrun.output import OutputFolder\n"

@@ -219,3 +219,10 @@ def test_accounting_that_is_down_has_not_forgotten_the_job(said, is_down, tmp_pa
 def test_a_profile_that_leaves_cpus_or_memory_to_slurm_is_known():
     assert Profile().left_to_slurm == ["cpus_per_node", "memory"]
     assert Profile(cpus_per_node=8, sbatch=["--mem-per-gpu=80G"]).left_to_slurm == []
+
+
+@pytest.mark.parametrize("text", ["", "# To do\n", "version: 1\n", "partition:\naccount:\n"])
+def test_an_empty_profile_is_refused(text, tmp_path):
+    (file := tmp_path / "cluster.yaml").write_text(text)
+    with pytest.raises(Refusal, match="is empty"):
+        read_profile(file)

@@ -9,23 +9,27 @@ import sys
 import tempfile
 import threading
 import time
+from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+import psutil
+
 from quantrun.environment import NO_THREAD_CACHE, SrunTask
-from quantrun.errors import QuantrunError, RunFailure, Stopped, first_line
+from quantrun.errors import QuantrunError, RunFailure, Stopped, first_line, printable
 from quantrun.job import Job
 from quantrun.launching.ending import end_with
 from quantrun.launching.errand import Errand
 from quantrun.launching.watch import STOP_SIGNALS
 from quantrun.launching.worker import memory_advice
 from quantrun.planning.host import usable_cores
-from quantrun.run_folder import VARIABLE, Ending, RunFolder
+from quantrun.run_folder import VARIABLE, Ending, RankState, RunFolder
 
 # Ranks die at once when the agent tells them to. This only bounds the wait for one that is frozen.
 _SHUTDOWN_SECONDS = 5
+_SILENT_SECONDS_IN_A_STOP = 12
 # The agent ends its ranks on this, without letting them save.
 _ABORT = signal.SIGUSR2
 
@@ -133,6 +137,19 @@ def _unsaid_cause(exit_codes: dict[int, int], folder: RunFolder) -> QuantrunErro
     return RunFailure(f"rank {rank} on {socket.gethostname()} {how} while {doing}.{hint}")
 
 
+def _note_frozen_rank(run: RunFolder, silent: Counter[RankState]) -> None:
+    """Called each second of a stop, which the ranks can only make together. `silent` counts each heartbeat's age."""
+    states = [state for state in run.ranks() if state.is_here and not state.done]
+    silent.update(states)
+    if frozen := next((state for state in states if silent[state] > _SILENT_SECONDS_IN_A_STOP), None):
+        message = (
+            f"the job was stopped, and could not save because {frozen} stopped responding while {frozen.doing}. "
+            "Run it again to continue from its finished layers."
+        )
+        if run.note_ending(Ending(Stopped.exit_code, message)):
+            print(f"error: {printable(message)}", file=sys.stderr, flush=True)
+
+
 @contextmanager
 def _passing_on_stops(folder: RunFolder, connect_minutes: float) -> Iterator[None]:
     """A signal becomes a file, which reaches the ranks of all nodes whichever processes Slurm signals."""
@@ -146,10 +163,18 @@ def _passing_on_stops(folder: RunFolder, connect_minutes: float) -> Iterator[Non
         folder.request_stop()
 
     def end_frozen_ranks() -> None:
+        silent = Counter[RankState]()
         while not over.wait(1):
-            ending = folder.current().ending()
+            run = folder.current()
+            if folder.stop_requested or run.stop_requested:
+                _note_frozen_rank(run, silent)
+            ending = run.ending()
             if ending and not over.wait(_SHUTDOWN_SECONDS if ending.exit_code else 60 * connect_minutes):
                 os.kill(os.getpid(), _ABORT)
+                # Older agents would wait 30 seconds for a rank that cannot die of their signal.
+                for rank in psutil.Process().children() if not over.wait(_SHUTDOWN_SECONDS) else ():
+                    with suppress(psutil.NoSuchProcess):
+                        rank.kill()
                 return
 
     def abort(number: int, frame: object) -> None:

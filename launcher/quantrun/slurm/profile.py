@@ -136,6 +136,8 @@ _SECTIONS: dict[str, type[Section]] = {"container": Container, "export": Resourc
 
 def read_profile(path: Path) -> Profile:
     settings = read_settings(path, "cluster profile")
+    if not {key for key, value in settings.items() if value is not None} - {"version", "$schema"}:
+        raise Refusal(f"the cluster profile {path} is empty. Copy slurm/plain.yaml, and fill in your site's facts.")
     _check_setup_holds_no_secret(settings.get("setup"), path)
     try:
         profile = Profile.model_validate(settings)
