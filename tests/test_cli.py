@@ -6,7 +6,7 @@ from typer.testing import CliRunner
 
 from quantrun import cli
 from tests.support.jobs import imported, quantrun
-from tests.support.models import CORPUS, convert_to_pickle, edit_config, edit_tensors
+from tests.support.models import CORPUS, convert_to_pickle, edit_config, edit_tensors, mark_as_quantized
 
 
 def truncate(path):
@@ -55,7 +55,7 @@ DAMAGE = {
         "Families: llama",
     ),
     "other head": (lambda model: edit_config(model, architectures=["LlamaModel"]), "only LlamaForCausalLM"),
-    "quantized": (lambda model: edit_config(model, quantization_config={"bits": 4}), "already quantized"),
+    "quantized": (mark_as_quantized, "already quantized"),
     "wrong shape": (lambda model: edit_config(model, intermediate_size=256), "config calls for [256, 64]"),
     "missing layer": (lambda model: edit_config(model, num_hidden_layers=6), "model.layers.5.self_attn.q_proj"),
     "surplus layer": (lambda model: edit_config(model, num_hidden_layers=4), "hold model.layers.4"),

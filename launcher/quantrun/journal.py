@@ -21,7 +21,9 @@ from quantrun.algorithms import Candidate
 from quantrun.atomic import whole_file, write_json
 from quantrun.errors import Refusal, RunFailure
 from quantrun.families import GroupId
+from quantrun.inventory import remove_named
 from quantrun.json_object import read_json_object
+from quantrun.output_paths import ENTRY_FILES, JOURNAL_FILES
 from quantrun.packing import pack_offset, unpack_nibbles
 from quantrun.quantized import LinearRecord, QuantizedLinear, SolvedGroup
 from quantrun.versions import VERSIONS, check_version
@@ -34,6 +36,9 @@ class Journal:
     @property
     def _manifest(self) -> Path:
         return self.folder / "manifest.json"
+
+    def exists(self) -> bool:
+        return self._manifest.exists()
 
     @property
     def activations(self) -> Path:
@@ -69,8 +74,8 @@ class Journal:
 
     def adopt(self, mix: Candidate, sources: Mapping[GroupId, str]) -> None:
         """Make a candidate of entries that others hold."""
-        shutil.rmtree(self.folder / mix.name, ignore_errors=True)
-        (self.folder / mix.name).mkdir()
+        remove_named(self.folder / mix.name, ENTRY_FILES)
+        (self.folder / mix.name).mkdir(exist_ok=True)
         for entry, source in sources.items():
             try:
                 self.path(mix.name, entry).hardlink_to(self.path(source, entry))
@@ -87,8 +92,8 @@ class Journal:
     def start(self, identity: dict[str, Any], compute_dtype: str, keep_entries: bool) -> list[str]:
         """Returns the dtypes that the runs which add to this journal compute in."""
         earlier = read_json_object(self._manifest).get("computed_in", []) if keep_entries else []
-        if self.folder.exists() and not keep_entries:
-            shutil.rmtree(self.folder)
+        if not keep_entries:
+            remove_named(self.folder, JOURNAL_FILES)
         self.folder.mkdir(exist_ok=True)
         computed_in = sorted({*earlier, compute_dtype})
         write_json(self._manifest, {"version": VERSIONS["journal"], "identity": identity, "computed_in": computed_in})

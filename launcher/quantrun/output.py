@@ -1,10 +1,11 @@
 """The output folder: who may write to it, and how results appear in it."""
 
 import fcntl
+import json
 import logging
 import os
 import re
-import shutil
+import uuid
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -14,9 +15,9 @@ from typing import Any
 from quantrun.atomic import write_json, write_text
 from quantrun.errors import Refusal
 from quantrun.formats import FORMATS
-from quantrun.inventory import added_files
+from quantrun.inventory import digest_of, foreign_files, remove_checkpoint, remove_copy, remove_named
 from quantrun.job import Job
-from quantrun.output_paths import OutputPaths
+from quantrun.output_paths import EXPORT_FILES, JOURNAL_FILES, OutputPaths
 from quantrun.run_folder import RunFolder
 
 log = logging.getLogger(__name__)
@@ -25,6 +26,13 @@ _JOB_HEADER = "# The resolved job. quantrun wrote this file, and rewrites it on 
 _TUNED_HEADER = (
     "# The job that tuning found. quantrun wrote this file, and removes it when this folder is overwritten.\n"
 )
+# What shows that a file is quantrun's, though it may have been edited.
+_MARKS = {
+    "job.yaml": re.compile(re.escape(_JOB_HEADER.encode())),
+    "tuned.yaml": re.compile(re.escape(_TUNED_HEADER.encode())),
+    "report.json": re.compile(rb'.*"versions": {\s*"quantrun": ', re.DOTALL),
+    "report.html": re.compile(rb".*\nby quantrun \d", re.DOTALL),
+}
 _CHECKPOINT_NAME = re.compile(rf"(\w+/)?({'|'.join(FORMATS)})")
 
 
@@ -35,6 +43,16 @@ def _writable_ancestor(folder: Path) -> Path:
     if not os.access(existing, os.W_OK | os.X_OK):
         raise Refusal(f"cannot write to {folder}: no permission for {existing}.")
     return existing
+
+
+def _has_mark(file: Path) -> bool:
+    return file.is_file() and not file.is_symlink() and bool(_MARKS[file.name].match(file.read_bytes()))
+
+
+def _names_in(listing: Path) -> list[str]:
+    return [
+        name for name in (listing.read_text().split() if listing.exists() else ()) if _CHECKPOINT_NAME.fullmatch(name)
+    ]
 
 
 @dataclass(frozen=True)
@@ -48,9 +66,9 @@ class OutputFolder(OutputPaths):
         return OutputFolder(self.root, (job.output.formats[0], Path(given).expanduser().resolve()) if given else None)
 
     def holds(self, name: str) -> bool:
-        """People make an export path beforehand."""
+        """Whether something is in that checkpoint's place. An empty folder is nothing: people make one beforehand."""
         place = self.place(name)
-        return any(place.iterdir()) if place.is_dir() and place != self.root / name else place.exists()
+        return any(place.iterdir()) if place.is_dir() and not place.is_symlink() else os.path.lexists(place)
 
     @classmethod
     def existing(cls, path: Path) -> "OutputFolder":
@@ -77,20 +95,24 @@ class OutputFolder(OutputPaths):
         """Refuse a folder that cannot be written, or in which something would be lost."""
         self.check_elsewhere(overwrite)
         _writable_ancestor(self.root)
-        if self.job_file.exists() and not self.job_file.read_bytes().startswith(_JOB_HEADER.encode()):
+        if os.path.lexists(self.job_file) and not _has_mark(self.job_file):
             raise Refusal(
                 f"the output folder holds other work: {self.job_file}, which the resolved job would replace. "
                 "Choose another folder, or rename that file."
             )
         if overwrite:
-            self.check_nothing_added(self._with_earlier(self.elsewhere[:1] if self.elsewhere else ()))
+            self.check_replaceable(self._with_earlier(self.elsewhere[:1] if self.elsewhere else ()))
+            for file in filter(os.path.lexists, (self.report, self.page, *[self.tuned_job] * self._wrote_tuned_job)):
+                if not self._is_as_written(file):
+                    how = "has been edited" if _has_mark(file) else "quantrun did not write"
+                    raise Refusal(f"the job would replace {file}, which {how}. Move it, or choose another folder.")
         if overwrite or not self.root.exists():
             return
         if not self.is_ours:
             if others := sorted(path.name for path in self.root.iterdir()):
                 raise Refusal(
                     f"the output folder {self.root} holds other work ({', '.join(others[:3])}). "
-                    "Choose another, or pass --overwrite to write into it and replace files of the same name."
+                    "Choose another, or pass --overwrite to write beside it."
                 )
         elif self.report.exists():
             raise Refusal(
@@ -115,39 +137,79 @@ class OutputFolder(OutputPaths):
             raise Refusal(f"{place} is inside the output folder. Leave out output.checkpoint_dir.")
         if not self.holds(name):
             return
-        if added_files(place) is None:
+        if foreign_files(place) is None:
             raise Refusal(f"{place} holds other work, which quantrun never replaces. Choose a new or empty folder.")
         if not overwrite and (not self.is_ours or self.report.exists()):
             raise Refusal(f"{place} holds a checkpoint. Choose another folder, or pass --overwrite to replace it.")
 
-    def check_nothing_added(self, checkpoints: Iterable[str]) -> None:
-        """Such as an engine that was built in a checkpoint's folder."""
-        for place in map(self.place, checkpoints):
-            if added := added_files(place):
+    def check_replaceable(self, checkpoints: Iterable[str]) -> None:
+        """Refuse if anything in their places is not as quantrun wrote it, such as an engine that was built there."""
+        finished_at = self.report.stat().st_mtime_ns if self.report.exists() else None
+        for name in filter(self.holds, checkpoints):
+            place = self.place(name)
+            foreign = foreign_files(place, finished_at if name in self._with_earlier(()) else None)
+            if foreign is None:
                 raise Refusal(
-                    f"replacing {place} would remove {', '.join(added):.200}, which quantrun did not write. "
-                    "Move that, or choose another folder."
+                    f"{place} is in the way, and quantrun did not write it. Move it, or choose another folder."
+                )
+            if foreign:
+                raise Refusal(
+                    f"replacing {place} would remove {', '.join(foreign):.200}, which quantrun did not write or which "
+                    "has changed since. Move or delete that, or choose another folder."
                 )
 
     def check_spares(self, inputs: Iterable[Path], checkpoints: Iterable[str]) -> None:
-        """Refuse to write over what the job reads."""
-        own = [self.place(name).resolve() for name in (*self._result_names(checkpoints), "work")]
+        """Refuse to write over what the job reads, also through a link in a folder that it reads."""
+        results = [*self._with_earlier(checkpoints), *(file.name for file in self._own_files), "work"]
+        places = [self.place(name).resolve() for name in results]
         for path in inputs:
-            if path.resolve() == self.root.resolve() or any(map(path.resolve().is_relative_to, own)):
-                raise Refusal(f"writing to {self.root} would change the job's own input {path}. Choose another folder.")
+            links = [entry for entry in path.iterdir() if entry.is_symlink()] if path.is_dir() else []
+            # A link to the results, beside a model's files, is not one of those.
+            for read in (path, *filter(Path.is_file, links)):
+                if read.resolve() == self.root.resolve() or any(map(read.resolve().is_relative_to, places)):
+                    raise Refusal(
+                        f"writing to {self.root} would change the job's own input {read}. Choose another folder."
+                    )
 
-    def _result_names(self, checkpoints: Iterable[str]) -> list[str]:
-        """What this job writes, and what the one before it wrote. Nothing else in the folder is ever touched."""
-        files = [self.report, self.page, self.job_file, *[self.tuned_job] * self._wrote_tuned_job]
-        return [*self._with_earlier(checkpoints), *(file.name for file in files)]
+    @property
+    def _own_files(self) -> list[Path]:
+        return [self.report, self.page, self.job_file, *[self.tuned_job] * self._wrote_tuned_job]
 
     @property
     def _wrote_tuned_job(self) -> bool:
-        return self.tuned_job.is_file() and self.tuned_job.read_bytes().startswith(_TUNED_HEADER.encode())
+        return _has_mark(self.tuned_job)
 
     def _with_earlier(self, checkpoints: Iterable[str]) -> list[str]:
-        earlier = self._checkpoint_list.read_text().split() if self._checkpoint_list.exists() else []
-        return [name for name in dict.fromkeys((*checkpoints, *earlier)) if _CHECKPOINT_NAME.fullmatch(name)]
+        named = filter(_CHECKPOINT_NAME.fullmatch, checkpoints)
+        return list(dict.fromkeys((*named, *_names_in(self._checkpoint_list), *self.superseded)))
+
+    @property
+    def superseded(self) -> list[str]:
+        """An earlier job's checkpoints that are still there, and that --overwrite has allowed this one to replace."""
+        return [name for name in _names_in(self._superseded_list) if self.holds(name)]
+
+    def _recorded_digests(self) -> dict[str, list[str]]:
+        digests: dict[str, list[str]] = json.loads(self._digests.read_bytes()) if self._digests.exists() else {}
+        return digests
+
+    def _is_as_written(self, file: Path) -> bool:
+        """Where no digest is recorded, as in a folder of the first release, a file's mark has to do."""
+        digests = self._recorded_digests().get(file.name)
+        return _has_mark(file) and (digests is None or digest_of(file.read_bytes()) in digests)
+
+    def _keep_if_edited(self, file: Path) -> None:
+        """Moves it to another name. People edit the job file between runs, and a running job cannot refuse."""
+        if os.path.lexists(file) and not self._is_as_written(file):
+            kept = file.rename(file.with_stem(f"{file.stem}.edited-{uuid.uuid4().hex[:6]}"))
+            log.warning("%s is not as quantrun wrote it, so it is kept as %s.", file, kept.name)
+
+    def write(self, file: Path, text: str) -> None:
+        """Writes one of the reports or job files."""
+        self._keep_if_edited(file)
+        # The digest comes first and the old one stays, so that a kill between the two leaves the file known.
+        before = [digest_of(file.read_bytes())] if file.exists() else []
+        write_json(self._digests, self._recorded_digests() | {file.name: [*before, digest_of(text.encode())]})
+        write_text(file, text)
 
     @contextmanager
     def locked(self, own: RunFolder | None = None) -> Iterator[None]:
@@ -175,14 +237,19 @@ class OutputFolder(OutputPaths):
         with self.locked():
             pass
 
-    def claim(self, checkpoints: Collection[str], set_aside: bool) -> None:
-        """Earlier results are kept until the new ones are whole, but not where they could be taken for them."""
-        if set_aside:
-            for name in self._result_names(checkpoints):
-                self.set_aside(name)
+    def claim(self, checkpoints: Collection[str], starts_again: bool) -> None:
+        """With `starts_again`, an earlier job's reports make way. Its checkpoints stay until the new ones are whole."""
+        if starts_again:
+            write_text(self._superseded_list, "\n".join(filter(self.holds, self._with_earlier(checkpoints))))
+            for file in self._own_files:
+                self._keep_if_edited(file)
+                if file.exists():
+                    self.replaced.mkdir(exist_ok=True)
+                    file.replace(self.replaced / file.name)
             self._checkpoint_list.unlink(missing_ok=True)
-            shutil.rmtree(self.exports, ignore_errors=True)
+            remove_named(self.exports, EXPORT_FILES)
         # They hold the verdict of a run that may have had other limits.
+        self._keep_if_edited(self.page)
         for stale in (self.report_draft, self.page, self.held_out):
             stale.unlink(missing_ok=True)
         self.add_checkpoints(checkpoints)
@@ -191,37 +258,56 @@ class OutputFolder(OutputPaths):
         return [name for name in self._with_earlier(()) if self.holds(name)]
 
     def add_checkpoints(self, checkpoints: Iterable[str]) -> None:
-        write_text(self._checkpoint_list, "\n".join(self._with_earlier(checkpoints)))
+        write_text(self._checkpoint_list, "\n".join(dict.fromkeys((*checkpoints, *_names_in(self._checkpoint_list)))))
 
     def save_job(self, text: str) -> None:
-        write_text(self.job_file, _JOB_HEADER + text)
+        self.write(self.job_file, _JOB_HEADER + text)
 
     def check_can_tune(self) -> None:
-        if self.tuned_job.exists() and not self._wrote_tuned_job:
+        if os.path.lexists(self.tuned_job) and not self._wrote_tuned_job:
             raise Refusal(f"tuning would replace {self.tuned_job}, which quantrun did not write. Rename that file.")
 
     def save_tuned_job(self, text: str) -> None:
-        write_text(self.tuned_job, _TUNED_HEADER + text)
+        self.write(self.tuned_job, _TUNED_HEADER + text)
 
-    def set_aside(self, name: str) -> None:
-        old, kept = self.place(name), self.replaced / name
-        if os.path.lexists(old):
-            kept.parent.mkdir(parents=True, exist_ok=True)
-            shutil.rmtree(kept, ignore_errors=True)
-            old.replace(kept)
-            with suppress(OSError):  # An algorithm's folder goes with its last checkpoint.
-                (self.root / name).parent.rmdir()
+    def put_in_place(self, name: str, staged: Path) -> None:
+        """Renames a whole checkpoint to its place, and removes the one that was there."""
+        # Something may have been put there since the job began.
+        self.check_replaceable([name])
+        place, old = self.place(name), self.replaced / uuid.uuid4().hex
+        if self.holds(name):
+            self.replaced.mkdir(exist_ok=True)
+            place.rename(old)
+        if name in (superseded := _names_in(self._superseded_list)):
+            write_text(self._superseded_list, "\n".join(other for other in superseded if other != name))
+        place.parent.mkdir(parents=True, exist_ok=True)
+        staged.rename(place)
+        remove_checkpoint(old)
+        with suppress(OSError):
+            self.replaced.rmdir()
 
     def finish(self, report: dict[str, Any]) -> None:
-        write_json(self.report, report)
+        """Marks the job as finished, and removes what is left of the one that it replaces."""
+        for name in self.superseded:
+            if not remove_checkpoint(self.place(name)):
+                log.warning("%s is an earlier job's, and stays because it has been changed.", self.place(name))
+            with suppress(OSError):  # An algorithm's folder goes with its last checkpoint.
+                (self.root / name).parent.rmdir()
+        self._superseded_list.unlink(missing_ok=True)
+        self.write(self.report, json.dumps(report, indent=2) + "\n")
         self.report_draft.unlink(missing_ok=True)
-        shutil.rmtree(self.replaced, ignore_errors=True)
+        # A run that was killed while it replaced a checkpoint has left the old one there.
+        for card in [*self.replaced.glob("*/README.md"), *self.replaced.glob("*/*/README.md")]:
+            remove_checkpoint(card.parent)
+            with suppress(OSError):
+                card.parent.parent.rmdir()
+        remove_named(self.replaced, re.compile("|".join(map(re.escape, _MARKS))))
 
     def remove_other_copies(self, in_use: Path) -> None:
         """Of models that earlier jobs were given in memory."""
         for copy in self.root.iterdir():
             if copy != in_use and re.fullmatch("source-[0-9a-f]{12}", copy.name):
-                shutil.rmtree(copy, ignore_errors=True)
+                remove_copy(copy)
 
     def clean(self) -> int:
         """Remove what only a further export needs. Returns the bytes that this frees."""
@@ -230,12 +316,9 @@ class OutputFolder(OutputPaths):
                 raise Refusal(
                     f"the job in {self.root} is not finished, and its journal is all that it has done so far."
                 )
-            # The journal moves first, so that a clean that is stopped leaves none that looks whole.
-            self.exports.mkdir(exist_ok=True)
-            if self.journal.exists():
-                self.journal.rename(self.exports / "journal")
-            if self.samples.exists():
-                self.samples.rename(self.exports / self.samples.name)
-            freed = sum(path.lstat().st_size for path in self.exports.rglob("*") if not path.is_dir())
-            shutil.rmtree(self.exports)
-        return freed
+            # The manifest goes first, so that a clean that is stopped leaves no journal that looks whole.
+            freed = remove_named(self.journal, re.compile(r"manifest\.json")) + remove_named(
+                self.journal, JOURNAL_FILES
+            )
+            freed += remove_named(self.work, re.compile(re.escape(self.samples.name)))
+            return freed + remove_named(self.exports, EXPORT_FILES)

@@ -1,7 +1,18 @@
 """Where everything lies in an output folder."""
 
+import re
 from dataclasses import dataclass
 from pathlib import Path
+
+from quantrun.formats import FORMATS
+
+# What quantrun writes within these folders of `work`, also while a file is not whole. Nothing else there is removed.
+ACTIVATION_FILES = re.compile(r"\d+/\.?(index\.json|\d+\.safetensors)(\.partial)?")
+ENTRY_FILES = re.compile(r"\.?\d{4,}\.[\w-]+\.safetensors(\.partial)?")
+JOURNAL_FILES = re.compile(
+    rf"\.?manifest\.json(\.partial)?|[^/]+/{ENTRY_FILES.pattern}|activations/{ACTIVATION_FILES.pattern}"
+)
+EXPORT_FILES = re.compile(rf"(\w+\.)?({'|'.join(FORMATS)})\.(json|partial/.+)")
 
 
 @dataclass(frozen=True)
@@ -70,6 +81,16 @@ class OutputPaths:
     @property
     def _checkpoint_list(self) -> Path:
         return self.work / "checkpoints.txt"
+
+    @property
+    def _superseded_list(self) -> Path:
+        """Names the checkpoints of an earlier job that stay in place until those of this one are whole."""
+        return self.work / "superseded.txt"
+
+    @property
+    def _digests(self) -> Path:
+        """Of the reports and job files, as they were written."""
+        return self.work / "written.json"
 
     @property
     def replaced(self) -> Path:

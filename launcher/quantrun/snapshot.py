@@ -4,7 +4,7 @@ docs/output.md describes the files. The index is written last, so a snapshot wit
 """
 
 import json
-import shutil
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,7 +13,9 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 
 from quantrun.atomic import whole_file, write_json
+from quantrun.inventory import remove_named
 from quantrun.journal import checksum_of
+from quantrun.output_paths import ACTIVATION_FILES
 
 # For each sample's number as text: its file, and the CRC-32 of its rows.
 Index = dict[str, tuple[str, int]]
@@ -48,10 +50,10 @@ class Snapshot:
 
     def publish(self, index: Index) -> None:
         write_json(self._folder / "index.json", index)
-        for other in self.root.iterdir():
-            if other != self._folder and other.is_dir():
-                (other / "index.json").unlink(missing_ok=True)
-                shutil.rmtree(other, ignore_errors=True)
+        # The indexes go first, so that no snapshot that is half removed looks whole.
+        of_other_layers = rf"(?!{self._folder.name}/)"
+        for names in (r"\d+/index\.json", ACTIVATION_FILES.pattern):
+            remove_named(self.root, re.compile(of_other_layers + names))
 
     def index(self) -> Index:
         try:

@@ -54,6 +54,4 @@ class Staging:
 
     def publish(self, entry: dict[str, Any]) -> None:
         write_json(self._record, {"stamp": self.stamp, "entry": entry})
-        self.output.set_aside(self.name)
-        self.destination.parent.mkdir(parents=True, exist_ok=True)
-        self.folder.rename(self.destination)
+        self.output.put_in_place(self.name, self.folder)

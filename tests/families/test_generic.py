@@ -18,7 +18,7 @@ from quantrun.verification.verify import verify_checkpoint
 from tests.support.exports import journalled, source_of
 from tests.support.generic import TYPES, load_generic, save_generic, save_with_own_code
 from tests.support.jobs import fail, imported, make_job, quantrun, read_report, run_here, run_on_ranks
-from tests.support.models import edit_config, edit_tensors, tokenizer
+from tests.support.models import edit_config, edit_tensors, mark_as_quantized, tokenizer
 from tests.support.served import TOKENS, distance
 
 MODELS = *TYPES, "own"
@@ -258,7 +258,7 @@ def _add_expert(tensors):
         (lambda model: edit_config(model, model_type="unheard_of"), "transformers cannot build"),
         (lambda model: edit_config(model, num_hidden_layers=4), "list of the 3 stored layers"),
         (lambda model: edit_config(model, intermediate_size=64), r"config calls for \[64, 64\]"),
-        (lambda model: edit_config(model, quantization_config={"bits": 4}), "already quantized"),
+        (mark_as_quantized, "already quantized"),
     ],
 )
 def test_other_kinds_of_model_are_refused(damage, message, tmp_path):

@@ -198,7 +198,11 @@ def test_clean_leaves_the_results_and_the_folder_still_counts_as_finished(model,
     run_here(make_job(model, out, algorithm="int4"))
     results = {name: data for name, data in contents(out).items() if name.startswith("work/runs") or name[:4] != "work"}
     assert command("clean", out).exit_code == command("clean", out).exit_code == 0
-    assert contents(out) == results | {"work/quantrun.lock": b"", "work/checkpoints.txt": b"hf"}
+    left = contents(out)
+    assert left.pop("work/written.json") and left == results | {
+        "work/quantrun.lock": b"",
+        "work/checkpoints.txt": b"hf",
+    }
     assert json.loads(command("status", out, "--json").stdout)[0]["state"] == "finished"
     assert "not the output folder of a job. Give" in command("clean", out / "hf").stderr
 

@@ -158,16 +158,16 @@ def test_overwriting_keeps_the_old_checkpoint_until_the_new_one_is_whole(model, 
     (out / "notes.txt").write_text("mine")
     for _ in range(2):
         fail_in_export(make_job(model, out, "output.overwrite=true"))
-        assert not (out / "hf").exists() and weights(out / "work" / "replaced") == old
+        assert weights(out) == old and not (out / "report.json").exists()
     report = run_here(make_job(model, out, "output.overwrite=true"))
-    assert report["ranks"][0]["groups_reused"] == 20 and "work/replaced" in report["warnings"][0]
+    assert report["ranks"][0]["groups_reused"] == 20 and "hf of an earlier job" in report["warnings"][0]
     assert weights(out) != old and not (out / "work" / "replaced").exists()
     assert (out / "notes.txt").read_text() == "mine"
 
 
 def test_a_checkpoint_that_the_job_did_not_make_is_not_replaced(model, out):
     with OutputFolder(out).locked():
-        (out / "hf").mkdir()
+        (out / "hf" / "mine").mkdir(parents=True)
     fail(make_job(model, out), Refusal, "this job did not make it")
 
 
@@ -201,7 +201,7 @@ def test_what_was_added_to_a_checkpoint_is_never_replaced_with_it(model, tmp_pat
     fail(job, Refusal, "would remove engine")
     with pytest.raises(Refusal, match="would remove engine"):
         export_later(tmp_path / "out", {"output.overwrite": True})
-    (place / "engine").rename(place / ".cache")
+    (place / "engine").rmdir()
     run_here(job)
     if elsewhere:
         (place / "README.md").write_text("Our models, quantized by quantrun last week.")

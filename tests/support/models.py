@@ -98,6 +98,12 @@ def edit_config(folder, **changes):
     path.write_text(json.dumps({**json.loads(path.read_text()), **changes}))
 
 
+def mark_as_quantized(folder):
+    """With 16-bit weights and their scales, as a tool that simulates quantization saves them."""
+    edit_config(folder, quantization_config={"bits": 4})
+    edit_tensors(folder, lambda tensors: tensors.update({"model.layers.0.mlp.up_proj.weight_scale": torch.ones(1)}))
+
+
 def convert_to_pickle(folder, shards=1):
     """The weights as transformers 4 saved them, with a tied head stored under both names."""
     state = {name: tensor.clone() for name, tensor in load_model(folder).state_dict().items()}

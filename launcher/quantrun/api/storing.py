@@ -1,8 +1,7 @@
 """Writing what a caller holds in memory into the output folder, so that the job is like any other."""
 
 import copy
-import hashlib
-import os
+import re
 import shutil
 import tempfile
 import warnings
@@ -13,11 +12,14 @@ import transformers
 
 from quantrun.api.feeding import data_section, record_calls
 from quantrun.errors import QuantrunError, Refusal, RunFailure, first_line
+from quantrun.inventory import content_digest
 from quantrun.job import Job
 from quantrun.output import OutputFolder
 from quantrun.planning.plan import make_plan
 from quantrun.run.preparation import checked_samples
 from quantrun.sources.side_files import has_vocabulary
+
+_STORED = re.compile(r"(source|tokenizer|data)-[0-9a-f]+|samples-[0-9a-f]+\.jsonl|pixels|\.data\.partial")
 
 
 class Given(NamedTuple):
@@ -40,8 +42,12 @@ def stored(job: Job, given: Given) -> Job:
         try:
             return _stored(job, given, output.root)
         except Exception as error:
-            for made in set(output.root.iterdir()) - before if before is not None else [output.root]:
-                shutil.rmtree(made) if made.is_dir() else made.unlink()
+            # The caller's own code has run, and may have written here too.
+            for made in set(output.root.iterdir()) - (before or set()):
+                if _STORED.fullmatch(made.name) or made == output.work:
+                    shutil.rmtree(made) if made.is_dir() else made.unlink()
+            if before is None and not any(output.root.iterdir()):
+                output.root.rmdir()
             if isinstance(error, QuantrunError):
                 raise
             cause = f"{type(error).__name__}: {first_line(error)}"
@@ -103,13 +109,10 @@ def _own_tokenizer(model: Any, job: Job) -> Any:
 def _saved(root: Path, name: str, *parts: Any) -> str:
     """Named after its content, so that a stopped job finds the files that it began with."""
     with tempfile.TemporaryDirectory(prefix=f".{name}-", dir=root) as scratch:
-        folder, digest = Path(scratch, name), hashlib.sha256()
+        folder = Path(scratch, name)
         for part in parts:
             if part is not None:
                 part.save_pretrained(folder)
-        for file in sorted(filter(Path.is_file, folder.rglob("*"))):
-            with file.open("rb") as content:
-                digest.update(os.fsencode(file.name) + hashlib.file_digest(content, "sha256").digest())
-        if not (place := root / f"{name}-{digest.hexdigest()[:12]}").exists():
+        if not (place := root / f"{name}-{content_digest(folder)}").exists():
             folder.rename(place)
     return str(place)

@@ -27,9 +27,9 @@ class Export:
         return self.target.candidate
 
     def cache_scales(self, layer: int) -> list[torch.Tensor]:
-        """Of K and V. Copies: a view would keep its journal file mapped."""
+        """Of K and V."""
         scales = self.journal.read(self.candidate.name, GroupId(layer, KV_CACHE)).tensors
-        return [scales[f"{self.source.architecture.family.attention}.{kind}_scale"].clone() for kind in "kv"]
+        return [scales[f"{self.source.architecture.family.attention}.{kind}_scale"] for kind in "kv"]
 
     def quantized_linears(self) -> list[str]:
         family = self.source.architecture.family

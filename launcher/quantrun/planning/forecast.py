@@ -146,7 +146,7 @@ def forecast(plan: Plan, machine: Machine) -> Forecast:
 
 def disk_warnings(plan: Plan) -> list[str]:
     """Only a warning: quotas and compression can make the free space say too much or too little."""
-    if plan.output.journal.exists():
+    if (plan.output.journal / "manifest.json").exists():
         return []
     needed = journal_bytes(plan) + sum(checkpoint_bytes(plan, target) for target in plan.targets)
     free = shutil.disk_usage(next(path for path in (plan.output.root, *plan.output.root.parents) if path.exists())).free

@@ -90,6 +90,8 @@ def _plan(job: Job, purpose: Purpose, may_download: bool) -> Plan:
     check_batches_keep_rope(model.config, seq_len, job.data.batch_size)
     job = with_absolute_paths(job, model_is_folder=not model.commit)
     notes, inputs = [*quantization.notes, *targets.notes], [model.folder, model.tokenizer_folder]
+    if model.has_stale_quantization:
+        notes.append("The source's config has a quantization_config, but its tensors are not quantized. It is ignored.")
     if model.fp8_blocks:
         notes.append("The source is in block FP8, which is expanded as it is read. Its rounding stays in the result.")
     if model.index and model.architecture.family.name.startswith("llama4") and read_numerics(model.config).rope_scaling:
@@ -123,6 +125,7 @@ def _plan(job: Job, purpose: Purpose, may_download: bool) -> Plan:
         if ladder:
             output.check_can_tune()
         output.check_spares(inputs, [target.name for target in targets.checkpoints])
+        output.check_replaceable(target.name for target in targets.checkpoints if job.output.overwrite)
     # It is often on a node's own disk, which a login node lacks.
     if purpose == "run" and job.engine.spill_dir and not Path(job.engine.spill_dir).is_dir():
         raise Refusal(f"engine.spill_dir is {job.engine.spill_dir}, which is not a folder.")

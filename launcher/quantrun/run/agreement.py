@@ -54,6 +54,9 @@ def check_same_files(prepared: Prepared, world: World) -> None:
 
     found = _lasting(problem, plan)
     world.refuse_together(found and f"{found} Put it on a file system that all nodes mount at the same path.")
+    # A node may have a copy of its own, with other times. Rank 0 goes on holding the files to what was planned.
+    if world.rank:
+        plan.source.note_files()
 
 
 def check_journal_is_seen(plan: Plan, world: World) -> None:

@@ -1,4 +1,4 @@
-"""From the journal to a published checkpoint: write, verify, describe, rename. It needs no GPU and no other rank."""
+"""From the journal to a whole checkpoint: write, verify, describe. It needs no GPU and no other rank."""
 
 import errno
 import hashlib
@@ -20,7 +20,7 @@ from quantrun.exporters.nemo import Nemo
 from quantrun.exporters.side_files import copy_side_files
 from quantrun.exporters.torchao import Torchao
 from quantrun.exporters.trtllm import Trtllm
-from quantrun.inventory import CARD, inventory_line
+from quantrun.inventory import CARD, with_inventory
 from quantrun.output import OutputFolder
 from quantrun.run.progress import progress
 from quantrun.staging import Staging
@@ -47,8 +47,8 @@ def staging_of(export: Export, output: OutputFolder) -> Staging:
     return Staging(output, export.target.name, hashlib.sha256(json.dumps(decisive).encode()).hexdigest())
 
 
-def publish(export: Export, staging: Staging, report: dict[str, Any], activity: Activity) -> dict[str, Any]:
-    """Returns the checkpoint's entry for the report."""
+def stage(export: Export, staging: Staging, report: dict[str, Any], activity: Activity) -> dict[str, Any]:
+    """Makes the checkpoint whole in its staging folder, ready to be published. Returns its entry for the report."""
     name = export.target.name
     activity.begin(f"exporting {name}")
     try:
@@ -61,8 +61,8 @@ def publish(export: Export, staging: Staging, report: dict[str, Any], activity: 
             activity.begin(f"verifying {name}")
             with activity.timed("verify"):
                 entry["verification"] = _verified(export, staging)
-        write_text(folder / CARD, model_card(export, report, entry, source_card) + inventory_line(folder))
-        staging.publish(entry)
+        export.source.check_unchanged()
+        write_text(folder / CARD, with_inventory(model_card(export, report, entry, source_card), folder))
     except OSError as error:
         if error.errno not in _FULL_DISK:
             raise
@@ -126,6 +126,7 @@ def _entry(export: Export, contents: Contents, folder: Path, destination: Path) 
             "tied": accounting.tied,
             "dropped": accounting.dropped,
         },
+        "left_behind": export.source.left_behind(),
         "engines": list(target.engines),
         "serving_tps": list(target.serving_tps),
         "inference_tp": export.options.inference_tp,

@@ -16,7 +16,7 @@ from quantrun.journal import Journal
 from quantrun.json_object import read_json_object
 from quantrun.output import OutputFolder
 from quantrun.planning.targets import check_options_have_effect, plan_targets
-from quantrun.run.exporting import announce, publish, staging_of
+from quantrun.run.exporting import announce, stage, staging_of
 from quantrun.run.gate import accept, check_gate
 from quantrun.run.logs import logged_to
 from quantrun.run.results import save_report
@@ -47,7 +47,7 @@ def export_later(folder: Path, overrides: Mapping[str, Any], accepts_a_miss: boo
         report_file = output.report if output.report.exists() else output.report_draft
         if not report_file.exists():
             raise Refusal(f"the job in {output.root} has not finished calibrating. Run it again to continue.")
-        if not output.journal.exists():
+        if not journal.exists():
             raise Refusal(f"the journal in {output.root} was removed, so another format needs a new run.")
         settings, report = read_settings(output.job_file), read_json_object(report_file)
         check_version(report.get("version"), "report", report_file)
@@ -67,9 +67,10 @@ def export_later(folder: Path, overrides: Mapping[str, Any], accepts_a_miss: boo
         exports = [Export(source, journal, target, job.output) for target in targets.checkpoints]
         stagings = [staging_of(export, output) for export in exports]
         output.check_spares([source.folder], [staging.name for staging in stagings])
-        output.check_nothing_added(staging.name for staging in stagings if job.output.overwrite)
-        for staging in stagings:
-            if output.holds(staging.name) and not staging.published() and not job.output.overwrite:
+        in_the_way = [s for s in stagings if output.holds(s.name) and (job.output.overwrite or not s.published())]
+        output.check_replaceable(staging.name for staging in in_the_way)
+        for staging in in_the_way:
+            if not job.output.overwrite and staging.name not in output.superseded:
                 raise Refusal(f"{staging.destination} exists, and was made otherwise. Pass --overwrite to replace it.")
 
         entries, activity = [], Activity()
@@ -84,7 +85,8 @@ def export_later(folder: Path, overrides: Mapping[str, Any], accepts_a_miss: boo
                     if (entry := staging.published()) and not job.output.overwrite:
                         log.info("%s is there already. Pass --overwrite to write it again.", staging.destination)
                     else:
-                        announce(entry := publish(export, staging, report, activity))
+                        staging.publish(entry := stage(export, staging, report, activity))
+                        announce(entry)
                     entries.append(entry)
                     _add_to_report(report, entry, output, len(solved))
         except OSError as error:

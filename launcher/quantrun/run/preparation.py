@@ -94,6 +94,7 @@ def _claim_output(plan: Plan, samples: Samples, compute_dtype: str) -> list[str]
     checkpoints = [target.name for target in plan.targets]
     # Another job may have finished here since the plan looked.
     output.check(overwrite)
+    output.check_replaceable(checkpoints if overwrite else ())
     identity = {
         "model": plan.source.fingerprint(),
         "dtype": plan.source.dtype,
@@ -110,9 +111,9 @@ def _claim_output(plan: Plan, samples: Samples, compute_dtype: str) -> list[str]
         if differences:
             what = describe_changes(differences, plan.job, output)
             raise Refusal(f"{output.root} holds unfinished work of a job that differs in its {what}. {advice}")
-        if taken := [name for name in checkpoints if output.holds(name)]:
+        if taken := [name for name in checkpoints if output.holds(name) and name not in output.superseded]:
             raise Refusal(f"{output.place(taken[0])} exists, and this job did not make it. {advice}")
-    output.claim(checkpoints, set_aside=overwrite and not continues)
+    output.claim(checkpoints, starts_again=overwrite and not continues)
     computed_in = journal.start(identity, compute_dtype, keep_entries=continues)
     # Repeating the run from this file must not inherit the permission to overwrite, and must finish the job.
     output.save_job(job_to_yaml(plan.job.changed(output={"overwrite": False, "export": True})))
@@ -120,6 +121,8 @@ def _claim_output(plan: Plan, samples: Samples, compute_dtype: str) -> list[str]
     warnings = []
     if len(computed_in) > 1:
         warnings.append(f"the layers of this job were calibrated by runs in {' and '.join(computed_in)}.")
-    if output.replaced.exists():
-        warnings.append(f"earlier results wait in {output.replaced}, and are deleted when this job finishes.")
+    if earlier := output.superseded:
+        warnings.append(
+            f"{', '.join(earlier)} of an earlier job will be removed once this one's checkpoints are whole."
+        )
     return warnings

@@ -2,13 +2,13 @@
 
 from typing import Any
 
-from quantrun.atomic import write_json, write_text
+from quantrun.atomic import write_json
 from quantrun.output import OutputFolder
 from quantrun.page.rendering import render_page
 
 
 def save_report(report: dict[str, Any], output: OutputFolder, is_finished: bool) -> None:
     write_json(output.report_draft, report)
-    write_text(output.page, render_page(report))
+    output.write(output.page, render_page(report))
     if is_finished:
         output.finish(report)

@@ -1,13 +1,14 @@
 """Saving the activations between two windows, and starting from them."""
 
 import logging
-import shutil
 from functools import partial
 from pathlib import Path
 
 from quantrun.activity import Activity
 from quantrun.engine.collectives import World
 from quantrun.engine.stream import Stream
+from quantrun.inventory import remove_named
+from quantrun.output_paths import ACTIVATION_FILES
 from quantrun.snapshot import DamagedSnapshot, Index, Snapshot
 
 log = logging.getLogger(__name__)
@@ -48,7 +49,7 @@ class Saver:
         self._saved_layer = snapshot.layer
 
     def discard(self) -> None:
-        self._world.from_rank_zero(lambda: shutil.rmtree(self._root, ignore_errors=True))
+        self._world.from_rank_zero(lambda: remove_named(self._root, ACTIVATION_FILES))
 
     def _restored(self, snapshot: Snapshot) -> bool:
         try:

@@ -12,6 +12,7 @@ from quantrun.sources import hub
 from quantrun.sources.architecture import text_config
 from quantrun.sources.block_fp8 import fp8_blocks
 from quantrun.sources.generic import is_generic
+from quantrun.sources.headers import entry_point, read_headers
 from quantrun.sources.nemo.checkpoint import describe, read_checkpoint
 from quantrun.sources.nemo.index import Index
 from quantrun.sources.nemo.locating import find_checkpoint, is_nemo, nemo_1_refusal
@@ -20,6 +21,9 @@ from quantrun.sources.side_files import has_vocabulary, is_tokenizer_file, prepa
 from quantrun.sources.vocabulary import read_vocabulary
 
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
+_PLAIN_DTYPES = ("bfloat16", "float16", "float32", "float64")
+_INTEGER_BUFFERS = ("position_ids", "token_type_ids", ".bias")
+_OF_A_QUANTIZER = re.compile(r"\.(weight|input|output|[qkv]|kv)_(global_)?(scale|zero_point)|quant|absmax|\.scales$")
 _POSITION_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len")
 
 
@@ -34,6 +38,8 @@ class ModelFiles:
     index: Index | None = field(default=None, kw_only=True)
     # Of a release in block FP8. Its config here is that of the expanded model.
     fp8_blocks: tuple[int, int] | None = field(default=None, kw_only=True)
+    # Whether its config.json has a quantization_config over plain tensors. The config here lacks that.
+    has_stale_quantization: bool = field(default=False, kw_only=True)
     # Where the tokenizer is not beside config.json.
     separate_tokenizer: Path | None = field(default=None, kw_only=True)
     # Of a checkpoint that is no Hugging Face folder, by the names that they would have in one.
@@ -111,10 +117,25 @@ def locate_model(model: ModelSection) -> ModelFiles:
         where = f"{model.source}/{model.subfolder}" if model.subfolder else model.source
         raise Refusal(f"{where} has no config.json, so it is not a model in the Hugging Face format, nor in NeMo's.")
     config = read_json_object(config_path)
-    if blocks := fp8_blocks(config):
+    blocks = fp8_blocks(config)
+    is_stale = not blocks and bool(config.get("quantization_config")) and _has_plain_tensors(model, folder, commit)
+    if blocks or is_stale:
         del config["quantization_config"]
     tokenizer, trusts_code = _given_tokenizer(model), model.trust_remote_code and is_generic(config)
-    return ModelFiles(folder, commit, config, separate_tokenizer=tokenizer, fp8_blocks=blocks, trusts_code=trusts_code)
+    quantization: dict[str, Any] = {"fp8_blocks": blocks, "has_stale_quantization": is_stale}
+    return ModelFiles(folder, commit, config, separate_tokenizer=tokenizer, trusts_code=trusts_code, **quantization)
+
+
+def _has_plain_tensors(model: ModelSection, folder: Path, commit: str | None) -> bool:
+    """Whether no tensor is quantized or a quantizer's, as after merging a QLoRA. Without headers, the config counts."""
+    if commit and not hub.is_cached(folder):
+        tensors = hub.fetch_headers(model, commit, folder)
+    else:
+        tensors = read_headers(folder) if entry_point(folder) else None
+    return bool(tensors) and not any(
+        _OF_A_QUANTIZER.search(name) or (tensor.dtype not in _PLAIN_DTYPES and not name.endswith(_INTEGER_BUFFERS))
+        for name, tensor in (tensors or {}).items()
+    )
 
 
 def fetch_side_files(model: ModelSection, found: ModelFiles) -> str | None:

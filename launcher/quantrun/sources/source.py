@@ -3,10 +3,11 @@
 import hashlib
 import json
 import math
-from dataclasses import dataclass, replace
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from quantrun.errors import Refusal
+from quantrun.errors import Refusal, RunFailure
 from quantrun.job import ModelSection
 from quantrun.sources import hub
 from quantrun.sources.aliases import under_hub_names
@@ -22,6 +23,7 @@ from quantrun.sources.nemo.tensors import (
     mismatch_warning,
     model_tensors,
 )
+from quantrun.sources.side_files import prepares_inputs
 
 MODEL_DTYPES = ("bfloat16", "float16", "float32")
 
@@ -37,13 +39,33 @@ class Source(ModelConfig):
     # The dtype of the result's unquantized tensors and scales.
     dtype: str
     warning: str | None
+    # The size and modification time that each of its files had when it was opened.
+    file_states: dict[Path, tuple[int, int] | None] = field(default_factory=dict, kw_only=True, compare=False)
+
+    def note_files(self) -> None:
+        """Takes the files as they are now, and as this node sees them, for the model."""
+        for_inputs = (file for name, file in self.side_files().items() if prepares_inputs(name) or name.suffix == ".py")
+        files = (*self.weight_files, self.folder / "config.json", *for_inputs)
+        self.file_states.update({file: _state_of(file) for file in files})
+
+    def check_unchanged(self, files: Iterable[Path] | None = None) -> None:
+        """Fails if any of these files, by default all, is not as it was noted. A training run may save over them."""
+        for file in self.file_states if files is None else self.file_states.keys() & files:
+            if _state_of(file) != self.file_states[file]:
+                raise RunFailure(
+                    f"the source changed while the job ran: {file} is not the file that it began with. Put that back "
+                    "to continue, or pass --overwrite to start again, best from a copy that nothing writes to."
+                )
+
+    def left_behind(self) -> list[str]:
+        """The names in the model's folder of which nothing reaches a checkpoint."""
+        used = [*self.weight_files, self.folder / "config.json", entry_point(self.folder), *self.side_files().values()]
+        kept = {path for file in used if file for path in (file, *file.parents)} | {self.nemo_context}
+        return sorted(path.name + "/" * path.is_dir() for path in self.folder.iterdir() if path not in kept)
 
     @property
     def weight_files(self) -> list[Path]:
-        chunked = [tensor for tensor in self.tensors.values() if isinstance(tensor, ChunkedTensor)]
-        chunk_files = {chunk.span.file for tensor in chunked for chunk in tensor.chunks}
-        scale_files = {tensor.scale.file for tensor in self.tensors.values() if isinstance(tensor, BlockScaledTensor)}
-        return sorted({tensor.file for tensor in self.tensors.values()} | chunk_files | scale_files)
+        return sorted({file for tensor in self.tensors.values() for file in files_of(tensor)})
 
     @property
     def embedding_tensor(self) -> str:
@@ -60,12 +82,25 @@ class Source(ModelConfig):
     def fingerprint(self) -> str:
         """Changes when the model does, without reading the weights."""
         subfolder = str(self.folder).rpartition(self.commit)[2] if self.commit else ""
-        files = [
-            (subfolder, file.name, file.stat().st_size, self.commit or file.stat().st_mtime_ns)
-            for file in self.weight_files
-        ]
+        states = {file: self.file_states.get(file) or (0, 0) for file in self.weight_files}
+        files = [(subfolder, file.name, size, self.commit or time) for file, (size, time) in states.items()]
         code = [file.read_bytes().hex() for file in sorted(self.folder.glob("*.py")) if self.trusts_code]
         return hashlib.sha256(json.dumps([self.config, files, *code], sort_keys=True).encode()).hexdigest()
+
+
+def files_of(tensor: StoredTensor) -> set[Path]:
+    """Those that reading the tensor touches."""
+    if isinstance(tensor, ChunkedTensor):
+        return {tensor.file, *(chunk.span.file for chunk in tensor.chunks)}
+    return {tensor.file, tensor.scale.file} if isinstance(tensor, BlockScaledTensor) else {tensor.file}
+
+
+def _state_of(file: Path) -> tuple[int, int] | None:
+    try:
+        status = file.stat()
+    except FileNotFoundError:
+        return None
+    return status.st_size, status.st_mtime_ns
 
 
 def find_model(model: ModelSection, may_download: bool = True) -> ModelConfig:
@@ -119,7 +154,9 @@ def _source(model: ModelSection, found: ModelConfig, tensors: dict[str, StoredTe
     if tower := [tensor for name, tensor in tensors.items() if architecture.family.is_of_vision(name)]:
         architecture = replace(architecture, other_parameters=sum(math.prod(tensor.shape) for tensor in tower))
     known = vars(replace(found, index=None, architecture=architecture))
-    return Source(**known, tensors=tensors, dtype=model_dtype(model, found, tensors), warning=warning)
+    source = Source(**known, tensors=tensors, dtype=model_dtype(model, found, tensors), warning=warning)
+    source.note_files()
+    return source
 
 
 def _checked(model: ModelSection, found: ModelConfig, tensors: dict[str, StoredTensor], warning: str | None) -> Source:

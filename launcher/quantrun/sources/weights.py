@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 
@@ -13,7 +14,7 @@ from quantrun.sources.headers import StoredTensor
 from quantrun.sources.nemo.chunks import read_part, read_rows
 from quantrun.sources.nemo.tensors import ChunkedTensor
 from quantrun.sources.on_disk import OnDisk, RowReader, locate
-from quantrun.sources.source import Source
+from quantrun.sources.source import Source, files_of
 
 HOST = torch.device("cpu")
 
@@ -50,7 +51,8 @@ class WeightReader:
 
     def read(self, name: str, part: tuple[slice, ...] = (), device: torch.device = HOST) -> torch.Tensor:
         """A contiguous tensor on `device`. It travels as stored, and is transposed, expanded and checked there."""
-        stored = self._stored(name, part, device)
+        with self._from_the_same_files(name):
+            stored = self._stored(name, part, device)
         if not stored.is_floating_point():
             return stored.contiguous()
         tensor = stored.to(self._dtype).contiguous()
@@ -70,10 +72,13 @@ class WeightReader:
 
     def pick_rows(self, name: str, rows: torch.Tensor) -> torch.Tensor:
         """In float32, as stored and unchecked."""
-        if isinstance(tensor := self.source.tensors[name], ChunkedTensor):
-            return read_rows(tensor, rows).float()
-        stored = self._rows.read(on_disk(name, tensor), rows)
-        return _expanded(tensor, stored, rows, slice(None)) if isinstance(tensor, BlockScaledTensor) else stored.float()
+        with self._from_the_same_files(name):
+            if isinstance(tensor := self.source.tensors[name], ChunkedTensor):
+                return read_rows(tensor, rows).float()
+            stored = self._rows.read(on_disk(name, tensor), rows)
+            if isinstance(tensor, BlockScaledTensor):
+                return _expanded(tensor, stored, rows, slice(None))
+            return stored.float()
 
     def row_chunks(self, name: str, wanted: range | None = None) -> Iterator[torch.Tensor]:
         shape = self.source.tensors[name].shape
@@ -91,6 +96,14 @@ class WeightReader:
 
     def head_chunks(self) -> Iterator[torch.Tensor]:
         return self.row_chunks(self.source.head_tensor)
+
+    @contextmanager
+    def _from_the_same_files(self, name: str) -> Iterator[None]:
+        """Checks after the read, which covers a change during it. That change is also the cause if the read failed."""
+        try:
+            yield
+        finally:
+            self.source.check_unchanged(files_of(self.source.tensors[name]))
 
     def _stored(self, name: str, part: tuple[slice, ...], device: torch.device) -> torch.Tensor:
         if isinstance(tensor := self.source.tensors[name], ChunkedTensor):

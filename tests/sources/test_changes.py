@@ -1,0 +1,73 @@
+"""A source is what its files hold: when they change under a job, and when its config says otherwise."""
+
+import json
+import os
+import shutil
+
+import pytest
+import torch
+
+from quantrun.activity import Activity
+from quantrun.errors import Refusal, RunFailure
+from tests.support.jobs import fail, make_job, run_here, weights
+from tests.support.models import edit_config, edit_tensors, load_model
+
+
+def save_over(file):
+    """With the same bytes, so that only its time shows it."""
+    shutil.copyfile(file, other := file.with_name("next"))
+    os.utime(other, ns=(0, file.stat().st_mtime_ns + 10**9))
+    other.replace(file)
+
+
+@pytest.mark.parametrize(
+    ("step", "name", "change"),
+    [
+        ("loading layer 2", "model.safetensors", save_over),
+        ("loading layer 2", "model.safetensors", lambda file: file.write_bytes(b"half written")),
+        ("solving mlp.down_proj of layer 4", "model.safetensors", lambda file: file.unlink()),
+        ("exporting hf", "model.safetensors", save_over),
+        ("loading layer 2", "config.json", save_over),
+        ("verifying hf", "tokenizer.json", save_over),
+    ],
+)
+def test_a_source_that_changes_fails_the_job_which_continues_once_it_is_back(step, name, change, model, tmp_path):
+    run_here(make_job(model, tmp_path / "whole"))
+    job, activity = make_job(model, tmp_path / "out", "engine.window=2"), Activity()
+    original = shutil.copy2(model / name, tmp_path / "original")
+    activity.on_begin = lambda: activity.current == step and change(model / name)
+    fail(job, RunFailure, f"the source changed while the job ran: .*{name}", activity)
+    assert not (tmp_path / "out/hf").exists()
+    shutil.copy2(original, model / name)
+    assert run_here(job)["ranks"][0]["groups_reused"] >= 8 and weights(tmp_path / "out") == weights(tmp_path / "whole")
+
+
+STALE = {"quant_method": "awq", "bits": 4, "group_size": 128}
+
+
+def test_a_quantization_config_over_plain_tensors_is_ignored(model, tmp_path):
+    run_here(make_job(model, tmp_path / "clean", algorithm="fp8,no_quant"))
+    edit_config(model, quantization_config=STALE)
+    report = run_here(make_job(model, tmp_path / "stale", algorithm="fp8,no_quant"))
+    assert any("quantization_config" in note for note in report["notes"])
+    for name in ("fp8", "no_quant"):
+        clean, stale = (
+            json.loads((tmp_path / run / name / "hf/config.json").read_text()) for run in ("clean", "stale")
+        )
+        assert clean == stale and weights(tmp_path / "clean" / name) == weights(tmp_path / "stale" / name)
+    load_model(tmp_path / "stale/no_quant/hf")
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype"),
+    [
+        ("self_attn.k_scale", torch.float32),
+        ("mlp.up_proj.weight.absmax", torch.float32),
+        ("mlp.up_proj.input_quantizer._amax", torch.float32),
+        ("mlp.up_proj.qweight", torch.int32),
+    ],
+)
+def test_one_that_the_tensors_bear_out_is_refused(name, dtype, model, tmp_path):
+    edit_config(model, quantization_config=STALE)
+    edit_tensors(model, lambda tensors: tensors.update({f"model.layers.1.{name}": torch.ones(2, dtype=dtype)}))
+    fail(make_job(model, tmp_path / "out"), Refusal, "already quantized")
