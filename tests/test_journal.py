@@ -15,7 +15,7 @@ IDENTITY = {"model": "abc", "samples": "def"}
 @pytest.fixture
 def journal(tmp_path):
     journal = Journal(tmp_path / "journal")
-    journal.start(IDENTITY, "bfloat16", keep_entries=False)
+    journal.start(IDENTITY, "bfloat16", "a tokenizer", keep_entries=False)
     return journal
 
 
@@ -67,6 +67,6 @@ def test_a_journal_tells_how_a_job_differs_from_the_one_that_filled_it(journal):
     assert journal.differences(other) is None
     journal.write("a", GROUP, group_of(torch.zeros(2, 2, dtype=torch.int8)))
     assert journal.differences(IDENTITY) == [] and journal.differences(other) == ["samples"]
-    assert journal.start(IDENTITY, "float32", keep_entries=True) == ["bfloat16", "float32"]
-    assert journal.start(other, "float32", keep_entries=False) == ["float32"]
+    assert journal.start(IDENTITY, "float32", "a tokenizer", keep_entries=True) == ["bfloat16", "float32"]
+    assert journal.start(other, "float32", "a tokenizer", keep_entries=False) == ["float32"]
     assert journal.find("a", GROUP) is None

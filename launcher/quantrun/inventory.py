@@ -77,11 +77,12 @@ def foreign_files(folder: Path, finished_at: int | None = None) -> list[str] | N
 
     def is_unchanged(path: Path) -> bool:
         name = path.relative_to(folder)
+        if path.is_dir() and not path.is_symlink():  # A removal that was cut short leaves it empty.
+            return any(Path(listed).is_relative_to(name) for listed in written)
         if not _is_plain_file(path) or (path == card and line.end() < len(text)):
             return False
         if isinstance(written, list):  # The first release listed only the names at the top.
-            latest = (finished_at or written_at) if path == card else written_at
-            return name.parts[0] in written and path.stat().st_mtime_ns <= latest
+            return name.parts[0] in written and path.stat().st_mtime_ns <= min(written_at, finished_at or written_at)
         if path.stat().st_size > _HASHED_BYTES and path.stat().st_mtime_ns > written_at:
             return False
         digest = digest_of(text[: line.start()]) if path == card else _file_digest(path)
@@ -96,7 +97,7 @@ def remove_checkpoint(folder: Path) -> bool:
         return False
     # The card goes last, so that a folder that is half removed is still known.
     for file in list(_entries(folder)):
-        if file != folder / CARD:
+        if file.is_file() and file != folder / CARD:
             file.unlink()
     shutil.rmtree(folder)
     return True

@@ -17,6 +17,7 @@ from quantrun.errors import Refusal
 from quantrun.formats import FORMATS
 from quantrun.inventory import digest_of, foreign_files, remove_checkpoint, remove_copy, remove_named
 from quantrun.job import Job
+from quantrun.json_object import read_json_object
 from quantrun.output_paths import EXPORT_FILES, JOURNAL_FILES, OutputPaths
 from quantrun.run_folder import RunFolder
 
@@ -100,6 +101,9 @@ class OutputFolder(OutputPaths):
                 f"the output folder holds other work: {self.job_file}, which the resolved job would replace. "
                 "Choose another folder, or rename that file."
             )
+        if overwrite and not self.is_ours and not _has_mark(self.job_file):
+            for path in (*self.work.glob("*"), *self.logs.glob("rank*.log"), *self.logs.glob("export.log")):
+                raise Refusal(f"{path} is where quantrun would write, and is not its own. Choose another folder.")
         if overwrite:
             self.check_replaceable(self._with_earlier(self.elsewhere[:1] if self.elsewhere else ()))
             for file in filter(os.path.lexists, (self.report, self.page, *[self.tuned_job] * self._wrote_tuned_job)):
@@ -144,10 +148,10 @@ class OutputFolder(OutputPaths):
 
     def check_replaceable(self, checkpoints: Iterable[str]) -> None:
         """Refuse if anything in their places is not as quantrun wrote it, such as an engine that was built there."""
-        finished_at = self.report.stat().st_mtime_ns if self.report.exists() else None
-        for name in filter(self.holds, checkpoints):
+        for name in checkpoints:
             place = self.place(name)
-            foreign = foreign_files(place, finished_at if name in self._with_earlier(()) else None)
+            _writable_ancestor(place.parent)
+            foreign = foreign_files(place, self._finished_at(name)) if self.holds(name) else []
             if foreign is None:
                 raise Refusal(
                     f"{place} is in the way, and quantrun did not write it. Move it, or choose another folder."
@@ -155,7 +159,7 @@ class OutputFolder(OutputPaths):
             if foreign:
                 raise Refusal(
                     f"replacing {place} would remove {', '.join(foreign):.200}, which quantrun did not write or which "
-                    "has changed since. Move or delete that, or choose another folder."
+                    "has changed since. Move that or the whole checkpoint, or choose another folder."
                 )
 
     def check_spares(self, inputs: Iterable[Path], checkpoints: Iterable[str]) -> None:
@@ -186,16 +190,33 @@ class OutputFolder(OutputPaths):
     @property
     def superseded(self) -> list[str]:
         """An earlier job's checkpoints that are still there, and that --overwrite has allowed this one to replace."""
-        return [name for name in _names_in(self._superseded_list) if self.holds(name)]
+        listed = self._superseded().items()
+        return [name for name, where in listed if where == self._outside(name) and self.holds(name)]
 
-    def _recorded_digests(self) -> dict[str, list[str]]:
-        digests: dict[str, list[str]] = json.loads(self._digests.read_bytes()) if self._digests.exists() else {}
-        return digests
+    def _superseded(self) -> dict[str, str | None]:
+        """By name, each with its place if that is outside. Another export may give the name another place."""
+        listed = json.loads(self._superseded_list.read_bytes()) if self._superseded_list.exists() else {}
+        return {name: where for name, where in listed.items() if _CHECKPOINT_NAME.fullmatch(name)}
+
+    def _outside(self, name: str) -> str | None:
+        return None if self.place(name) == self.root / name else str(self.place(name))
+
+    def _record(self) -> dict[str, Any]:
+        """The digests of the reports and job files. A folder of the first release has none, but its report's time."""
+        if self._digests.exists():
+            return read_json_object(self._digests)
+        return {"finished_at": self.report.stat().st_mtime_ns if self.report.exists() else None}
+
+    def _finished_at(self, name: str) -> int | None:
+        """When the first release last wrote here, if that checkpoint is one of this folder's."""
+        return self._record()["finished_at"] if name in self._with_earlier(()) else None
 
     def _is_as_written(self, file: Path) -> bool:
-        """Where no digest is recorded, as in a folder of the first release, a file's mark has to do."""
-        digests = self._recorded_digests().get(file.name)
-        return _has_mark(file) and (digests is None or digest_of(file.read_bytes()) in digests)
+        if not _has_mark(file):
+            return False
+        if file.name in (record := self._record()):
+            return digest_of(file.read_bytes()) in record[file.name]
+        return not record["finished_at"] or file.stat().st_mtime_ns <= record["finished_at"]
 
     def _keep_if_edited(self, file: Path) -> None:
         """Moves it to another name. People edit the job file between runs, and a running job cannot refuse."""
@@ -208,7 +229,7 @@ class OutputFolder(OutputPaths):
         self._keep_if_edited(file)
         # The digest comes first and the old one stays, so that a kill between the two leaves the file known.
         before = [digest_of(file.read_bytes())] if file.exists() else []
-        write_json(self._digests, self._recorded_digests() | {file.name: [*before, digest_of(text.encode())]})
+        write_json(self._digests, self._record() | {file.name: [*before, digest_of(text.encode())]})
         write_text(file, text)
 
     @contextmanager
@@ -239,13 +260,18 @@ class OutputFolder(OutputPaths):
 
     def claim(self, checkpoints: Collection[str], starts_again: bool) -> None:
         """With `starts_again`, an earlier job's reports make way. Its checkpoints stay until the new ones are whole."""
+        write_json(self._digests, self._record())
         if starts_again:
-            write_text(self._superseded_list, "\n".join(filter(self.holds, self._with_earlier(checkpoints))))
+            earlier = filter(self.holds, self._with_earlier(checkpoints))
+            write_json(self._superseded_list, {name: self._outside(name) for name in earlier})
+            # Those that wait already belong to the checkpoints that are in place.
+            goes_with_them = self.report.exists()
             for file in self._own_files:
                 self._keep_if_edited(file)
-                if file.exists():
+                if file.exists() and goes_with_them:
                     self.replaced.mkdir(exist_ok=True)
                     file.replace(self.replaced / file.name)
+                file.unlink(missing_ok=True)
             self._checkpoint_list.unlink(missing_ok=True)
             remove_named(self.exports, EXPORT_FILES)
         # They hold the verdict of a run that may have had other limits.
@@ -274,29 +300,37 @@ class OutputFolder(OutputPaths):
         """Renames a whole checkpoint to its place, and removes the one that was there."""
         # Something may have been put there since the job began.
         self.check_replaceable([name])
-        place, old = self.place(name), self.replaced / uuid.uuid4().hex
-        if self.holds(name):
-            self.replaced.mkdir(exist_ok=True)
-            place.rename(old)
-        if name in (superseded := _names_in(self._superseded_list)):
-            write_text(self._superseded_list, "\n".join(other for other in superseded if other != name))
-        place.parent.mkdir(parents=True, exist_ok=True)
-        staged.rename(place)
+        old = self._set_aside(name)
+        if name in (superseded := self._superseded()):
+            write_json(self._superseded_list, {other: where for other, where in superseded.items() if other != name})
+        self.place(name).parent.mkdir(parents=True, exist_ok=True)
+        staged.rename(self.place(name))
         remove_checkpoint(old)
         with suppress(OSError):
             self.replaced.rmdir()
 
+    def _set_aside(self, name: str) -> Path:
+        """Returns where the checkpoint of this name is now. It leaves its place whole, as it came."""
+        old = self.replaced / uuid.uuid4().hex
+        if self.holds(name):
+            self.replaced.mkdir(exist_ok=True)
+            self.place(name).rename(old)
+        return old
+
     def finish(self, report: dict[str, Any]) -> None:
         """Marks the job as finished, and removes what is left of the one that it replaces."""
-        for name in self.superseded:
-            if not remove_checkpoint(self.place(name)):
+        pattern = "{algorithm}/{format}" if len(report["algorithms"]) > 1 else "{format}"
+        reported = {pattern.format_map(entry) for entry in report["checkpoints"]}
+        for name in (name for name in self.superseded if name not in reported):
+            if foreign_files(self.place(name), self._finished_at(name)) != []:
                 log.warning("%s is an earlier job's, and stays because it has been changed.", self.place(name))
+                continue
+            self._set_aside(name)
             with suppress(OSError):  # An algorithm's folder goes with its last checkpoint.
                 (self.root / name).parent.rmdir()
         self._superseded_list.unlink(missing_ok=True)
         self.write(self.report, json.dumps(report, indent=2) + "\n")
         self.report_draft.unlink(missing_ok=True)
-        # A run that was killed while it replaced a checkpoint has left the old one there.
         for card in [*self.replaced.glob("*/README.md"), *self.replaced.glob("*/*/README.md")]:
             remove_checkpoint(card.parent)
             with suppress(OSError):

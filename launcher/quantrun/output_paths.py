@@ -12,7 +12,9 @@ ENTRY_FILES = re.compile(r"\.?\d{4,}\.[\w-]+\.safetensors(\.partial)?")
 JOURNAL_FILES = re.compile(
     rf"\.?manifest\.json(\.partial)?|[^/]+/{ENTRY_FILES.pattern}|activations/{ACTIVATION_FILES.pattern}"
 )
-EXPORT_FILES = re.compile(rf"(\w+\.)?({'|'.join(FORMATS)})\.(json|partial/.+)")
+EXPORT_FILES = re.compile(
+    rf"(\w+\.)?({'|'.join(FORMATS)})\.(json|partial/.+)|trial/.+|journal/({JOURNAL_FILES.pattern})"
+)
 
 
 @dataclass(frozen=True)
@@ -84,8 +86,8 @@ class OutputPaths:
 
     @property
     def _superseded_list(self) -> Path:
-        """Names the checkpoints of an earlier job that stay in place until those of this one are whole."""
-        return self.work / "superseded.txt"
+        """Lists the checkpoints of an earlier job that stay in place until those of this one are whole."""
+        return self.work / "superseded.json"
 
     @property
     def _digests(self) -> Path:

@@ -9,6 +9,9 @@ from typing import Any
 from quantrun.atomic import write_json
 from quantrun.output import OutputFolder
 
+# Of the record. A folder that was begun without one may hold any of the source's files, and is not continued.
+_VERSION = 2
+
 
 @dataclass(frozen=True)
 class Staging:
@@ -42,10 +45,10 @@ class Staging:
         return self._recorded().get("entry") if self.destination.exists() and not self.folder.exists() else None
 
     def open(self) -> Path:
-        if not self._recorded():
+        if self._recorded().get("version") != _VERSION:
             self.discard()
         self.folder.mkdir(parents=True, exist_ok=True)
-        write_json(self._record, {"stamp": self.stamp})
+        write_json(self._record, {"version": _VERSION, "stamp": self.stamp})
         return self.folder
 
     def discard(self) -> None:
@@ -53,5 +56,5 @@ class Staging:
             shutil.rmtree(self.folder)
 
     def publish(self, entry: dict[str, Any]) -> None:
-        write_json(self._record, {"stamp": self.stamp, "entry": entry})
+        write_json(self._record, {"version": _VERSION, "stamp": self.stamp, "entry": entry})
         self.output.put_in_place(self.name, self.folder)

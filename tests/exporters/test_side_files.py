@@ -10,10 +10,20 @@ from tests.support.exports import INT4_FORMATS, source_of
 from tests.support.jobs import make_job, run_here
 
 PRIVATE = [
-    *("hf_token.json", "tokens.txt", "id_rsa", "credentials.json", "trainer_state.json", "finetune.py", "eval.csv"),
+    *(
+        "hf_token.json",
+        "tokens.txt",
+        "id_rsa",
+        "credentials.json",
+        "trainer_state.json",
+        "finetune.py",
+        "eval.csv",
+        "license_server.txt",
+    ),
     *("license_key.json", "churn.model", "vocab.private", "wandb_config.json", "chat_template.bak", ".env", "runs/log"),
 ]
 NEEDED = ["LICENSE-2.0.txt", "NOTICE", "USE_POLICY.md", "special_tokens_map.json", "tokenizer.model", "merges.txt"]
+NEEDED += ["LICENSE.DeepSeek", "THIRD_PARTY_NOTICES.md", "Tongyi Qianwen LICENSE AGREEMENT", "rwkv_vocab_v20230424.txt"]
 
 
 def write(folder, files):
@@ -61,11 +71,11 @@ def test_code_is_kept_if_a_config_names_it_or_such_code_imports_it(tmp_path):
 
 
 @pytest.mark.parametrize("outside", ["../elsewhere", "/etc"])
-def test_the_steps_of_a_sentence_transformers_model_arrive_and_are_verified(outside, model, tmp_path):
+def test_the_steps_of_a_sentence_transformers_model_arrive_and_are_verified(outside, model, saved_model, tmp_path):
     steps = {"pool/config.json": {"pooling_mode_lasttoken": True}, "heads/dense/pytorch_model.bin": "weights"}
     modules = [{"path": path, "type": "sentence_transformers.X"} for path in ("", "pool", "heads/dense", outside)]
     write(model, steps | {"modules.json": modules, "pool/train.log": "", "../elsewhere/config.json": ""})
-    run_here(make_job(model, tmp_path / "out", algorithm="int8_weight"))
+    run_here(make_job(model, tmp_path / "out", f"model.tokenizer={saved_model()}", algorithm="int8_weight"))
     folder = tmp_path / "out/hf"
     assert {str(file.relative_to(folder)) for file in folder.glob("*/**/*") if file.is_file()} == set(steps)
     assert (folder / "modules.json").exists() and not (tmp_path / "out/elsewhere").exists()

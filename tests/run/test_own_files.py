@@ -102,10 +102,38 @@ def test_a_folder_of_the_first_release_is_known(edited, job, out):
     os.utime(out / "report.json")
     if edited:
         os.utime(out / "hf" / edited, ns=(0, (out / "report.json").stat().st_mtime_ns + 1))
+        # It writes the report anew, which must not make the edit look old.
+        export_later(out, {"output.formats": "gptq"})
         fail(job(), Refusal, f"would remove {edited}")
     else:
         run_here(job("output.formats=gptq"))
         assert sorted(path.name for path in out.iterdir() if path.is_dir()) == ["gptq", "logs", "work"]
+
+
+def test_an_export_that_the_first_release_began_is_not_continued_with_its_private_files(job, out):
+    with mock.patch("quantrun.run.exporting.model_card", side_effect=RunFailure("stopped")):
+        fail(job(), RunFailure, "stopped")
+    record = out / "work/exports/hf.json"
+    record.write_text(json.dumps({"stamp": json.loads(record.read_text())["stamp"]}))
+    append(out / "work/exports/hf.partial/train.sh")
+    export_later(out, {})
+    assert (out / "hf/config.json").exists() and not (out / "hf/train.sh").exists()
+
+
+def test_leave_to_replace_one_checkpoint_is_none_for_another_of_its_name(job, out, saved_model, tmp_path):
+    run_here(make_job(saved_model(), tmp_path / "other", algorithm="fp8"))
+    run_here(job())
+    run_here(job("output.export=no"))
+    with pytest.raises(Refusal, match="Pass --overwrite"):
+        export_later(out, {"output.checkpoint_dir": str(tmp_path / "other/hf")})
+
+
+@pytest.mark.parametrize("name", ["work/report.json", "logs/rank0.log", "int4"])
+def test_a_users_file_where_quantrun_would_work_is_refused(name, job, out):
+    (out / name).parent.mkdir(parents=True)
+    append(out / name)
+    fail(job(algorithm="int4,fp8"), Refusal, name)
+    assert list(contents(out)) == [name]
 
 
 def test_an_edited_job_file_is_kept(job, out):
@@ -131,6 +159,8 @@ def test_a_rerun_that_misses_its_limit_or_fails_leaves_every_earlier_checkpoint(
     fail(strict, AccuracyMissed, "hf, gptq of an earlier run is still there")
     with mock.patch("quantrun.exporters.modelopt.Modelopt.contents", side_effect=RunFailure("broken")):
         fail(job("output.formats=hf,modelopt", algorithm="fp8"), RunFailure, "broken")
+        with pytest.raises(RunFailure, match="broken"):
+            export_later(out, {})
     assert [contents(out / name) for name in ("hf", "gptq")] == earlier
     export_later(out, {})
     assert weights(out) != earlier[0]["model.safetensors"] and not (out / "gptq").exists()

@@ -7,8 +7,10 @@ import shutil
 import pytest
 import torch
 
+from quantrun import load
 from quantrun.activity import Activity
 from quantrun.errors import Refusal, RunFailure
+from quantrun.run.later import export_later
 from tests.support.jobs import fail, make_job, run_here, weights
 from tests.support.models import edit_config, edit_tensors, load_model
 
@@ -42,6 +44,15 @@ def test_a_source_that_changes_fails_the_job_which_continues_once_it_is_back(ste
     assert run_here(job)["ranks"][0]["groups_reused"] >= 8 and weights(tmp_path / "out") == weights(tmp_path / "whole")
 
 
+def test_a_later_export_takes_a_changed_tokenizer_only_if_it_is_named(model, tmp_path):
+    run_here(make_job(model, tmp_path / "out", algorithm="int4"))
+    (model / "chat_template.jinja").write_text("{{ messages }}")
+    with pytest.raises(Refusal, match="has changed since the job ran"):
+        export_later(tmp_path / "out", {"output.formats": "gptq"})
+    export_later(tmp_path / "out", {"output.formats": "gptq", "model.tokenizer": str(model)})
+    assert (tmp_path / "out/gptq/chat_template.jinja").read_text() == "{{ messages }}"
+
+
 STALE = {"quant_method": "awq", "bits": 4, "group_size": 128}
 
 
@@ -55,7 +66,7 @@ def test_a_quantization_config_over_plain_tensors_is_ignored(model, tmp_path):
             json.loads((tmp_path / run / name / "hf/config.json").read_text()) for run in ("clean", "stale")
         )
         assert clean == stale and weights(tmp_path / "clean" / name) == weights(tmp_path / "stale" / name)
-    load_model(tmp_path / "stale/no_quant/hf")
+    assert load(model).lm_head.weight.equal(load_model(tmp_path / "stale/no_quant/hf").lm_head.weight)
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,8 @@ from quantrun.api.int8_linears import Avx2Linear, TorchaoLinear, lacks_int8_inst
 from quantrun.data.tokenizer import refusing_unknown_types
 from quantrun.errors import Refusal
 from quantrun.json_object import read_json_object
-from quantrun.sources.headers import read_metadata
+from quantrun.sources.headers import entry_point, read_headers, read_metadata
+from quantrun.sources.model_files import are_plain
 
 
 def load(
@@ -30,7 +31,8 @@ def load(
     folder = Path(checkpoint).expanduser()
     config = read_json_object(folder / "config.json")
     quantization = config.get("quantization_config") or {}
-    method = quantization.get("quant_method")
+    is_stale = bool(quantization) and bool(entry_point(folder)) and are_plain(read_headers(folder))
+    method = None if is_stale else quantization.get("quant_method")
     if "model_type" not in config or method not in (None, "compressed-tensors", "torchao"):
         raise Refusal(f"{folder} is in neither the hf nor the torchao format.")
     if config["model_type"] == "gpt2" and method:
@@ -40,7 +42,11 @@ def load(
     with refusing_unknown_types(config, folder):
         if method == "torchao":
             return _load_torchao(folder, kind, dtype, device, reduce_range)
-        return kind.from_pretrained(folder, dtype=dtype, trust_remote_code=trust_remote_code).to(device).eval()
+        options: dict[str, Any] = {"trust_remote_code": trust_remote_code}
+        if is_stale:
+            options["config"] = transformers.AutoConfig.from_pretrained(folder, **options)
+            del options["config"].quantization_config
+        return kind.from_pretrained(folder, dtype=dtype, **options).to(device).eval()
 
 
 def _load_torchao(folder: Path, kind: Any, dtype: str, device: str, reduce_range: bool) -> Any:

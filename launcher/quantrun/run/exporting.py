@@ -4,13 +4,14 @@ import errno
 import hashlib
 import json
 import logging
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from quantrun import __version__
 from quantrun.activity import Activity
 from quantrun.atomic import write_json, write_text
-from quantrun.errors import RunFailure
+from quantrun.errors import Refusal, RunFailure
 from quantrun.exporters.card import model_card
 from quantrun.exporters.contents import Contents, Export
 from quantrun.exporters.gptq import Gptq
@@ -47,7 +48,30 @@ def staging_of(export: Export, output: OutputFolder) -> Staging:
     return Staging(output, export.target.name, hashlib.sha256(json.dumps(decisive).encode()).hexdigest())
 
 
-def stage(export: Export, staging: Staging, report: dict[str, Any], activity: Activity) -> dict[str, Any]:
+def publish_all(
+    exports: list[Export], output: OutputFolder, report: dict[str, Any], activity: Activity, again: bool = False
+) -> Iterator[dict[str, Any]]:
+    """Yields each checkpoint's entry for the report once it is in place. `again` also writes those that already are."""
+    # An earlier job's checkpoints stay until all of this one's are whole. Otherwise each is published at once.
+    waits_for_all, whole = bool(output.superseded), []
+    for export in exports:
+        staging = staging_of(export, output)
+        if not again and (entry := staging.published()):
+            log.info("%s is there already.", staging.destination)
+            yield entry
+        else:
+            whole.append((staging, _stage(export, staging, report, activity)))
+        while whole and (export is exports[-1] or not waits_for_all):
+            staging, entry = whole.pop(0)
+            try:
+                staging.publish(entry)
+            except Refusal as refusal:  # Work has been done, so this is no refusal any more.
+                raise RunFailure(f"{refusal} Then 'quantrun export' finishes the job.") from None
+            _announce(entry)
+            yield entry
+
+
+def _stage(export: Export, staging: Staging, report: dict[str, Any], activity: Activity) -> dict[str, Any]:
     """Makes the checkpoint whole in its staging folder, ready to be published. Returns its entry for the report."""
     name = export.target.name
     activity.begin(f"exporting {name}")
@@ -136,7 +160,7 @@ def _entry(export: Export, contents: Contents, folder: Path, destination: Path) 
     }
 
 
-def announce(entry: dict[str, Any]) -> None:
+def _announce(entry: dict[str, Any]) -> None:
     said = [f"{cast}." for cast in entry["casts"]] + (entry["verification"] or {}).get("warnings", [])
     if dropped := entry["source_tensors"]["dropped"]:
         said.append(

@@ -16,7 +16,7 @@ from quantrun.journal import Journal
 from quantrun.json_object import read_json_object
 from quantrun.output import OutputFolder
 from quantrun.planning.targets import check_options_have_effect, plan_targets
-from quantrun.run.exporting import announce, stage, staging_of
+from quantrun.run.exporting import publish_all, staging_of
 from quantrun.run.gate import accept, check_gate
 from quantrun.run.logs import logged_to
 from quantrun.run.results import save_report
@@ -58,6 +58,11 @@ def export_later(folder: Path, overrides: Mapping[str, Any], accepts_a_miss: boo
         output.check_elsewhere(overwrite=True)
         solved = journal.candidates()
         source = _same_source(job, journal)
+        if "model.tokenizer" not in overrides and journal.tokenizer() not in (None, source.tokenizer_digest()):
+            raise Refusal(
+                f"the tokenizer or chat template in {source.tokenizer_folder} has changed since the job ran. Put it "
+                "back, or name the one to export with --set model.tokenizer=DIR."
+            )
         chosen = _chosen(solved, overrides.get("quantization.algorithm"))
         if accepts_a_miss:
             accept(report, [candidate.name for candidate in chosen])
@@ -81,12 +86,7 @@ def export_later(folder: Path, overrides: Mapping[str, Any], accepts_a_miss: boo
                 for warning in targets.warnings:
                     log.warning("%s", warning)
                 output.add_checkpoints([staging.name for staging in stagings])
-                for export, staging in zip(exports, stagings, strict=True):
-                    if (entry := staging.published()) and not job.output.overwrite:
-                        log.info("%s is there already. Pass --overwrite to write it again.", staging.destination)
-                    else:
-                        staging.publish(entry := stage(export, staging, report, activity))
-                        announce(entry)
+                for entry in publish_all(exports, output, report, activity, again=job.output.overwrite):
                     entries.append(entry)
                     _add_to_report(report, entry, output, len(solved))
         except OSError as error:

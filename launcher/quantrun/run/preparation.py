@@ -114,7 +114,7 @@ def _claim_output(plan: Plan, samples: Samples, compute_dtype: str) -> list[str]
         if taken := [name for name in checkpoints if output.holds(name) and name not in output.superseded]:
             raise Refusal(f"{output.place(taken[0])} exists, and this job did not make it. {advice}")
     output.claim(checkpoints, starts_again=overwrite and not continues)
-    computed_in = journal.start(identity, compute_dtype, keep_entries=continues)
+    computed_in = journal.start(identity, compute_dtype, plan.source.tokenizer_digest(), keep_entries=continues)
     # Repeating the run from this file must not inherit the permission to overwrite, and must finish the job.
     output.save_job(job_to_yaml(plan.job.changed(output={"overwrite": False, "export": True})))
 

@@ -14,7 +14,7 @@ from quantrun.engine import heap
 from quantrun.engine.collectives import Mesh, arranged, joined_world
 from quantrun.engine.settings import rank_settings
 from quantrun.engine.windows import Rider
-from quantrun.errors import Refusal, RunFailure
+from quantrun.errors import Refusal
 from quantrun.exporters.contents import Export
 from quantrun.job import Job
 from quantrun.journal import Journal
@@ -23,7 +23,7 @@ from quantrun.planning.plan import Plan
 from quantrun.run.agreement import check_same_files, check_same_job
 from quantrun.run.assessing import Assessment, assess, evaluator_of, with_mix
 from quantrun.run.calibration import Calibration, RankWork
-from quantrun.run.exporting import announce, stage, staging_of
+from quantrun.run.exporting import publish_all
 from quantrun.run.gate import check_gate
 from quantrun.run.kernels import try_kernels
 from quantrun.run.logs import logged_to
@@ -35,7 +35,6 @@ from quantrun.run.room import survey
 from quantrun.run.sample import generate_samples
 from quantrun.run.tuning import Metric
 from quantrun.run_folder import SECONDS_BETWEEN_BEATS, Ending, Progress
-from quantrun.staging import Staging
 
 log = logging.getLogger(__name__)
 
@@ -150,30 +149,12 @@ def _announce(prepared: Prepared, device: torch.device) -> None:
 
 def _export(plan: Plan, report: dict[str, Any], activity: Activity) -> None:
     """The draft lets `quantrun export` finish the job, should this be stopped."""
-    output, staged = plan.output, []
-    # An earlier job's checkpoints stay until all of this one's are whole. Otherwise each is published at once.
-    waits_for_all = bool(output.superseded)
-    for target in plan.targets:
+    output = plan.output
+    exports = [Export(plan.source, Journal(output.journal), target, plan.job.output) for target in plan.targets]
+    write_json(output.report_draft, report)
+    for entry in publish_all(exports, output, report, activity):
+        report["checkpoints"].append(entry)
         write_json(output.report_draft, report)
-        export = Export(plan.source, Journal(output.journal), target, plan.job.output)
-        staging = staging_of(export, output)
-        if entry := staging.published():
-            report["checkpoints"].append(entry)
-            announce(entry)
-        else:
-            staged.append((staging, stage(export, staging, report, activity)))
-        while staged and (target is plan.targets[-1] or not waits_for_all):
-            staging, entry = staged.pop(0)
-            _publish(staging, entry)
-            report["checkpoints"].append(entry)
-            announce(entry)
-
-
-def _publish(staging: Staging, entry: dict[str, Any]) -> None:
-    try:
-        staging.publish(entry)
-    except Refusal as refusal:  # The job has run, so this is no refusal any more.
-        raise RunFailure(f"{refusal} Then 'quantrun export' finishes the job.") from None
 
 
 def _warn_of_fallbacks(report: dict[str, Any]) -> None:

@@ -12,7 +12,7 @@ from quantrun.sources import hub
 from quantrun.sources.architecture import text_config
 from quantrun.sources.block_fp8 import fp8_blocks
 from quantrun.sources.generic import is_generic
-from quantrun.sources.headers import entry_point, read_headers
+from quantrun.sources.headers import StoredTensor, entry_point, read_headers
 from quantrun.sources.nemo.checkpoint import describe, read_checkpoint
 from quantrun.sources.nemo.index import Index
 from quantrun.sources.nemo.locating import find_checkpoint, is_nemo, nemo_1_refusal
@@ -127,14 +127,19 @@ def locate_model(model: ModelSection) -> ModelFiles:
 
 
 def _has_plain_tensors(model: ModelSection, folder: Path, commit: str | None) -> bool:
-    """Whether no tensor is quantized or a quantizer's, as after merging a QLoRA. Without headers, the config counts."""
+    """Without file headers it cannot be told, and the config's word counts."""
     if commit and not hub.is_cached(folder):
         tensors = hub.fetch_headers(model, commit, folder)
     else:
         tensors = read_headers(folder) if entry_point(folder) else None
-    return bool(tensors) and not any(
+    return tensors is not None and are_plain(tensors)
+
+
+def are_plain(tensors: dict[str, StoredTensor]) -> bool:
+    """Whether no tensor is quantized or a quantizer's, as after merging a QLoRA."""
+    return not any(
         _OF_A_QUANTIZER.search(name) or (tensor.dtype not in _PLAIN_DTYPES and not name.endswith(_INTEGER_BUFFERS))
-        for name, tensor in (tensors or {}).items()
+        for name, tensor in tensors.items()
     )
 
 

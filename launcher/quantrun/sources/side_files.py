@@ -20,14 +20,18 @@ _MODULES = "modules.json"
 # config.json is not among them: every exporter writes its own.
 _ALLOWED = re.compile(
     r"""
-    (generation|tokenizer|(video_|audio_)?(pre)?processor|sentence_\w+)_config\.json
+    (generation|(audio_)?tokenizer|(video_|audio_)?(pre)?processor|sentence_\w+)_config\.json
     | config_sentence_transformers\.json | modules\.json
-    | (tokenizer|special_tokens_map|added_tokens|tekken|(entity_|target_)?vocab|normalizer|emoji)\.json
-    | tokenizer\.\d[\d.]*\.json | (vocab|merges|dict)\.txt | bpe\.codes | (source|target)\.spm | [\w.-]+\.tiktoken
+    | (tokenizer|special_tokens_map|added_tokens|tekken|normalizer|emoji|byte_maps|word_(shape|pronunciation))\.json
+    | tokenizer\.\d[\d.]*\.json | (\w+_)?vocab(-src|-tgt|_v\d+)?\.(json|txt) | (merges|dict)\.txt | bpe\.codes
+    | (source|target)\.spm | prophetnet\.tokenizer | [\w.-]+\.tiktoken
     | (tokenizer|tiktoken|spiece|spm\w*|sentencepiece(\.bpe)?|vocab|\w+_(tokenizer|vocab\w*))\.model(\.v\d\w*)?
     | chat_template\.(jinja|json) | additional_chat_templates/[^/]+\.jinja
-    | (?i: readme\.md | (model[_-])?(licen[cs]e|notice|copying|use_policy)([_-](?!key)[\w-]+(\.\d)?)?
-      (\.(md|txt|rst|pdf))? )
+    | (?i: readme\.md )
+    # Licences have many names. The key to some software's licence is none.
+    | (?i: (?!.*(key|token|server|secret)) (?=.*(licen[cs]e|notice|copying|us(ag)?e_policy))
+           ( [\w -]+ (\.\d)? (\.(md|txt|rst|pdf))? ) )
+    | LICEN[CS]E\.[A-Z]\w+
     """,
     re.VERBOSE,
 )
@@ -47,7 +51,7 @@ _TOKENIZER_PATTERNS = (
 
 def may_be_side_file(name: str) -> bool:
     """Whether a hub repository's file is worth fetching. `side_files_in` decides once the configs are there."""
-    return bool(_ALLOWED.fullmatch(name)) or ("/" not in name and name.endswith((".py", ".model")))
+    return bool(_ALLOWED.fullmatch(name)) or name.endswith(".py") or ("/" not in name and is_vocabulary(Path(name)))
 
 
 def is_of_a_module(name: str, folder: Path) -> bool:
@@ -70,7 +74,9 @@ def tokenizer_files(folder: Path) -> set[Path]:
 
 
 def is_tokenizer_file(name: Path) -> bool:
-    return name.parts[0] == _TEMPLATE_FOLDER or any(fnmatch(name.name, pattern) for pattern in _TOKENIZER_PATTERNS)
+    if len(name.parts) > 1:
+        return name.parts[0] == _TEMPLATE_FOLDER
+    return any(fnmatch(name.name, pattern) for pattern in _TOKENIZER_PATTERNS)
 
 
 def prepares_inputs(name: Path) -> bool:

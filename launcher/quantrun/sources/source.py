@@ -23,7 +23,7 @@ from quantrun.sources.nemo.tensors import (
     mismatch_warning,
     model_tensors,
 )
-from quantrun.sources.side_files import prepares_inputs
+from quantrun.sources.side_files import is_tokenizer_file, prepares_inputs
 
 MODEL_DTYPES = ("bfloat16", "float16", "float32")
 
@@ -46,16 +46,24 @@ class Source(ModelConfig):
         """Takes the files as they are now, and as this node sees them, for the model."""
         for_inputs = (file for name, file in self.side_files().items() if prepares_inputs(name) or name.suffix == ".py")
         files = (*self.weight_files, self.folder / "config.json", *for_inputs)
-        self.file_states.update({file: _state_of(file) for file in files})
+        self.file_states.update({file: self._state_of(file) for file in files})
 
     def check_unchanged(self, files: Iterable[Path] | None = None) -> None:
         """Fails if any of these files, by default all, is not as it was noted. A training run may save over them."""
         for file in self.file_states if files is None else self.file_states.keys() & files:
-            if _state_of(file) != self.file_states[file]:
+            if self._state_of(file) != self.file_states[file]:
                 raise RunFailure(
                     f"the source changed while the job ran: {file} is not the file that it began with. Put that back "
                     "to continue, or pass --overwrite to start again, best from a copy that nothing writes to."
                 )
+
+    def _state_of(self, file: Path) -> tuple[int, int] | None:
+        """A hub commit's file is the same whenever it was downloaded."""
+        try:
+            status = file.stat()
+        except FileNotFoundError:
+            return None
+        return status.st_size, 0 if self.commit and file.is_relative_to(self.folder) else status.st_mtime_ns
 
     def left_behind(self) -> list[str]:
         """The names in the model's folder of which nothing reaches a checkpoint."""
@@ -79,6 +87,10 @@ class Source(ModelConfig):
         own = f"{self.architecture.family.head}.weight"
         return own if own in self.tensors else self.embedding_tensor
 
+    def tokenizer_digest(self) -> str:
+        files = sorted(item for item in self.side_files().items() if is_tokenizer_file(item[0]))
+        return hashlib.sha256(b"".join(hashlib.sha256(file.read_bytes()).digest() for _, file in files)).hexdigest()
+
     def fingerprint(self) -> str:
         """Changes when the model does, without reading the weights."""
         subfolder = str(self.folder).rpartition(self.commit)[2] if self.commit else ""
@@ -93,14 +105,6 @@ def files_of(tensor: StoredTensor) -> set[Path]:
     if isinstance(tensor, ChunkedTensor):
         return {tensor.file, *(chunk.span.file for chunk in tensor.chunks)}
     return {tensor.file, tensor.scale.file} if isinstance(tensor, BlockScaledTensor) else {tensor.file}
-
-
-def _state_of(file: Path) -> tuple[int, int] | None:
-    try:
-        status = file.stat()
-    except FileNotFoundError:
-        return None
-    return status.st_size, status.st_mtime_ns
 
 
 def find_model(model: ModelSection, may_download: bool = True) -> ModelConfig:
