@@ -7,7 +7,7 @@ from benchmarks.fidelity import fidelity
 from benchmarks.memory import memory
 from benchmarks.planning import plan
 from benchmarks.sampling import sampling
-from benchmarks.scaling import ranks, samples
+from benchmarks.scaling import evaluation, ranks, samples
 from benchmarks.tuning import tuning
 from benchmarks.vision import vision
 
@@ -16,6 +16,7 @@ for command in (
     compare,
     ranks,
     samples,
+    evaluation,
     sampling,
     memory,
     plan,

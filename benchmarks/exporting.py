@@ -74,7 +74,7 @@ def export_in_run(
         model, output, inside, alone = Path(name, "model"), Path(name, "out"), [], []
         save_random_llama(model, tokenizer, layers, hidden=2048, intermediate=8192)
         for _ in range(rounds):
-            _measured("run", f"--model={model}", "--algorithm=int4", f"--output={output}", "--dp=1")
+            _measured("run", f"--model={model}", "--algorithm=int4", f"--output={output}", "--dp=1", "--accept")
             seconds = json.loads((output / "report.json").read_text())["ranks"][0]["seconds"]
             inside.append(seconds["export"] + seconds["verify"])
             shutil.rmtree(output / "hf")
@@ -91,7 +91,14 @@ def export_in_run(
 def _journal(folder: Path, tokenizer: str, layers: int) -> Path:
     save_random_llama(folder / "model", tokenizer, layers, hidden=2048, intermediate=8192)
     algorithms = ",".join(dict.fromkeys(algorithm for algorithm, _, _ in _CASES))
-    _measured("run", f"--model={folder / 'model'}", f"--algorithm={algorithms}", f"--output={folder / 'out'}", "--dp=1")
+    _measured(
+        "run",
+        f"--model={folder / 'model'}",
+        f"--algorithm={algorithms}",
+        f"--output={folder / 'out'}",
+        "--dp=1",
+        "--no-eval",
+    )
     for checkpoint in folder.glob("out/*/hf"):
         shutil.rmtree(checkpoint)
     return folder

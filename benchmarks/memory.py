@@ -31,7 +31,17 @@ def memory(
         with tempfile.TemporaryDirectory(prefix="quantrun-memory-") as scratch:
             model, output = Path(scratch, "model"), Path(scratch, "out")
             save_random_llama(model, tokenizer, depth, hidden=1024, intermediate=3072)
-            command = ["run", "--model", str(model), "--data", str(data), "--output", str(output), *flags.split()]
+            command = [
+                "run",
+                "--model",
+                str(model),
+                "--data",
+                str(data),
+                "--output",
+                str(output),
+                "--accept",
+                *flags.split(),
+            ]
             subprocess.run([sys.executable, "-m", "quantrun", *command], check=True)
             report = json.loads((output / "report.json").read_text())
         peaks.append(rank_peaks(report))

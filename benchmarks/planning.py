@@ -39,7 +39,7 @@ def plan(
             started = time.perf_counter()
             planned = json.loads(_quantrun("plan", *job, "--json"))
             planning_seconds = time.perf_counter() - started
-            _quantrun("run", *job)
+            _quantrun("run", *job, "--accept")
             report = json.loads((output / "report.json").read_text())
             figures = _planned_and_measured(planned, report, output)
         missed |= {name for name, (said, seen) in figures.items() if abs(said / seen - 1) > _ALLOWED[name]}

@@ -26,7 +26,7 @@ class Cost:
 
 
 def run_quantrun(workload: Workload, folder: Path, *flags: str, evaluates: bool = False) -> Cost:
-    flags += () if evaluates else ("--no-eval",)
+    flags += ("--accept",) if evaluates else ("--no-eval",)
     process_seconds = _run(
         ["quantrun", "run", *workload.flags(), f"--output={folder}", "--overwrite", *flags], workload, folder
     )

@@ -1,5 +1,6 @@
-"""How time follows the number of ranks and of samples."""
+"""How time follows the number of ranks and of samples, and what the evaluation adds."""
 
+import json
 import tempfile
 from pathlib import Path
 from statistics import median
@@ -47,3 +48,24 @@ def samples(data: Data, model: str = DEFAULT_MODEL, algorithm: str = "int4_gptq"
     for count in (fewer, 10 * fewer):
         cost = _cost(model, data, count, usable_cores(), *flags)
         print(f"{count} samples: {cost.seconds:.1f} s, peak {cost.peak_bytes / 1e6:.0f} MB", flush=True)
+
+
+def evaluation(data: Data, model: str = DEFAULT_MODEL, algorithm: str = "fp8", dtype: str = "bfloat16") -> None:
+    """What the default evaluation adds to a job of the default size. Fails above a quarter."""
+    workload = Workload(
+        model=model,
+        data=data,
+        samples=512,
+        seq_len=512,
+        batch_size=4,
+        group_size=0,
+        dtype=dtype,
+        threads=usable_cores(),
+    )
+    with tempfile.TemporaryDirectory(prefix="quantrun-evaluation-") as scratch:
+        run_quantrun(workload, Path(scratch), f"--algorithm={algorithm}", evaluates=True)
+        report = json.loads(Path(scratch, "report.json").read_text())
+    spent, total = (report["ranks"][0]["seconds"][phase] for phase in ("evaluate", "total"))
+    share = spent / (total - spent)
+    print(f"{report['evaluation']['tokens']} tokens took {spent:.1f} s of {total:.1f} s, and added {share:.0%}.")
+    raise typer.Exit(int(share > 0.25))

@@ -41,7 +41,14 @@ def vision(
         data, output = Path(scratch, "images"), Path(scratch, "out")
         shutil.copytree(images, data, ignore=lambda *_: [held_out])
         flags = {"model": model, "algorithm": algorithms, "data": data, "output": output, "pp": pp, "seq-len": seq_len}
-        command = [sys.executable, "-m", "quantrun", "run", *(f"--{name}={value}" for name, value in flags.items())]
+        command = [
+            sys.executable,
+            "-m",
+            "quantrun",
+            "run",
+            *(f"--{name}={value}" for name, value in flags.items()),
+            "--accept",
+        ]
         subprocess.run(command, check=True)
 
         def load(source: object) -> Any:

@@ -54,7 +54,7 @@ def test_it_has_every_section_and_needs_nothing_else(output):
 @pytest.mark.parametrize(
     ("settings", "kind", "words"),
     [
-        ((), "open", "int4 was not evaluated"),
+        ((), "open", "int4 was not measured"),
         (("evaluation.enabled=null", "evaluation.max_kl=1"), "good", "int4 is within the job's limits"),
         (("evaluation.enabled=null", "evaluation.max_kl=1e-9"), "bad", "No checkpoint was published"),
     ],

@@ -81,7 +81,8 @@ def _job(inputs: Inputs, output: str, device: str, case: _Case, size: Size, layo
     sections = {
         "model": str(inputs.model(case.model)),
         "data": {"source": str(inputs.data(size, case.is_ragged)), "packing": False, **size._asdict()},
-        "evaluation": {"enabled": False},
+        # The models are random, so their KL says nothing of the result.
+        "evaluation": {"enabled": False, "accept": True},
         "parallel": {"tp": layout.tp, "pp": layout.pp, "dp": layout.dp, "timeout_minutes": 1, "connect_minutes": 2},
         "engine": {"device": device},
         "output": str(inputs.folder / output),

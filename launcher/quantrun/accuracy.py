@@ -5,6 +5,9 @@ from typing import Any
 
 from quantrun.job import EvaluationSection
 
+# Of KL, or of the output's relative error, for a job without --max-kl. Beyond it a model is of little use.
+DEFAULT_LIMIT = 0.5
+
 
 @dataclass(frozen=True)
 class Accuracy:
@@ -64,8 +67,21 @@ class Accuracy:
     def misses(self, limits: EvaluationSection) -> list[str]:
         return [limit for limit, share in self.shares_of(limits).items() if share > 1]
 
+    def default_misses(self, max_kl: float | None) -> list[str]:
+        """The limit that holds without --max-kl, if it is missed."""
+        if max_kl is not None or self.distance <= DEFAULT_LIMIT:
+            return []
+        return [f"the default limit of {DEFAULT_LIMIT:g} on {'KL' if self.output_error is None else 'the error'}"]
+
 
 def result_of(report: dict[str, Any], algorithm: str) -> dict[str, Any] | None:
     """None if the job did not evaluate."""
     results: dict[str, dict[str, Any]] = (report.get("evaluation") or {}).get("results", {})
     return results.get(algorithm)
+
+
+def describe_samples(evaluation: dict[str, Any]) -> str:
+    """What a report's `evaluation` section was measured on, as in '4096 tokens of held-out data, in bfloat16'."""
+    sources = evaluation.get("sources") or [{"source": "held-out data", "tokens": evaluation["tokens"]}]
+    dtype = f", in {evaluation['dtype']}" if "dtype" in evaluation else ""
+    return " and ".join(f"{source['tokens']} tokens of {source['source']}" for source in sources) + dtype

@@ -108,6 +108,11 @@ class Family:
     kind: Literal["decoder", "encoder", "encoder_decoder"] = field(default="decoder", kw_only=True)
     # Each layer's name, where they are in several lists.
     layer_names: tuple[str, ...] = field(default=(), kw_only=True)
+    # What a trial of the model's own code has shown. A decoder's tokens may also attend to later ones; its layers may
+    # not run a window at a time in the dtype of the evaluation; and its code may need each linear's `weight`.
+    looks_ahead: bool = field(default=False, kw_only=True)
+    is_evaluated_whole: bool = field(default=False, kw_only=True)
+    needs_unpacked_weights: bool = field(default=False, kw_only=True)
     # The family's own names for the usual keys of config.json.
     config_keys: tuple[tuple[str, str], ...] = ()
     # What transformers assumes when config.json is silent. None follows from the attention heads.
@@ -177,7 +182,7 @@ class Family:
     @property
     def hides_padding(self) -> bool:
         """Padding is on the right, where only causal attention hides it."""
-        return self.kind == "decoder"
+        return self.kind == "decoder" and not self.looks_ahead
 
     def in_model(self, name: str) -> str:
         name = name.replace(f".{self.experts.block}.", f".{self.experts.module}.") if self.experts else name

@@ -1,18 +1,28 @@
 """The table of checkpoint formats: which schemes and families each can hold, and which engines load the result.
 
-The engines' limits come from their sources: vLLM 0.33, gptqmodel 7.7, and TensorRT-LLM with and without its
-engine backend. docs/formats.md says which of them have been run.
+The engines' limits come from their sources: vLLM 0.33, SGLang 1.0.1, gptqmodel 7.7, and TensorRT-LLM with and
+without its engine backend. docs/formats.md says which of them have been run.
 """
 
 from dataclasses import dataclass, field
 
 from quantrun.families import ENCODERS, FAMILIES
-from quantrun.schemes import NumberFormat
+from quantrun.schemes import NumberFormat, Scheme
 from quantrun.trtllm_names import TRTLLM_DECODERS
 
-TRANSFORMERS, VLLM, GPTQMODEL = "transformers", "vLLM", "gptqmodel"
+TRANSFORMERS, VLLM, SGLANG, GPTQMODEL = "transformers", "vLLM", "SGLang", "gptqmodel"
 TRTLLM, OLD_TRTLLM = "TensorRT-LLM", "TensorRT-LLM up to 1.2"
 NEMO, OWN_LOADER = "NeMo 2.7", "quantrun.load"
+# What each value of --engine stands for. quantrun.load is transformers, but for the torchao format.
+ENGINES = {
+    "transformers": (TRANSFORMERS,),
+    "vllm": (VLLM,),
+    "sglang": (SGLANG,),
+    "trtllm": (TRTLLM, OLD_TRTLLM),
+    "gptqmodel": (GPTQMODEL,),
+    "nemo": (NEMO,),
+    "quantrun": (OWN_LOADER, TRANSFORMERS),
+}
 
 
 @dataclass(frozen=True)
@@ -63,34 +73,38 @@ _NVIDIA_INT4 = dict.fromkeys(("int4", "w4a8"), Takes((4,), (8, 16, 32, 64, 128, 
 FORMATS = {
     "hf": Format(
         {
-            "none": _any(TRANSFORMERS, VLLM, TRTLLM),
-            "fp8": _any(TRANSFORMERS, VLLM),
-            "fp8_dynamic": _any(TRANSFORMERS, VLLM, TRTLLM),
+            "none": _any(TRANSFORMERS, VLLM, TRTLLM, SGLANG),
+            "fp8": _any(TRANSFORMERS, VLLM, SGLANG),
+            "fp8_dynamic": _any(TRANSFORMERS, VLLM, TRTLLM, SGLANG),
             "block_fp8": {**_any(TRANSFORMERS), VLLM: _OF_128},
-            "int8": _any(TRANSFORMERS, VLLM),
-            "int8_dynamic": _any(TRANSFORMERS, VLLM),
-            "int8_weight": _any(TRANSFORMERS, VLLM),
-            "int4": {**_any(TRANSFORMERS), VLLM: Takes(group_sizes=_MARLIN_GROUPS)},
+            "int8": _any(TRANSFORMERS, VLLM, SGLANG),
+            "int8_dynamic": _any(TRANSFORMERS, VLLM, SGLANG),
+            "int8_weight": _any(TRANSFORMERS, VLLM, SGLANG),
+            "int4": {
+                **_any(TRANSFORMERS),
+                VLLM: Takes(group_sizes=_MARLIN_GROUPS),
+                SGLANG: Takes((4, 8), _MARLIN_GROUPS, asymmetric_bits=(4,)),
+            },
             "w4a8": _any(TRANSFORMERS),
-            "nvfp4": _any(TRANSFORMERS, VLLM, TRTLLM),
-            "nvfp4_weight": _any(TRANSFORMERS, VLLM),
-            "mxfp4": _any(TRANSFORMERS, VLLM),
+            "nvfp4": _any(TRANSFORMERS, VLLM, TRTLLM, SGLANG),
+            "nvfp4_weight": _any(TRANSFORMERS, VLLM, SGLANG),
+            "mxfp4": _any(TRANSFORMERS, VLLM, SGLANG),
         },
-        kv_caches={"fp8": (TRANSFORMERS, VLLM, TRTLLM), "int8": (TRANSFORMERS,)},
+        kv_caches={"fp8": (TRANSFORMERS, VLLM, TRTLLM, SGLANG), "int8": (TRANSFORMERS,)},
         mixes=(TRANSFORMERS, VLLM),
     ),
     "modelopt": Format(
         {
             "none": _any(TRTLLM),
-            "fp8": _any(TRTLLM, VLLM),
+            "fp8": _any(TRTLLM, VLLM, SGLANG),
             "fp8_dynamic": _any(TRTLLM, VLLM),
             "block_fp8": {TRTLLM: _OF_128, VLLM: _OF_128},
             "int4": {TRTLLM: _TRTLLM_INT4},
             "w4a8": {TRTLLM: _OF_128},
-            "nvfp4": _any(TRTLLM, VLLM),
-            "nvfp4_weight": _any(VLLM),
+            "nvfp4": _any(TRTLLM, VLLM, SGLANG),
+            "nvfp4_weight": _any(VLLM, SGLANG),
         },
-        kv_caches={"fp8": (TRTLLM, VLLM)},
+        kv_caches={"fp8": (TRTLLM, VLLM, SGLANG)},
         mixes=(TRTLLM, VLLM),
         holds=_NVIDIA_INT4,
     ),
@@ -110,12 +124,12 @@ FORMATS = {
     ),
     "gptq": Format(
         {
-            "int8_weight": _any(GPTQMODEL, TRANSFORMERS, VLLM),
+            "int8_weight": _any(GPTQMODEL, TRANSFORMERS, VLLM, SGLANG),
             "int4": {
                 # It trusts zero points in this layout only from its own exporter. transformers takes them.
                 GPTQMODEL: Takes(asymmetric_bits=()),
                 TRANSFORMERS: Takes(),
-                VLLM: Takes((4, 8), _MARLIN_GROUPS, asymmetric_bits=()),
+                **dict.fromkeys((VLLM, SGLANG), Takes((4, 8), _MARLIN_GROUPS, asymmetric_bits=())),
             },
         },
         kv_caches={},
@@ -141,3 +155,15 @@ FORMATS = {
         families=(*_LLAMA_LIKE, *ENCODERS),
     ),
 }
+
+
+def has_engine(format_name: str, engine: str) -> bool:
+    """Whether this value of --engine takes any checkpoint of the format."""
+    return any(name in takers for name in ENGINES[engine] for takers in FORMATS[format_name].schemes.values())
+
+
+def is_packed(scheme: Scheme) -> bool:
+    """Whether the hf format stores the scheme's codes as `weight_packed`, and not as `weight`."""
+    if scheme.weights.kind == "float":
+        return scheme.weights.bits == 4
+    return not (scheme.activations and scheme.activations.kind == "int")

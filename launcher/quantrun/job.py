@@ -11,6 +11,7 @@ from pydantic import (
 )
 
 from quantrun.algorithms import METHODS
+from quantrun.formats import ENGINES
 from quantrun.job_values import (
     AlgorithmName,
     AnyCase,
@@ -120,12 +121,13 @@ class DataSection(DataSource):
 
 
 class EvaluationSection(DataSource):
-    """Without a source, it takes samples of the job's data that are not calibrated on."""
+    """Without a source, it takes samples of the job's data that are not calibrated on, or quantrun's own text."""
 
     enabled: bool | None = None
     samples: Count | None = None
     max_kl: Annotated[float, Field(gt=0, le=100)] | None = None
     max_perplexity_increase: Annotated[str, BeforeValidator(valid_increase)] | None = None
+    accept: bool = False
 
     @property
     def has_gate(self) -> bool:
@@ -176,6 +178,7 @@ class EngineSection(Section):
 class OutputSection(Section):
     dir: PathText
     formats: Annotated[ListOf[FormatName], Field(min_length=1)] = ("hf",)
+    engine: ListOf[Annotated[str, AnyCase, OneOf("engine", ENGINES)]] = ()
     inference_tp: RankCount = 1
     inference_pp: RankCount = 1
     decoder_type: Annotated[str, AnyCase, OneOf("decoder type", _DECODER_TYPES)] | None = None
@@ -188,6 +191,11 @@ class OutputSection(Section):
     export: bool = True
     shard_size: Annotated[ByteSize, Field(ge=1)] = ByteSize(5 * 10**9)
     overwrite: bool = False
+
+    @property
+    def named_engines(self) -> list[str]:
+        """What `engine` stands for in the table of formats."""
+        return [name for engine in self.engine for name in ENGINES[engine]]
 
 
 # `model: org/name` is short for `model: {source: org/name}`.

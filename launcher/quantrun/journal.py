@@ -63,9 +63,10 @@ class Journal:
         identity: dict[str, Any] = manifest.get("identity", {})
         return identity
 
-    def tokenizer(self) -> str | None:
-        """The digest of the tokenizer's files in the latest run, if that noted one."""
-        return read_json_object(self._manifest).get("tokenizer")
+    def inputs(self) -> dict[str, Any]:
+        """The digests of the latest run's `tokenizer` and `data`, if it noted them."""
+        inputs: dict[str, Any] = read_json_object(self._manifest).get("inputs", {})
+        return inputs
 
     def candidates(self) -> list[Candidate]:
         """As they were solved, whatever the defaults are today. Of a job that was tuned, the mix alone."""
@@ -93,14 +94,16 @@ class Journal:
         described = [self.identity(), [(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in files]]
         return hashlib.sha256(json.dumps(described).encode()).hexdigest()
 
-    def start(self, identity: dict[str, Any], compute_dtype: str, tokenizer: str, keep_entries: bool) -> list[str]:
+    def start(
+        self, identity: dict[str, Any], compute_dtype: str, inputs: dict[str, Any], keep_entries: bool
+    ) -> list[str]:
         """Returns the dtypes that the runs which add to this journal compute in."""
         earlier = read_json_object(self._manifest).get("computed_in", []) if keep_entries else []
         if not keep_entries:
             remove_named(self.folder, JOURNAL_FILES)
         self.folder.mkdir(exist_ok=True)
         computed_in = sorted({*earlier, compute_dtype})
-        manifest = {"identity": identity, "computed_in": computed_in, "tokenizer": tokenizer}
+        manifest = {"identity": identity, "computed_in": computed_in, "inputs": inputs}
         write_json(self._manifest, {"version": VERSIONS["journal"], **manifest})
         return computed_in
 

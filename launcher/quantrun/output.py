@@ -241,15 +241,17 @@ class OutputFolder(OutputPaths):
         except OSError as error:
             raise Refusal(f"cannot write to {self.root}: {error.strerror}.") from None
         with lock:
+            is_locked = True
             try:
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
                 raise Refusal(f"another job is running in {self.root}. Choose another folder.") from None
             except OSError as error:
-                log.warning("Cannot lock %s (%s), so start no other job in it.", self.root, error.strerror)
+                log.warning("Cannot lock %s (%s), so only heartbeats keep other jobs out.", self.root, error.strerror)
+                is_locked = False
             # Some cluster file systems lock only within a node.
             latest = self.latest_run()
-            if latest and latest != own and (other := latest.running_rank()) and not other.is_here:
+            if latest and latest != own and (other := latest.running_rank()) and not (other.is_here and is_locked):
                 raise Refusal(f"another job is running in {self.root}, on {other.host}. Choose another folder.")
             yield
 

@@ -1,6 +1,7 @@
 """The real `datasets`, on folders that are laid out like hub datasets, and on those that it saved."""
 
 import datasets
+import pyarrow
 import pytest
 
 from quantrun.data import locations
@@ -43,6 +44,13 @@ def repository(tmp_path):
 def test_config_split_slice_and_column(repository, choose):
     assert decoded(choose(None, "repository", config="3.0.0", split="test[2:5]", column="article")) == TEXTS[32:35]
     assert choose(None, "repository", config="other") == choose(LINES, "data.jsonl")
+
+
+def test_a_dataset_in_zstd(choose, tmp_path):
+    (tmp_path / "pile").mkdir()
+    with pyarrow.output_stream(tmp_path / "pile" / "val.jsonl.zst") as file:
+        file.write(LINES.encode())
+    assert choose(None, "pile", split="validation") == choose(LINES, "data.jsonl")
 
 
 def test_a_stream_is_read_only_as_far_as_the_samples_need(repository, choose):

@@ -87,9 +87,9 @@ def test_a_shape_or_a_column_can_be_named(seen):
 
 def test_an_open_question_tools_and_dates(seen):
     assert seen([{"instruction": "Add.", "output": None}]) == ["<s>[user] Add.</s>[assistant]"]
-    call = {"role": "assistant", "content": None, "tool_calls": [{"function": {"arguments": '{"city": "Oslo"}'}}]}
+    call = {"role": "assistant", "content": "", "tool_calls": [{"function": {"arguments": {"city": "Oslo"}}}]}
     assert seen([{"messages": [call], "tools": [{"name": "f"}]}]) == ['<s>[{"name": "f"}][assistant] Oslo</s>']
-    assert seen([{"messages": CHAT}], template="{{ strftime_now('%Y-%m-%d') }}") == ["<s>2025-01-01"]
+    assert seen([{"messages": CHAT}], template="{{ strftime_now('%Y-%m-%d') }}") == ["2025-01-01"]
 
 
 def test_ready_ids_are_taken_as_they_are_less_their_padding(choose):

@@ -86,7 +86,7 @@ def test_each_record_may_fill_the_fields_of_another_shape(chosen):
 
 
 def test_a_tools_result_may_be_an_object(chosen):
-    assert '{"a": 1}' in texts(chosen("a.jsonl", [{"messages": [*CHAT, {"role": "tool", "content": {"a": 1}}]}]))[0]
+    assert "{'a': 1}" in texts(chosen("a.jsonl", [{"messages": [*CHAT, {"role": "tool", "content": {"a": 1}}]}]))[0]
 
 
 @pytest.mark.parametrize("rows", ["id,type,body\n1,text,hi\n2,audio,bye\n", "kind,body\ntext,hi\nimage,bye\n"])

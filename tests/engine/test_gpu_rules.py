@@ -26,7 +26,7 @@ from quantrun.run.steps import run_rank
 from tests.support.encoders import save_encoder
 from tests.support.families import CONFIGS, SEEING, save_data, save_family
 from tests.support.generic import save_generic
-from tests.support.jobs import fail, make_job, read_report, run_here, torchrun
+from tests.support.jobs import ANY_ENGINE, fail, make_job, read_report, run_here, torchrun
 from tests.support.long_job import layers_run
 from tests.support.models import save_model
 from tests.support.nccl_rules import Call, noted_calls, replay
@@ -80,7 +80,7 @@ def ran(tmp_path_factory):
         "mixtral": save_family(scratch / "mixtral", "mixtral", torch.bfloat16),
     }
     shared = "engine.compute_dtype=bfloat16", "quantization.kv_cache=fp8", "data.samples=24", "data.batch_size=3"
-    shared += *EVALUATED, "output.verify=no"
+    shared += *EVALUATED, "output.verify=no", ANY_ENGINE
     alone = {}
     for name, case in CASES.items():
 
@@ -146,7 +146,7 @@ def test_a_family_waits_for_the_gpu_no_more_often_with_more_batches(family, tmp_
         model = save_family(tmp_path / "model", family)
     else:
         model = (save_encoder if family in ENCODERS else save_generic)(tmp_path / "model", family)
-    settings = "evaluation.enabled=yes", "data.batch_size=2", "engine.window=2", "output.verify=no"
+    settings = "evaluation.enabled=yes", "data.batch_size=2", "engine.window=2", "output.verify=no", ANY_ENGINE
     settings += ("output.generate_sample=yes",) * (family not in ENCODERS) + ("data.seq_len=200",) * (family in SEEING)
     monkeypatch.setattr(sample, "_NEW_TOKENS", 2)
     data = save_data(tmp_path / "data", with_images=family in SEEING)

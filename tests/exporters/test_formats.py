@@ -30,9 +30,11 @@ def calibrated(tmp_path_factory):
     """A model in bfloat16, whose scales every format holds exactly, and the output folder of a job on it."""
 
     @cache
-    def calibrate(variant, algorithms, *settings):
+    def calibrate(variant, algorithms, *settings, width=128):
         scratch = tmp_path_factory.mktemp("formats")
-        shape = {"num_hidden_layers": 2, "hidden_size": 128, "intermediate_size": 256, "vocab_size": 387}
+        shape = {"num_hidden_layers": 2, "hidden_size": width, "intermediate_size": 256, "vocab_size": 387}
+        # Each serving rank then holds groups of a size that TensorRT-LLM takes.
+        shape |= {"head_dim": 128 if variant == "llama-biased" else 64} if width == 256 else {}
         model = save_model(scratch / "model", variant, torch.bfloat16, **shape)
         run_here(make_job(model, scratch / "out", *settings, algorithm=algorithms))
         return model, scratch / "out"
@@ -60,7 +62,7 @@ def assert_holds_the_journal(folder, format_name, model, output, algorithm):
 
 @pytest.mark.parametrize(("algorithm", "format_name"), PAIRS)
 def test_every_allowed_pair_holds_the_journals_values(algorithm, format_name, calibrated):
-    model, output = calibrated("llama-biased", ",".join(ALGORITHMS), "output.inference_tp=2")
+    model, output = calibrated("llama-biased", ",".join(ALGORITHMS), "output.inference_tp=2", width=256)
     folder = export(output, format_name, "output.inference_pp=2", "output.shard_size=100kB", algorithm=algorithm)
     assert_holds_the_journal(folder, format_name, model, output, algorithm)
 
@@ -69,7 +71,7 @@ def test_every_allowed_pair_holds_the_journals_values(algorithm, format_name, ca
 @pytest.mark.parametrize(("format_name", "tp"), [("modelopt", 1), ("trtllm", 1), ("trtllm", 4)])
 def test_every_family_with_kv_scales_and_an_ignore_list(variant, format_name, tp, calibrated):
     settings = "output.inference_tp=4", "quantization.kv_cache=fp8", "quantization.ignore=model.layers.1.mlp"
-    model, output = calibrated(variant, "int4_awq", *settings)
+    model, output = calibrated(variant, "int4_awq", *settings, width=256)
     folder = export(output, format_name, f"output.inference_tp={tp}")
     assert_holds_the_journal(folder, format_name, model, output, "int4_awq")
     if format_name == "trtllm":

@@ -14,8 +14,8 @@ from tests.support.accuracy import held_out_tokens, independent_figures
 from tests.support.data import as_lines
 from tests.support.encoders import SENTENCES, encoder_tokenizer, save_encoder
 from tests.support.exports import export, journalled, source_of
-from tests.support.jobs import fail, make_job, read_report, run_here, run_on_ranks
-from tests.support.models import edit_tensors
+from tests.support.jobs import ANY_ENGINE, fail, make_job, read_report, run_here, run_on_ranks
+from tests.support.models import edit_config, edit_tensors
 from tests.support.served import TOKENS, distance
 
 ALGORITHMS = "int8", "int8_dynamic", "int8_weight"
@@ -206,11 +206,12 @@ def test_an_encoder_decoder_takes_what_needs_no_data(kind, tmp_path):
         Refusal,
         "encoder-decoder model, which cannot be calibrated",
     )
-    report = run_here(make_job(model, tmp_path / "out", algorithm="int8_dynamic,fp8_dynamic,int4"))
+    report = run_here(make_job(model, tmp_path / "out", ANY_ENGINE, algorithm="int8_dynamic,fp8_dynamic,int4"))
     assert len(report["layers"]) == 3 * (2 * 6 + 3 * 10)
     original = quantrun.load(model)(TOKENS, decoder_input_ids=TOKENS).logits
-    for name in report["algorithms"]:
-        if any(f"will fail to load {name}," in warning for warning in report["warnings"]):
+    for name, entry in zip(report["algorithms"], report["checkpoints"], strict=True):
+        if "transformers" not in entry["engines"]:
+            edit_config(tmp_path / "out" / name / "hf", transformers_weights=None)
             with pytest.raises(AttributeError):
                 quantrun.load(tmp_path / "out" / name / "hf")
         else:
@@ -225,7 +226,7 @@ def test_an_encoder_decoder_takes_what_needs_no_data(kind, tmp_path):
         ("BertForMaskedLM", "evaluation.max_perplexity_increase=1%", "no perplexity"),
         ("BertModel", "output.generate_sample=true", "a decoder alone"),
         ("RobertaModel", "data.seq_len=65", "64 positions"),
-        ("T5ForConditionalGeneration", "evaluation.max_kl=1", "neither evaluated nor tuned"),
+        ("T5ForConditionalGeneration", "tune.target_bits=9", "neither tuning nor quantrun eval"),
     ],
 )
 def test_refusals(head, setting, message, tmp_path):

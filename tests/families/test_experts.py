@@ -13,7 +13,7 @@ from quantrun.planning.plan import make_plan
 from tests.support.data import as_lines
 from tests.support.exports import journalled
 from tests.support.families import load_family, save_family
-from tests.support.jobs import make_job, read_report, run_here, run_on_ranks
+from tests.support.jobs import ANY_ENGINE, make_job, read_report, run_here, run_on_ranks
 from tests.support.models import edit_config, edit_tensors, read_tensors
 
 BLOCK = "model.layers.0.block_sparse_moe"
@@ -43,7 +43,12 @@ def steered(tmp_path_factory):
     (data := scratch / "data.jsonl").write_text(as_lines({"input_ids": ids} for ids in samples))
     jobs = {
         name: make_job(
-            model, scratch / name, f"parallel.tp={tp}", algorithm="fp8,int4_awq,int4_gptq,nvfp4,int8_sq", data=data
+            model,
+            scratch / name,
+            f"parallel.tp={tp}",
+            ANY_ENGINE,
+            algorithm="fp8,int4_awq,int4_gptq,nvfp4,int8_sq",
+            data=data,
         )
         for name, (tp, _) in LAYOUTS.items()
     }
@@ -141,7 +146,7 @@ def test_what_a_mixture_cannot_have_is_refused(tmp_path):
 
     with pytest.raises(Refusal, match="Servers fuse a layer's experts"):
         plan(mixtral, "quantization.ignore=*.experts.1")
-    assert not plan(mixtral, "quantization.ignore=*.gate,*.layers.0.block_sparse_moe").warnings
+    assert not plan(mixtral, "quantization.ignore=*.gate,*.layers.0.block_sparse_moe", ANY_ENGINE).warnings
     with pytest.raises(Refusal, match="only if all of them are quantized"):
         plan(llama4, algorithm="kv_fp8")
     assert job_of(Request(str(mixtral), ExportConfig("out"), calibration_ep=2)).parallel.tp == 2

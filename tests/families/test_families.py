@@ -14,7 +14,7 @@ from tests.support.accuracy import assert_same_figures, independent_figures
 from tests.support.decoding import DECODERS
 from tests.support.exports import export, journalled, source_of
 from tests.support.families import CONFIGS, SEEING, as_stored, load_family, save_data, save_family, source_tensors
-from tests.support.jobs import make_job, read_report, run_here, run_on_ranks
+from tests.support.jobs import ANY_ENGINE, make_job, read_report, run_here, run_on_ranks
 from tests.support.models import tokenizer
 from tests.support.processors import processor
 from tests.support.served import distance
@@ -37,6 +37,7 @@ class Runs:
             self.models[family],
             output,
             "data.seq_len=200",
+            *[ANY_ENGINE] * (family in ("gpt2", "mixtral", "qwen3_moe")),
             *settings,
             algorithm=algorithm or ",".join(ALGORITHMS),
             data=data,
@@ -161,7 +162,7 @@ def test_the_export_reloads_in_transformers(family, algorithm, runs):
         own for own in read_report(output)["checkpoints"] if (own["algorithm"], own["format"]) == (algorithm, "hf")
     )
     assert ("transformers" in entry["engines"]) != (
-        family == "gpt2" or (family in ("mixtral", "qwen3_moe") and algorithm in ("int8_sq", "nvfp4"))
+        family == "gpt2" or (family in ("mixtral", "qwen3_moe") and algorithm == "nvfp4")
     )
     if "transformers" not in entry["engines"]:
         assert_holds_the_journal(runs, family, algorithm, "hf", output / algorithm / "hf")
@@ -179,14 +180,18 @@ def test_the_export_reloads_in_transformers(family, algorithm, runs):
 @each_family
 @pytest.mark.parametrize("algorithm", ["fp8", "int4_awq", "nvfp4"])
 def test_the_modelopt_format_holds_the_journal_and_the_rest_of_the_source(family, algorithm, runs):
-    folder = export(runs.output(family), "modelopt", algorithm=algorithm)
+    folder = export(runs.output(family), "modelopt", "output.engine=trtllm,vllm", algorithm=algorithm)
     assert_holds_the_journal(runs, family, algorithm, "modelopt", folder)
 
 
 @each_family
 def test_smoothing_alone_leaves_the_logits_and_an_ignore_list_holds(family, runs):
     """At 8 bits in small groups, what is left of rounding is far below a fault in folding."""
-    settings = "quantization.bits=8", "quantization.group_size=16", "quantization.ignore=*.1.*attn"
+    settings = (
+        "quantization.bits=8",
+        f"quantization.group_size={32 if family == 'gpt2' else 16}",
+        "quantization.ignore=*.1.*attn",
+    )
     run_here(job := runs.job(family, "smoothed", *settings, algorithm="int4_awq"))
     output = runs.scratch / f"{family}-smoothed"
     assert any("norm" in name or ".ln_" in name for name in journalled(output, "int4_awq")[1])

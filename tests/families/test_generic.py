@@ -13,11 +13,12 @@ from quantrun.errors import Refusal
 from quantrun.job_file import build_job
 from quantrun.planning.plan import make_plan
 from quantrun.planning.sizes import checkpoint_bytes
-from quantrun.run.preparation import checked_samples
+from quantrun.run.preparation import tried_with_samples
 from quantrun.verification.verify import verify_checkpoint
+from tests.support.accuracy import assert_same_figures, held_out_tokens, independent_figures
 from tests.support.exports import journalled, source_of
 from tests.support.generic import TYPES, load_generic, save_generic, save_with_own_code
-from tests.support.jobs import fail, imported, make_job, quantrun, read_report, run_here, run_on_ranks
+from tests.support.jobs import ANY_ENGINE, fail, imported, make_job, quantrun, read_report, run_here, run_on_ranks
 from tests.support.models import edit_config, edit_tensors, mark_as_quantized, tokenizer
 from tests.support.served import TOKENS, distance
 
@@ -48,7 +49,7 @@ class Runs:
         self.output = cache(self._output)
 
     def job(self, name, output, *settings, algorithm="int4_gptq,fp8"):
-        ignored = ["quantization.ignore=*.dt_proj"] * (name == "mamba")
+        ignored = ["quantization.ignore=*.dt_proj", ANY_ENGINE] * (name == "mamba")
         folder = self.scratch / f"{name}-{output}"
         return make_job(self.models[name], folder, TRUSTING, *ignored, *settings, algorithm=algorithm, data=self.data)
 
@@ -101,9 +102,11 @@ def test_the_export_reloads_in_transformers(name, algorithm, runs):
     output, expected = runs.output("alone")[name], load_generic(runs.models[name])
     for module, linear in journalled(output, algorithm, "")[0].items():
         layers_of(expected).get_submodule(module[1:]).weight.data = linear.decode()
-    is_said_to_fail = any(f"will fail to load {algorithm}" in own for own in read_report(output)["warnings"])
+    (entry,) = (entry for entry in read_report(output)["checkpoints"] if entry["algorithm"] == algorithm)
+    is_said_to_fail = "transformers" not in entry["engines"]
     assert is_said_to_fail == ((name, algorithm) == ("mamba", "int4_gptq"))
     if is_said_to_fail:
+        edit_config(output / algorithm / "hf", transformers_weights=None)
         with pytest.raises(AttributeError, match="weight"):
             load_generic(output / algorithm / "hf")
         return
@@ -206,13 +209,18 @@ UNFIT = {
 def test_a_model_that_cannot_be_run_in_windows_is_refused(case, tmp_path):
     model = save_with_own_code(tmp_path / "model", UNFIT[case][0])
     with pytest.raises(Refusal, match=UNFIT[case][1]):
-        checked_samples(make_plan(make_job(model, tmp_path / "out", TRUSTING)))
+        tried_with_samples(make_plan(make_job(model, tmp_path / "out", TRUSTING)))
 
 
 @torch.no_grad()
 def test_state_does_not_matter_without_calibration(tmp_path):
     model = save_with_own_code(tmp_path / "model", _CARRIES_STATE)
-    run_here(make_job(model, tmp_path / "out", TRUSTING, algorithm="int8_weight"))
+    settings = TRUSTING, "evaluation.enabled=null", "evaluation.samples=3"
+    report = run_here(make_job(model, tmp_path / "out", *settings, algorithm="int8_weight"))
+    expected = independent_figures(
+        load_generic(model), load_generic(tmp_path / "out/hf"), held_out_tokens(tmp_path / "out")
+    )
+    assert_same_figures(report["evaluation"]["results"]["int8_weight"], expected)
     assert 0 < distance(*(load_generic(own)(TOKENS).logits for own in (tmp_path / "out/hf", model))) < 0.03
 
 
@@ -225,9 +233,15 @@ def test_a_mask_that_a_models_own_code_keeps_arrives(tmp_path):
     assert load_generic(tmp_path / "out/hf").model.layers[2].attn.bias.tolist() == [1, 1]
 
 
+def test_packed_weights_that_a_models_code_fails_on_need_another_engine(runs):
+    job = make_job(runs.models["mamba"], runs.scratch / "unused", "quantization.ignore=*.dt_proj", algorithm="int4")
+    with pytest.raises(Refusal, match=r"not packed.* Say what will load it: --engine vllm"):
+        tried_with_samples(make_plan(job))
+
+
 def test_a_weight_that_is_read_directly_is_refused_with_the_remedy(runs):
     with pytest.raises(Refusal, match=re.escape("as a module. Pass --ignore '*.mixer.dt_proj'")):
-        checked_samples(make_plan(make_job(runs.models["mamba"], runs.scratch / "unused", algorithm="fp8_dynamic")))
+        tried_with_samples(make_plan(make_job(runs.models["mamba"], runs.scratch / "unused", algorithm="fp8_dynamic")))
 
 
 def test_a_models_code_runs_only_when_trusted_and_is_part_of_its_identity(tmp_path):
@@ -238,9 +252,9 @@ def test_a_models_code_runs_only_when_trusted_and_is_part_of_its_identity(tmp_pa
         code.write(f"\nopen({str(tmp_path / 'ran')!r}, 'w').close()\n")
     assert make_plan(job).source.fingerprint() != before
     with pytest.raises(Refusal, match="then pass --trust-remote-code"):
-        checked_samples(make_plan(make_job(model, tmp_path / "out")))
+        tried_with_samples(make_plan(make_job(model, tmp_path / "out")))
     assert not (tmp_path / "ran").exists()
-    checked_samples(make_plan(job))
+    tried_with_samples(make_plan(job))
     assert (tmp_path / "ran").exists()
 
 
@@ -255,7 +269,7 @@ def _add_expert(tensors):
         (lambda model: edit_config(model, vision_config={}), "more than text"),
         (lambda model: edit_config(model, architectures=["GraniteForMaskedLM"]), "no causal language model"),
         (lambda model: edit_config(model, model_type=None), "must be the name of a model type"),
-        (lambda model: edit_config(model, model_type="unheard_of"), "transformers cannot build"),
+        (lambda model: edit_config(model, model_type="unheard_of"), "which transformers .* lacks"),
         (lambda model: edit_config(model, num_hidden_layers=4), "list of the 3 stored layers"),
         (lambda model: edit_config(model, intermediate_size=64), r"config calls for \[64, 64\]"),
         (mark_as_quantized, "already quantized"),
@@ -264,7 +278,7 @@ def _add_expert(tensors):
 def test_other_kinds_of_model_are_refused(damage, message, tmp_path):
     damage(model := save_generic(tmp_path / "model", "granite"))
     with pytest.raises(Refusal, match=message):
-        checked_samples(make_plan(make_job(model, tmp_path / "out")))
+        tried_with_samples(make_plan(make_job(model, tmp_path / "out")))
 
 
 @pytest.mark.parametrize(

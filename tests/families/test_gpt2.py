@@ -11,7 +11,7 @@ from quantrun.verification.verify import verify_checkpoint
 from tests.exporters.test_real_readers import run_reader
 from tests.support.exports import journalled, source_of
 from tests.support.families import as_stored, load_family, save_family
-from tests.support.jobs import make_job, run_here
+from tests.support.jobs import ANY_ENGINE, make_job, run_here
 from tests.support.models import edit_config, edit_tensors
 from tests.support.served import TOKENS, distance
 
@@ -30,8 +30,9 @@ def test_unquantized_it_reloads_in_transformers(gpt2, tmp_path, saved_again):
 
 
 def test_what_transformers_is_said_to_misread_it_does(gpt2, tmp_path):
-    report = run_here(make_job(gpt2, tmp_path / "out", algorithm="int8_sq"))
-    assert "transformers skips the scales" in report["warnings"][0]
+    report = run_here(make_job(gpt2, tmp_path / "out", ANY_ENGINE, algorithm="int8_sq"))
+    assert any("transformers skips the scales" in note for note in report["notes"])
+    edit_config(tmp_path / "out/hf", transformers_weights=None)
     assert any("mlp.c_proj is not smoothed" in note for note in report["notes"])
     _, info = GPT2LMHeadModel.from_pretrained(tmp_path / "out/hf", output_loading_info=True)
     assert "transformer.h.0.attn.c_attn.weight_scale" in info["unexpected_keys"]
@@ -45,7 +46,7 @@ def test_verification_finds_a_changed_tensor(gpt2, tmp_path, name):
         own = tensors[f"transformer.{name}"]
         tensors[f"transformer.{name}"] = own.T.contiguous() if "c_proj" in name else -own
 
-    run_here(make_job(gpt2, tmp_path / "out", algorithm="int8_sq"))
+    run_here(make_job(gpt2, tmp_path / "out", ANY_ENGINE, algorithm="int8_sq"))
     edit_tensors(tmp_path / "out/hf", change)
     assert name in str(verify_checkpoint(tmp_path / "out/hf", source_of(gpt2)).faults)
 

@@ -8,7 +8,7 @@ import torch
 from quantrun.families import FAMILIES
 from tests.exporters.test_real_readers import run_reader
 from tests.support.families import CONFIGS, save_family
-from tests.support.jobs import make_job, run_here
+from tests.support.jobs import ANY_ENGINE, make_job, run_here
 
 pytestmark = pytest.mark.slow
 
@@ -33,10 +33,16 @@ def loaded(tmp_path_factory):
     for case in CASES + REFUSED:
         family, algorithm, format_name = case
         settings = f"output.formats={format_name}", f"quantization.ignore=*.{ignored_in(family)}", "data.samples=2"
+        engines = f"{ANY_ENGINE},trtllm"
         cache = ["quantization.kv_cache=fp8"] * (algorithm == "fp8")
-        report = run_here(make_job(models[family], scratch / "-".join(case), *settings, *cache, algorithm=algorithm))
+        report = run_here(
+            make_job(models[family], scratch / "-".join(case), *settings, *cache, engines, algorithm=algorithm)
+        )
         assert ("vLLM" in report["checkpoints"][0]["engines"]) == (case in CASES)
         folders[case] = scratch / "-".join(case) / format_name
+    # With a group that has no members, for transformers.
+    job = make_job(models["qwen3_moe"], scratch / "plain-experts", "quantization.ignore=*.experts", algorithm="int4")
+    folders["plain-experts"] = run_here(job)["checkpoints"][0]["path"]
     run_reader("vllm", "vllm_loader.py", scratch / "results.json", *folders.values())
     return {case: json.loads((scratch / "results.json").read_text())[str(folder)] for case, folder in folders.items()}
 
@@ -53,6 +59,13 @@ def test_vllm_fills_every_parameter(case, loaded):
         name for name, dtype in decoder.items() if name.endswith(("proj.weight", "w13_weight")) and "bfloat16" in dtype
     ]
     assert len(plain) == 1 and plain[0].endswith(f"{ignored_in(case[0])}.weight")
+
+
+def test_vllm_takes_unquantized_experts_as_they_are_laid_out_for_transformers(loaded):
+    found = loaded["plain-experts"]
+    assert "error" not in found, found["error"]
+    assert {dtype for name, dtype in found["dtypes"].items() if name.endswith("w13_weight")} == {"torch.bfloat16"}
+    assert [name for name in found["unfilled"] if "proj" in name or "experts" in name] == []
 
 
 @pytest.mark.parametrize("case", REFUSED, ids="-".join)

@@ -42,6 +42,10 @@ def plan(algorithm, format_name, *assignments, overrides=(), **config):
 @pytest.mark.parametrize("format_name", ["hf", "modelopt", "trtllm", "gptq"])
 @pytest.mark.parametrize(("tp", "group_size", "tps"), [(1, 128, (1,)), (2, 64, (1, 2)), (4, 32, (1, 2, 4))])
 def test_the_default_group_size_honours_the_serving_tp(tp, group_size, tps, format_name):
+    if group_size == 32 and format_name in ("modelopt", "trtllm"):
+        with pytest.raises(Refusal, match=r"no engine is known to load .* only the group size 64 or 128"):
+            plan("int4_awq", format_name, f"output.inference_tp={tp}")
+        return
     (target,) = plan("int4_awq", format_name, f"output.inference_tp={tp}").checkpoints
     assert (target.candidate.schemes[0].weights.group_size, target.serving_tps) == (group_size, tps)
 
@@ -72,6 +76,8 @@ MIXED = [{"match": "*.down_proj", "bits": 8}]
         (("fp8", "trtllm", "output.inference_pp=2", "quantization.ignore=*.0.mlp"), {}, "needs --inference-pp 1"),
         (("fp8", "trtllm", "output.decoder_type=llama"), {}, "decoder type qwen, not llama"),
         (("fp8", "trtllm"), {"rope_scaling": {"type": "yarn"}}, "no RoPE scaling of the type 'yarn'"),
+        (("fp8", "trtllm"), {"is_causal": False}, "attention is not causal. Formats that work: hf, modelopt"),
+        (("w4a8_awq", "modelopt", "output.inference_tp=2"), {}, "TensorRT-LLM takes only the group size 128"),
         (("fp8", "trtllm"), {"model_type": "qwen3", "attention_bias": True}, "no bias"),
         (("fp8", "hf", "output.inference_tp=3"), {}, "does not divide the model's 64 attention heads"),
         (
@@ -97,11 +103,8 @@ def test_engines_that_would_refuse_a_checkpoint_are_named():
     targets = plan("int4_gptq", "gptq", "quantization.bits=3")
     assert targets.checkpoints[0].engines == ("gptqmodel", "transformers")
     assert "vLLM takes only 4 or 8 bits" in targets.notes[0] and not targets.warnings
-    (warning,) = plan("w4a8_awq", "modelopt", "output.inference_tp=2").warnings
-    assert warning == "no engine is known to load modelopt. TensorRT-LLM takes only the group size 128."
-    assert (
-        "sliding window of 4096" in plan("fp8", "trtllm", "output.decoder_type=llama", model_type="mistral").warnings[0]
-    )
+    notes = plan("fp8", "trtllm", "output.decoder_type=llama", model_type="mistral").notes
+    assert "sliding window, so it allows only 4096 tokens" in notes[1]
 
 
 @pytest.mark.parametrize("family", sorted({*FORMATS["trtllm"].families, *FORMATS["nemo"].families}))

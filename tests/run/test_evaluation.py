@@ -130,7 +130,7 @@ def test_evaluating_changes_neither_the_samples_nor_the_checkpoint(packing, save
     plain = make_job(saved_model(), tmp_path / "plain", f"data.packing={packing}")
     assert run_here(plain)["evaluation"] is None
     report = run_here(make_job(saved_model(), tmp_path / "out", f"data.packing={packing}", "evaluation.enabled=null"))
-    assert weights(tmp_path / "out") == weights(tmp_path / "plain") and report["evaluation"]["samples"] == 2
+    assert weights(tmp_path / "out") == weights(tmp_path / "plain") and report["evaluation"]["tokens"] >= 4096
     calibrated = {tuple(ids[start : start + 16]) for ids in samples_of(plain) for start in range(len(ids) - 16)}
     assert not any(tuple(ids[1:17]) in calibrated for ids in held_out_tokens(tmp_path / "out"))
 
@@ -143,18 +143,13 @@ def records(folder, count):
 def test_a_source_that_runs_out_gives_up_a_share(saved_model, tmp_path):
     settings = "evaluation.enabled=null", "data.samples=512"
     report = run_here(make_job(saved_model(), tmp_path / "out", *settings, data=records(tmp_path, 24)))
-    assert (report["data"]["samples"], report["evaluation"]["samples"]) == (21, 3)
+    assert (report["data"]["samples"], report["evaluation"]["sources"][0]["tokens"]) == (21, 3 * 20)
     assert "3 of the 24 samples are kept out of calibration, to evaluate on." in report["warnings"]
 
 
-def test_with_nothing_to_spare_it_warns_and_a_gate_is_refused(saved_model, tmp_path):
-    data, on = records(tmp_path, 10), "evaluation.enabled=null"
-    report = run_here(make_job(saved_model(), tmp_path / "out", on, data=data))
-    assert report["evaluation"] is None and "will not be evaluated" in report["warnings"][-1]
-    for asked in ("evaluation.max_kl=1", f"evaluation.source={data}"):
-        fail(
-            make_job(saved_model(), tmp_path / "other", on, asked, data=data), Refusal, "leaves no samples to evaluate"
-        )
+def test_evaluation_data_that_is_all_calibrated_on_is_refused(saved_model, tmp_path):
+    settings = "evaluation.enabled=null", f"evaluation.source={(data := records(tmp_path, 10))}"
+    fail(make_job(saved_model(), tmp_path / "out", *settings, data=data), Refusal, "leaves no samples to evaluate")
 
 
 @pytest.fixture(scope="module")
@@ -178,7 +173,7 @@ def test_a_miss_publishes_nothing_until_it_is_accepted(limit, saved_model, own_t
     assert sorted(path.name for path in tmp_path.iterdir()) == ["job.yaml", "logs", "report.html", "work"]
     with pytest.raises(AccuracyMissed, match="--accept"):
         export_later(tmp_path, {})
-    export_later(tmp_path, {}, accepts_a_miss=True)
+    export_later(tmp_path, {"evaluation.accept": True})
     assert read_report(tmp_path)["evaluation"]["results"]["int4"]["accepted"]
     assert "Published although it misses" in (tmp_path / "hf" / "README.md").read_text()
 
@@ -232,10 +227,3 @@ def test_evaluation_data_that_is_calibrated_on_is_noticed_wherever_it_is_cut(sav
         f"evaluation.source={tmp_path / 'later.txt'}",
     )
     fail(make_job(saved_model(), tmp_path / "out", *settings), Refusal, "leaves no samples to evaluate")
-
-
-def test_a_limit_that_rests_on_few_samples_says_so(saved_model, tmp_path):
-    job = make_job(
-        saved_model(), tmp_path / "out", "evaluation.enabled=null", "evaluation.max_kl=1", data=records(tmp_path, 11)
-    )
-    assert "only 1 of 16 samples are left to evaluate on" in run_here(job)["warnings"][-1]

@@ -21,9 +21,15 @@ from quantrun.exporters import shards
 from quantrun.output import OutputFolder
 from tests.support.exports import INT4_FORMATS, export
 from tests.support.jobs import child_environment, make_job, quantrun, read_report, run_here
-from tests.support.models import ROOT
+from tests.support.models import ROOT, save_model
 
 SMALL_SHARDS = "output.shard_size=50kB"
+
+
+@pytest.fixture
+def model(tmp_path):
+    """Two serving ranks hold groups of 64, the least that TensorRT-LLM takes."""
+    return save_model(tmp_path / "model", hidden_size=128, intermediate_size=256)
 
 
 @pytest.fixture
@@ -131,7 +137,7 @@ def test_a_killed_export_is_completed_by_the_next(format_name, model, out, tmp_p
     "change", [lambda out: ["--inference-tp", 2], lambda out: next(out.glob("work/journal/*/0000.o.*")).touch() or []]
 )
 def test_shards_of_another_export_are_not_reused(change, model, out):
-    run_here(make_job(model, out, SMALL_SHARDS, "quantization.group_size=32"))
+    run_here(make_job(model, out, SMALL_SHARDS, "quantization.group_size=64"))
     with disk_that_holds(20):
         assert command("export", out, "--format", "trtllm").exit_code == 1
     with disk_that_holds(10**6) as written:
@@ -162,7 +168,7 @@ def touch_weights(model, out):
         (
             "--format trtllm --inference-tp 2",
             None,
-            "which the group size 64 does not divide. int4_gptq is served at TP 1",
+            "which the group size 128 does not divide. int4_gptq is served at TP 1",
         ),
         ("--format trtllm --algorithm int4", None, "holds no algorithm 'int4'"),
         ("--format onnx", None, "no such format"),
@@ -220,11 +226,15 @@ def test_the_card_states_recipe_figures_and_command_and_keeps_the_sources(model,
     largest = max(layer["relative_error"] for layer in report["layers"])
     for text in (
         "`` a `b` <img src=x> ``",
-        "| 35 linears | weights int4 per group of 32, by gptq |",
+        "| 35 linears | weights int4 per group of 64, by gptq |",
         "10 samples, 640 tokens",
         f"largest {largest:.3f}",
         "served at TP 1, 2.",
         "vllm serve . --tensor-parallel-size 2 --pipeline-parallel-size 1 --kv-cache-dtype fp8",
     ):
         assert text in card
-    assert json.loads((out / "report.json").read_text())["checkpoints"][0]["engines"] == ["transformers", "vLLM"]
+    assert json.loads((out / "report.json").read_text())["checkpoints"][0]["engines"] == [
+        "transformers",
+        "vLLM",
+        "SGLang",
+    ]

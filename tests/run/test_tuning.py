@@ -79,7 +79,7 @@ def test_an_unreachable_target_ends_with_the_best_result(touchy, tmp_path):
     job = make_job(touchy, tmp_path, *ON, "tune.target_bits=6", "evaluation.max_kl=1e-9", "tune.trials=3")
     fail(job, AccuracyMissed, r"int4_gptq_tuned misses --max-kl 1e-09: KL .* best of 2 trials, at [56]\.\d+ bits")
     assert not (tmp_path / "hf").exists() and (tmp_path / "tuned.yaml").exists()
-    export_later(tmp_path, {}, accepts_a_miss=True)
+    export_later(tmp_path, {"evaluation.accept": True})
     assert result_of(read_report(tmp_path))["kl"] < read_report(tmp_path)["tuning"]["trials"][0]["kl"]
 
 

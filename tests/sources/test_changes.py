@@ -11,6 +11,7 @@ from quantrun import load
 from quantrun.activity import Activity
 from quantrun.errors import Refusal, RunFailure
 from quantrun.run.later import export_later
+from tests.support.data import TEXT
 from tests.support.jobs import fail, make_job, run_here, weights
 from tests.support.models import edit_config, edit_tensors, load_model
 
@@ -51,6 +52,24 @@ def test_a_later_export_takes_a_changed_tokenizer_only_if_it_is_named(model, tmp
         export_later(tmp_path / "out", {"output.formats": "gptq"})
     export_later(tmp_path / "out", {"output.formats": "gptq", "model.tokenizer": str(model)})
     assert (tmp_path / "out/gptq/chat_template.jinja").read_text() == "{{ messages }}"
+
+
+def test_data_that_changes_stops_a_run_a_resume_and_a_later_export(saved_model, tmp_path):
+    (data := tmp_path / "text.txt").write_text(TEXT)
+    job, activity = make_job(saved_model(), tmp_path / "out", data=tmp_path / "*.txt"), Activity()
+    activity.on_begin = lambda: activity.current == "loading layer 2" and data.write_text(TEXT.upper())
+    fail(job, RunFailure, "the data changed while the job ran", activity)
+    assert not (tmp_path / "out/hf").exists()
+    fail(job, Refusal, "the data file or the tokenizer has changed")
+    data.write_text(TEXT + "\n\n")
+    fail(job, Refusal, r"differs in its data \(a file of it has changed\)")
+    data.write_text(TEXT)
+    assert run_here(job)["ranks"][0]["groups_solved"] == 0
+    data.write_text(TEXT.upper())
+    with pytest.raises(Refusal, match=r"the data in .* has changed since the job ran"):
+        export_later(tmp_path / "out", {"output.formats": "gptq"})
+    data.rename(tmp_path / "text.old")
+    assert export_later(tmp_path / "out", {"output.formats": "gptq"})
 
 
 STALE = {"quant_method": "awq", "bits": 4, "group_size": 128}

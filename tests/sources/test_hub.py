@@ -24,6 +24,8 @@ class Hub(BaseHTTPRequestHandler):
 
     def do_GET(self):
         path, files = unquote(urlsplit(self.path).path), self.server.files
+        if self.server.refusals and "/org/name" in path:
+            return self.answer(b"", *self.server.refusals.pop(0))
         if "/org/name" not in path:
             return self.answer(b"", 404, {"X-Error-Code": "RepoNotFound"})
         if "/v2" not in path and COMMIT not in path:
@@ -59,6 +61,7 @@ def hub(tmp_path):
         server.wanted = {f"final/{file.name}": file.read_bytes() for file in model.iterdir()}
         unwanted = ["config.json", "final/pytorch_model.bin", "final/consolidated.safetensors", "final/onnx/a.json"]
         server.files, server.downloads = {**server.wanted, **dict.fromkeys(unwanted, b"unwanted")}, []
+        server.refusals = []
         threading.Thread(target=server.serve_forever, daemon=True).start()
 
         def run(*flags, command="run", starter=quantrun):
@@ -97,6 +100,26 @@ def test_a_bad_job_downloads_no_weights(hub, flags, message):
     result = hub.run(*flags)
     assert result.returncode == 2 and message in result.stderr and result.stderr.count("\n") == 1
     assert set(hub.downloads) <= {"final/config.json"}
+
+
+def test_a_busy_hub_is_asked_again_after_as_long_as_it_says(hub):
+    hub.refusals = [(429, {"Retry-After": 2}), (503, {})]
+    result = hub.run(command="plan")
+    assert result.returncode == 0 and result.stderr.count("The hub is busy. Waiting 2 s.") == 2, result.stderr
+
+
+def test_the_hubs_own_cause_is_shown(hub):
+    hub.refusals = [(403, {"X-Error-Message": "Enable access to gated repositories in your token"})]
+    result = hub.run(command="plan")
+    assert result.returncode == 2 and "HTTP 403 (Enable access to gated repositories in your token)" in result.stderr
+
+
+def test_a_dataset_is_asked_for_as_patiently_and_not_for_ever(hub, saved_model):
+    hub.refusals = [(503, {"Retry-After": 0})] * 6
+    endpoint = {"HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}", "HF_HUB_OFFLINE": "0", "HF_TOKEN": ""}
+    result = quantrun("data", "--model", saved_model(), "--data", "org/name", **endpoint)
+    assert result.returncode == 2 and "org/name: the hub answers with HTTP 503" in result.stderr, result.stderr
+    assert len(hub.refusals) == 1
 
 
 def test_a_plan_downloads_only_the_config(hub):

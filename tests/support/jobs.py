@@ -22,6 +22,10 @@ from tests.support.models import CORPUS, ROOT
 DEVICE = os.environ.get("QUANTRUN_TEST_DEVICE", "cpu")
 
 
+# For tests of other things than who loads a checkpoint.
+ANY_ENGINE = "output.engine=transformers,vllm"
+
+
 def make_job(model, output, *assignments, algorithm="int4_gptq", data=CORPUS):
     settings = {
         "model": str(model),

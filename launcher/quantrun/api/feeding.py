@@ -13,7 +13,7 @@ import datasets
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
-from quantrun.data.held_out import share_to_hold_out
+from quantrun.data.held_out import evaluation_size, share_to_hold_out
 from quantrun.data.model_inputs import as_data_section, kept_pixels, pixels_of, sequences_of
 from quantrun.data.samples import Samples
 from quantrun.errors import Refusal, first_line
@@ -56,7 +56,7 @@ class _Collector:
         if not (count := len(self.samples.sequences)):
             raise Refusal("the calibration gave the model no tokens.")
         job, section = self._job, as_data_section(self.samples, self._root)
-        spare = 0 if job.evaluation.source else share_to_hold_out(self._plan.evaluated_samples, count)
+        spare = 0 if job.evaluation.source else share_to_hold_out(evaluation_size(job)[0], count)
         seq_len = job.data.seq_len or min(section["seq_len"], self._plan.source.max_positions or section["seq_len"])
         return {**section, "samples": min(most, count - spare), "seq_len": seq_len}
 
@@ -94,7 +94,7 @@ def data_section(data: Any, collator: Any, job: Job, plan: Plan, root: Path) -> 
         raise Refusal(f"data is a {type(data).__name__}, not a dataset, a list or a loader.{parts}")
     if isinstance(data, DataLoader) and collator:
         raise Refusal("a data loader has a collator of its own. Leave out the other.")
-    wanted, items = job.data.samples + plan.evaluated_samples, _in_random_order(data, job.data.seed)
+    wanted, items = job.data.samples + evaluation_size(job)[0], _in_random_order(data, job.data.seed)
     if (first := next(items, None)) is None:
         raise Refusal("data is empty.")
     items = chain([first], items)

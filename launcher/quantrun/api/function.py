@@ -33,6 +33,8 @@ def quantize(
     calibration_fn: Callable[[Any], object] | None = None,
     samples: int | None = None,
     max_kl: float | None = None,
+    accept: bool | None = None,
+    engine: str | Sequence[str] | None = None,
     eval_fn: Callable[[Any], float] | None = None,
     tolerable_loss: float | None = None,
     overwrite: bool | None = None,
@@ -60,7 +62,9 @@ def quantize(
         "model.tokenizer": tokenizer if has_named_tokenizer else None,
         "data.source": data if has_named_data else None,
         "data.samples": samples,
+        "output.engine": engine,
         "evaluation.max_kl": max_kl,
+        "evaluation.accept": accept,
         "tune.tolerable_loss": tolerable_loss,
     }
     overrides = {**(settings or {}), **{key: value for key, value in given.items() if value is not None}}

@@ -35,6 +35,8 @@ def load(
     method = None if is_stale else quantization.get("quant_method")
     if "model_type" not in config or method not in (None, "compressed-tensors", "torchao"):
         raise Refusal(f"{folder} is in neither the hf nor the torchao format.")
+    if method != "torchao" and (marker := str(config.get("transformers_weights"))).startswith("none, "):
+        raise Refusal(f"{folder} cannot be loaded here, {marker.removeprefix('none, '):.200}.")
     if config["model_type"] == "gpt2" and method:
         raise Refusal("transformers skips the scales of GPT-2's Conv1D layers. Load this checkpoint in vLLM.")
     name = str((config.get("architectures") or ["AutoModel"])[0])
@@ -61,6 +63,7 @@ def _load_torchao(folder: Path, kind: Any, dtype: str, device: str, reduce_range
     quantized = {name: weight for name, weight in described.items() if type(weight) is not torch.Tensor}
     config = transformers.AutoConfig.from_pretrained(folder)
     del config.quantization_config
+    vars(config).pop("transformers_weights", None)
     plain = others | described | {name: weight.dequantize() for name, weight in quantized.items()}
     model = kind.from_pretrained(None, config=config, state_dict=plain, dtype=dtype).eval()
     if (folder / "generation_config.json").exists():

@@ -11,12 +11,13 @@ from typing import Any, NamedTuple
 import transformers
 
 from quantrun.api.feeding import data_section, record_calls
+from quantrun.data.held_out import evaluates_on_data
 from quantrun.errors import QuantrunError, Refusal, RunFailure, first_line
 from quantrun.inventory import content_digest
 from quantrun.job import Job
 from quantrun.output import OutputFolder
 from quantrun.planning.plan import make_plan
-from quantrun.run.preparation import checked_samples
+from quantrun.run.preparation import tried_with_samples
 from quantrun.sources.side_files import has_vocabulary
 
 _STORED = re.compile(r"(source|tokenizer|data)-[0-9a-f]+|samples-[0-9a-f]+\.jsonl|pixels|\.data\.partial")
@@ -73,14 +74,14 @@ def _stored(job: Job, given: Given, root: Path) -> Job:
         job = job.changed(model={"tokenizer": _saved(root, "tokenizer", given.tokenizer)})
     brings_data = given.data is not None or given.calibration_fn
     plan = make_plan(job.changed(data={"source": None}) if brings_data else job, "estimate", will_download=True)
-    if not brings_data or not (plan.needs_data or (plan.evaluated_samples and not job.evaluation.source)):
+    if not brings_data or not (plan.needs_data or evaluates_on_data(job.changed(data={"source": str(root)}), False)):
         return job
     if given.calibration_fn:
         job = job.changed(data=record_calls(given.calibration_fn, _twin(given.model), job, plan, root))
     else:
         job = job.changed(data=data_section(given.data, given.collator, job, plan, root))
     # The job's own refusals would come too late to take the files back.
-    checked_samples(make_plan(job, "prefetch"))
+    tried_with_samples(make_plan(job, "prefetch"))
     return job
 
 

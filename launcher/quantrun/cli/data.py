@@ -29,7 +29,7 @@ def data(context: typer.Context, job_file: JobFile = None, as_json: AsJson = Fal
         from quantrun.data.tokenizer import check_token_ids, load_preprocessor
 
         preprocessor = load_preprocessor(model, job.model.trust_remote_code)
-        samples = job_samples(job, seq_len, preprocessor, is_calibrated=True)
+        samples = job_samples(job, seq_len, preprocessor, is_calibrated=True, vocabulary=0)
         check_token_ids(samples, model)
         shown = preview(samples, Encoder(preprocessor, seq_len))
         print(json.dumps(shown, indent=2) if as_json else describe(shown), flush=True)

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import typer
 
 from quantrun.algorithms import ALGORITHMS, DEFAULT_ALGORITHM
-from quantrun.formats import FORMATS
+from quantrun.formats import ENGINES, FORMATS
 from quantrun.job import Job, expand_sections, job_keys
 from quantrun.job_file import build_job, parse_assignments, read_settings
 from quantrun.schemes import KV_CACHE_FORMATS
@@ -30,12 +30,14 @@ FLAG_KEYS = {
     "eval_data": "evaluation.source",
     "max_kl": "evaluation.max_kl",
     "max_perplexity_increase": "evaluation.max_perplexity_increase",
+    "accept": "evaluation.accept",
     "tune": "tune.enabled",
     "target_bits": "tune.target_bits",
     "tp": "parallel.tp",
     "pp": "parallel.pp",
     "dp": "parallel.dp",
     "formats": "output.formats",
+    "engine": "output.engine",
     "inference_tp": "output.inference_tp",
     "inference_pp": "output.inference_pp",
     "output": "output.dir",
@@ -55,9 +57,11 @@ def flag(metavar: str, description: str, *names: str, choices: Collection[str] =
 
 
 Formats = Annotated[str | None, flag("A,B", f"Checkpoint formats: {', '.join(FORMATS)}.", "--format", choices=FORMATS)]
+Engine = Annotated[str | None, flag("A,B", f"What will load the result: {', '.join(ENGINES)}.", choices=ENGINES)]
+Accept = Annotated[bool, flag("", "Publish a result that misses the limits on accuracy.", "--accept")]
 InferenceTp = Annotated[str | None, flag("N", "The tensor-parallel size at which the result is served.")]
 InferencePp = Annotated[str | None, flag("N", "The pipeline-parallel size at which the result is served.")]
-MaxKl = Annotated[str | None, flag("X", "Fail above this KL from the source, in nats per token.")]
+MaxKl = Annotated[str | None, flag("X", "Fail above this KL from the source. A job's default is 0.5.")]
 MaxIncrease = Annotated[str | None, flag("X[%]", "Fail if perplexity rises by more points, or percent.")]
 AsJson = Annotated[bool, flag("", "Print JSON.", "--json")]
 
@@ -89,12 +93,14 @@ def _job_flags(
     no_eval: Annotated[bool, flag("", "Skip the evaluation.", "--no-eval")] = False,
     max_kl: MaxKl = None,
     max_perplexity_increase: MaxIncrease = None,
+    accept: Accept = False,
     tune: Annotated[bool, flag("", "Widen the most sensitive layers until those limits are met.", "--tune")] = False,
     target_bits: Annotated[str | None, flag("X", "Tune for accuracy, within so many bits per weight.")] = None,
     tp: Annotated[str | None, flag("N", "Tensor-parallel size. Default: 1, or the planner's choice.")] = None,
     pp: Annotated[str | None, flag("N", "Pipeline-parallel size. Default: as for --tp.")] = None,
     dp: Annotated[str | None, flag("N", "Data-parallel size. Default: all remaining GPUs.")] = None,
     formats: Formats = None,
+    engine: Engine = None,
     inference_tp: InferenceTp = None,
     inference_pp: InferencePp = None,
     output: Annotated[str | None, flag("DIR", "The folder for checkpoints, report and logs.")] = None,

@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from quantrun.cli.flags import AsJson, Formats, InferencePp, InferenceTp, flag, overrides_from
+from quantrun.cli.flags import Accept, AsJson, Engine, Formats, InferencePp, InferenceTp, flag, overrides_from
 from quantrun.errors import Refusal
 from quantrun.job_file import build_job
 from quantrun.launching.ending import ending_on_errors, interrupt_on_stop_request
@@ -23,12 +23,13 @@ def export(
     context: typer.Context,
     folder: JobFolder,
     formats: Formats = None,
+    engine: Engine = None,
     algorithm: Annotated[str | None, flag("A,B", "Some of the job's algorithms. Default: all.")] = None,
     inference_tp: InferenceTp = None,
     inference_pp: InferencePp = None,
     model: Annotated[str | None, flag("DIR", "Where the job's model is now, if it has moved.")] = None,
     overwrite: Annotated[bool, flag("", "Replace a checkpoint that is there.", "--overwrite")] = False,
-    accept: Annotated[bool, flag("", "Write a result that missed the job's limits on accuracy.", "--accept")] = False,
+    accept: Accept = False,
     assignments: Annotated[list[str] | None, flag("output.KEY=VALUE", "Set any output key.", "--set")] = None,
 ) -> None:
     """Write more formats from a job's journal, on the CPU and without calibrating again.
@@ -40,7 +41,7 @@ def export(
         interrupt_on_stop_request()
         from quantrun.run.later import export_later
 
-        export_later(folder, overrides_from(context), accept)
+        export_later(folder, overrides_from(context))
 
 
 def verify(

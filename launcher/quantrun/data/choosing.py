@@ -9,7 +9,7 @@ from contextlib import suppress
 from dataclasses import replace
 from itertools import accumulate, chain, islice, pairwise
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from quantrun.data.encoding import Encoded, Encoder
 from quantrun.data.examples import Example, Unusable
@@ -24,33 +24,42 @@ from quantrun.units import counted
 POOL_PER_SAMPLE, POOL_PER_IMAGE = 20, 2
 _DOWNLOADS_AT_ONCE = 8
 _NAMED_IN_A_MESSAGE = 3
+# The tokens of a short sample, without and with images. They say how many records to keep at hand for holding out.
+_FEW_TOKENS, _FEW_WITH_IMAGES = 8, 64
+# Of the tokens that were asked for.
+FAR_FEWER = 1 / 16
 _PHRASE_TOKENS, _HEAVY_REPETITION = 16, 0.5
 
 
-def choose_samples(data: DataSection, seq_len: int, preprocessor: Any, spare: int = 0) -> Samples:
+def choose_samples(
+    data: DataSection, seq_len: int, preprocessor: Any, spare: int = 0, spare_tokens: int = 0
+) -> Samples:
     """`preprocessor` is the model's tokenizer or processor. A source that runs out gives fewer, with a warning.
 
-    Up to `spare` more are held out, from records that the draw would have come to next. They change no other sample.
+    More are held out until there are `spare` of them and they have `spare_tokens`, from records that the draw would
+    have come to next. They change no other sample.
     """
     encoder = Encoder(preprocessor, seq_len)
     weights = list(accumulate((part.weight for part in data.mix), initial=0)) if data.mix else [0, 1]
-    counts, spares = (
+    counts, spares, tokens = (
         [round(total * b / weights[-1]) - round(total * a / weights[-1]) for a, b in pairwise(weights)]
-        for total in (data.samples, spare)
+        for total in (data.samples, spare, spare_tokens)
     )
     chosen, held_out = list[Encoded](), list[Encoded]()
     reports, warnings = [], list[str]()
-    for settings, count, more in zip(sources_of(data, encoder.takes_images), counts, spares, strict=True):
+    for settings, count, *more in zip(sources_of(data, encoder.takes_images), counts, spares, tokens, strict=True):
         if not count:
             raise Refusal(
                 f"the weight of {settings.source} gives it none of the {counted(data.samples, 'sample')}. Raise either."
             )
-        choice = _Choice(settings, count, more, data, encoder)
+        choice = _Choice(settings, count, _Spare(*more), data, encoder)
         chosen += (own := choice.samples())
         held_out += choice.held_out
         reports.append(choice.report(own))
         warnings += map(printable, choice.warnings(reports[-1]))
     sequences = [own.tokens for own in chosen]
+    if (found := sum(map(len, sequences))) < FAR_FEWER * (asked := data.samples * seq_len):
+        warnings.append(f"the samples hold only {found} tokens, where --samples and --seq-len ask for up to {asked}.")
     if (repeated := repeated_share(sequences, encoder.image_token)) > _HEAVY_REPETITION:
         warnings.append(
             f"the samples are repetitive: {repeated:.0%} of their runs of {_PHRASE_TOKENS} tokens occur earlier in "
@@ -102,10 +111,17 @@ def _characters(example: Example) -> int:
     return len(str(example.content))
 
 
+class _Spare(NamedTuple):
+    """The least that is to be held out."""
+
+    samples: int
+    tokens: int
+
+
 class _Choice:
     """Of one source. An unusable sample makes way for the next in the drawn order."""
 
-    def __init__(self, settings: DataSource, count: int, spare: int, data: DataSection, encoder: Encoder) -> None:
+    def __init__(self, settings: DataSource, count: int, spare: _Spare, data: DataSection, encoder: Encoder) -> None:
         self._count, self._spare, self._data, self._encoder = count, spare, data, encoder
         self.held_out: list[Encoded] = []
         self._reader = SourceReader(locate(settings), encoder.room, encoder.takes_images)
@@ -142,8 +158,9 @@ class _Choice:
         # Enough to replace as many as may be unusable.
         most = math.ceil(self._count / (1 - self._data.max_unusable)) + 1
         pool = max(most, self._count * (POOL_PER_IMAGE if has_images else POOL_PER_SAMPLE))
+        spare = max(2 * self._spare.samples, self._spare.tokens // (_FEW_WITH_IMAGES if has_images else _FEW_TOKENS))
         waiting, chosen = (
-            iter(draw(self._pool(examples, pool), self._data.seed, most + 2 * self._spare, lambda example: 1)),
+            iter(draw(self._pool(examples, pool), self._data.seed, most + spare, lambda example: 1)),
             dict[int, Encoded](),
         )
         with ThreadPoolExecutor(_DOWNLOADS_AT_ONCE) as threads:
@@ -159,7 +176,8 @@ class _Choice:
                 self._usable = len(chosen)
                 self._check_unusable(most)
         for _, example in waiting:
-            if len(self.held_out) == self._spare:
+            tokens = sum(len(sample.tokens) for sample in self.held_out)
+            if len(self.held_out) >= self._spare.samples and tokens >= self._spare.tokens:
                 break
             with suppress(Unusable):
                 self.held_out.append(self._encoder.sample(example, self._images(example) if example.images else []))
@@ -177,7 +195,8 @@ class _Choice:
     def _packed(self, examples: Iterator[Example]) -> list[Encoded]:
         """Drawn examples, joined in the source's order and cut into full samples."""
         room, effort = self._encoder.room, 4
-        wanted, spare = self._count * room, self._spare * room
+        wanted = self._count * room
+        spare = room * max(self._spare.samples, math.ceil(self._spare.tokens / self._encoder.seq_len))
         while True:
             pool = self._pool(examples, self._count * POOL_PER_SAMPLE * effort // 4)
             drawn = draw(pool, self._data.seed, effort * (wanted + spare) * CHARACTERS_PER_TOKEN, _characters)

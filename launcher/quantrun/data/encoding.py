@@ -2,9 +2,10 @@
 
 from collections.abc import Iterator
 from datetime import date
+from itertools import product
 from typing import Any, NamedTuple
 
-from quantrun.data.conversations import Message, as_plain_strings, plain_layout
+from quantrun.data.conversations import Message, listed_texts, plain_layout, template_inputs
 from quantrun.data.examples import Example, Unusable
 from quantrun.data.samples import Pictures, Tokens
 from quantrun.errors import first_line
@@ -19,6 +20,14 @@ class Encoded(NamedTuple):
     is_cut: bool = False
     pictures: Pictures | None = None
     is_resized: bool = False
+
+
+def _lays_out_chats(preprocessor: Any) -> bool:
+    """By a template, or by code of the tokenizer's own class."""
+    method = getattr(type(preprocessor), "apply_chat_template", None)
+    is_inherited = method is None or method.__qualname__.startswith("PreTrainedTokenizerBase.")
+    has_code = not is_inherited and not hasattr(preprocessor, "image_processor")
+    return has_code or bool(getattr(preprocessor, "chat_template", None))
 
 
 class Encoder:
@@ -37,9 +46,12 @@ class Encoder:
         if None not in marks and (probe := self.tokenizer("a")["input_ids"]) and [probe[0], probe[-1]] == marks:
             self.start, self.end = probe[:1], probe[-1:]
         self.room = max(1, seq_len - len(self.start) - len(self.end))
-        self._templated = next(
-            (own for own in (preprocessor, self.tokenizer) if getattr(own, "chat_template", None)), None
-        )
+        self._templated = next(filter(_lays_out_chats, (preprocessor, self.tokenizer)), None)
+
+    @property
+    def reads_text(self) -> bool:
+        """False for a model that came without a tokenizer."""
+        return hasattr(self.tokenizer, "get_vocab")
 
     @property
     def has_template(self) -> bool:
@@ -56,11 +68,7 @@ class Encoder:
 
     def body(self, example: Example) -> Tokens:
         """Of an example without images: all of its tokens, less the start."""
-        content: Any = example.content
-        if isinstance(content, list) and isinstance(content[0], int):
-            return self._imageless(self._without_start(content))
-        text = content if isinstance(content, str) else self._rendered(content, example.tools)
-        tokens = self._imageless(list(self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]))
+        tokens = self._tokens(example)
         return tokens if example.is_passage else self._without_start(tokens)
 
     def sample(self, example: Example, images: list[bytes]) -> Encoded:
@@ -71,12 +79,27 @@ class Encoder:
             if not self.takes_images or len(content) > self.seq_len:
                 raise Unusable("its images are already prepared, and the model takes none or --seq-len is too short")
             return Encoded(content, pictures=example.pictures)
-        # Ready ids are what their maker wants the model to see.
-        if isinstance(content, list) and isinstance(content[0], int):
-            return Encoded(self._imageless(content)[: self.seq_len], len(content) > self.seq_len)
-        if not (body := self.body(example)):
+        # Ready ids, and those of a tokenizer's template, are what their maker wants the model to see.
+        is_whole = isinstance(content, list) and (isinstance(content[0], int) or self._tokenizes_chats)
+        if not (tokens := self._tokens(example) if is_whole else self.body(example)):
             raise Unusable("the tokenizer finds no tokens in it")
-        return Encoded(self.start + body[: self.room] + self.end, len(body) > self.room)
+        if is_whole:
+            return Encoded(tokens[: self.seq_len], len(tokens) > self.seq_len)
+        return Encoded(self.start + tokens[: self.room] + self.end, len(tokens) > self.room)
+
+    @property
+    def _tokenizes_chats(self) -> bool:
+        """A processor's template gives text, to which the processor adds the start."""
+        return self.has_template and not self.takes_images
+
+    def _tokens(self, example: Example) -> Tokens:
+        content: Any = example.content
+        if isinstance(content, list) and isinstance(content[0], int):
+            return self._imageless(content)
+        if isinstance(content, list) and self._tokenizes_chats:
+            return list(self._through_template(content, example.tools, tokenize=True, return_dict=False))
+        text = content if isinstance(content, str) else self._rendered(content, example.tools)
+        return self._imageless(list(self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]))
 
     def _imageless(self, tokens: Tokens) -> Tokens:
         if self.takes_images and self.image_token in tokens:
@@ -92,21 +115,32 @@ class Encoder:
             marker = {"type": "text", "text": str(getattr(self._preprocessor, "image_token", ""))}
             parts = ([marker if part["type"] == "image" else part for part in own["content"]] for own in messages)
             return plain_layout([{**own, "content": content} for own, content in zip(messages, parts, strict=True)])
-        clock = (
-            {"strftime_now": _TEMPLATE_DATE.strftime} if "strftime_now" in str(self._templated.chat_template) else {}
-        )
-        try:
-            return str(
-                self._templated.apply_chat_template(
-                    messages if self.takes_images else as_plain_strings(messages),
-                    tools=tools,
-                    tokenize=False,
-                    add_generation_prompt=messages[-1]["role"] != "assistant",
-                    **clock,
-                )
-            )
-        except Exception as error:  # A template can raise anything.
-            raise Unusable(f"the chat template does not take it: {first_line(error):.200}") from None
+        return str(self._through_template(messages, tools, tokenize=False))
+
+    def _through_template(self, messages: list[Message], tools: list[Any] | None, **options: Any) -> Any:
+        """What `apply_chat_template` returns for the first form of the chat that it takes."""
+        templated: Any = self._templated
+        if "strftime_now" in str(getattr(templated, "chat_template", "")):
+            options["strftime_now"] = _TEMPLATE_DATE.strftime
+        is_answered, errors = messages[-1]["role"] == "assistant", []
+        endings: list[dict[str, bool]] = [{"add_generation_prompt": not is_answered}]
+        # Mistral's own tokenizer takes a chat that ends with an answer only as one to go on with.
+        endings += [{"continue_final_message": True}] * (is_answered and not getattr(templated, "chat_template", None))
+        for ending, chat in product(endings, template_inputs(messages, self.takes_images)):
+            try:
+                if self.takes_images or self._keeps_listed_text(chat, tools, ending):
+                    return templated.apply_chat_template(chat, tools=tools, **ending, **options)
+            except Exception as error:  # A template can raise anything.
+                errors.append(first_line(error))
+        raise Unusable(f"the chat template does not take it: {errors[0]:.200}")
+
+    def _keeps_listed_text(self, chat: list[Message], tools: list[Any] | None, ending: dict[str, bool]) -> bool:
+        """A template that knows no lists of parts drops them, or prints them as Python does, without an error."""
+        if not (texts := listed_texts(chat)):
+            return True
+        rendered = self.tokenizer.apply_chat_template(chat, tools=tools, tokenize=False, **ending)
+        lists = [str(message["content"]) for message in chat if isinstance(message.get("content"), list)]
+        return texts[-1] in rendered and lists[-1] not in rendered
 
     def _with_images(self, text: str, images: list[bytes]) -> Encoded:
         """The images shrink until all fits, or until they leave half of the room to a text that is then cut."""

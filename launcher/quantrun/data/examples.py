@@ -24,6 +24,10 @@ class Example:
     pictures: Pictures | None = None
 
 
+class ExactObject(dict[str, Any]):
+    """An object that Arrow held as JSON text, so that its nulls are its own."""
+
+
 class Unusable(Exception):
     """Of one sample. The message completes its place."""
 
@@ -33,12 +37,17 @@ class Broken(Exception):
 
 
 def clean_text(value: Any) -> str:
+    """Without the spaces around it, and with Unix line ends."""
+    return exact_text(value).strip().replace("\r\n", "\n")
+
+
+def exact_text(value: Any) -> str:
     """A table's cell or a JSON value may be a number where it is meant as text."""
     if value is None or value != value:
         return ""
     if isinstance(value, bool) or not isinstance(value, str | int | float):
         raise Broken(f"expected text, found a value of type {type(value).__name__}")
-    text = str(value).strip().replace("\r\n", "\n")
+    text = str(value)
     # JSON can spell half of a surrogate pair, which no tokenizer takes.
     return text if text.isascii() else text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 

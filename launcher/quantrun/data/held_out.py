@@ -1,15 +1,24 @@
 """A job's samples: those to calibrate on, and those that are kept apart to evaluate on."""
 
 import math
+import random
 from dataclasses import replace
+from importlib.resources import files
+from itertools import accumulate
 from typing import Any
 
-from quantrun.data.choosing import choose_samples, phrases_of
+from quantrun.data.choosing import FAR_FEWER, choose_samples, phrases_of
 from quantrun.data.encoding import Encoder
-from quantrun.data.samples import Samples
+from quantrun.data.examples import Example
+from quantrun.data.samples import Samples, Tokens
 from quantrun.errors import Refusal
-from quantrun.job import Job
+from quantrun.job import DataSection, Job
+from quantrun.units import counted
 
+# With so many, KL has a standard error of a few percent.
+EVALUATED_TOKENS = 4096
+# Below these, the user's own data is refused: for the evaluation, and for the calibration.
+_TOO_FEW_TO_EVALUATE, _TOO_FEW_TO_CALIBRATE = 256, 64
 # An evaluated sample costs about four calibrated ones: two models, each with its head.
 _CALIBRATED_PER_EVALUATED = 32
 # An encoder's head costs next to nothing, and a sample may give it a single choice to make.
@@ -19,58 +28,145 @@ _FEWEST, _FEWEST_TO_DECIDE = 2, 16
 _FEWEST_TO_DIVIDE, _LARGEST_SHARE = 8, 1 / 8
 # Of a sample's phrases. Templates and system prompts make up less.
 _MOSTLY = 0.8
+# The samples that quantrun brings are no longer, so that there are enough for a standard error.
+_LONGEST_STAND_IN = 512
+# Where the evaluation's samples are from, as the report says it.
+HELD_OUT, SHIPPED_TEXT = "held-out data", "quantrun's own text"
+CALIBRATED, RANDOM_IDS = "calibration samples", "random token ids"
 
 
-def must_evaluate(job: Job) -> bool:
-    return bool(job.evaluation.enabled) or job.evaluation.has_gate or job.tune.is_on
-
-
-def evaluation_size(job: Job, is_calibrated: bool) -> int:
-    """In samples. 0 for a job that does not evaluate."""
+def asks_for_evaluation(job: Job) -> bool:
+    """Whether the job does more than leave the evaluation at its default."""
     section = job.evaluation
-    if section.enabled is False or not (is_calibrated or must_evaluate(job) or section.source or section.samples):
-        return 0
-    fewest = _FEWEST_TO_DECIDE if must_evaluate(job) or section.source else _FEWEST
-    return section.samples or max(fewest, math.ceil(job.data.samples / _CALIBRATED_PER_EVALUATED))
+    return bool(section.enabled or section.has_gate or section.source or job.tune.is_on)
+
+
+def evaluates_on_data(job: Job, is_calibrated: bool) -> bool:
+    """Whether the evaluation reads the job's `data` section."""
+    if job.evaluation.enabled is False or job.evaluation.source:
+        return False
+    is_asked = asks_for_evaluation(job) or job.evaluation.samples
+    return is_calibrated or bool(is_asked and (job.data.source or job.data.mix))
+
+
+def evaluation_size(job: Job) -> tuple[int, int]:
+    """The fewest samples, and the fewest tokens, that the evaluation should take of the user's data."""
+    if job.evaluation.enabled is False:
+        return 0, 0
+    if job.evaluation.samples:
+        return job.evaluation.samples, 0
+    fewest = _FEWEST_TO_DECIDE if asks_for_evaluation(job) else _FEWEST
+    return max(fewest, math.ceil(job.data.samples / _CALIBRATED_PER_EVALUATED)), EVALUATED_TOKENS
+
+
+def evaluated_samples(job: Job, seq_len: int, is_calibrated: bool) -> int:
+    """How many samples of the full length the evaluation comes to. 0 for a job that skips it."""
+    samples, tokens = evaluation_size(job)
+    is_stand_in = tokens and not job.evaluation.source and not evaluates_on_data(job, is_calibrated)
+    return max(0 if is_stand_in else samples, math.ceil(tokens / seq_len))
 
 
 def share_to_hold_out(wanted: int, samples: int) -> int:
     return min(wanted, int(samples * _LARGEST_SHARE)) if samples >= _FEWEST_TO_DIVIDE else 0
 
 
-def job_samples(job: Job, seq_len: int, preprocessor: Any, is_calibrated: bool) -> Samples:
-    wanted, own_data = evaluation_size(job, is_calibrated), job.evaluation_data
-    if not job.evaluation.samples and Encoder(preprocessor, seq_len).end:
-        wanted *= _MORE_FOR_ENCODERS
-    samples = (
-        choose_samples(job.data, seq_len, preprocessor, 0 if own_data else wanted) if is_calibrated else Samples([])
-    )
+def job_samples(job: Job, seq_len: int, preprocessor: Any, is_calibrated: bool, vocabulary: int) -> Samples:
+    """The calibration's samples, with the evaluation's as `held_out`."""
+    (wanted, tokens), encoder = evaluation_size(job), Encoder(preprocessor, seq_len)
+    wanted *= _MORE_FOR_ENCODERS if tokens and encoder.end else 1
+    samples, held_out = Samples([]), Samples([])
+    if is_calibrated:
+        spare = (0, 0) if job.evaluation.source else (wanted, tokens)
+        samples = choose_samples(job.data, seq_len, preprocessor, *spare)
     if not wanted:
         return samples
     warnings = list(samples.warnings)
-    if own_data or not is_calibrated:
-        held_out = choose_samples((own_data or job.data).model_copy(update={"samples": wanted}), seq_len, preprocessor)
+    if job.evaluation.source or (not is_calibrated and evaluates_on_data(job, is_calibrated)):
+        held_out = _drawn(job.evaluation_data or job.data, seq_len, preprocessor, wanted, tokens)
         warnings += [f"for the evaluation, {warning}" for warning in held_out.warnings]
-    else:
-        held_out = samples.held_out or Samples([])
-        count = len(samples.sequences)
+    elif is_calibrated:
+        held_out, count = samples.held_out or held_out, len(samples.sequences)
         # A job that got all the samples it asked for keeps them.
         if count < job.data.samples and (share := share_to_hold_out(wanted, count)) and not held_out.sequences:
             taken = {count * (2 * place + 1) // (2 * share) for place in range(share)}
             samples, held_out = samples.only(n for n in range(count) if n not in taken), samples.only(sorted(taken))
             warnings.append(f"{share} of the {count} samples are kept out of calibration, to evaluate on.")
-    unseen = _unseen(held_out, samples, may_overlap=own_data is not None)
+    unseen = _unseen(held_out, samples, may_overlap=bool(job.evaluation.source))
     if repeated := len(held_out.sequences) - len(unseen):
         warnings.append(f"{repeated} samples for the evaluation are also calibrated on, and were left out of it.")
-    if 0 < len(unseen) < wanted and must_evaluate(job):
-        warnings.append(f"only {len(unseen)} of {wanted} samples are left to evaluate on, which makes that less sure.")
-    if unseen:
-        return replace(samples, warnings=warnings, held_out=replace(held_out.only(unseen), sources=[], warnings=[]))
-    advice = "Pass --eval-data with other text, or lower --samples."
-    if must_evaluate(job) or own_data:
-        raise Refusal(f"calibration leaves no samples to evaluate on. {advice}")
-    warnings.append(f"the result will not be evaluated, since calibration leaves no samples for that. {advice}")
-    return replace(samples, warnings=warnings, held_out=None)
+    held_out = _from(HELD_OUT, held_out.only(unseen))
+    if job.evaluation.source:
+        _check_is_enough(held_out, str(job.evaluation.source), min(tokens, _TOO_FEW_TO_EVALUATE))
+    return topped_up(replace(samples, warnings=warnings, held_out=held_out), job, encoder, vocabulary)
+
+
+def topped_up(samples: Samples, job: Job, encoder: Encoder, vocabulary: int) -> Samples:
+    """With more to evaluate on, if the job's data has left too little. An image's tokens are not scored."""
+    (wanted, tokens), held_out = evaluation_size(job), samples.held_out or Samples([])
+    held_out = held_out if held_out.sources else _from(HELD_OUT, held_out)
+    lacking = tokens - held_out.tokens + sum(ids.count(encoder.image_token or -1) for ids in held_out.sequences)
+    is_topped_up = any(source["source"] != HELD_OUT for source in held_out.sources)
+    if not wanted or job.evaluation.source or is_topped_up or (held_out.sequences and lacking <= 0):
+        return samples
+    origin, sequences = _stand_ins(encoder, samples, vocabulary)
+    count = _count_for(sequences, lacking) if tokens else wanted
+    return replace(samples, held_out=held_out.followed_by(_from(origin, Samples(sequences[:count]))))
+
+
+def check_can_calibrate(samples: Samples, job: Job, seq_len: int) -> None:
+    """Refuses data that came to next to nothing, as when the wrong field or file was read."""
+    if samples.tokens < min(_TOO_FEW_TO_CALIBRATE, FAR_FEWER * job.data.samples * seq_len):
+        sources = ", ".join(source["source"] for source in samples.sources)
+        raise Refusal(
+            f"{sources} gives only {counted(samples.tokens, 'token')} to calibrate on, for --samples "
+            f"{job.data.samples} and --seq-len {seq_len}. See what is read with 'quantrun data', or lower those."
+        )
+
+
+def _drawn(data: DataSection, seq_len: int, preprocessor: Any, wanted: int, tokens: int) -> Samples:
+    """So many samples, and more while they have fewer tokens than that."""
+    first = choose_samples(data.model_copy(update={"samples": wanted}), seq_len, preprocessor, 0, tokens)
+    both = first.followed_by(first.held_out or Samples([]))
+    count = max(len(first.sequences), _count_for(both.sequences, tokens))
+    return replace(both.only(range(count)), warnings=first.warnings)
+
+
+def _count_for(sequences: list[Tokens], tokens: int) -> int:
+    """How many of them it takes to have so many tokens, or else all."""
+    before = accumulate(map(len, sequences[:-1]), initial=0)
+    return min(len(sequences), sum(total < tokens for total in before))
+
+
+def _from(origin: str, samples: Samples) -> Samples:
+    sources = [{"source": origin, "tokens": samples.tokens}] if samples.sequences else []
+    return replace(samples, sources=sources, warnings=[])
+
+
+def _check_is_enough(held_out: Samples, source: str, tokens: int) -> None:
+    if not held_out.sequences:
+        raise Refusal("calibration leaves no samples to evaluate on. Pass --eval-data with other text.")
+    if held_out.tokens < tokens:
+        raise Refusal(
+            f"{source} gives only {counted(held_out.tokens, 'token')} to evaluate on, and a measure takes {tokens} or "
+            "more. Give more text, or leave out --eval-data."
+        )
+
+
+def _stand_ins(encoder: Encoder, calibrated: Samples, vocabulary: int) -> tuple[str, list[Tokens]]:
+    """Samples for a job whose data leaves too few, and where they are from. Text needs a tokenizer."""
+    length = min(encoder.seq_len, _LONGEST_STAND_IN)
+    if not encoder.reads_text:
+        if plain := [ids for number, ids in enumerate(calibrated.sequences) if number not in calibrated.pictures]:
+            return CALIBRATED, plain
+        generator, count = random.Random(0), math.ceil(EVALUATED_TOKENS / length)
+        return RANDOM_IDS, [generator.choices(range(vocabulary), k=length) for _ in range(count)]
+    text = files("quantrun.data").joinpath("evaluation-text.txt").read_text(encoding="utf-8")
+    # A classifier makes one choice for a sample, so an encoder gets many short ones.
+    parts = text.split("\n\n") if encoder.end else [text]
+    bodies = [encoder.body(Example(SHIPPED_TEXT, part, is_passage=True)) for part in parts]
+    room = max(1, length - len(encoder.start) - len(encoder.end))
+    pieces = (body[start : start + room] for body in bodies for start in range(0, len(body), room))
+    return SHIPPED_TEXT, [encoder.start + piece + encoder.end for piece in pieces]
 
 
 def _unseen(held_out: Samples, calibrated: Samples, may_overlap: bool) -> list[int]:

@@ -11,6 +11,7 @@ from unittest import mock
 from quantrun.data.locations import LOCAL_ALTERNATIVES, Location
 from quantrun.data.slices import parse_split
 from quantrun.errors import Refusal, first_line, suggest
+from quantrun.hub_errors import describe_answer, patiently
 from quantrun.job import DataSource
 
 _HUB_SECONDS = 20
@@ -25,7 +26,9 @@ def hub_commit(settings: DataSource) -> str | None:
     from huggingface_hub import dataset_info, errors
 
     try:
-        return dataset_info(str(settings.source), revision=settings.revision, timeout=_HUB_SECONDS).sha
+        return patiently(
+            lambda: dataset_info(str(settings.source), revision=settings.revision, timeout=_HUB_SECONDS)
+        ).sha
     except errors.GatedRepoError:
         reason = "it is gated. Accept its terms, then run 'hf auth login' or set HF_TOKEN"
     except errors.RevisionNotFoundError:
@@ -33,7 +36,7 @@ def hub_commit(settings: DataSource) -> str | None:
     except errors.RepositoryNotFoundError:
         reason = "the hub has none of that name, and there is no such file or folder"
     except Exception as error:  # The hub client passes on the errors of whichever HTTP library it uses.
-        reason = f"the hub cannot be reached or does not offer it ({first_line(error):.200})"
+        reason = describe_answer(error) or f"the hub cannot be reached ({first_line(error):.200})"
     raise _unreachable(settings, reason)
 
 
@@ -54,7 +57,7 @@ def _reading(location: Location) -> Iterator[None]:
             reason = reason.partition(" Example of usage")[0]
             raise Refusal(f"{location.settings.source} needs another data.config: {reason:.600}") from None
         if location.kind == "hub":
-            raise _unreachable(location.settings, reason) from None
+            raise _unreachable(location.settings, describe_answer(error) or reason) from None
         raise Refusal(f"cannot read the dataset in {location.settings.source}: {reason:.300}") from None
     finally:
         if was_shown:
@@ -64,7 +67,7 @@ def _reading(location: Location) -> Iterator[None]:
 def dataset_rows(location: Location) -> Iterator[tuple[int, Any]]:
     """With each row's number in its split. Hub files are streamed, and images stay as they are stored."""
     with _reading(location):
-        splits = _splits(location)
+        splits = patiently(lambda: _splits(location))
         for name, part in parse_split(location.settings.split):
             if not name and len(splits) > 1 and "train" not in splits:
                 raise Refusal(f"{location.settings.source} has the splits {', '.join(splits)}. Name one as data.split.")

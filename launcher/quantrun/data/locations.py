@@ -6,8 +6,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
+from quantrun.data.text_files import opened_bytes
 from quantrun.errors import Refusal
 from quantrun.job import DataSection, DataSource, Job
+from quantrun.units import counted
 
 DEFAULT_TEXT, DEFAULT_IMAGES = "cnn_dailymail", "flickr30k"
 NAMED_DATASETS: dict[str, dict[str, Any]] = {
@@ -15,7 +17,7 @@ NAMED_DATASETS: dict[str, dict[str, Any]] = {
     "wikitext": {"source": "Salesforce/wikitext", "config": "wikitext-103-raw-v1", "split": "train", "packing": True},
     "pileval": {"source": "mit-han-lab/pile-val-backup", "split": "validation"},
     "ultrachat": {"source": "HuggingFaceH4/ultrachat_200k", "split": "train_sft"},
-    "flickr30k": {"source": "lmms-lab/flickr30k", "split": "test", "shape": "images"},
+    "flickr30k": {"source": "lmms-lab-encoder/flickr30k", "split": "test", "shape": "images"},
 }
 DEMO_CORPUS = "demo_corpus"
 LOCAL_ALTERNATIVES = (
@@ -30,6 +32,10 @@ _DATA_SUFFIXES = (*RECORD_SUFFIXES, ".txt", ".text", ".md", ".raw", ".tokens")
 _NOT_DATA = re.compile(
     r"(readme|changelog|licen[cs]e|copying|notice|dataset_infos?)(\.\w+)?|config\.json", re.IGNORECASE
 )
+_MANIFEST = re.compile(r"(manifest|index|meta(data)?|info|package(-lock)?)\.(jsonl?|csv|tsv)", re.IGNORECASE)
+# Less text than this beside other data is a note about that.
+_NOTE_BYTES = 4096
+_IMAGE_NAME = re.compile(b"|".join(re.escape(suffix.encode()) for suffix in IMAGE_SUFFIXES), re.IGNORECASE)
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _DECLARES_SPLITS = re.compile(rb"^(configs|dataset_info):", re.MULTILINE)
 
@@ -130,13 +136,8 @@ def _files(path: Path, settings: DataSource) -> Location:
     found = [file for file in found if file.is_file()]
     kept = found
     if path.is_dir():
-        images = [file for file in found if suffix_of(file) in IMAGE_SUFFIXES]
-        # Records beside images refer to them, and text files beside images are their captions.
-        records = [file for file in found if suffix_of(file) in (RECORD_SUFFIXES if images else _DATA_SUFFIXES)]
-        # And Markdown beside records describes them.
-        if any(suffix_of(file) in RECORD_SUFFIXES for file in records):
-            records = [file for file in records if suffix_of(file) != ".md"]
-        kept, found = records or images, [file for file in found if suffix_of(file) not in IMAGE_SUFFIXES]
+        kept = _data_of_folder(path, found)
+        found = [file for file in found if suffix_of(file) not in IMAGE_SUFFIXES]
     if not kept:
         if linked:
             raise Refusal(
@@ -144,3 +145,48 @@ def _files(path: Path, settings: DataSource) -> Location:
             )
         raise Refusal(f"{path} holds no data files." if path.is_dir() else f"no file matches {path}.")
     return Location("files", settings, tuple(kept), tuple(sorted({*found, *linked} - {*kept})))
+
+
+def _data_of_folder(folder: Path, files: list[Path]) -> list[Path]:
+    """Its records and texts, or else its images. A few files of one kind do not put aside many of another."""
+    images = [file for file in files if suffix_of(file) in IMAGE_SUFFIXES]
+    records = [file for file in files if suffix_of(file) in RECORD_SUFFIXES]
+    pictured = {image.with_suffix("") for image in images}
+    texts = [file for file in files if suffix_of(file) in {*_DATA_SUFFIXES} - {*RECORD_SUFFIXES}]
+    # A short text with an image's name is its caption.
+    texts = [file for file in texts if file.with_suffix("") not in pictured or _size([file]) >= _NOTE_BYTES]
+    manifests = [file for file in records if _MANIFEST.fullmatch(file.name) and not (images and _may_name_images(file))]
+    described = [file for file in records if file not in manifests]
+    if _size([*texts, *described]) > max(_NOTE_BYTES, _size(manifests)):
+        records = described
+    if images and any(map(_may_name_images, records)):
+        if _size(texts) > max(_NOTE_BYTES, _size(records)):
+            raise _unclear(folder, texts, records)
+        return records
+    if records and (markdown := [file for file in texts if suffix_of(file) == ".md"]):
+        # Markdown beside records describes them, unless there is far more of it.
+        if _size(markdown) > max(_NOTE_BYTES, 2 * _size(records)):
+            raise _unclear(folder, markdown, records)
+        texts = [file for file in texts if suffix_of(file) != ".md"]
+    documents = sorted([*records, *texts])
+    if len(documents) >= len(images):
+        return documents
+    if _size(documents) >= _NOTE_BYTES:
+        raise _unclear(folder, documents, images)
+    return images
+
+
+def _size(files: list[Path]) -> int:
+    return sum(file.stat().st_size for file in files)
+
+
+def _may_name_images(records: Path) -> bool:
+    with opened_bytes(records) as file:
+        start = file.read(2**20)
+    return start.startswith(b"PAR1") or bool(_IMAGE_NAME.search(start.replace(b"\0", b"")))
+
+
+def _unclear(folder: Path, *kinds: list[Path]) -> Refusal:
+    held = " and ".join(f"{counted(len(files), 'file')} such as {files[0].name!r}" for files in kinds)
+    globs = " or ".join(f"'{folder}/**/*{files[0].suffix}'" for files in kinds)
+    return Refusal(f"{folder} holds {held}, and either could be the data. Name it with a glob: {globs}.")

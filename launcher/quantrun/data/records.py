@@ -57,7 +57,7 @@ class SourceReader:
         location = self.location
         if location.kind != "files":
             folder = None if location.kind == "hub" else Path(self.name).expanduser().absolute()
-            yield from self._shaped(dataset_rows(location), self.name, "row", folder)
+            yield from self._shaped(dataset_rows(location), self.name, "row", folder, is_arrow=True)
             return
         for _, part in parse_split(location.settings.split):
             yield from islice(chain.from_iterable(map(self._of_file, location.files)), *part.bounds(None))
@@ -67,9 +67,9 @@ class SourceReader:
         if suffix in IMAGE_SUFFIXES:
             shape = Shape("images", (), "image")
             self.shapes["images"] = None
-            return filter(None, [self._reading(shape, path.parent).example({"image": str(path)}, str(path))])
+            return filter(None, [self._reading(shape, path.parent, False).example({"image": str(path)}, str(path))])
         if suffix == ".parquet" or first_bytes(path).startswith(b"PAR1\x15"):
-            return self._shaped(parquet_rows(path), str(path), "row", path.parent)
+            return self._shaped(parquet_rows(path), str(path), "row", path.parent, is_arrow=True)
         if suffix in JSON_SUFFIXES or looks_like_json(path, settings.encoding):
             return self._shaped(json_records(path, settings.encoding), str(path), "line", path.parent)
         if suffix in TABLE_SUFFIXES or settings.column:
@@ -93,14 +93,17 @@ class SourceReader:
                 if line:
                     yield Example(f"{path}, line {number}", line[: self.tokens * _MOST_CHARACTERS_PER_TOKEN])
 
-    def _reading(self, shape: Shape, folder: Path | None) -> Reading:
+    def _reading(self, shape: Shape, folder: Path | None, is_arrow: bool) -> Reading:
         if shape.name == "images" and not self.takes_images:
             raise Refusal(f"{self.name} holds images, and the model takes none. Give text, or name its data.column.")
         prompt = self.location.settings.prompt or DEFAULT_IMAGE_PROMPT
         seeks_images = self.takes_images and not self.location.settings.image_column
-        return Reading(shape, folder, prompt, self.tokens * _MOST_CHARACTERS_PER_TOKEN, self.takes_images, seeks_images)
+        characters = self.tokens * _MOST_CHARACTERS_PER_TOKEN
+        return Reading(shape, folder, prompt, characters, self.takes_images, seeks_images, is_arrow)
 
-    def _shaped(self, rows: Iterator[tuple[int, Any]], name: str, unit: str, folder: Path | None) -> Iterator[Example]:
+    def _shaped(
+        self, rows: Iterator[tuple[int, Any]], name: str, unit: str, folder: Path | None, is_arrow: bool = False
+    ) -> Iterator[Example]:
         rows = (row for row in rows if row[1] not in (None, {}))
         first, settings = list(islice(rows, _RECORDS_TO_RECOGNIZE)), self.location.settings
         if len(first) == 1 and (wrapped := self._wrapping_field(fields := fields_of(first[0][1]))):
@@ -110,7 +113,7 @@ class SourceReader:
                 settings = settings.model_copy(update={"column": None})
         if not first:
             return
-        reading = self._recognized([record for _, record in first], settings, name, folder)
+        reading = self._recognized([record for _, record in first], settings, name, folder, is_arrow)
         for number, record in chain(first, rows):
             place = f"{name}, {unit} {number}"
             try:
@@ -118,7 +121,7 @@ class SourceReader:
                 # Tables of several shapes have every field in every record, and fill some.
                 if not example and isinstance(record, dict) and any(record.values()):
                     with suppress(Refusal):
-                        example = self._recognized([record], settings, name, folder).example(record, place)
+                        example = self._recognized([record], settings, name, folder, is_arrow).example(record, place)
             except Broken as error:
                 raise Refusal(f"{place}: {error}.") from None
             if example:
@@ -126,12 +129,14 @@ class SourceReader:
             else:
                 self.counts["empty"] += 1
 
-    def _recognized(self, records: list[Any], settings: DataSource, name: str, folder: Path | None) -> Reading:
+    def _recognized(
+        self, records: list[Any], settings: DataSource, name: str, folder: Path | None, is_arrow: bool
+    ) -> Reading:
         shape = recognize(records, settings, self.takes_images, name)
         if shape.image_field and shape.name != "images" and not self.takes_images:
             self.ignored_images[shape.image_field] = None
             shape = Shape(shape.name, shape.fields, None)
-        reading = self._reading(shape, folder)
+        reading = self._reading(shape, folder, is_arrow)
         self.shapes[str(shape)] = None
         self.unused_texts |= dict.fromkeys(shape.unused)
         return reading

@@ -35,6 +35,10 @@ class Samples:
     # For the evaluation. They are no part of the digest.
     held_out: "Samples | None" = None
 
+    def followed_by(self, others: "Samples") -> "Samples":
+        moved = {len(self.sequences) + number: pictures for number, pictures in others.pictures.items()}
+        return Samples(self.sequences + others.sequences, self.pictures | moved, self.sources + others.sources)
+
     def only(self, numbers: Iterable[int]) -> "Samples":
         """Numbered anew."""
         kept = list(numbers)

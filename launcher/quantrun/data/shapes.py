@@ -6,7 +6,7 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from quantrun.data.conversations import Message, read_messages, turn, with_images, without_image_places
+from quantrun.data.conversations import Message, read_messages, turn, with_images, without_image_places, without_nulls
 from quantrun.data.examples import Broken, Example, ImageSource, clean_text, plain_name
 from quantrun.data.json_files import parse_json
 from quantrun.data.locations import IMAGE_SUFFIXES
@@ -163,6 +163,8 @@ class Reading:
     takes_images: bool
     # Whether a record's images may be in another field than the first records'.
     seeks_images: bool
+    # Whether the records went through Arrow, as those of Parquet files and of datasets did.
+    is_arrow: bool
 
     def example(self, record: Any, place: str) -> Example | None:
         """None for a record with nothing in it."""
@@ -185,13 +187,15 @@ class Reading:
             if isinstance(value, int | float) and value == value and shape.fields[0] == _WHOLE:
                 raise Broken("expected a record, found a number")
             return Example(place, text[: self.characters]) if (text := clean_text(value)) else None
+        if self.is_arrow:
+            fields, value = without_nulls(fields), without_nulls(value)
         messages = self._messages(fields, value, place)
         if not messages or (shape.name == "images" and not images):
             return None
         messages, images = with_images(
             messages if self.takes_images else without_image_places(messages), images, self.characters
         )
-        tools = _listed(fields.get("tools"), place) if shape.name in ("messages", "sharegpt") else None
+        tools = _listed(fields.get("tools"), place) if shape.name not in ("text", "images", "alpaca") else None
         return Example(place, messages, tuple(map(self._image, images)), tools or None)
 
     def _messages(self, fields: dict[str, Any], value: Any, place: str) -> list[Message]:

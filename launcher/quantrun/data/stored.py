@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from quantrun.atomic import write_text
-from quantrun.data.held_out import evaluation_size
-from quantrun.data.locations import is_local, local_root, locate, sources_of_job
+from quantrun.data.digests import local_files
+from quantrun.data.held_out import evaluates_on_data, evaluation_size
+from quantrun.data.locations import sources_of_job
 from quantrun.data.samples import Pictures, Samples
-from quantrun.errors import Refusal
 from quantrun.job import DataSource, Job
 from quantrun.sources.side_files import tokenizer_files
 
@@ -19,14 +19,20 @@ _WITHOUT_EFFECT = {"batch_size", "image_cache", "download_seconds"}
 
 def store_samples(file: Path, job: Job, samples: Samples) -> None:
     """`job` is resolved."""
-    write_text(file, json.dumps({"chosen_by": _chosen_by(job), "files": _data_stamps(job), **_as_json(samples)}))
+    write_text(
+        file,
+        json.dumps(
+            {"chosen_by": _chosen_by(job, bool(samples.sequences)), "files": _data_stamps(job), **_as_json(samples)}
+        ),
+    )
 
 
 def stored_samples(file: Path, job: Job, is_calibrated: bool = True) -> Samples | None:
     """None if they are damaged or were chosen otherwise, or if a data file is at hand and has changed."""
     try:
         stored = json.loads(file.read_bytes())
-        is_current = stored["chosen_by"] == _chosen_by(job) and _data_stamps(job).items() <= stored["files"].items()
+        is_current = stored["chosen_by"] == _chosen_by(job, is_calibrated)
+        is_current = is_current and _data_stamps(job).items() <= stored["files"].items()
         return _from_json(stored) if is_current and bool(stored["ids"]) == is_calibrated else None
     except (OSError, ValueError, KeyError, TypeError, AttributeError, OverflowError):
         return None
@@ -51,30 +57,25 @@ def _from_json(stored: dict[str, Any]) -> Samples:
     return samples
 
 
-def _chosen_by(job: Job) -> dict[str, Any]:
+def _chosen_by(job: Job, is_calibrated: bool) -> dict[str, Any]:
     # A hub model has no such folder. Its revision is a commit, which says as much.
     folder = Path(job.model.tokenizer or Path(job.model.source, job.model.subfolder or ""))
     folders = (folder, folder / "tokenizer", *folder.glob("context/*"))
     files = [file for own in folders for file in (*tokenizer_files(own), *own.glob("*processor*.json"))]
+    is_own_data = job.evaluation.source or evaluates_on_data(job, is_calibrated) or job.evaluation.enabled is False
+    evaluated = evaluation_size(job)[0] if is_own_data else [*evaluation_size(job)]
     return {
         "tokenizer": {file.name: _stamp(file) for file in files},
         "model": job.model.model_dump(mode="json", include={"source", "revision", "subfolder"}),
         "data": job.data.model_dump(mode="json", exclude=_WITHOUT_EFFECT),
-        "evaluation": [job.evaluation.model_dump(include=set(DataSource.model_fields)), evaluation_size(job, True)],
+        "evaluation": [job.evaluation.model_dump(include=set(DataSource.model_fields)), evaluated],
     }
 
 
 def _data_stamps(job: Job) -> dict[str, dict[str, list[int]]]:
     """For each local source that this node can see, those of all its files."""
-    stamps = {}
-    for settings in sources_of_job(job):
-        if is_local(source := str(settings.source)):
-            try:
-                files = locate(settings).files or filter(Path.is_file, local_root(source).rglob("[!.]*"))
-            except Refusal:
-                continue
-            stamps[source] = {str(file): _stamp(file) for file in files}
-    return stamps
+    files = {str(settings.source): local_files(settings) for settings in sources_of_job(job)}
+    return {source: {str(file): _stamp(file) for file in found} for source, found in files.items() if found}
 
 
 def _stamp(file: Path) -> list[int]:

@@ -1,6 +1,7 @@
 """The rows of a CSV, TSV or Parquet file."""
 
 import csv
+import json
 import shutil
 import tempfile
 from collections import deque
@@ -11,6 +12,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from quantrun.data import text_files
+from quantrun.data.examples import ExactObject
 from quantrun.data.locations import suffix_of
 from quantrun.data.text_files import bounded_lines, opened_bytes, opened_text
 from quantrun.errors import Refusal, first_line
@@ -20,6 +22,9 @@ _HEAD_LINES = 30
 _QUOTING_LINES = 20_000
 _NO_DELIMITER = "\x1f"
 _PARQUET_ROWS = 64
+# So many lines in one cell that each have the header's cells are taken for rows, by the delimiter.
+_LINES_LIKE_ROWS = {"\t": 4, ",": 8, ";": 4, "|": 4}
+_FEW_STRAYS, _MANY_ROWS = 2, 20
 
 
 class _Header(NamedTuple):
@@ -115,7 +120,7 @@ def table_rows(
 
 
 def _by_name(rows: Any, header: _Header, path: Path) -> Iterator[tuple[int, Any]]:
-    names, line = header.names, header.line + 1
+    names, line, count, spanning = header.names, header.line + 1, 0, list[tuple[int, int, bool]]()
     if twice := [name for name in names if name.strip() and names.count(name) > 1]:
         raise Refusal(f"{path}, line {header.line}: two columns are called {twice[0]!r:.40}.")
     try:
@@ -125,15 +130,51 @@ def _by_name(rows: Any, header: _Header, path: Path) -> Iterator[tuple[int, Any]
                     f"{path}, line {line}: {len(cells)} cells under a header of {len(names)}. "
                     f"Put quotation marks around text that holds {header.delimiter!r}."
                 )
+            count, last = count + 1, header.line + rows.line_num
+            if last > line:
+                lines = header.delimiter.join(cells).split("\n")
+                if sum("\n" in cell for cell in cells) == 1 and _are_rows(lines, header):
+                    raise _stray_quote(path, line, last)
+                spanning = [*spanning[:_FEW_STRAYS], (line, last, all(map(str.strip, lines)))]
             # Files that were joined repeat their header.
             if cells != names and any(cell.strip(" \t,;") for cell in cells):
                 padded = zip(names, [*cells, *[""] * len(names)], strict=False)
                 yield line, {name: cell.strip() or None for name, cell in padded if name.strip()}
-            line = header.line + rows.line_num + 1
+            line = last + 1
+        # Nothing tells one column's rows from lines of text, except that its other cells have one line each.
+        for first, last, is_dense in spanning if len(names) == 1 and len(spanning) <= _FEW_STRAYS else ():
+            if is_dense and min(last - first, count) >= _MANY_ROWS:
+                raise _stray_quote(path, first, last)
     except csv.Error as error:
         if "field larger" in str(error):
             raise text_files.too_long(f"{path}, line {line}") from None
         raise Refusal(f"{path}, line {line}: its quotation marks do not pair up ({error}).") from None
+
+
+def _are_rows(lines: list[str], header: _Header) -> bool:
+    """Whether the lines of one quoted record look like rows that a stray quotation mark has joined."""
+    rows = [line.split(header.delimiter) for line in lines if line.strip()]
+    if len(header.names) == 1 or len(rows) < 2 or any(len(row) != len(header.names) for row in rows):
+        return False
+    is_numbered = any(all(cell.strip().isdigit() for cell in column) for column in zip(*rows, strict=True))
+    return is_numbered or len(rows) >= _LINES_LIKE_ROWS[header.delimiter]
+
+
+def _stray_quote(path: Path, first: int, last: int) -> Refusal:
+    return Refusal(
+        f"{path}, line {first}: a quotation mark opens a cell that ends in line {last}, and the lines between look "
+        "like rows. If they are, remove the mark, or quote its cell and double it. If not, save the data as JSON Lines."
+    )
+
+
+def _json_parsed(value: Any, kind: Any) -> Any:
+    """`datasets` stores objects whose keys or types differ as JSON text, which the Arrow type `kind` marks."""
+    if isinstance(value, dict) and hasattr(kind, "fields"):
+        return {field.name: _json_parsed(value[field.name], field.type) for field in kind.fields}
+    if isinstance(value, list):
+        return [_json_parsed(item, kind.value_type) for item in value]
+    is_json = value and getattr(kind, "extension_name", "") == "arrow.json"
+    return json.loads(value, object_hook=ExactObject) if is_json else value
 
 
 def parquet_rows(path: Path) -> Iterator[tuple[int, Any]]:
@@ -150,6 +191,8 @@ def parquet_rows(path: Path) -> Iterator[tuple[int, Any]]:
         try:
             table = pyarrow.parquet.ParquetFile(file, buffer_size=2**20, pre_buffer=False)
             batches = table.iter_batches(_PARQUET_ROWS, use_threads=False)
-            yield from enumerate((row for batch in batches for row in batch.to_pylist()), start=1)
-        except (pyarrow.ArrowException, OSError, ValueError) as error:
+            rows = (row for batch in batches for row in batch.to_pylist(maps_as_pydicts="strict"))
+            kind = pyarrow.struct(table.schema_arrow)
+            yield from enumerate((_json_parsed(row, kind) for row in rows) if "json" in str(kind) else rows, start=1)
+        except (pyarrow.ArrowException, OSError, ValueError, KeyError) as error:
             raise Refusal(f"{path} is not a whole Parquet file: {first_line(error)}") from None

@@ -19,8 +19,13 @@ from quantrun.sources.side_files import has_vocabulary
 def transformers_config(model: ModelFiles) -> Any:
     with refusing_unknown_types(model.config, model.folder):
         if (model.folder / "config.json").exists() and not model.fp8_blocks:
-            return AutoConfig.from_pretrained(model.folder, trust_remote_code=model.trusts_code)
-        return AutoConfig.for_model(**copy.deepcopy(model.config))
+            config = AutoConfig.from_pretrained(model.folder, trust_remote_code=model.trusts_code)
+        else:
+            config = AutoConfig.for_model(**copy.deepcopy(model.config))
+    # They change what a forward pass returns, and not what it computes.
+    for part in (config, config.get_text_config()):
+        part.update({"return_dict": True, "output_attentions": False})
+    return config
 
 
 @contextmanager
@@ -80,13 +85,16 @@ def load_tokenizer(source: ModelFiles, trust_remote_code: bool) -> Any:
         raise Refusal(f"cannot load the tokenizer in {folder}: {first_line(error)}") from None
 
 
+def load_text_preprocessor(model: ModelFiles, trust_remote_code: bool) -> Any:
+    """The tokenizer, or for a model without one a stand-in that takes only token ids."""
+    return load_tokenizer(model, trust_remote_code) if has_vocabulary(model.tokenizer_folder) else _NoTokenizer(model)
+
+
 def load_preprocessor(model: ModelFiles, trust_remote_code: bool) -> Any:
     """The tokenizer, or for a model that takes images the processor around it."""
-    if not model.takes_images and not has_vocabulary(model.tokenizer_folder):
-        return _NoTokenizer(model)
-    tokenizer = load_tokenizer(model, trust_remote_code)
     if not model.takes_images:
-        return tokenizer
+        return load_text_preprocessor(model, trust_remote_code)
+    load_tokenizer(model, trust_remote_code)  # Its refusals say more than the processor's.
     if not find_spec("torchvision"):
         raise Refusal(
             f"the model in {model.folder} takes images, whose processors need torchvision. Install the release of it "

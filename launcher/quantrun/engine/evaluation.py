@@ -17,6 +17,7 @@ from quantrun.engine.collectives import Mesh
 from quantrun.engine.experts import route_only
 from quantrun.engine.generic import make_embedder, make_head, make_stage
 from quantrun.engine.head import Head
+from quantrun.engine.products import like_tensor_cores
 from quantrun.engine.rounding import round_as_served
 from quantrun.engine.scoring import NO_TARGET, Score, accuracy_of, accuracy_without_classes, score_logits, score_values
 from quantrun.engine.stage import Stage
@@ -80,7 +81,7 @@ class Passes:
         mesh, activity = self.mesh, self.activity
         stop_together(mesh.world, activity)
         activity.begin(f"evaluating {describe_layers(window.stages[mesh.position.stage] or window.layers)}")
-        with heap.reusing_freed_tensors():
+        with heap.reusing_freed_tensors(), like_tensor_cores(mesh.device, self.dtype):
             stream.run(partial(_begin_batch, stream, stage, listener), True, activity.stop.is_set)
         route_only(stage.layers.values(), None)
         stop_together(mesh.world, activity)
@@ -117,7 +118,8 @@ class Evaluator:
         self._image_token = config.get("image_token_id", config.get("image_token_index", -1))
 
     def board(self, stage: Stage) -> None:
-        self._expected = self.passes.stream(self._source, self.samples, stage, self._held)
+        if stage.dtype == self.passes.dtype:
+            self._expected = self.passes.stream(self._source, self.samples, stage, self._held)
 
     def ride(self, stage: Stage, window: Window) -> None:
         if self._expected and self._expected.layer == window.layers.start:
@@ -134,14 +136,20 @@ class Evaluator:
             for expected, got in zip(self._expected.resting(), stream.resting(), strict=True):
                 readers = [self._source, *[quantized] * has_own_head]
                 heads = heads or [make_head(reader, passes.mesh.device, passes.dtype) for reader in readers]
-                with heap.reusing_freed_tensors():
+                with heap.reusing_freed_tensors(), like_tensor_cores(passes.mesh.device, passes.dtype):
                     for number in expected if not passes.activity.stop.is_set() else ():
                         passes.activity.refine(f"evaluating sample {number}")
                         scores[number] = self._score(number, heads, expected[number], got[number])
             stop_together(passes.mesh.world, passes.activity)
+        return self._merged(scores)
+
+    def _merged(self, scores: dict[int, torch.Tensor]) -> Accuracy:
+        """From the scores of the samples that each rank took."""
         # The one wait for the device.
         read = dict(zip(scores, torch.stack([*scores.values()]).tolist(), strict=True)) if scores else {}
-        merged = {number: Score(*own) for of_rank in passes.mesh.world.share(read) for number, own in of_rank.items()}
+        merged = {
+            number: Score(*own) for of_rank in self.passes.mesh.world.share(read) for number, own in of_rank.items()
+        }
         return (
             accuracy_of(merged[number] for number in sorted(merged))
             if self._has_classes

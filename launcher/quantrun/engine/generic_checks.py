@@ -7,8 +7,9 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Collection
 from contextlib import ExitStack, suppress
+from dataclasses import replace
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import nn
@@ -18,44 +19,49 @@ from quantrun.engine.embedding import Reached
 from quantrun.engine.model import generic_model
 from quantrun.engine.own_forward import OwnForward, leave_before, release_parameters, stored_names_of
 from quantrun.errors import QuantrunError, Refusal, first_line
-from quantrun.exporters.hf import is_packed
-from quantrun.families import GroupId
+from quantrun.families import Family, GroupId
+from quantrun.formats import is_packed
 from quantrun.sources.generic import generic_refusal
 from quantrun.sources.source import Source, require_tensor
-from quantrun.sources.weights import WeightReader
+from quantrun.sources.weights import WeightReader, torch_dtype
 
 _SAMPLES, _POSITIONS, _PREFIX = 2, 7, 4
 # Far above float32's noise from another order of summation.
 _TOLERANCE = 1e-3
 _WITHOUT_DATA = "Algorithms that need no data, such as fp8_dynamic and int4, still work."
 
+# How a job runs the model: a calibration and tuning need windows, and an evaluation alone can do without.
+Use = Literal["in windows", "in any way", "not run"]
 # Each linear's input in each of its calls, by its name on disk.
 Inputs = dict[str, list[torch.Tensor]]
 
 
-def try_generic_path(source: Source, candidates: Collection[Candidate], evaluates: bool = False) -> list[str]:
-    """Returns warnings."""
-    if source.architecture.family.kind == "encoder_decoder":
-        return _try_without_running(source, candidates)
+def try_generic_path(source: Source, candidates: Collection[Candidate], dtype: str, use: Use) -> Family:
+    """The model's record, with what the trial has shown. `dtype` is that of the evaluation."""
+    family = source.architecture.family
+    if family.kind == "encoder_decoder":
+        needs_unpacked = _try_without_running(source, candidates, evaluates=use != "not run")
+        return replace(family, is_evaluated_whole=True, needs_unpacked_weights=needs_unpacked)
     try:
         trial = _Trial(source, {group for candidate in candidates for group in candidate.recipes})
         trial.check_tensors()
         trial.check_linears()
         trial.check_passes()
-        if evaluates or any(candidate.needs_data for candidate in candidates):
-            if source.architecture.family.hides_padding:
-                trial.check_inputs()
-            trial.check_layers_stand_alone()
+        is_evaluated_whole = use != "not run" and not trial.runs_in_windows(dtype, must=use == "in windows")
     except QuantrunError:
         raise
     except Exception as error:  # The model's own code can raise anything.
         reason = f"its forward pass failed on a few tokens with {type(error).__name__}: {first_line(error):.300}"
-        raise generic_refusal(source.architecture.family.name, reason) from None
-    return _loading_warnings(source, candidates, trial.in_model)
+        raise generic_refusal(family.name, reason) from None
+    needs_unpacked = _needs_unpacked_weights(source, candidates, trial.in_model)
+    return replace(family, is_evaluated_whole=is_evaluated_whole, needs_unpacked_weights=needs_unpacked)
 
 
-def _try_without_running(source: Source, candidates: Collection[Candidate]) -> list[str]:
+def _try_without_running(source: Source, candidates: Collection[Candidate], evaluates: bool) -> bool:
+    """Returns whether the model needs unpacked weights."""
     model, architecture = generic_model(source, torch.float32), source.architecture
+    if evaluates and model.main_input_name != "input_ids":
+        raise Refusal(f"this model takes {model.main_input_name}, and cannot be evaluated on text. Pass --no-eval.")
     in_model = {
         stored.removesuffix(".weight"): own.removesuffix(".weight")
         for own, stored in stored_names_of(model, source).items()
@@ -68,20 +74,15 @@ def _try_without_running(source: Source, candidates: Collection[Candidate]) -> l
     if odd := listed ^ built:
         reason = f"its code and its weight files disagree on whether {min(odd)} is a Linear."
         raise generic_refusal(architecture.family.name, reason)
-    return _loading_warnings(source, candidates, in_model.__getitem__)
+    return _needs_unpacked_weights(source, candidates, in_model.__getitem__)
 
 
-def _loading_warnings(source: Source, candidates: Collection[Candidate], in_model: Callable[[str], str]) -> list[str]:
+def _needs_unpacked_weights(source: Source, candidates: Collection[Candidate], in_model: Callable[[str], str]) -> bool:
     def packed(candidate: Candidate) -> list[str]:
         groups = (group for group, own in candidate.recipes.items() if is_packed(own.scheme))
         return [in_model(name) for group in groups for name in source.architecture.family.linear_names(group)]
 
-    return [
-        f"transformers will fail to load {candidate.name}, as this model's code expects unpacked weights. "
-        "From the hf format it takes fp8, fp8_dynamic, int8 and int8_dynamic."
-        for candidate in candidates
-        if not _initializes(source, packed(candidate))
-    ]
+    return any(names and not _initializes(source, names) for names in map(packed, candidates))
 
 
 def _initializes(source: Source, packed: list[str]) -> bool:
@@ -104,7 +105,7 @@ def _as_named_today(stored: str) -> str:
     return stored.replace("LayerNorm.gamma", "LayerNorm.weight").replace("LayerNorm.beta", "LayerNorm.bias")
 
 
-def _is_near(got: torch.Tensor, wanted: torch.Tensor) -> bool:
+def is_near(got: torch.Tensor, wanted: torch.Tensor) -> bool:
     return got.shape == wanted.shape and bool((got - wanted).norm() <= _TOLERANCE * wanted.norm())
 
 
@@ -167,20 +168,37 @@ class _Trial:
             own.whole(self._tokens)
         self._calls_each_once = calls == own.layers
 
+    def runs_in_windows(self, dtype: str, must: bool) -> bool:
+        """Whether the layers run a window at a time, and hand on `dtype`. With `must`, the first is checked."""
+        try:
+            if self._family.hides_padding:
+                self.check_inputs()
+            self.check_layers_stand_alone()
+        except Refusal:
+            if must:
+                raise
+            return False
+        if dtype == "float32":
+            return True
+        narrow = OwnForward(self._reader, torch.device("cpu"), torch_dtype(dtype))
+        narrow.load_surroundings()
+        narrow.load(narrow.parameters_of(narrow.layers[0]), self._stand_in)
+        return narrow.run(self._tokens, range(1)).dtype == torch_dtype(dtype)
+
     def check_inputs(self) -> None:
         """Statistics are taken of a group's first linear, and without the padding that follows a sample."""
         output, inputs = self._pass(self._tokens[-1:, :_PREFIX])
         if output.shape != (1, _PREFIX, self._source.architecture.hidden):
             raise self._refusal("its layers do not hand on a row of its hidden size for each token.")
-        if not _is_near(output[0], self._output[-1, :_PREFIX]):
-            raise self._refusal("a token's result depends on later tokens or on other samples.")
+        if not is_near(output[0], self._output[-1, :_PREFIX]):
+            raise self._refusal("a token's result depends on later tokens or on other samples, so it is not causal.")
         for first, *others in self._groups:
             (given, *more), alone = self._inputs[first], inputs[first][0].flatten(0, -2)
             rows = given.flatten(0, -2)
-            if more or len(rows) != _SAMPLES * _POSITIONS or not _is_near(alone, rows[-_POSITIONS:][:_PREFIX]):
+            if more or len(rows) != _SAMPLES * _POSITIONS or not is_near(alone, rows[-_POSITIONS:][:_PREFIX]):
                 raise self._refusal(f"it does not call {first} once, with a row for each token.", first)
             for other in others:
-                if len(self._inputs[other]) != 1 or not _is_near(self._inputs[other][0], given):
+                if len(self._inputs[other]) != 1 or not is_near(self._inputs[other][0], given):
                     raise self._refusal(f"{other} and {first}, which servers fuse, have different inputs.")
 
     def check_layers_stand_alone(self) -> None:
@@ -201,7 +219,7 @@ class _Trial:
             raise
         except Exception:  # As when a layer finds None in place of what an earlier one made.
             hidden = []
-        if not hidden or not _is_near(hidden[0], self._output):
+        if not hidden or not is_near(hidden[0], self._output):
             raise self._refusal(
                 f"it carries state between layers, which cannot be calibrated a window at a time. {_WITHOUT_DATA}"
             )

@@ -9,9 +9,9 @@ from typing import Any
 import yaml
 
 from quantrun import __version__
-from quantrun.accuracy import Accuracy, result_of
+from quantrun.accuracy import Accuracy, describe_samples, result_of
 from quantrun.exporters.contents import Export
-from quantrun.formats import GPTQMODEL, OLD_TRTLLM, OWN_LOADER, TRANSFORMERS, TRTLLM, VLLM
+from quantrun.formats import GPTQMODEL, OLD_TRTLLM, OWN_LOADER, SGLANG, TRANSFORMERS, TRTLLM, VLLM
 from quantrun.planning.generic_limits import generic_warnings
 from quantrun.units import counted, describe_bytes
 
@@ -22,6 +22,7 @@ _COMMANDS = {
     TRTLLM: "trtllm-serve . --tp_size {tp} --pp_size {pp}",
     OLD_TRTLLM: "trtllm-build --checkpoint_dir . --output_dir engine\n"
     "trtllm-serve engine --backend trt --tokenizer . --tp_size {tp} --pp_size {pp}",
+    SGLANG: "python -m sglang.launch_server --model-path . --tp-size {tp} --pp-size {pp}",
     OWN_LOADER: """python -c 'import quantrun; quantrun.load(".")'""",
     TRANSFORMERS: """python -c 'import transformers; transformers.{loader}.from_pretrained(".")'""",
     GPTQMODEL: """python -c 'import gptqmodel; gptqmodel.GPTQModel.load(".")'""",
@@ -95,8 +96,10 @@ def _figures(export: Export, report: dict[str, Any], entry: dict[str, Any]) -> l
     ]
     if result := result_of(report, export.candidate.name):
         figures = Accuracy.from_result(result).describe()
-        rows.append((f"On {report['evaluation']['tokens']} held-out tokens", figures))
+        rows.append((f"On {describe_samples(report['evaluation'])}", figures))
         rows += [("Published although it misses", limit) for limit in result["misses"]]
+    else:
+        rows.append(("Accuracy", "not measured"))
     own = [layer for layer in report["layers"] if layer["algorithm"] == export.candidate.name]
     if errors := [layer["relative_error"] for layer in own if layer["relative_error"] is not None]:
         summary = f"median {statistics.median(errors):.3f}, largest {max(errors):.3f}"
@@ -114,12 +117,13 @@ def _serving(export: Export) -> list[str]:
     if target.format == "trtllm":
         sizes = f"These files are for TP {options.inference_tp} x PP {options.inference_pp}. It can be exported for"
     lines = [
-        f"Engines that take this layout: {', '.join(target.engines) or 'none known'}.",
+        f"Engines that take this layout: {', '.join(target.engines)}.",
         *target.objections,
         *(warning[0].upper() + warning[1:] for warning in generic_warnings(export.source.architecture)),
         f"{sizes} TP {', '.join(map(str, target.serving_tps))}.",
     ]
-    engines = [VLLM] if target.legacy_kv_scale else target.engines
+    named = [engine for engine in target.engines if engine in options.named_engines]
+    engines = [VLLM] if target.legacy_kv_scale else named or target.engines
     if command := next((command for engine, command in _COMMANDS.items() if engine in engines), None):
         kv = " --kv-cache-dtype fp8" if export.candidate.kv_cache else ""
         task = "ImageTextToText" if export.source.takes_images else "CausalLM"

@@ -7,7 +7,9 @@ from typing import Any
 import torch
 
 from quantrun.exporters.hub_style import HubStyle
+from quantrun.formats import is_packed
 from quantrun.packing import pack_fp4, pack_words, word_count
+from quantrun.planning.expert_limits import expert_schemes
 from quantrun.quantized import QuantizedLinear
 from quantrun.schemes import NumberFormat, Scheme
 from quantrun.sources.headers import TensorSpec
@@ -15,6 +17,8 @@ from quantrun.sources.headers import TensorSpec
 # The release of compressed-tensors whose layout this is. Writing it does not need the library.
 _FORMAT_VERSION = "0.20.1"
 _FP4_STORAGE = {"e4m3": "nvfp4-pack-quantized", "e8m0": "mxfp4-pack-quantized"}
+# Of a group without members.
+_FP8_WEIGHTS = Scheme(NumberFormat("float", 8, "tensor"))
 _SCALE_DTYPES = {"e4m3": "float8_e4m3fn", "e8m0": "uint8"}
 
 
@@ -45,27 +49,43 @@ class Hf(HubStyle):
             if self.family.is_generic:
                 ignored.append(rf"re:(?!(.*\.)?{self.family.parts.layers}\.\d+\.)")
             linears = {scheme: list(map(self._pattern, names)) for scheme, names in self.linears_by_scheme().items()}
-            config["quantization_config"] = quantization_config(linears, ignored, self.candidate.kv_cache)
+            groups = [(scheme, names if len(linears) > 1 else ["Linear"]) for scheme, names in linears.items()]
+            groups = [*self._group_for_experts(), *groups]
+            config["quantization_config"] = quantization_config(groups, ignored, self.candidate.kv_cache)
         return {"config.json": config}
+
+    def _group_for_experts(self) -> list[tuple[Scheme, list[str]]]:
+        """A group without members that makes transformers read experts which are unquantized or in int8, if any are.
+
+        It expands all experts by the first group with a pattern that names them. Under an FP8 group, it multiplies a
+        `weight` by its scale, if it has one. Under any other it reads only `weight_packed`.
+        """
+        kind, schemes = self.family.experts, expert_schemes(self.candidate, self.architecture)
+        if not kind or kind.is_transposed or not self.candidate.recipes or any(map(is_packed, filter(None, schemes))):
+            return []
+        are_fp8 = all(scheme and scheme.weights.kind == "float" for scheme in schemes)
+        return [] if are_fp8 else [(_FP8_WEIGHTS, ["re:no_experts_are_in_this_group$"])]
 
     def _pattern(self, linear: str) -> str:
         """Where transformers and vLLM each have their own name for a module, a pattern takes in both."""
         if self.family.is_generic:
             return rf"re:(.*\.)?{re.escape(linear.removeprefix(self.family.root).lstrip('.'))}$"
         names = self.family.both_names(linear)
-        if len(names) == 1:
+        # transformers finds the experts' scheme only by a pattern.
+        if len(names) == 1 and not (".experts." in linear and self.candidate.schemes[1:]):
             return linear
         endings = dict.fromkeys(re.escape(name[name.index(".layers.") :]) for name in names)
         return f"re:.*({'|'.join(endings)})$"
 
 
 def quantization_config(
-    linears: dict[Scheme, list[str]], ignored: list[str], kv_cache: NumberFormat | None
+    groups: list[tuple[Scheme, list[str]]], ignored: list[str], kv_cache: NumberFormat | None
 ) -> dict[str, Any]:
+    """`groups` are schemes with their targets."""
     # transformers fails on a config without groups, and vLLM on a group without weights. So with KV scales
     # alone there is a group, of which the ignore list leaves no member.
-    linears = linears or {Scheme(NumberFormat("float", 8, "tensor")): []}
-    storages = {_storage(scheme) for scheme in linears}
+    groups = groups or [(_FP8_WEIGHTS, ["Linear"])]
+    storages = {_storage(scheme) for scheme, _ in groups if scheme != _FP8_WEIGHTS} or {_storage(_FP8_WEIGHTS)}
     return {
         "quant_method": "compressed-tensors",
         "version": _FORMAT_VERSION,
@@ -75,13 +95,13 @@ def quantization_config(
         "kv_cache_scheme": _arguments(kv_cache, False) if kv_cache else None,
         "config_groups": {
             f"group_{index}": {
-                "targets": names if len(linears) > 1 else ["Linear"],
+                "targets": targets,
                 "format": _storage(scheme),
                 "weights": _arguments(scheme.weights, False),
                 "input_activations": _activation_arguments(scheme.activations) if scheme.activations else None,
                 "output_activations": None,
             }
-            for index, (scheme, names) in enumerate(linears.items())
+            for index, (scheme, targets) in enumerate(groups)
         },
     }
 
@@ -106,15 +126,11 @@ def linear_specs(shape: tuple[int, int], scheme: Scheme, dtype: str) -> dict[str
     return specs
 
 
-def is_packed(scheme: Scheme) -> bool:
-    return "pack" in _storage(scheme)
-
-
 def _storage(scheme: Scheme) -> str:
     weights = scheme.weights
     if weights.kind == "float":
         return _FP4_STORAGE.get(weights.scale_format, "float-quantized")
-    return "int-quantized" if scheme.activations and scheme.activations.kind == "int" else "pack-quantized"
+    return "pack-quantized" if is_packed(scheme) else "int-quantized"
 
 
 def _input_scale_name(scheme: Scheme) -> str:

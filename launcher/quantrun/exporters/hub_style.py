@@ -122,6 +122,13 @@ class HubStyle(ABC):
         source = self.source
         classes = {} if self.family.is_generic else {"architectures": [self.family.architecture]}
         config = {**source.config, **classes, "dtype": source.dtype}
+        config.pop("transformers_weights", None)
+        if self.export.target.keeps_transformers_out:
+            # transformers raises on a value that is no file's name, and prints it. No engine reads the key.
+            engines = " or ".join(self.export.target.engines)
+            config["transformers_weights"] = (
+                f"none, as transformers would misread this checkpoint. Load it in {engines}"
+            )
         if "torch_dtype" in config:
             config["torch_dtype"] = source.dtype
         for part in ("text_config", "vision_config"):

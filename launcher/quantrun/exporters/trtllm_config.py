@@ -6,7 +6,7 @@ from quantrun import __version__
 from quantrun.exporters import nvidia
 from quantrun.exporters.contents import Export
 from quantrun.schemes import scheme_name
-from quantrun.sources.numerics import read_numerics
+from quantrun.sources.numerics import read_numerics, sliding_window
 from quantrun.trtllm_names import TRTLLM_DECODERS, TRTLLM_LINEARS
 
 
@@ -22,6 +22,8 @@ def trtllm_config(export: Export) -> dict[str, Any]:
     tp, pp = export.options.inference_tp, export.options.inference_pp
     numerics, decoder = read_numerics(source.config), TRTLLM_DECODERS[architecture.family.name]
     scaling = numerics.rope_scaling
+    # No key states a sliding window, and beyond it the engine would attend to more than the model does.
+    positions = min(filter(None, [architecture.max_positions, sliding_window(source.config)]), default=None)
     config = {
         "producer": {"name": "quantrun", "version": __version__},
         "architecture": architecture.family.architecture,
@@ -35,7 +37,7 @@ def trtllm_config(export: Export) -> dict[str, Any]:
         "head_size": architecture.head_dim,
         "intermediate_size": architecture.intermediate,
         "vocab_size": architecture.vocabulary,
-        "max_position_embeddings": architecture.max_positions,
+        "max_position_embeddings": positions,
         "hidden_act": numerics.activation,
         "norm_epsilon": numerics.norm_epsilon,
         "rmsnorm": True,
@@ -58,7 +60,7 @@ def trtllm_config(export: Export) -> dict[str, Any]:
     if decoder == "qwen":
         config |= {
             "qwen_type": architecture.family.name,
-            "seq_length": architecture.max_positions,
+            "seq_length": positions,
             "use_logn_attn": False,
         }
     return config

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from jinja2 import Environment, StrictUndefined
 from markupsafe import Markup
 
-from quantrun.accuracy import Accuracy, result_of
+from quantrun.accuracy import Accuracy, describe_samples, result_of
 from quantrun.errors import printable
 from quantrun.page.plots import plot_by_layer
 from quantrun.units import describe_bytes
@@ -49,14 +49,14 @@ def _figure(value: float | None, form: str = ".4g") -> str:
 
 def _verdict(report: dict[str, Any], name: str) -> Verdict:
     if (result := result_of(report, name)) is None:
-        return Verdict("open", "was not evaluated", "Nothing here says how good it is. quantrun eval measures that.")
+        return Verdict("open", "was not measured", "Nothing here says how good it is. quantrun eval measures that.")
     figures = Accuracy.from_result(result).describe()
-    detail = f"On {report['evaluation']['tokens']} held-out tokens: {figures}."
+    detail = f"On {describe_samples(report['evaluation'])}: {figures}."
+    if not result["is_finite"]:
+        return Verdict("bad", "is broken", detail)
     if result["misses"]:
         fate = "It was published all the same, with --accept." if result["accepted"] else "No checkpoint was published."
         return Verdict("bad", f"misses {' and '.join(result['misses'])}", f"{detail} {fate}")
-    if not result["is_finite"]:
-        return Verdict("bad", "is broken", detail)
     job = report["job"]
     limits = [job["evaluation"]["max_kl"], job["evaluation"]["max_perplexity_increase"], job["tune"]["tolerable_loss"]]
     if any(limit is not None for limit in limits):
@@ -64,7 +64,7 @@ def _verdict(report: dict[str, Any], name: str) -> Verdict:
     if result["kl"] is None:
         return Verdict("open", f"changes the output by {result['output_error']:.2%}", detail)
     headline = f"makes its source's first choice {result['top1_agreement']:.1%} of the time"
-    return Verdict("open", headline, f"{detail} The job set no limit, such as --max-kl.")
+    return Verdict("open", headline, f"{detail} The job set no limit of its own, such as --max-kl.")
 
 
 def _projection(entry: dict[str, Any]) -> str:

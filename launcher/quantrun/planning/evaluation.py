@@ -12,7 +12,7 @@ def plan_evaluation(job: Job) -> tuple[Source, int]:
     """With the longest sample's length."""
     try:
         model = find_model(job.model)
-        check_can_evaluate(job, model)
+        check_can_evaluate(job, model, in_windows=True)
         check_split(job.parallel, None, model.architecture)
         seq_len = resolve_seq_len(job.data.seq_len, model)
         check_batches_keep_rope(model.config, seq_len, job.data.batch_size)

@@ -2,28 +2,44 @@
 
 from quantrun.algorithms import Candidate
 from quantrun.families import GroupId
-from quantrun.formats import TRANSFORMERS, VLLM
-from quantrun.schemes import scheme_name
+from quantrun.formats import SGLANG, TRANSFORMERS, VLLM
+from quantrun.schemes import Scheme, scheme_name
 from quantrun.sources.architecture import Architecture
 
-_STACKED_SCHEMES = ("fp8", "fp8_dynamic", "int8_weight", "int4")
-_NOT_IN_VLLM = {"hf": ("int8",), "modelopt": ("fp8_dynamic", "block_fp8")}
+# What transformers expands as it stacks a layer's experts: codes under `weight`, and packed ones without zero points.
+_UNPACKED = ("fp8", "fp8_dynamic", "int8", "int8_dynamic")
+_PACKED = ("int8_weight", "int4", "w4a8", "mxfp4")
+_WITHOUT_A_LAYER = {
+    (VLLM, "hf"): ("int8", "block_fp8"),
+    (VLLM, "modelopt"): ("fp8_dynamic", "block_fp8"),
+    (SGLANG, "hf"): ("int8", "int8_dynamic", "mxfp4"),
+}
+
+
+def expert_schemes(candidate: Candidate, architecture: Architecture) -> set[Scheme | None]:
+    """Those of the layers' routed experts. None stands for a layer whose experts are unquantized."""
+    recipes = (candidate.recipes.get(GroupId(layer, "expert0_down")) for layer in architecture.expert_layers)
+    return {recipe.scheme if recipe else None for recipe in recipes}
 
 
 def objection_to_experts(engine: str, format_name: str, candidate: Candidate, architecture: Architecture) -> str | None:
+    """Completes 'the engine ...'."""
     if engine == TRANSFORMERS:
         return _stacking_objection(candidate, architecture)
-    if engine != VLLM:
-        return None
-    recipes = (candidate.recipes.get(GroupId(layer, "expert0_down")) for layer in architecture.expert_layers)
-    if unknown := {scheme_name(own.scheme) for own in recipes if own} & {*_NOT_IN_VLLM.get(format_name, ())}:
+    names = {scheme_name(scheme) for scheme in expert_schemes(candidate, architecture) if scheme}
+    if unknown := names & {*_WITHOUT_A_LAYER.get((engine, format_name), ())}:
         return f"has no layer for experts in {min(unknown)}"
     queries = (recipe.scheme.weights for group, recipe in candidate.recipes.items() if group.group == "qkv")
-    if architecture.family.name.startswith("llama4") and any(
-        not w.symmetric or w.granularity == "block" for w in queries
-    ):
+    reorders = engine in (VLLM, SGLANG) and architecture.family.name.startswith("llama4")
+    if reorders and any(not weights.symmetric or weights.granularity == "block" for weights in queries):
         return "reorders the rows of Llama 4's q_proj and k_proj, and cannot do so with zero points or block scales"
     return None
+
+
+def has_inputs_that_transformers_leaves(candidate: Candidate, architecture: Architecture) -> bool:
+    """Whether rounding the experts' inputs, which transformers does not do, is most of what the scheme loses."""
+    kind, schemes = architecture.family.experts, filter(None, expert_schemes(candidate, architecture))
+    return bool(kind and not kind.is_transposed) and any(scheme_name(own) in ("int8", "mxfp4") for own in schemes)
 
 
 def leaves_stacked_experts(candidate: Candidate, architecture: Architecture) -> bool:
@@ -38,9 +54,12 @@ def _stacking_objection(candidate: Candidate, architecture: Architecture) -> str
     kind = architecture.family.experts
     if kind is None or kind.is_transposed or not candidate.recipes:
         return None
-    (scheme, *others), experts = candidate.schemes, (GroupId(n, "expert0_down") for n in architecture.expert_layers)
-    if others or not all(group in candidate.recipes for group in experts):
-        return "takes this family's experts only if all have the model's one scheme"
-    if scheme_name(scheme) not in _STACKED_SCHEMES or not scheme.weights.symmetric:
-        return "misreads this family's experts, unless they are fp8, fp8_dynamic, int8_weight or symmetric int4"
+    schemes = expert_schemes(candidate, architecture)
+    for scheme in filter(None, schemes):
+        if not scheme.weights.symmetric:
+            return "misreads this family's experts if they have zero points"
+        if (name := scheme_name(scheme)) not in (*_UNPACKED, *_PACKED):
+            return f"misreads this family's experts in {name}"
+        if name in _PACKED and len(schemes) > 1:
+            return f"misreads this family's experts if only some are in {name}"
     return None

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from quantrun.algorithms import Candidate, Recipe
-from quantrun.data.held_out import evaluation_size
 from quantrun.errors import Refusal
 from quantrun.job import Job
 from quantrun.schemes import SCHEMES
@@ -31,15 +30,14 @@ def check_generic_limits(job: Job, candidates: Sequence[Candidate], model: Model
             raise Refusal(f"{subject}, so its KV cache cannot be measured. Leave the cache unquantized.")
     if job.output.generate_sample and family.kind != "decoder":
         raise Refusal("output.generate_sample takes a model that is a decoder alone. Leave it out.")
-    if evaluation_size(job, is_calibrated=False):
-        check_can_evaluate(job, model)
+    check_can_evaluate(job, model, in_windows=job.tune.is_on)
 
 
-def check_can_evaluate(job: Job, model: ModelConfig) -> None:
+def check_can_evaluate(job: Job, model: ModelConfig, in_windows: bool) -> None:
     family = model.architecture.family
-    if family.kind == "encoder_decoder":
-        raise Refusal(f"'{family.name}' is an encoder-decoder model, which can be neither evaluated nor tuned.")
-    if family.kind == "encoder" and job.evaluation.max_perplexity_increase:
+    if family.kind == "encoder_decoder" and in_windows:
+        raise Refusal(f"'{family.name}' is an encoder-decoder model, which takes neither tuning nor quantrun eval.")
+    if family.kind != "decoder" and job.evaluation.max_perplexity_increase:
         raise Refusal("an encoder has no perplexity. Use --max-kl, or an eval_fn from Python.")
     if job.evaluation.max_kl and not has_classes(model.config, family):
         raise Refusal("this model's output is no choice among classes, so it has no KL. Use an eval_fn from Python.")

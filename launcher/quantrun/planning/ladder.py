@@ -9,7 +9,6 @@ from typing import Any
 from quantrun.algorithms import ALGORITHMS, METHODS, Candidate
 from quantrun.errors import Refusal
 from quantrun.families import KV_CACHE, GroupId
-from quantrun.formats import OWN_LOADER, TRANSFORMERS
 from quantrun.job import Job, OutputSection, Override, TuneSection
 from quantrun.planning.candidates import resolve_quantization
 from quantrun.planning.targets import plan_targets
@@ -189,31 +188,28 @@ def _kind(unit: Unit) -> tuple[str, ...]:
 
 
 def _loads(mixed: Candidate, ladder: Ladder) -> bool:
-    """Whether each of the job's checkpoints keeps an engine that loads it."""
+    """Whether the job's formats hold the mix, and its engine takes it."""
     try:
-        before, after = (
-            plan_targets(ladder.job.output, [candidate], ladder.model, in_subfolders=False).checkpoints
-            for candidate in (ladder.rungs[0].candidate, mixed)
-        )
+        plan_targets(ladder.job.output, [mixed], ladder.model, in_subfolders=False)
     except Refusal:
         return False
-    can_be_tried = _can_be_tried(mixed, ladder.job, ladder.model)
-    return can_be_tried and all(new.engines or not old.engines for old, new in zip(before, after, strict=True))
+    return _can_be_tried(mixed, ladder.job, ladder.model)
 
 
 def trial_options(job: Job) -> OutputSection:
     """Of the checkpoints that an eval_fn is given."""
-    return OutputSection(dir=job.output.dir, formats=("torchao" if job.output.formats == ("torchao",) else "hf",))
+    format_name = "torchao" if job.output.formats == ("torchao",) else "hf"
+    return OutputSection(dir=job.output.dir, formats=(format_name,), engine=("quantrun",))
 
 
 def _can_be_tried(candidate: Candidate, job: Job, model: ModelConfig) -> bool:
     if job.tune.tolerable_loss is None:
         return True
     try:
-        (target,) = plan_targets(trial_options(job), [candidate], model, in_subfolders=False).checkpoints
+        plan_targets(trial_options(job), [candidate], model, in_subfolders=False)
     except Refusal:
         return False
-    return bool({TRANSFORMERS, OWN_LOADER} & {*target.engines}) and (model.folder / "config.json").exists()
+    return (model.folder / "config.json").exists()
 
 
 def _units(job: Job, base: Candidate, model: ModelConfig) -> list[Unit]:

@@ -5,11 +5,11 @@ from pathlib import Path
 from typing import Literal
 
 from quantrun.algorithms import Candidate
-from quantrun.data.held_out import evaluation_size
+from quantrun.data.held_out import evaluated_samples, evaluates_on_data
 from quantrun.data.locations import sources_of
 from quantrun.data.stored import stored_samples
 from quantrun.errors import Refusal, describe_os_error
-from quantrun.job import Job, OutputSection
+from quantrun.job import DataSection, Job, OutputSection
 from quantrun.job_file import build_job
 from quantrun.output import OutputFolder
 from quantrun.planning.candidates import resolve_quantization
@@ -61,7 +61,18 @@ class Plan:
 
     @property
     def evaluated_samples(self) -> int:
-        return evaluation_size(self.job, self.needs_data)
+        return evaluated_samples(self.job, self.seq_len, self.needs_data)
+
+    @property
+    def data_sections(self) -> list[DataSection]:
+        """Those that the job reads."""
+        return list(_data_sections(self.job, self.needs_data).values())
+
+    @property
+    def served_dtype(self) -> str:
+        """That which the checkpoints declare, and so that of the evaluation. TensorRT-LLM's get no float32."""
+        is_cast = self.source.dtype == "float32" and "trtllm" in self.job.output.formats
+        return "float16" if is_cast else self.source.dtype
 
 
 def make_plan(job: Job, purpose: Purpose = "run", will_download: bool = False) -> Plan:
@@ -106,18 +117,18 @@ def _plan(job: Job, purpose: Purpose, may_download: bool) -> Plan:
         notes.append(ladder.describe())
     output = OutputFolder.of(job)
     is_calibrated = any(candidate.needs_data for candidate in candidates)
-    evaluated = job.evaluation_data if evaluation_size(job, is_calibrated) else None
-    reads_data = is_calibrated or (evaluation_size(job, is_calibrated) and not evaluated)
-    if not reads_data and (job.data.source or job.data.mix):
+    sections = _data_sections(job, is_calibrated)
+    if job.evaluation.enabled is False:
+        notes.append("The job skips the evaluation, so its result is not measured.")
+    if "data" not in sections and (job.data.source or job.data.mix):
         notes.append(f"Nothing in this job is calibrated, so {job.data.source or 'data.mix'} is not read.")
     if not stored_samples(output.samples, job, is_calibrated):
-        if reads_data and not job.data.source and not job.data.mix:
-            use = "Calibrating" if is_calibrated else "Evaluating"
-            notes.append(f"{use} on {sources_of(job.data, model.takes_images)[0].source}, as the job names no data.")
-        for name, data in {"data": job.data if reads_data else None, "evaluation": evaluated}.items():
-            if data:
-                inputs += local_inputs(data)
-                job = job.changed(**{name: check_data(data, seq_len, model.takes_images, purpose != "estimate")})
+        if "data" in sections and not job.data.source and not job.data.mix:
+            default = sources_of(job.data, model.takes_images)[0].source
+            notes.append(f"Calibrating on {default}, as the job names no data.")
+        for name, data in sections.items():
+            inputs += local_inputs(data)
+            job = job.changed(**{name: check_data(data, seq_len, model.takes_images, purpose != "estimate")})
     if job.quantization.propagate and (job.parallel.pp or 1) > 1:
         notes.append("With propagate, one layer runs at a time, so the pipeline's ranks serve as replicas.")
     if purpose != "estimate":
@@ -143,6 +154,14 @@ def _plan(job: Job, purpose: Purpose, may_download: bool) -> Plan:
     resolved = job.changed(model={"dtype": source.dtype}) if source.tensors else job
     ladder = ladder and replace(ladder, job=job.changed(model={"dtype": source.dtype}), model=source)
     return Plan(resolved, source, candidates, targets.checkpoints, seq_len, tuple(notes), warnings, ladder)
+
+
+def _data_sections(job: Job, is_calibrated: bool) -> dict[str, DataSection]:
+    """What the job reads, by the name of the section that says so."""
+    sections = {"data": job.data} if is_calibrated or evaluates_on_data(job, is_calibrated) else {}
+    if job.evaluation_data and job.evaluation.enabled is not False:
+        sections["evaluation"] = job.evaluation_data
+    return sections
 
 
 def _pinned(model: ModelConfig) -> dict[str, str | None]:

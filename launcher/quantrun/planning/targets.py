@@ -6,9 +6,25 @@ from dataclasses import dataclass
 from quantrun.algorithms import Candidate
 from quantrun.errors import Refusal
 from quantrun.families import Family, GroupId
-from quantrun.formats import FORMATS, OLD_TRTLLM, OWN_LOADER, TRANSFORMERS, TRTLLM, VLLM, Format, Takes
+from quantrun.formats import (
+    ENGINES,
+    FORMATS,
+    OLD_TRTLLM,
+    OWN_LOADER,
+    SGLANG,
+    TRANSFORMERS,
+    TRTLLM,
+    VLLM,
+    Format,
+    Takes,
+    is_packed,
+)
 from quantrun.job import OutputSection
-from quantrun.planning.expert_limits import leaves_stacked_experts, objection_to_experts
+from quantrun.planning.expert_limits import (
+    has_inputs_that_transformers_leaves,
+    leaves_stacked_experts,
+    objection_to_experts,
+)
 from quantrun.planning.nemo_limits import nemo_problem
 from quantrun.planning.serving import serving_tps, split_problem
 from quantrun.schemes import kv_cache_name, scheme_name
@@ -19,7 +35,9 @@ from quantrun.trtllm_names import TRTLLM_DECODERS
 
 # The kinds of RoPE scaling that TensorRT-LLM's engines apply to these families.
 _ENGINE_ROPE_TYPES = ("linear", "dynamic", "llama3")
-_SKIPS_SCALES = "skips the scales of Conv1D layers without an error, and computes nonsense"
+# The families for which SGLang loads KV scales. It drops those of the others, and quantizes their cache all the same.
+_SGLANG_CACHES = ("llama", "mistral", "phi3", "gemma2", "gemma3", "gemma3_text", "gpt2")
+_UNTRIED = "has not been tried with this model type"
 
 
 @dataclass(frozen=True)
@@ -33,6 +51,12 @@ class Target:
     objections: tuple[str, ...]
     serving_tps: tuple[int, ...]
     legacy_kv_scale: bool
+
+    @property
+    def keeps_transformers_out(self) -> bool:
+        """Whether transformers must be made to fail on it, since it might load a wrong model without an error."""
+        is_quantized = bool(self.candidate.recipes or self.candidate.kv_cache) and not self.legacy_kv_scale
+        return is_quantized and self.format in ("hf", "modelopt", "torchao") and TRANSFORMERS not in self.engines
 
 
 @dataclass(frozen=True)
@@ -56,9 +80,9 @@ def plan_targets(
     if "trtllm" in options.formats:
         notes.append(f"The trtllm format serves {OLD_TRTLLM}. Later versions read --format modelopt.")
         if window := sliding_window(model.config):
-            warnings.append(
-                f"a trtllm checkpoint cannot state the model's sliding window of {window} tokens. "
-                "Give it to the engine as max_attention_window."
+            notes.append(
+                f"A trtllm checkpoint cannot state the model's sliding window, so it allows only {window} tokens. For "
+                f"more, raise its max_position_embeddings, and give the engine a max_attention_window of {window}."
             )
     if "nemo" in options.formats and any(r.narrow for candidate in candidates for r in candidate.distinct_recipes):
         notes.append(
@@ -72,14 +96,12 @@ def plan_targets(
             "a nemo checkpoint keeps only the factor of Llama 4's RoPE scaling, as NeMo's own importer does. "
             "Make other formats from this source, and not from that checkpoint."
         )
+    for engine in options.engine if model.architecture.family.is_generic else ():
+        if TRANSFORMERS not in ENGINES[engine]:
+            warnings.append(f"{ENGINES[engine][0]} {_UNTRIED}. --engine goes by the scheme alone.")
     for target in targets:
-        reasons = " ".join(target.objections)
-        if not target.engines:
-            warnings.append(f"no engine is known to load {target.name}. {reasons}")
-        elif reasons:
-            (warnings if _SKIPS_SCALES in reasons else notes).append(
-                f"{target.name} is for {', '.join(target.engines)}. {reasons}"
-            )
+        if target.objections:
+            notes.append(f"{target.name} is for {', '.join(target.engines)}. {' '.join(target.objections)}")
     return Targets(tuple(targets), tuple(notes), tuple(warnings))
 
 
@@ -111,32 +133,87 @@ def _target(name: str, candidate: Candidate, format_name: str, options: OutputSe
     if format_name == "nemo" and options.nemo_tp:
         tps = (options.nemo_tp,)
     if options.legacy_kv_scale and format_name == "hf" and only_fp8_cache:
+        if options.engine and "vllm" not in options.engine:
+            raise Refusal(f"output.legacy_kv_scale is for early releases of {VLLM}, not --engine {options.engine[0]}.")
         return Target(name, candidate, format_name, (f"early releases of {VLLM}",), (), tps, legacy_kv_scale=True)
-    verdicts = _verdicts(FORMATS[format_name], candidate)
-    for engine, objection in verdicts.items():
-        verdicts[engine] = (
-            _objection_to_family(engine, format_name, candidate, model.architecture.family)
-            or objection
-            or objection_to_experts(engine, format_name, candidate, model.architecture)
-        )
+    objections = _objections(format_name, candidate, model, options.named_engines)
+    _check_engine(name, objections, candidate, format_name, options, model)
     return Target(
         name,
         candidate,
         format_name,
-        engines=tuple(engine for engine, objection in verdicts.items() if not objection),
-        objections=tuple(f"{engine} {objection}." for engine, objection in verdicts.items() if objection),
+        engines=tuple(engine for engine, objection in objections.items() if not objection),
+        objections=tuple(f"{engine} {objection}." for engine, objection in objections.items() if objection),
         serving_tps=tps,
         legacy_kv_scale=False,
     )
 
 
+def _objections(
+    format_name: str, candidate: Candidate, model: ModelConfig, named: Collection[str]
+) -> dict[str, str | None]:
+    """For each engine that loads the format, why it does not take this checkpoint. The `named` may be untried."""
+    family, objections = model.architecture.family, {}
+    for engine, to_schemes in _verdicts(FORMATS[format_name], candidate).items():
+        is_untried = family.is_generic and engine not in (TRANSFORMERS, OWN_LOADER, *named)
+        objections[engine] = (
+            _objection_to_family(engine, format_name, candidate, family)
+            or to_schemes
+            or objection_to_experts(engine, format_name, candidate, model.architecture)
+            or (_UNTRIED if is_untried else None)
+        )
+    return objections
+
+
+def _check_engine(
+    name: str,
+    objections: dict[str, str | None],
+    candidate: Candidate,
+    format_name: str,
+    options: OutputSection,
+    model: ModelConfig,
+) -> None:
+    """Refuses a checkpoint that no named engine takes. If none is named, `hf` is for transformers."""
+
+    def takers(of: dict[str, str | None]) -> list[str]:
+        """As values of --engine."""
+        taking = {engine for engine, objection in of.items() if objection in (None, _UNTRIED)}
+        return [key for key, engines in ENGINES.items() if taking & {*engines[: 1 if key == "quantrun" else None]}]
+
+    if named := options.named_engines:
+        if any(objections.get(engine, "") is None for engine in named):
+            return
+        reasons = [f"{engine} {objections[engine]}" for engine in named if engine in objections]
+        problem = reasons[0] if reasons else f"{named[0]} does not load {candidate.name} in this format"
+        problem = f"--engine {','.join(options.engine)} does not take {name}: {problem}."
+    elif format_name == "hf" and (objection := objections[TRANSFORMERS]):
+        problem = f"transformers cannot serve {name}: it {objection}."
+    elif format_name == "hf" and has_inputs_that_transformers_leaves(candidate, model.architecture):
+        problem = f"transformers would not round the inputs of the experts in {name}, and so not run what is measured."
+    elif all(objections.values()):
+        reasons = [f"{engine} {objection}" for engine, objection in objections.items()]
+        problem = f"no engine is known to load {name}: {'; '.join(reasons)}."
+    else:
+        return
+    if working := takers(objections):
+        raise Refusal(f"{problem} Say what will load it: --engine {' or '.join(working)}.")
+    others = (other for other in FORMATS if not _problem(other, candidate, options, model))
+    elsewhere = {other: takers(_objections(other, candidate, model, ())) for other in others}
+    choices = [f"--format {other} --engine {' or '.join(keys)}" for other, keys in elsewhere.items() if keys]
+    advice = f"These would work: {'; '.join(choices)}." if choices else "Choose another algorithm or group size."
+    raise Refusal(f"{problem} No --engine takes it. {advice}")
+
+
 def _objection_to_family(engine: str, format_name: str, candidate: Candidate, family: Family) -> str | None:
-    if family.is_generic and engine not in (TRANSFORMERS, OWN_LOADER):
-        return "has not been tried with this model type"
-    if family.is_transposed and engine == TRTLLM:
+    packs = format_name == "hf" and any(map(is_packed, candidate.schemes))
+    if engine == TRANSFORMERS and family.needs_unpacked_weights and packs:
+        return "runs this model's code only on weights that are not packed: fp8, fp8_dynamic, int8 and int8_dynamic"
+    if (family.is_transposed and engine == TRTLLM) or (family.name == "idefics3" and engine == SGLANG):
         return "is not known to have this family"
+    if engine == SGLANG and candidate.kv_cache and family.name not in _SGLANG_CACHES:
+        return "drops this family's KV scales"
     if family.is_transposed and engine == TRANSFORMERS and (candidate.recipes or candidate.kv_cache):
-        return _SKIPS_SCALES if format_name == "hf" else "fails on this family's quantized layers"
+        return "skips the scales of Conv1D layers" if format_name == "hf" else "fails on this family's quantized layers"
     return None
 
 
@@ -162,6 +239,9 @@ def _problem(format_name: str, candidate: Candidate, options: OutputSection, mod
         return "takes one scheme for the whole model"
     if candidate.kv_cache and kv_cache_name(candidate.kv_cache) not in table.kv_caches:
         return f"has no {kv_cache_name(candidate.kv_cache)} KV cache scales"
+    looks_ahead = model.architecture.family.looks_ahead or model.text_config.get("is_causal") is False
+    if looks_ahead and format_name in ("trtllm", "nemo"):
+        return "cannot state that this model's attention is not causal"
     if format_name == "trtllm":
         return _trtllm_problem(candidate, options, model)
     if format_name == "nemo":
@@ -178,6 +258,8 @@ def _trtllm_problem(candidate: Candidate, options: OutputSection, model: ModelCo
         return "has no bias on a Qwen model's o_proj"
     if (scaling := read_numerics(model.config).rope_scaling) and scaling["rope_type"] not in _ENGINE_ROPE_TYPES:
         return f"has no RoPE scaling of the type {scaling['rope_type']!r:.40}"
+    if scaling and sliding_window(model.config):
+        return "cannot state a sliding window, nor keep a model with RoPE scaling within it"
     if architecture.layers % pp:
         fitting = ", ".join(str(size) for size in range(1, architecture.layers + 1) if architecture.layers % size == 0)
         return f"needs equal stages, so {architecture.layers} layers take --inference-pp {fitting}"

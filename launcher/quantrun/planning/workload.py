@@ -89,7 +89,8 @@ class Workload:
     @property
     def evaluation(self) -> "Workload":
         """One pass of the held-out samples, as if it were a calibration that gathers nothing."""
-        return replace(self, candidates=(), samples=self.evaluated, propagate=False, evaluated=0)
+        dtype = "float32" if self.stored_dtype == "float32" else self.compute_dtype
+        return replace(self, candidates=(), samples=self.evaluated, compute_dtype=dtype, propagate=False, evaluated=0)
 
     @property
     def groups(self) -> list[Group]:

@@ -7,13 +7,14 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from quantrun.accuracy import Accuracy
+from quantrun.accuracy import Accuracy, describe_samples
 from quantrun.activity import Activity
 from quantrun.atomic import write_text
 from quantrun.data.samples import Samples
 from quantrun.engine.collectives import Mesh
 from quantrun.engine.evaluation import Evaluator, Passes
 from quantrun.engine.journal_reader import JournalReader
+from quantrun.engine.whole_model import WholeModelEvaluator
 from quantrun.job_file import job_to_yaml
 from quantrun.journal import Journal
 from quantrun.planning.ladder import Mix
@@ -37,15 +38,24 @@ class Assessment:
 
 def evaluator_of(prepared: Prepared, mesh: Mesh, activity: Activity, budget: int, held: ExitStack) -> Evaluator | None:
     plan, samples = prepared.plan, prepared.samples.held_out
-    passes = Passes.of(plan.job, mesh, activity, prepared.compute_dtype, budget, plan.spill_dir)
-    return Evaluator(passes, WeightReader(plan.source), samples, held) if samples else None
+    kind, dtype = Evaluator, plan.served_dtype
+    if plan.source.architecture.family.is_evaluated_whole:
+        # Tuning needs windows. The trial has refused a model that has none in the calibration's dtype.
+        kind, dtype = (Evaluator, prepared.compute_dtype) if plan.ladder else (WholeModelEvaluator, dtype)
+    passes = Passes.of(plan.job, mesh, activity, dtype, budget, plan.spill_dir)
+    return kind(passes, WeightReader(plan.source), samples, held) if samples else None
 
 
 def assess(plan: Plan, evaluator: Evaluator, metric: Metric | None) -> Assessment:
     job, journal, samples, mesh = plan.job, Journal(plan.output.journal), evaluator.samples, evaluator.passes.mesh
-    log.info(
-        "Evaluating on %d samples (%d tokens) that were not calibrated on.", len(samples.sequences), samples.tokens
-    )
+    section = {
+        "samples": len(samples.sequences),
+        "tokens": samples.tokens,
+        "digest": samples.digest,
+        "sources": samples.sources,
+        "dtype": str(evaluator.passes.dtype).removeprefix("torch."),
+    }
+    log.info("Evaluating on %s.", describe_samples(section))
     with evaluator.passes.activity.timed("evaluate"):
         check_journal_is_seen(plan, mesh.world)
         if mesh.world.rank == 0:
@@ -53,14 +63,13 @@ def assess(plan: Plan, evaluator: Evaluator, metric: Metric | None) -> Assessmen
         if plan.ladder:
             tuned = tune(plan, evaluator, metric)
             name, chosen = plan.ladder.candidate({}).name, tuned.chosen
-            return Assessment(
-                _section(samples, {name: _result(name, chosen.accuracy, chosen.misses)}), tuned.summary, chosen.mix
-            )
+            results = {name: _result(name, chosen.accuracy, chosen.misses)}
+            return Assessment(section | {"results": results}, tuned.summary, chosen.mix)
         results = {}
         for candidate in plan.candidates:
             accuracy = evaluator.accuracy(JournalReader(plan.source, journal, candidate, mesh.device))
             results[candidate.name] = _result(candidate.name, accuracy, accuracy.misses(job.evaluation))
-        return Assessment(_section(samples, results))
+        return Assessment(section | {"results": results})
 
 
 def with_mix(plan: Plan, mix: Mix) -> Plan:
@@ -80,10 +89,6 @@ def with_mix(plan: Plan, mix: Mix) -> Plan:
 def _result(name: str, accuracy: Accuracy, misses: list[str]) -> dict[str, Any]:
     log.log(logging.INFO if accuracy.is_finite else logging.WARNING, "%s: %s.", name, accuracy.describe())
     return {**asdict(accuracy), "misses": misses, "accepted": False}
-
-
-def _section(samples: Samples, results: dict[str, Any]) -> dict[str, Any]:
-    return {"samples": len(samples.sequences), "tokens": samples.tokens, "digest": samples.digest, "results": results}
 
 
 def _keep_tokens(samples: Samples, file: Path) -> None:

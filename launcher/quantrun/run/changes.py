@@ -12,6 +12,7 @@ _DECIDED_BY = {
     "model": (("model.source", "model.revision", "model.subfolder"), "its config or a weight file has changed"),
     "dtype": (("model.dtype",), ""),
     "samples": (("data.", "evaluation."), "the data file or the tokenizer has changed"),
+    "data": ((), "a file of it has changed"),
     "recipes": (("quantization.", "tune.", "output.formats"), "a default has changed"),
     "propagate": (("quantization.propagate",), ""),
 }

@@ -8,8 +8,10 @@ from typing import Any
 
 from quantrun.activity import Activity
 from quantrun.algorithms import Candidate
+from quantrun.data.digests import changed_data
 from quantrun.errors import Refusal, RunFailure, first_line, suggest
 from quantrun.exporters.contents import Export
+from quantrun.formats import has_engine
 from quantrun.job import Job
 from quantrun.job_file import build_job, read_settings
 from quantrun.journal import Journal
@@ -17,7 +19,7 @@ from quantrun.json_object import read_json_object
 from quantrun.output import OutputFolder
 from quantrun.planning.targets import check_options_have_effect, plan_targets
 from quantrun.run.exporting import publish_all, staging_of
-from quantrun.run.gate import accept, check_gate
+from quantrun.run.gate import check_gate, judge
 from quantrun.run.logs import logged_to
 from quantrun.run.results import save_report
 from quantrun.sources.source import Source, find_model, open_source
@@ -28,6 +30,7 @@ log = logging.getLogger(__name__)
 # The other keys decided the journal, or say where it is.
 _CHANGEABLE = (
     "output.",
+    "evaluation.accept",
     "model.source",
     "model.cache_dir",
     "model.offline",
@@ -37,7 +40,7 @@ _CHANGEABLE = (
 _OF_THE_RUN = ("output.dir", "output.generate_sample", "output.prompt")
 
 
-def export_later(folder: Path, overrides: Mapping[str, Any], accepts_a_miss: bool = False) -> list[dict[str, Any]]:
+def export_later(folder: Path, overrides: Mapping[str, Any]) -> list[dict[str, Any]]:
     """`overrides` are keyed `section.key`. Returns the new checkpoints' entries in the report."""
     output = OutputFolder.existing(folder)
     if fixed := [key for key in overrides if not key.startswith(_CHANGEABLE) or key in _OF_THE_RUN]:
@@ -54,18 +57,33 @@ def export_later(folder: Path, overrides: Mapping[str, Any], accepts_a_miss: boo
         job = build_job(settings, {key: value for key, value in overrides.items() if key != "quantization.algorithm"})
         if "output.formats" in overrides and "output.checkpoint_dir" not in overrides:
             job = job.changed(output={"checkpoint_dir": None})
+        applies = all(any(has_engine(name, engine) for engine in job.output.engine) for name in job.output.formats)
+        if "output.engine" not in overrides and not applies:
+            job = job.changed(output={"engine": ()})
         output = output.publishing_as(job)
         output.check_elsewhere(overwrite=True)
         solved = journal.candidates()
         source = _same_source(job, journal)
-        if "model.tokenizer" not in overrides and journal.tokenizer() not in (None, source.tokenizer_digest()):
+        if "model.tokenizer" not in overrides and journal.inputs().get("tokenizer") not in (
+            None,
+            source.tokenizer_digest(),
+        ):
             raise Refusal(
                 f"the tokenizer or chat template in {source.tokenizer_folder} has changed since the job ran. Put it "
                 "back, or name the one to export with --set model.tokenizer=DIR."
             )
+        if changed := changed_data(journal.inputs().get("data", {}), job):
+            raise Refusal(
+                f"the data in {changed} has changed since the job ran, and the journal holds the result of the earlier "
+                "data. Run the job again with --overwrite. To export that result, put the data back or rename it."
+            )
         chosen = _chosen(solved, overrides.get("quantization.algorithm"))
-        if accepts_a_miss:
-            accept(report, [candidate.name for candidate in chosen])
+        if source.architecture.family.is_generic:
+            # No other export needs transformers, which takes seconds to import.
+            from quantrun.engine.trial import tried_model
+
+            source = tried_model(source, chosen, source.dtype, "not run")
+        judge(report, [candidate.name for candidate in chosen], job.evaluation.accept)
         check_gate(report, [candidate.name for candidate in chosen], output)
         targets = plan_targets(job.output, chosen, source, in_subfolders=len(solved) > 1)
         check_options_have_effect(job.output, targets.checkpoints, [key.partition(".")[2] for key in overrides])

@@ -1,19 +1,20 @@
 """Rank 0's work before the first weight is loaded: the last refusals, then claiming the output folder."""
 
+import math
 import time
 import uuid
-from collections.abc import Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from quantrun.algorithms import Candidate
-from quantrun.data.held_out import job_samples
-from quantrun.data.locations import is_local, sources_of_job
+from quantrun.data.digests import data_digests
+from quantrun.data.encoding import Encoder
+from quantrun.data.held_out import check_can_calibrate, job_samples, topped_up
+from quantrun.data.locations import is_local, sources_of
 from quantrun.data.samples import Samples
 from quantrun.data.stored import store_samples, stored_samples
-from quantrun.data.tokenizer import check_token_ids, load_preprocessor
-from quantrun.engine.generic_checks import try_generic_path
-from quantrun.engine.model import check_tensors, empty_model
+from quantrun.data.tokenizer import check_token_ids, load_preprocessor, load_text_preprocessor
+from quantrun.engine.generic_checks import Use
+from quantrun.engine.trial import tried_model
 from quantrun.errors import Refusal
 from quantrun.job import Job
 from quantrun.job_file import job_to_yaml
@@ -21,10 +22,12 @@ from quantrun.journal import Journal
 from quantrun.planning.forecast import disk_warnings
 from quantrun.planning.plan import Plan, make_plan
 from quantrun.planning.proposal import Proposal, propose
+from quantrun.planning.targets import plan_targets
 from quantrun.planning.workload import Machine, Workload
 from quantrun.run.changes import describe_changes
 from quantrun.run_folder import RunFolder
-from quantrun.sources.source import Source
+from quantrun.sources.headers import DTYPES
+from quantrun.units import describe_bytes
 
 
 @dataclass(frozen=True)
@@ -37,58 +40,74 @@ class Prepared:
     compute_dtype: str
     folder: RunFolder
     warnings: tuple[str, ...]
+    # Of the local data, from before it was read.
+    data_digests: dict[str, str]
 
 
 def prepare(job: Job, machine: Machine, ranks: int, free_bytes: int, held: ExitStack) -> Prepared:
     """`free_bytes` is the least that any rank's device has. The folder stays locked until `held` closes."""
     plan = make_plan(job)
-    samples, of_model = checked_samples(plan)
-    warnings = [*plan.warnings, *of_model, *disk_warnings(plan)]
+    digests = data_digests(plan.data_sections, plan.job)
+    plan, samples = tried_with_samples(plan)
+    _check_fits_whole(plan, free_bytes)
+    warnings = [*plan.warnings, *disk_warnings(plan)]
     workload = Workload.of(plan, machine.gpus > 0, len(samples.sequences))
     proposal = propose(job, workload, machine, ranks, free_bytes)
     given, output = RunFolder.of_launcher(), plan.output
     held.enter_context(output.locked(given))
-    warnings += _claim_output(plan, samples, workload.compute_dtype)
+    warnings += _claim_output(plan, samples, digests, workload.compute_dtype)
     is_shared = given and given.path.parent == output.runs
     folder = output.begin_run(given.path.name if given and is_shared else _new_name())
     folder.reserve_room()
     # A job that is continued then needs the hub no more.
-    is_streamed = not all(is_local(str(settings.source)) for settings in sources_of_job(plan.job))
-    if is_streamed and (samples.sequences or samples.held_out):
+    if not all(is_local(str(settings.source)) for data in plan.data_sections for settings in sources_of(data)):
         store_samples(output.samples, plan.job, samples)
     warnings += samples.warnings
-    return Prepared(plan, proposal, samples, workload.compute_dtype, folder, tuple(warnings))
+    return Prepared(plan, proposal, samples, workload.compute_dtype, folder, tuple(warnings), digests)
 
 
-def checked_samples(plan: Plan) -> tuple[Samples, list[str]]:
-    """With the refusals and warnings for which transformers is needed."""
-    warnings = check_model(plan.source, plan.candidates, plan.evaluated_samples > 0)
-    return _samples(plan), warnings
-
-
-def check_model(source: Source, candidates: Sequence[Candidate], evaluates: bool) -> list[str]:
-    """Returns warnings."""
-    if source.architecture.family.is_generic:
-        return try_generic_path(source, candidates, evaluates)
-    check_tensors(source, empty_model(source))
-    return []
+def tried_with_samples(plan: Plan) -> tuple[Plan, Samples]:
+    """The plan after the checks for which transformers is needed, and the job's samples."""
+    use: Use = "in windows" if plan.needs_data or plan.ladder else "in any way" if plan.evaluated_samples else "not run"
+    source = tried_model(plan.source, plan.candidates, plan.served_dtype, use)
+    candidates = plan.candidates[: 1 if plan.ladder else None]
+    targets = plan_targets(plan.job.output, candidates, source, in_subfolders=len(candidates) > 1)
+    plan = replace(plan, source=source, targets=targets.checkpoints)
+    return plan, _samples(plan)
 
 
 def _samples(plan: Plan) -> Samples:
+    job, source = plan.job, plan.source
     if not plan.needs_data and not plan.evaluated_samples:
         return Samples([])
-    samples = stored_samples(plan.output.samples, plan.job, plan.needs_data) or job_samples(
-        plan.job, plan.seq_len, load_preprocessor(plan.source, plan.job.model.trust_remote_code), plan.needs_data
-    )
-    check_token_ids(samples, plan.source)
+    # quantrun's own text needs no processor for images, and so no torchvision.
+    load = load_preprocessor if plan.data_sections else load_text_preprocessor
+    preprocessor, vocabulary = load(source, job.model.trust_remote_code), source.architecture.vocabulary
+    if stored := stored_samples(plan.output.samples, job, plan.needs_data):
+        samples = topped_up(stored, job, Encoder(preprocessor, plan.seq_len), vocabulary)
+    else:
+        samples = job_samples(job, plan.seq_len, preprocessor, plan.needs_data, vocabulary)
+    if plan.needs_data:
+        check_can_calibrate(samples, job, plan.seq_len)
+    check_token_ids(samples, source)
     return samples
+
+
+def _check_fits_whole(plan: Plan, free_bytes: int) -> None:
+    source = plan.source
+    needed = sum(math.prod(tensor.shape) for tensor in source.tensors.values()) * DTYPES[plan.served_dtype].bytes
+    if source.architecture.family.is_evaluated_whole and plan.evaluated_samples and needed > free_bytes:
+        raise Refusal(
+            f"this model is evaluated whole, which takes {describe_bytes(needed)} on one rank, and that has "
+            f"{describe_bytes(free_bytes)} free. Give it more memory, or pass --no-eval."
+        )
 
 
 def _new_name() -> str:
     return f"{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:6]}"
 
 
-def _claim_output(plan: Plan, samples: Samples, compute_dtype: str) -> list[str]:
+def _claim_output(plan: Plan, samples: Samples, digests: dict[str, str], compute_dtype: str) -> list[str]:
     """Returns warnings."""
     output, overwrite = plan.output, plan.job.output.overwrite
     checkpoints = [target.name for target in plan.targets]
@@ -104,6 +123,10 @@ def _claim_output(plan: Plan, samples: Samples, compute_dtype: str) -> list[str]
     }
     journal = Journal(output.journal)
     differences = journal.differences(identity)
+    if differences == [] and any(
+        digests.get(name, was) != was for name, was in journal.inputs().get("data", {}).items()
+    ):
+        differences = ["data"]
     # Also with --overwrite: a stopped job is run again with the flags that it had.
     continues = differences == [] and not output.report.exists()
     if not overwrite and not continues:
@@ -114,7 +137,8 @@ def _claim_output(plan: Plan, samples: Samples, compute_dtype: str) -> list[str]
         if taken := [name for name in checkpoints if output.holds(name) and name not in output.superseded]:
             raise Refusal(f"{output.place(taken[0])} exists, and this job did not make it. {advice}")
     output.claim(checkpoints, starts_again=overwrite and not continues)
-    computed_in = journal.start(identity, compute_dtype, plan.source.tokenizer_digest(), keep_entries=continues)
+    inputs = {"tokenizer": plan.source.tokenizer_digest(), "data": digests}
+    computed_in = journal.start(identity, compute_dtype, inputs, keep_entries=continues)
     # Repeating the run from this file must not inherit the permission to overwrite, and must finish the job.
     output.save_job(job_to_yaml(plan.job.changed(output={"overwrite": False, "export": True})))
 

@@ -10,11 +10,12 @@ import torch
 
 from quantrun.activity import Activity
 from quantrun.atomic import write_json
+from quantrun.data.digests import changed_data
 from quantrun.engine import heap
 from quantrun.engine.collectives import Mesh, arranged, joined_world
 from quantrun.engine.settings import rank_settings
 from quantrun.engine.windows import Rider
-from quantrun.errors import Refusal
+from quantrun.errors import Refusal, RunFailure
 from quantrun.exporters.contents import Export
 from quantrun.job import Job
 from quantrun.journal import Journal
@@ -24,7 +25,7 @@ from quantrun.run.agreement import check_same_files, check_same_job
 from quantrun.run.assessing import Assessment, assess, evaluator_of, with_mix
 from quantrun.run.calibration import Calibration, RankWork
 from quantrun.run.exporting import publish_all
-from quantrun.run.gate import check_gate
+from quantrun.run.gate import check_gate, judge
 from quantrun.run.kernels import try_kernels
 from quantrun.run.logs import logged_to
 from quantrun.run.preparation import Prepared, prepare
@@ -79,9 +80,15 @@ def run_rank(job: Job, device: torch.device, activity: Activity, metric: Metric 
         if assessment.mix is not None:
             prepared = replace(prepared, plan=with_mix(prepared.plan, assessment.mix))
         prepared.plan.source.check_unchanged()
+        if changed := changed_data(prepared.data_digests, prepared.plan.job):
+            raise RunFailure(
+                f"the data changed while the job ran: {changed} is not what it began with. Put that back to continue, "
+                "or pass --overwrite to start again."
+            )
         records = {name: record for of_rank in solved for name, record in of_rank.items()}
         report, output = build_report(prepared, assessment, ranks, work.windows, records), prepared.plan.output
         _warn_of_fallbacks(report)
+        judge(report, report["algorithms"], job.evaluation.accept)
         save_report(report, output, is_finished=False)
         check_gate(report, report["algorithms"], output)
         if job.output.export:

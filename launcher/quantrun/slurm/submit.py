@@ -64,10 +64,9 @@ def prepare_submission(
             continue
         job = _checked(job, machine, profile, prefetch, say)
         if prefetch:
-            from quantrun.run.preparation import checked_samples
+            from quantrun.run.preparation import tried_with_samples
 
-            plan = make_plan(job, "prefetch")
-            chosen, _ = checked_samples(plan)
+            plan, chosen = tried_with_samples(make_plan(job, "prefetch"))
             samples[job.output.dir] = plan.job, chosen
         checked.append(job)
     return Submission(BatchJob(checked, profile, machine.nodes, machine.gpus, waits_for), samples)

@@ -16,6 +16,7 @@ from quantrun.families import ENCODERS, FAMILIES, Family, LinearGroup, Parts
 from quantrun.sources.architecture import Architecture, check_not_quantized
 from quantrun.sources.headers import StoredTensor
 
+_WITH_CLASSES = ("MaskedLM", "PreTraining", "QuestionAnswering", "ConditionalGeneration", "MarianMTModel")
 _IN_LAYER = re.compile(r"((?:[A-Za-z_]\w*\.)*[A-Za-z_]\w*)\.(0|[1-9]\d{0,3})\.((?:\w+\.)+)weight", re.ASCII)
 _DECODER_CLASS = re.compile(r"\w+(ForCausalLM|LMHeadModel)")
 _WIDTH_KEYS = ("hidden_size", "n_embd", "d_model", "n_embed", "dim")
@@ -76,7 +77,7 @@ def _kind(config: dict[str, Any]) -> Any:
 
 def has_classes(config: dict[str, Any], family: Family) -> bool:
     """Whether the model's output is a choice among several, unlike an embedding, a regression or separate labels."""
-    if family.kind == "decoder" or family.architecture.endswith(("MaskedLM", "PreTraining", "QuestionAnswering")):
+    if family.kind == "decoder" or family.architecture.endswith(_WITH_CLASSES):
         return True
     labels = len(config["id2label"]) if isinstance(config.get("id2label"), dict) else config.get("num_labels", 2)
     is_single = config.get("problem_type") in (None, "single_label_classification") and labels != 1

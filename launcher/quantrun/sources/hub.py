@@ -6,9 +6,11 @@ The hub client is imported late: it takes a third of the second in which a local
 import glob
 import sys
 from contextlib import nullcontext
+from functools import partial
 from pathlib import Path, PurePosixPath
 
 from quantrun.errors import Refusal, first_line
+from quantrun.hub_errors import describe_answer, patiently
 from quantrun.job import ModelSection
 from quantrun.sources.headers import FROM_SAFETENSORS, WEIGHT_ENTRY_POINTS, StoredTensor, entry_point, shard_names
 from quantrun.sources.side_files import has_vocabulary, is_of_a_module, may_be_side_file
@@ -36,7 +38,7 @@ def fetch_files(model: ModelSection, commit: str, folder: Path, with_weights: bo
     if model.offline or is_offline_mode():
         return None
     try:
-        listed = map(PurePosixPath, list_repo_files(model.source, revision=commit))
+        listed = map(PurePosixPath, patiently(lambda: list_repo_files(model.source, revision=commit)))
     except Exception as error:
         return f"Using only the cached files of {model.source}, since the hub did not list them: {first_line(error)}"
     names = [str(path.relative_to(_subfolder(model))) for path in listed if path.is_relative_to(_subfolder(model))]
@@ -71,7 +73,7 @@ def fetch_headers(model: ModelSection, commit: str, folder: Path) -> dict[str, S
         return None
     try:
         with disable_progress_bars():
-            files = get_safetensors_metadata(model.source, revision=commit).files_metadata
+            files = patiently(lambda: get_safetensors_metadata(model.source, revision=commit)).files_metadata
         return {
             name: StoredTensor(FROM_SAFETENSORS[tensor.dtype], tuple(tensor.shape), folder / file)
             for file, header in files.items()
@@ -97,23 +99,24 @@ def _download(model: ModelSection, revision: str | None, names: list[str], quiet
 
     try:
         with disable_progress_bars() if quiet else nullcontext():
-            snapshot = snapshot_download(
+            download = partial(
+                snapshot_download,
                 model.source,
                 revision=revision,
                 cache_dir=model.cache_dir,
                 local_files_only=model.offline,
                 allow_patterns=[glob.escape(str(_subfolder(model) / name)) for name in names],
             )
-        return Path(snapshot)
+            return Path(patiently(download))
     except errors.GatedRepoError:
         reason = "the hub model is gated. Accept its terms, then run 'hf auth login' or set HF_TOKEN"
     except errors.RevisionNotFoundError:
         reason = f"the hub model has no revision '{revision}'"
     except errors.RepositoryNotFoundError:
         reason = "the hub has no such model. If it is private, run 'hf auth login' or set HF_TOKEN"
-    except errors.LocalEntryNotFoundError:
-        cause = "model.offline is set" if model.offline else "the hub cannot be reached or does not offer it"
+    except errors.LocalEntryNotFoundError as error:
+        cause = "model.offline is set" if model.offline else describe_answer(error) or "the hub cannot be reached"
         reason = f"it is not in the hub cache, and {cause}"
     except Exception as error:  # The hub client passes on the errors of whichever HTTP library it uses.
-        reason = f"fetching it from the hub failed: {first_line(error).rstrip('.')}"
+        reason = describe_answer(error) or f"fetching it from the hub failed: {first_line(error).rstrip('.')}"
     raise Refusal(f"cannot find the model '{model.source}': there is no such folder, and {reason}.")

@@ -1,0 +1,163 @@
+"""What is written without --engine, transformers either reads as the job measured it, or fails on."""
+
+import json
+from contextlib import suppress
+
+import pytest
+import torch
+
+from quantrun import load
+from quantrun.errors import Refusal
+from quantrun.job_file import build_job
+from quantrun.planning.plan import make_plan
+from quantrun.run.later import export_later
+from tests.support.accuracy import held_out_tokens, independent_figures
+from tests.support.families import CONFIGS, auto_class, save_family
+from tests.support.jobs import errors, make_job, quantrun, run_here
+from tests.support.models import edit_tensors, save_model
+
+EVALUATING = "evaluation.enabled=null", "evaluation.samples=24"
+# One for each scheme. transformers takes FP4 only in bfloat16, whose own noise would hide the loss of 8 bits.
+ALGORITHMS = {
+    torch.float32: (
+        "fp8",
+        "fp8_dynamic",
+        "block_fp8",
+        "int8_sq",
+        "int8_dynamic",
+        "int8_weight",
+        "int4",
+        "w4a8_awq",
+        "kv_fp8",
+    ),
+    torch.bfloat16: ("nvfp4", "nvfp4_weight", "mxfp4"),
+}
+STACKING = ("mixtral", "qwen3_moe")
+REFUSED = {
+    **{family: {"block_fp8", "int8_sq", *ALGORITHMS[torch.bfloat16]} for family in STACKING},
+    **{family: {"kv_fp8"} for family in ("llama4", "llama4_text")},
+    "gpt2": {name for names in ALGORITHMS.values() for name in names},
+}
+
+
+def in_transformers(folder):
+    family = json.loads((folder / "config.json").read_text())["model_type"]
+    return auto_class(family).from_pretrained(folder, dtype="auto", attn_implementation="eager").eval()
+
+
+def assert_agrees(source, checkpoint, output, result, leaves_inputs=False):
+    """transformers does not round the inputs of experts that it stacks, which can only bring it closer."""
+    kl = independent_figures(in_transformers(source), in_transformers(checkpoint), held_out_tokens(output))["kl"]
+    assert (0.3 if leaves_inputs else 0.8) * result["kl"] < kl < 1.25 * result["kl"], (checkpoint, kl, result["kl"])
+
+
+def is_planned(job):
+    with suppress(Refusal):
+        return bool(make_plan(job))
+    return False
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["llama", *CONFIGS])
+@pytest.mark.parametrize("dtype", ALGORITHMS, ids=str)
+def test_transformers_agrees_with_the_job_or_fails(dtype, family, tmp_path):
+    source, out = tmp_path / "source", tmp_path / "out"
+    if family == "llama":
+        save_model(source, dtype=dtype, hidden_size=128, intermediate_size=256, num_hidden_layers=2)
+    else:
+        save_family(source, family, dtype)
+    # A tied head would otherwise be sure of each token's own id, whatever the layers do.
+    edit_tensors(source, lambda tensors: [w.mul_(0.04) for name, w in tensors.items() if "embed_tokens" in name])
+    written = [name for name in ALGORITHMS[dtype] if is_planned(make_job(source, out, algorithm=name))]
+    assert {*written} == {*ALGORITHMS[dtype]} - REFUSED.get(family, set())
+    if not written:
+        return
+    results = run_here(make_job(source, out, *EVALUATING, algorithm=",".join(written)))["evaluation"]["results"]
+    for name in written:
+        assert_agrees(source, out / name / "hf", out, results[name], leaves_inputs=family in STACKING)
+    others = {"modelopt": ("fp8", "int4", "nvfp4"), "torchao": ("int8_sq",) * (family == "llama")}
+    for format_name, names in others.items():
+        for name in {*names} & {*written}:
+            export_later(out, {"output.formats": format_name, "quantization.algorithm": name})
+            with pytest.raises(ValueError, match="transformers would misread this checkpoint"):
+                in_transformers(out / name / format_name)
+
+
+def mixed_job(source, out, algorithm, *settings, **overrides):
+    job = make_job(source, out, *EVALUATING, *settings, algorithm=algorithm)
+    listed = [{"match": f"*.{match.replace('__', '.')}*", "algorithm": name} for match, name in overrides.items()]
+    return build_job(job.model_dump(), {"quantization.overrides": listed})
+
+
+@pytest.mark.parametrize("family", STACKING)
+@pytest.mark.parametrize(
+    ("algorithm", "settings", "overrides"),
+    [
+        ("int4", ["quantization.ignore=*.experts"], {}),
+        ("int8_dynamic", ["quantization.ignore=*.layers.2.*.experts"], {}),
+        ("fp8", ["quantization.ignore=*.layers.2.*.experts"], {}),
+        ("int4", [], {"self_attn": "fp8_dynamic"}),
+        ("int4", [], {"experts": "int8_weight"}),
+        ("int4", [], {"experts": "fp8_dynamic"}),
+    ],
+)
+def test_experts_that_differ_from_the_rest_are_laid_out_for_transformers(
+    family, algorithm, settings, overrides, tmp_path
+):
+    source, out = save_family(tmp_path / "source", family), tmp_path / "out"
+    results = run_here(mixed_job(source, out, algorithm, *settings, **overrides))["evaluation"]["results"]
+    assert_agrees(source, out / "hf", out, results[algorithm], leaves_inputs=True)
+
+
+@pytest.mark.parametrize(
+    ("family", "algorithm", "settings", "advice"),
+    [
+        ("gpt2", "int4", [], "Conv1D layers. Say what will load it: --engine vllm or sglang."),
+        ("mixtral", "nvfp4_weight", [], "experts in nvfp4_weight. Say what will load it: --engine vllm or sglang."),
+        ("mixtral", "int4", ["quantization.symmetric=false"], "zero points. Say what will load it: --engine vllm"),
+        ("qwen3_moe", "int4", ["quantization.ignore=*.layers.2.mlp"], "only some are in int4. Say what"),
+        ("mixtral", "int8", [], "not run what is measured. Say what will load it: --engine transformers."),
+        ("mixtral", "block_fp8", [], "No --engine takes it. Choose another algorithm"),
+        ("mixtral", "nvfp4", ["output.engine=transformers"], "--engine transformers does not take hf"),
+        ("phi3", "w4a8_awq", ["output.engine=vllm"], "vLLM does not load w4a8_awq in this format. Say what"),
+        ("qwen3_moe", "kv_fp8", ["output.engine=sglang"], "SGLang drops this family's KV scales"),
+        ("phi3", "int4", ["output.formats=modelopt", "quantization.group_size=32"], "no engine is known to load"),
+    ],
+)
+def test_what_its_reader_does_not_take_is_refused(family, algorithm, settings, advice, tmp_path):
+    with pytest.raises(Refusal) as refusal:
+        make_plan(make_job(save_family(tmp_path / "source", family), tmp_path / "out", *settings, algorithm=algorithm))
+    assert advice in str(refusal.value) and "--engine" in str(refusal.value)
+
+
+def test_with_its_engine_named_it_is_written_and_transformers_fails_on_it(tmp_path):
+    source, out = save_family(tmp_path / "source", "mixtral"), tmp_path / "out"
+    flags = "run", "--model", source, "--algorithm=nvfp4_weight", "--no-eval", "--output", out
+    result = quantrun(*flags)
+    assert result.returncode == 2 and "--engine vllm" in errors(result.stderr)[0] and not out.exists()
+    assert quantrun(*flags, "--engine=SGLang").returncode == 0
+    assert "sglang.launch_server" in (out / "hf" / "README.md").read_text()
+    with pytest.raises(ValueError, match="Load it in vLLM or SGLang"):
+        in_transformers(out / "hf")
+    with pytest.raises(Refusal, match="Load it in vLLM or SGLang"):
+        load(out / "hf")
+
+
+def test_an_export_is_checked_too_and_keeps_the_jobs_engine_where_that_applies(tmp_path):
+    source, out = save_family(tmp_path / "source", "mixtral"), tmp_path / "out"
+    run_here(make_job(source, out, "output.formats=nemo", "output.engine=nemo", algorithm="nvfp4"))
+    with pytest.raises(Refusal, match=r"transformers cannot serve hf.*--engine vllm"):
+        export_later(out, {"output.formats": "hf"})
+    assert export_later(out, {"output.formats": "modelopt"})[0]["engines"] == ["TensorRT-LLM", "vLLM", "SGLang"]
+    assert export_later(out, {"output.formats": "hf", "output.engine": "vllm"})
+
+
+@pytest.mark.parametrize("engine", ["null", "vllm"])
+def test_tuning_ends_with_a_mix_that_the_engine_takes(engine, tmp_path):
+    source, out = save_family(tmp_path / "source", "qwen3_moe"), tmp_path / "out"
+    settings = *EVALUATING, "tune.target_bits=7", f"output.engine={engine}"
+    report = run_here(make_job(source, out, *settings, algorithm="int4"))
+    widened = [module for part in report["tuning"]["widened"] for module in part["modules"]]
+    assert widened and any("experts" in module for module in widened) == (engine == "vllm")
+    if engine == "null":
+        assert_agrees(source, out / "hf", out, report["evaluation"]["results"]["int4_tuned"])
