@@ -113,6 +113,8 @@ class Family:
     looks_ahead: bool = field(default=False, kw_only=True)
     is_evaluated_whole: bool = field(default=False, kw_only=True)
     needs_unpacked_weights: bool = field(default=False, kw_only=True)
+    # Whether some linears get a batch as one matrix, without an axis for its samples.
+    flattens_inputs: bool = field(default=False, kw_only=True)
     # The family's own names for the usual keys of config.json.
     config_keys: tuple[tuple[str, str], ...] = ()
     # What transformers assumes when config.json is silent. None follows from the attention heads.
@@ -270,6 +272,7 @@ _GEMMA3 = replace(
 _LLAMA4 = Family(
     "llama4_text",
     "Llama4ForCausalLM",
+    flattens_inputs=True,
     default_kv_heads=8,
     default_head_dim=128,
     default_rope_base=5e5,

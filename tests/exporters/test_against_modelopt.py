@@ -185,5 +185,7 @@ def test_the_engine_checkpoint(variant, algorithm, tp, pp, job_of, tmp_path, mon
     ours, theirs = read_json(folder / "config.json"), read_json(tmp_path / "config.json")
     if algorithm in ("int4", "int4_gptq"):  # modelopt claims vectors that it does not write.
         theirs["quantization"]["pre_quant_scale"] = False
+    if getattr(model.config, "sliding_window", None):  # modelopt lets the engine attend beyond it.
+        theirs["max_position_embeddings"] = model.config.sliding_window
     del theirs["producer"], theirs["rank"]
     assert {key: ours.get(key) for key in theirs} == theirs

@@ -35,7 +35,7 @@ ALGORITHMS = {
 STACKING = ("mixtral", "qwen3_moe")
 REFUSED = {
     **{family: {"block_fp8", "int8_sq", *ALGORITHMS[torch.bfloat16]} for family in STACKING},
-    **{family: {"kv_fp8"} for family in ("llama4", "llama4_text")},
+    **{family: {"kv_fp8", "int8_dynamic"} for family in ("llama4", "llama4_text")},
     "gpt2": {name for names in ALGORITHMS.values() for name in names},
 }
 

@@ -8,6 +8,7 @@ import torch
 
 from quantrun.data.choosing import choose_samples
 from quantrun.data.images import decoded
+from quantrun.errors import Refusal
 from quantrun.families import FAMILIES
 from quantrun.verification.verify import verify_checkpoint
 from tests.support.accuracy import assert_same_figures, independent_figures
@@ -180,6 +181,10 @@ def test_the_export_reloads_in_transformers(family, algorithm, runs):
 @each_family
 @pytest.mark.parametrize("algorithm", ["fp8", "int4_awq", "nvfp4"])
 def test_the_modelopt_format_holds_the_journal_and_the_rest_of_the_source(family, algorithm, runs):
+    if (family, algorithm) == ("gpt2", "int4_awq"):
+        with pytest.raises(Refusal, match="No --engine takes it"):
+            export(runs.output(family), "modelopt", algorithm=algorithm)
+        return
     folder = export(runs.output(family), "modelopt", "output.engine=trtllm,vllm", algorithm=algorithm)
     assert_holds_the_journal(runs, family, algorithm, "modelopt", folder)
 

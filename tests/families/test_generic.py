@@ -3,6 +3,7 @@
 import json
 import re
 from functools import cache
+from pathlib import Path
 
 import pytest
 import torch
@@ -237,6 +238,23 @@ def test_packed_weights_that_a_models_code_fails_on_need_another_engine(runs):
     job = make_job(runs.models["mamba"], runs.scratch / "unused", "quantization.ignore=*.dt_proj", algorithm="int4")
     with pytest.raises(Refusal, match=r"not packed.* Say what will load it: --engine vllm"):
         tried_with_samples(make_plan(job))
+
+
+def test_transformers_has_no_scale_for_each_token_of_a_flattened_batch(runs):
+    with pytest.raises(Refusal, match=r"one scale for the batch.* --engine vllm"):
+        tried_with_samples(make_plan(runs.job("opt", "unused", algorithm="int8_dynamic")))
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_transformers_agrees_with_the_jobs_evaluation(name, runs):
+    algorithms = "fp8_dynamic" if name in ("opt", "mamba") else "fp8_dynamic,int8_dynamic,int8_weight"
+    job = runs.job(name, "evaluated", "evaluation.enabled=null", "evaluation.samples=4", algorithm=algorithms)
+    report = run_here(job.changed(data={"source": None}))
+    samples = held_out_tokens(runs.scratch / f"{name}-evaluated")
+    for entry in report["checkpoints"]:
+        expected = independent_figures(load_generic(runs.models[name]), load_generic(Path(entry["path"])), samples)
+        measured = report["evaluation"]["results"][entry["algorithm"]]["kl"]
+        assert measured == pytest.approx(expected["kl"], rel=0.25, abs=1e-7)
 
 
 def test_a_weight_that_is_read_directly_is_refused_with_the_remedy(runs):

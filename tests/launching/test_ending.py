@@ -114,6 +114,16 @@ def test_a_signal_saves_and_nothing_is_replayed(sent, layout, long_job, tmp_path
     assert layers_run(out) == list(range(status.layers_done, LAYERS))
 
 
+def test_a_rank_that_is_suspended_for_a_while_goes_on(long_job, tmp_path):
+    with started(quantrun_command("run", long_job.file(tmp_path))) as launcher:
+        rank = ranks_at(2, launcher, tmp_path / "out")[0]
+        rank.suspend()
+        time.sleep(1.5)
+        rank.resume()
+        said = launcher.communicate(timeout=180)[1]
+    assert launcher.returncode == 0, said
+
+
 def test_no_rank_outlives_a_launcher_that_is_killed(long_job, tmp_path):
     with started(quantrun_command("run", long_job.file(tmp_path), "--pp", 2)) as launcher:
         ranks_at(4, launcher, tmp_path / "out")

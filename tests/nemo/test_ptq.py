@@ -10,6 +10,7 @@ import torch
 from typer.testing import CliRunner
 
 from quantrun.cli import app
+from quantrun.engine.stage import Stage
 from quantrun.run.sample import DEFAULT_PROMPT
 from quantrun.sources.nemo.index import read_index
 from tests.nemo.test_reading import add_key
@@ -74,14 +75,14 @@ def test_the_defaults_are_nemos(ptq):
 @pytest.mark.parametrize(
     "flags",
     [
-        "-ctp 2 -cpp 2 -itp 4 -ipp 2 -out x -algo int4_awq -awq_bs 32 -dt 16 -bs 3 -sl 9 -calib_size 7 -nodes 1",
-        "--calib_tp 2 --calib_pp 2 --tensor_parallelism_size 4 --pipeline_parallelism_size 2 --output_path x "
-        "--algorithm=int4_awq --awq_block_size 32 --dtype 16 --batch_size 3 --seq_len 9 --calibration_dataset_size 7",
+        "-ctp 2 -cpp 2 -itp 2 -ipp 2 -out x -algo int4_awq -awq_bs 64 -dt 16 -bs 3 -sl 9 -calib_size 7 -nodes 1",
+        "--calib_tp 2 --calib_pp 2 --tensor_parallelism_size 2 --pipeline_parallelism_size 2 --output_path x "
+        "--algorithm=int4_awq --awq_block_size 64 --dtype 16 --batch_size 3 --seq_len 9 --calibration_dataset_size 7",
     ],
 )
 def test_all_spellings_mean_the_same(flags, ptq):
-    spelt = "--calibration_tp 2 --calibration_pp 2 --inference_tp 4 --inference_pp 2 --export_path x --algorithm "
-    spelt += "int4_awq --awq_block_size 32 --dtype 16 --batch_size 3 --seq_len 9 --calibration_dataset_size 7"
+    spelt = "--calibration_tp 2 --calibration_pp 2 --inference_tp 2 --inference_pp 2 --export_path x --algorithm "
+    spelt += "int4_awq --awq_block_size 64 --dtype 16 --batch_size 3 --seq_len 9 --calibration_dataset_size 7"
     assert ptq(*DATA, *flags.split(), runs=False) == ptq(*DATA, *spelt.split(), runs=False)
 
 
@@ -92,16 +93,17 @@ def test_the_flags_for_the_engine(ptq):
     assert (config["dtype"], config["quantization"]["group_size"]) == ("float16", 64)
     ptq(*DATA, "--decoder_type", "qwen", refusal="decoder type llama, not qwen")
     ptq(*DATA, "-algo", "int4_awq", "-itp", 2, refusal="Use --awq_block_size 64 or 32, or use --inference_tp 1")
+    ptq(*DATA, "-algo", "int4_awq", "-awq_bs", 32, refusal="64 or 128. Choose another --algorithm")
     ptq(*DATA, "-algo", "block_fp8", refusal="Formats that work: hf.")
 
 
 def test_the_flags_for_the_data(ptq):
-    forward = mock.patch("quantrun.engine.stage.Stage.forward", autospec=True, side_effect=lambda stage, x, _: x)
+    forward = mock.patch.object(Stage, "forward", autospec=True, side_effect=Stage.forward)
     with forward as batches:
-        ptq("-calib_ds", CORPUS, "-calib_size", 7, "-sl", 9, "-bs", 3, "-out", "out")
+        ptq("-calib_ds", CORPUS, "-calib_size", 7, "-sl", 9, "-bs", 3, "-out", "out", "--set=evaluation.samples=2")
     assert read_report("out.quantrun")["data"]["tokens"] == 7 * 9
-    # Then the held-out samples: through the source, and through each layer of the quantized model.
-    assert [len(call.args[1]) for call in batches.call_args_list] == [3, 3, 1, *[2] * 5]
+    # Then the held-out samples, through each layer of the source and of the quantized model.
+    assert [len(call.args[1]) for call in batches.call_args_list if type(call.args[0]) is Stage] == [3, 3, 1, *[2] * 8]
     ptq("-calib_ds", "missing.json", refusal="missing.json")
     ptq(*DATA, "-bs", 0, refusal="for --batch_size")
 

@@ -54,7 +54,8 @@ def try_generic_path(source: Source, candidates: Collection[Candidate], dtype: s
         reason = f"its forward pass failed on a few tokens with {type(error).__name__}: {first_line(error):.300}"
         raise generic_refusal(family.name, reason) from None
     needs_unpacked = _needs_unpacked_weights(source, candidates, trial.in_model)
-    return replace(family, is_evaluated_whole=is_evaluated_whole, needs_unpacked_weights=needs_unpacked)
+    family = replace(family, needs_unpacked_weights=needs_unpacked, flattens_inputs=trial.flattens_inputs)
+    return replace(family, is_evaluated_whole=is_evaluated_whole)
 
 
 def _try_without_running(source: Source, candidates: Collection[Candidate], evaluates: bool) -> bool:
@@ -167,6 +168,10 @@ class _Trial:
                 hooks.enter_context(head.register_forward_pre_hook(leave_before, with_kwargs=True))
             own.whole(self._tokens)
         self._calls_each_once = calls == own.layers
+
+    @property
+    def flattens_inputs(self) -> bool:
+        return any(given.dim() < 3 for calls in self._inputs.values() for given in calls)
 
     def runs_in_windows(self, dtype: str, must: bool) -> bool:
         """Whether the layers run a window at a time, and hand on `dtype`. With `must`, the first is checked."""

@@ -19,7 +19,7 @@ from quantrun.launching.ending import end_with
 from quantrun.run_folder import SECONDS_BETWEEN_BEATS, Ending, RankState, RunFolder
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
-_TICK_SECONDS = 0.5
+_TICK_SECONDS, _POLLS_IN_A_TICK = 0.5, 5
 # A rank whose thread has not beaten for this long is frozen, or its node is gone.
 _SILENT_SECONDS = 300
 # On another node, nothing may ever tell a rank that rank 0 has spoken.
@@ -30,6 +30,15 @@ _WAITING_IN = ("/torch/distributed/", "/p2p_communication.py", "/engine/collecti
 def _is_in_a_collective(innermost: FrameType | None) -> bool:
     files = [frame.f_code.co_filename for frame, _ in traceback.walk_stack(innermost)] if innermost else []
     return any(part in file for file in files for part in _WAITING_IN)
+
+
+def _signal_within_a_tick() -> signal.struct_siginfo | None:
+    """Polls. Given a timeout, sigtimedwait returns a signal that nobody sent if it is interrupted past its deadline."""
+    for _ in range(_POLLS_IN_A_TICK):
+        if received := signal.sigtimedwait(STOP_SIGNALS, 0):
+            return received
+        time.sleep(_TICK_SECONDS / _POLLS_IN_A_TICK)
+    return None
 
 
 class Watch:
@@ -99,7 +108,7 @@ class Watch:
     def _run(self) -> None:
         activity, beaten_at = self._activity, 0.0
         while True:
-            received = signal.sigtimedwait(STOP_SIGNALS, _TICK_SECONDS)
+            received = _signal_within_a_tick()
             self._clock += _TICK_SECONDS
             if received and received.si_pid == self._parent and self._launcher:
                 # quantrun's launcher asks for a stop by file. A signal from it means that another rank has failed.

@@ -53,6 +53,9 @@ def in_nemos_words() -> Iterator[None]:
         said, found, formats = str(refusal).partition(" Formats that work: ")
         working = [name for name, own in _FORMATS.items() if own in re.findall(r"\w+", formats)]
         advice = f"{found}{', '.join(working) or 'only those of quantrun run'}." if found else ""
+        if " No --engine takes it." in said:
+            said = said.partition(" No --engine takes it.")[0]
+            advice = " Choose another --algorithm, --awq_block_size or --export_format."
         refusal.args = (_SETTING.sub(lambda setting: _FLAGS[setting[1]], said) + advice,)
         raise
 

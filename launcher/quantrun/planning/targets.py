@@ -27,7 +27,7 @@ from quantrun.planning.expert_limits import (
 )
 from quantrun.planning.nemo_limits import nemo_problem
 from quantrun.planning.serving import serving_tps, split_problem
-from quantrun.schemes import kv_cache_name, scheme_name
+from quantrun.schemes import SCHEMES, kv_cache_name, scheme_name
 from quantrun.sources.nemo.settings import as_nemo_keeps
 from quantrun.sources.numerics import read_numerics, sliding_window
 from quantrun.sources.source import ModelConfig
@@ -208,6 +208,9 @@ def _objection_to_family(engine: str, format_name: str, candidate: Candidate, fa
     packs = format_name == "hf" and any(map(is_packed, candidate.schemes))
     if engine == TRANSFORMERS and family.needs_unpacked_weights and packs:
         return "runs this model's code only on weights that are not packed: fp8, fp8_dynamic, int8 and int8_dynamic"
+    per_token = SCHEMES["int8_dynamic"] in candidate.schemes
+    if engine == TRANSFORMERS and family.flattens_inputs and per_token and format_name == "hf":
+        return "rounds some of this model's inputs with one scale for the batch, where int8_dynamic has one for a token"
     if (family.is_transposed and engine == TRTLLM) or (family.name == "idefics3" and engine == SGLANG):
         return "is not known to have this family"
     if engine == SGLANG and candidate.kv_cache and family.name not in _SGLANG_CACHES:
