@@ -16,7 +16,7 @@ from quantrun.planning.plan import make_plan
 from quantrun.planning.sizes import checkpoint_bytes
 from quantrun.run.preparation import tried_with_samples
 from quantrun.verification.verify import verify_checkpoint
-from tests.support.accuracy import assert_same_figures, held_out_tokens, independent_figures
+from tests.support.accuracy import held_out_tokens, independent_figures
 from tests.support.exports import journalled, source_of
 from tests.support.generic import TYPES, load_generic, save_generic, save_with_own_code
 from tests.support.jobs import ANY_ENGINE, fail, imported, make_job, quantrun, read_report, run_here, run_on_ranks
@@ -221,7 +221,9 @@ def test_state_does_not_matter_without_calibration(tmp_path):
     expected = independent_figures(
         load_generic(model), load_generic(tmp_path / "out/hf"), held_out_tokens(tmp_path / "out")
     )
-    assert_same_figures(report["evaluation"]["results"]["int8_weight"], expected)
+    # Its tied head is sure of each token's own id, so only the perplexity shows the difference.
+    measured = report["evaluation"]["results"]["int8_weight"]
+    assert measured["perplexity"] == pytest.approx(expected["perplexity"], rel=5e-5) != measured["source_perplexity"]
     assert 0 < distance(*(load_generic(own)(TOKENS).logits for own in (tmp_path / "out/hf", model))) < 0.03
 
 

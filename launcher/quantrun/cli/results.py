@@ -9,6 +9,7 @@ import typer
 
 from quantrun.cli.flags import Accept, AsJson, Engine, Formats, InferencePp, InferenceTp, flag, overrides_from
 from quantrun.errors import Refusal
+from quantrun.imports import without_collecting
 from quantrun.job_file import build_job
 from quantrun.launching.ending import ending_on_errors, interrupt_on_stop_request
 from quantrun.output import OutputFolder
@@ -39,7 +40,8 @@ def export(
     with ending_on_errors("the export was stopped. Run it again to continue from its finished shards."):
         OutputFolder.existing(folder)
         interrupt_on_stop_request()
-        from quantrun.run.later import export_later
+        with without_collecting():
+            from quantrun.run.later import export_later
 
         export_later(folder, overrides_from(context))
 
@@ -56,7 +58,8 @@ def verify(
         check_is_checkpoint(path)
         section = build_job({}, {"model.source": model, "output.dir": "."}).model if model is not None else None
         source = open_source(section, find_model(section)) if section else None
-        from quantrun.verification.verify import verify_checkpoint
+        with without_collecting():
+            from quantrun.verification.verify import verify_checkpoint
 
         findings = verify_checkpoint(path, source)
         if as_json:

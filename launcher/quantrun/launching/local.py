@@ -19,6 +19,7 @@ import psutil
 
 from quantrun.environment import NO_THREAD_CACHE, SrunTask
 from quantrun.errors import QuantrunError, RunFailure, Stopped, first_line, printable
+from quantrun.imports import without_collecting
 from quantrun.job import Job
 from quantrun.launching.ending import end_with
 from quantrun.launching.errand import Errand
@@ -62,10 +63,11 @@ def _own_cores(task: SrunTask | None) -> int:
 def _run_agent(
     errand: Errand, job_file: Path, ranks: int, task: SrunTask | None, folder: RunFolder, minutes: float
 ) -> QuantrunError | None:
-    from torch.distributed import DistError
-    from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, SignalException
-    from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
-    from torch.distributed.launcher.api import LaunchConfig, elastic_launch
+    with without_collecting():
+        from torch.distributed import DistError
+        from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, SignalException
+        from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
+        from torch.distributed.launcher.api import LaunchConfig, elastic_launch
 
     # The agent would print a page about every rank that it had to stop, and about an export that outlasts its
     # wait for the other nodes. Its modules set their own levels.

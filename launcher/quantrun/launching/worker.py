@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from quantrun.activity import Activity
 from quantrun.environment import StartedRanks, allocator_variables, first_gpu, usable_gpus
 from quantrun.errors import AccuracyMissed, QuantrunError, Refusal, RunFailure, Stopped, first_line
+from quantrun.imports import without_collecting
 from quantrun.job import Job
 from quantrun.launching.errand import Errand
 from quantrun.launching.watch import Watch
@@ -49,9 +50,13 @@ def work(job: Job, errand: Errand, place: StartedRanks) -> None:
 
 
 def _run(job: Job, errand: Errand, place: StartedRanks, activity: Activity, watch: Watch) -> None:
-    device = device_of(job, place)
-    watch.on_gpu = device.type == "cuda"
-    from quantrun.engine.collectives import follows_from_a_peer
+    with without_collecting():
+        device = device_of(job, place)
+        watch.on_gpu = device.type == "cuda"
+        # Every rank builds a model, for which transformers would import this later.
+        import transformers.modeling_utils  # noqa: F401
+
+        from quantrun.engine.collectives import follows_from_a_peer
 
     try:
         with explaining_failures(job, place, activity):
