@@ -62,7 +62,8 @@ def test_every_kind_of_data_gives_its_tokens_and_leaves_the_model_alone(feed, tm
     result = quantrun.quantize(model, output=tmp_path, algorithm="int8", **FEEDS[feed])
     (file,) = tmp_path.glob("samples-*.jsonl")
     assert sorted(json.loads(line)["input_ids"] for line in file.read_text().splitlines()) == ROWS
-    assert (result.report["data"]["samples"], result.report["evaluation"]["samples"]) == (14, 2)
+    assert result.report["data"]["samples"] == 14
+    assert [own["source"] for own in result.report["evaluation"]["sources"]] == ["held-out data", "calibration samples"]
     assert 0 < result.accuracy.kl < 0.1 and result.checkpoint == tmp_path / "hf" and result.page.exists()
     assert all(torch.equal(state[name], own) for name, own in model.state_dict().items())
     assert model.config.to_json_string() == config and all(own.training for own in model.modules())

@@ -76,7 +76,7 @@ def test_rounding_takes_the_nearest_value_of_a_grid_that_covers_the_weight(name)
 
 @each_recipe
 def test_compressed_tensors_unpacks_what_was_packed(settings):
-    (group,) = quantization_config({settings.scheme: []}, [], None)["config_groups"].values()
+    (group,) = quantization_config([(settings.scheme, ["Linear"])], [], None)["config_groups"].values()
     for seed in range(3):
         linear, _ = solve(*problem(seed=seed), settings)
         tensors = linear_tensors(linear.to("cpu"), settings.scheme)

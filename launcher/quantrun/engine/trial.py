@@ -130,6 +130,7 @@ def _logits_by_layer(reader: WeightReader, tokens: torch.Tensor) -> torch.Tensor
     embedder = Embedder(reader, HOST, torch.float32, trust_remote_code=False)
     stage = _StageWithoutGroups(reader, cast(Mesh, mesh), torch.float32)
     hidden = torch.stack([embedder.rows(ids) for ids in tokens.tolist()])
+    embedder.unload()
     for layer in range(reader.source.architecture.layers):
         stage.load(range(layer, layer + 1), Activity())
         hidden = stage.forward(hidden, Arrangement())
