@@ -65,6 +65,8 @@ def evaluation(data: Data, model: str = DEFAULT_MODEL, algorithm: str = "fp8", d
     with tempfile.TemporaryDirectory(prefix="quantrun-evaluation-") as scratch:
         run_quantrun(workload, Path(scratch), f"--algorithm={algorithm}", evaluates=True)
         report = json.loads(Path(scratch, "report.json").read_text())
+    if report["data"]["samples"] < workload.samples:
+        raise SystemExit(f"{data} gives only {report['data']['samples']} of {workload.samples} samples.")
     spent, total = (report["ranks"][0]["seconds"][phase] for phase in ("evaluate", "total"))
     share = spent / (total - spent)
     print(f"{report['evaluation']['tokens']} tokens took {spent:.1f} s of {total:.1f} s, and added {share:.0%}.")
