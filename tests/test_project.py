@@ -27,7 +27,7 @@ LEVELS = [
     "sources data journal output output_paths staging inventory snapshot",
     "job job_file job_values algorithms schemes formats trtllm_names families quantized packing "
     "accuracy activity atomic errors environment redaction run_folder units versions job_schema json_object "
-    "hub_errors imports",
+    "hub_errors",
 ]
 LEVEL_OF = {name: level for level, names in enumerate(LEVELS) for name in names.split()}
 

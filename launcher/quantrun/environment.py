@@ -1,8 +1,11 @@
-"""What a process can tell about how it was started, and which devices it has."""
+"""What a process can tell about how it was started, which devices it has, and how it sets up its memory."""
 
+import gc
 import os
 import re
 import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 from quantrun.errors import Refusal
@@ -106,3 +109,14 @@ def usable_gpus(device: str) -> int:
     if device == "cuda" and not gpus:
         raise Refusal("engine.device is cuda, but torch sees no GPU. Check nvidia-smi and CUDA_VISIBLE_DEVICES.")
     return gpus
+
+
+@contextmanager
+def without_collecting() -> Iterator[None]:
+    """Speeds up large imports: the garbage collector skips what they create, now and at exit."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()

@@ -8,8 +8,8 @@ from typing import Annotated
 import typer
 
 from quantrun.cli.flags import Accept, AsJson, Engine, Formats, InferencePp, InferenceTp, flag, overrides_from
+from quantrun.environment import without_collecting
 from quantrun.errors import Refusal
-from quantrun.imports import without_collecting
 from quantrun.job_file import build_job
 from quantrun.launching.ending import ending_on_errors, interrupt_on_stop_request
 from quantrun.output import OutputFolder

@@ -14,7 +14,7 @@ _HASHED_BYTES = 256 * 2**20
 
 
 def data_digests(sections: Iterable[DataSection], job: Job) -> dict[str, str]:
-    """By source, for each local one that this node can see."""
+    """A digest of each local source that this node can see, by its path."""
     return _digests([settings for data in sections for settings in sources_of(data)], job)
 
 
@@ -42,7 +42,7 @@ def _digests(sources: list[DataSource], job: Job) -> dict[str, str]:
         is_within = local_root(str(settings.source)).is_relative_to(output)
         if files := [file for file in local_files(settings) if is_within or not file.is_relative_to(output)]:
             is_small = sum(file.stat().st_size for file in files) <= _HASHED_BYTES
-            states = [(str(file), _content(file) if is_small else _stamp(file)) for file in files]
+            states = [(str(file), _content(file) if is_small else file_stamp(file)) for file in files]
             digests[str(settings.source)] = hashlib.sha256(json.dumps(states).encode()).hexdigest()
     return digests
 
@@ -52,5 +52,6 @@ def _content(file: Path) -> str:
         return hashlib.file_digest(opened, "sha256").hexdigest()
 
 
-def _stamp(file: Path) -> str:
-    return f"{file.stat().st_size} {file.stat().st_mtime_ns}"
+def file_stamp(file: Path) -> list[int]:
+    """Its size and modification time."""
+    return [file.stat().st_size, file.stat().st_mtime_ns]

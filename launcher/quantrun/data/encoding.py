@@ -23,7 +23,7 @@ class Encoded(NamedTuple):
 
 
 def _lays_out_chats(preprocessor: Any) -> bool:
-    """By a template, or by code of the tokenizer's own class."""
+    """Whether it formats chats: with a template, or with its own class's `apply_chat_template`."""
     method = getattr(type(preprocessor), "apply_chat_template", None)
     is_inherited = method is None or method.__qualname__.startswith("PreTrainedTokenizerBase.")
     has_code = not is_inherited and not hasattr(preprocessor, "image_processor")

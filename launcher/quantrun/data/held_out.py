@@ -28,7 +28,7 @@ _FEWEST, _FEWEST_TO_DECIDE = 2, 16
 _FEWEST_TO_DIVIDE, _LARGEST_SHARE = 8, 1 / 8
 # Of a sample's phrases. Templates and system prompts make up less.
 _MOSTLY = 0.8
-# The samples that quantrun brings are no longer, so that there are enough for a standard error.
+# The most tokens in a sample of quantrun's own text, so that there are enough samples for a standard error.
 _LONGEST_STAND_IN = 512
 # Where the evaluation's samples are from, as the report says it.
 HELD_OUT, SHIPPED_TEXT = "held-out data", "quantrun's own text"
@@ -124,7 +124,7 @@ def check_can_calibrate(samples: Samples, job: Job, seq_len: int) -> None:
 
 
 def _drawn(data: DataSection, seq_len: int, preprocessor: Any, wanted: int, tokens: int) -> Samples:
-    """So many samples, and more while they have fewer tokens than that."""
+    """At least `wanted` samples of the data, and more until they hold `tokens`."""
     first = choose_samples(data.model_copy(update={"samples": wanted}), seq_len, preprocessor, 0, tokens)
     both = first.followed_by(first.held_out or Samples([]))
     count = max(len(first.sequences), _count_for(both.sequences, tokens))
@@ -132,7 +132,7 @@ def _drawn(data: DataSection, seq_len: int, preprocessor: Any, wanted: int, toke
 
 
 def _count_for(sequences: list[Tokens], tokens: int) -> int:
-    """How many of them it takes to have so many tokens, or else all."""
+    """How many of the first sequences it takes to reach `tokens`, or all if they fall short."""
     before = accumulate(map(len, sequences[:-1]), initial=0)
     return min(len(sequences), sum(total < tokens for total in before))
 

@@ -148,7 +148,7 @@ def _files(path: Path, settings: DataSource) -> Location:
 
 
 def _data_of_folder(folder: Path, files: list[Path]) -> list[Path]:
-    """Its records and texts, or else its images. A few files of one kind do not put aside many of another."""
+    """The files to read: the folder's records and texts, or else its images. Refuses if either could be meant."""
     images = [file for file in files if suffix_of(file) in IMAGE_SUFFIXES]
     records = [file for file in files if suffix_of(file) in RECORD_SUFFIXES]
     pictured = {image.with_suffix("") for image in images}

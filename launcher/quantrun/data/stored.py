@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from quantrun.atomic import write_text
-from quantrun.data.digests import local_files
+from quantrun.data.digests import file_stamp, local_files
 from quantrun.data.held_out import evaluates_on_data, evaluation_size
 from quantrun.data.locations import sources_of_job
 from quantrun.data.samples import Pictures, Samples
@@ -65,7 +65,7 @@ def _chosen_by(job: Job, is_calibrated: bool) -> dict[str, Any]:
     is_own_data = job.evaluation.source or evaluates_on_data(job, is_calibrated) or job.evaluation.enabled is False
     evaluated = evaluation_size(job)[0] if is_own_data else [*evaluation_size(job)]
     return {
-        "tokenizer": {file.name: _stamp(file) for file in files},
+        "tokenizer": {file.name: file_stamp(file) for file in files},
         "model": job.model.model_dump(mode="json", include={"source", "revision", "subfolder"}),
         "data": job.data.model_dump(mode="json", exclude=_WITHOUT_EFFECT),
         "evaluation": [job.evaluation.model_dump(include=set(DataSource.model_fields)), evaluated],
@@ -75,8 +75,4 @@ def _chosen_by(job: Job, is_calibrated: bool) -> dict[str, Any]:
 def _data_stamps(job: Job) -> dict[str, dict[str, list[int]]]:
     """For each local source that this node can see, those of all its files."""
     files = {str(settings.source): local_files(settings) for settings in sources_of_job(job)}
-    return {source: {str(file): _stamp(file) for file in found} for source, found in files.items() if found}
-
-
-def _stamp(file: Path) -> list[int]:
-    return [file.stat().st_size, file.stat().st_mtime_ns]
+    return {source: {str(file): file_stamp(file) for file in found} for source, found in files.items() if found}

@@ -22,7 +22,7 @@ _HEAD_LINES = 30
 _QUOTING_LINES = 20_000
 _NO_DELIMITER = "\x1f"
 _PARQUET_ROWS = 64
-# So many lines in one cell that each have the header's cells are taken for rows, by the delimiter.
+# By delimiter: a quoted cell is taken for swallowed rows once so many of its lines have the header's columns.
 _LINES_LIKE_ROWS = {"\t": 4, ",": 8, ";": 4, "|": 4}
 _FEW_STRAYS, _MANY_ROWS = 2, 20
 

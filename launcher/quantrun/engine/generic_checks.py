@@ -174,7 +174,7 @@ class _Trial:
         return any(given.dim() < 3 for calls in self._inputs.values() for given in calls)
 
     def runs_in_windows(self, dtype: str, must: bool) -> bool:
-        """Whether the layers run a window at a time, and hand on `dtype`. With `must`, the first is checked."""
+        """Whether the layers run in windows and output `dtype`. With `must`, a model without windows is refused."""
         try:
             if self._family.hides_padding:
                 self.check_inputs()

@@ -17,9 +17,8 @@ from typing import Any
 
 import psutil
 
-from quantrun.environment import NO_THREAD_CACHE, SrunTask
+from quantrun.environment import NO_THREAD_CACHE, SrunTask, without_collecting
 from quantrun.errors import QuantrunError, RunFailure, Stopped, first_line, printable
-from quantrun.imports import without_collecting
 from quantrun.job import Job
 from quantrun.launching.ending import end_with
 from quantrun.launching.errand import Errand

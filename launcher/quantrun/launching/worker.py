@@ -7,9 +7,8 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 from quantrun.activity import Activity
-from quantrun.environment import StartedRanks, allocator_variables, first_gpu, usable_gpus
+from quantrun.environment import StartedRanks, allocator_variables, first_gpu, usable_gpus, without_collecting
 from quantrun.errors import AccuracyMissed, QuantrunError, Refusal, RunFailure, Stopped, first_line
-from quantrun.imports import without_collecting
 from quantrun.job import Job
 from quantrun.launching.errand import Errand
 from quantrun.launching.watch import Watch

@@ -2,13 +2,12 @@
 
 from quantrun.algorithms import Candidate
 from quantrun.families import GroupId
-from quantrun.formats import SGLANG, TRANSFORMERS, VLLM
+from quantrun.formats import SGLANG, TRANSFORMERS, VLLM, is_packed
 from quantrun.schemes import Scheme, scheme_name
 from quantrun.sources.architecture import Architecture
 
-# What transformers expands as it stacks a layer's experts: codes under `weight`, and packed ones without zero points.
-_UNPACKED = ("fp8", "fp8_dynamic", "int8", "int8_dynamic")
-_PACKED = ("int8_weight", "int4", "w4a8", "mxfp4")
+# The schemes of experts that transformers can dequantize as it stacks them, if they have no zero points.
+_STACKED_SCHEMES = ("fp8", "fp8_dynamic", "int8", "int8_dynamic", "int8_weight", "int4", "w4a8", "mxfp4")
 _WITHOUT_A_LAYER = {
     (VLLM, "hf"): ("int8", "block_fp8"),
     (VLLM, "modelopt"): ("fp8_dynamic", "block_fp8"),
@@ -58,8 +57,8 @@ def _stacking_objection(candidate: Candidate, architecture: Architecture) -> str
     for scheme in filter(None, schemes):
         if not scheme.weights.symmetric:
             return "misreads this family's experts if they have zero points"
-        if (name := scheme_name(scheme)) not in (*_UNPACKED, *_PACKED):
+        if (name := scheme_name(scheme)) not in _STACKED_SCHEMES:
             return f"misreads this family's experts in {name}"
-        if name in _PACKED and len(schemes) > 1:
+        if is_packed(scheme) and len(schemes) > 1:
             return f"misreads this family's experts if only some are in {name}"
     return None

@@ -65,12 +65,12 @@ class Plan:
 
     @property
     def data_sections(self) -> list[DataSection]:
-        """Those that the job reads."""
+        """The data that the job reads: for calibration, for evaluation, both or neither."""
         return list(_data_sections(self.job, self.needs_data).values())
 
     @property
     def served_dtype(self) -> str:
-        """That which the checkpoints declare, and so that of the evaluation. TensorRT-LLM's get no float32."""
+        """The dtype that the checkpoints declare and are evaluated in. The trtllm format casts float32 to float16."""
         is_cast = self.source.dtype == "float32" and "trtllm" in self.job.output.formats
         return "float16" if is_cast else self.source.dtype
 

@@ -40,7 +40,7 @@ def evaluator_of(prepared: Prepared, mesh: Mesh, activity: Activity, budget: int
     plan, samples = prepared.plan, prepared.samples.held_out
     kind, dtype = Evaluator, plan.served_dtype
     if plan.source.architecture.family.is_evaluated_whole:
-        # Tuning needs windows. The trial has refused a model that has none in the calibration's dtype.
+        # Tuning cannot use the whole model, so it runs in windows, in the calibration's dtype.
         kind, dtype = (Evaluator, prepared.compute_dtype) if plan.ladder else (WholeModelEvaluator, dtype)
     passes = Passes.of(plan.job, mesh, activity, dtype, budget, plan.spill_dir)
     return kind(passes, WeightReader(plan.source), samples, held) if samples else None

@@ -62,7 +62,7 @@ def judge_checkpoint(checkpoint: Path, as_json: bool, job: Job, device: torch.de
 
 
 def _dtype_of(job: Job, source: Source, checkpoint: Path) -> str:
-    """That which the checkpoint declares, unless the job names one or the layers hand on float32."""
+    """The dtype to evaluate in: the checkpoint's, unless the job names one or the model's layers output float32."""
     if job.engine.compute_dtype != "auto":
         return job.engine.compute_dtype
     if source.architecture.family.is_evaluated_whole:
