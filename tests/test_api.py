@@ -158,6 +158,13 @@ def test_a_refusal_leaves_nothing(options, message, tmp_path):
 
 
 @pytest.mark.slow
+def test_a_tokenizer_that_fails_is_not_left_out(model, tmp_path):
+    (model / "tokenizer.json").write_text("{")
+    with pytest.raises(quantrun.Refusal, match="pass it as tokenizer"):
+        quantrun.quantize(load_model(model), algorithm="int4", output=tmp_path / "out")
+    assert not (tmp_path / "out").exists()
+
+
 def test_every_rank_of_torchrun_gets_the_result(saved_model, tmp_path):
     (tmp_path / "script.py").write_text(
         "import sys, quantrun\n"

@@ -4,6 +4,7 @@ The engines' limits come from their sources: vLLM 0.33, SGLang 1.0.1, gptqmodel 
 without its engine backend. docs/formats.md says which of them have been run.
 """
 
+from collections.abc import Collection
 from dataclasses import dataclass, field
 
 from quantrun.families import ENCODERS, FAMILIES
@@ -160,6 +161,11 @@ FORMATS = {
 def has_engine(format_name: str, engine: str) -> bool:
     """Whether this value of --engine takes any checkpoint of the format."""
     return any(name in takers for name in ENGINES[engine] for takers in FORMATS[format_name].schemes.values())
+
+
+def served_dtype(model_dtype: str, format_names: Collection[str]) -> str:
+    """The narrowest dtype that checkpoints in these formats declare. The trtllm format casts float32 to float16."""
+    return "float16" if model_dtype == "float32" and "trtllm" in format_names else model_dtype
 
 
 def is_packed(scheme: Scheme) -> bool:

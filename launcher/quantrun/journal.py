@@ -64,7 +64,7 @@ class Journal:
         return identity
 
     def inputs(self) -> dict[str, Any]:
-        """The digests of the latest run's `tokenizer` and `data`, if it noted them."""
+        """What the latest run noted: the digests of its `tokenizer` and `data`, and its source's `surplus` tensors."""
         inputs: dict[str, Any] = read_json_object(self._manifest).get("inputs", {})
         return inputs
 

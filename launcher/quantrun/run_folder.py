@@ -47,6 +47,14 @@ class RankState:
         return f"rank {self.rank} on {self.host}"
 
     @property
+    def why_nothing_was_saved(self) -> str:
+        """The message of a stop that this rank's silence has cut short."""
+        return (
+            f"the job was stopped, and could not save because {self} stopped responding while {self.doing}. "
+            "Run it again to continue from its finished layers."
+        )
+
+    @property
     def is_here(self) -> bool:
         return self.host == socket.gethostname()
 

@@ -63,6 +63,20 @@ def test_rows_between_two_stray_quotation_marks_are_not_one_cell(name, header, r
         choose("\n".join([header, *map(row.format, texts)]), name)
 
 
+@pytest.mark.parametrize("row", ["{},spam", "doc-{1}.txt,{0}", "{},0.{}"])
+def test_two_joined_rows_are_known_by_their_other_cells(row, choose):
+    texts = [f"Row {number}" for number in range(20)]
+    texts[0], texts[1] = '"Never closed', 'A 9"'
+    header = "file,text" if row.startswith("doc") else "text,label"
+    with pytest.raises(Refusal, match="line 2: a quotation mark opens a cell that ends in line 3"):
+        choose("\n".join([header, *(row.format(text, n) for n, text in enumerate(texts))]), "a.csv")
+
+
+def test_a_cell_of_two_lines_with_a_comma_is_a_cell(choose):
+    texts = ["Dear all, hello\nand goodbye", *(f"Row {number}" for number in range(7))]
+    assert decoded(choose(as_table([["text", "label"], *([text, "ham"] for text in texts)]), "a.csv")) == texts
+
+
 @pytest.mark.parametrize("header", [["text"], ["id", "text"]])
 def test_cells_of_many_lines_are_still_cells(header, choose):
     texts = ["\n".join(f"Line {line} of {number}" + ", yes" * (line % 2) for line in range(25)) for number in range(25)]

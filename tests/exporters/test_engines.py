@@ -8,6 +8,7 @@ import torch
 
 from quantrun import load
 from quantrun.errors import Refusal
+from quantrun.formats import FORMATS
 from quantrun.job_file import build_job
 from quantrun.planning.plan import make_plan
 from quantrun.run.later import export_later
@@ -45,10 +46,10 @@ def in_transformers(folder):
     return auto_class(family).from_pretrained(folder, dtype="auto", attn_implementation="eager").eval()
 
 
-def assert_agrees(source, checkpoint, output, result, leaves_inputs=False):
-    """transformers does not round the inputs of experts that it stacks, which can only bring it closer."""
+def assert_agrees(source, checkpoint, output, result):
     kl = independent_figures(in_transformers(source), in_transformers(checkpoint), held_out_tokens(output))["kl"]
-    assert (0.3 if leaves_inputs else 0.8) * result["kl"] < kl < 1.25 * result["kl"], (checkpoint, kl, result["kl"])
+    expected = result.get("kl_in_transformers", result["kl"])
+    assert 0.8 * expected < kl < 1.25 * expected, (checkpoint, kl, result)
 
 
 def is_planned(job):
@@ -74,7 +75,10 @@ def test_transformers_agrees_with_the_job_or_fails(dtype, family, tmp_path):
         return
     results = run_here(make_job(source, out, *EVALUATING, algorithm=",".join(written)))["evaluation"]["results"]
     for name in written:
-        assert_agrees(source, out / name / "hf", out, results[name], leaves_inputs=family in STACKING)
+        assert_agrees(source, out / name / "hf", out, results[name])
+    for name in {"int8_dynamic", "int8_weight"} & {*written} if family in FORMATS["torchao"].families else ():
+        export_later(out, {"output.formats": "torchao", "quantization.algorithm": name})
+        assert_agrees(source, out / name / "torchao", out, results[name])
     others = {"modelopt": ("fp8", "int4", "nvfp4"), "torchao": ("int8_sq",) * (family == "llama")}
     for format_name, names in others.items():
         for name in {*names} & {*written}:
@@ -106,7 +110,7 @@ def test_experts_that_differ_from_the_rest_are_laid_out_for_transformers(
 ):
     source, out = save_family(tmp_path / "source", family), tmp_path / "out"
     results = run_here(mixed_job(source, out, algorithm, *settings, **overrides))["evaluation"]["results"]
-    assert_agrees(source, out / "hf", out, results[algorithm], leaves_inputs=True)
+    assert_agrees(source, out / "hf", out, results[algorithm])
 
 
 @pytest.mark.parametrize(

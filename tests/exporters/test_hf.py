@@ -9,6 +9,7 @@ from compressed_tensors.quantization import disable_quantization
 from transformers import AutoModelForCausalLM
 
 from quantrun.algorithms import ALGORITHMS
+from quantrun.run.later import export_later
 from tests.support.jobs import make_job, run_here
 from tests.support.models import (
     VARIANTS,
@@ -85,7 +86,7 @@ def test_every_source_tensor_is_accounted_for(tmp_path):
     report = run_here(make_job(source, tmp_path / "out"))
     original, written = read_tensors(source), read_tensors(tmp_path / "out" / "hf")
     quantized = {f"{layer['name']}.weight" for layer in report["layers"]}
-    copied = original.keys() - quantized
+    copied = original.keys() - quantized - extras.keys()
     assert written.keys() == copied | {name + part for name in quantized for part in ("_packed", "_scale", "_shape")}
     assert all(torch.equal(written[name], original[name]) for name in copied)
     assert report["checkpoints"][0]["source_tensors"] == {
@@ -93,8 +94,10 @@ def test_every_source_tensor_is_accounted_for(tmp_path):
         "smoothed": 0,
         "copied": len(copied),
         "tied": [],
-        "dropped": [],
+        "dropped": sorted(extras),
     }
+    (later,) = export_later(tmp_path / "out", {"output.formats": "gptq"})
+    assert later["source_tensors"]["dropped"] == sorted(extras) and not later["verification"]["warnings"]
 
 
 def test_fused_linears_share_their_per_tensor_scales(model, tmp_path):

@@ -2,14 +2,17 @@
 
 import json
 import subprocess
+from types import SimpleNamespace
 
 import pytest
 import torch
 from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM
 
+from tests.support.accuracy import independent_figures
 from tests.support.exports import WIDE, export_copy
-from tests.support.jobs import child_environment, make_job, reader_python, run_here
-from tests.support.models import ROOT, save_model
+from tests.support.jobs import child_environment, make_job, read_report, reader_python, run_here
+from tests.support.models import ROOT, edit_tensors, save_model
 from tests.support.served import TOKENS, model_from_journal
 
 pytestmark = pytest.mark.slow
@@ -43,12 +46,18 @@ FOR_GPTQMODEL = [
         for bits in (3, 4)
     ),
     ("transformers", "qwen3", "int4_gptq", IGNORING),
+    *(("transformers", variant, "int4") for variant in ("llama", "mistral", "qwen2", "qwen3")),
+    *(("transformers", variant, "int8_weight") for variant in ("llama", "mistral", "qwen2", "qwen3")),
 ]
 
 
 def make_checkpoint(scratch, format_name, variant, algorithm, *settings):
     model = save_model(scratch / "model", variant, torch.bfloat16, **WIDE, head_dim=128, initializer_range=0.02)
-    run_here(make_job(model, scratch / "out", "data.samples=4", *settings, algorithm=algorithm))
+    # A tied head would otherwise be sure of each token's own id, whatever the layers do.
+    edit_tensors(model, lambda tensors: tensors["model.embed_tokens.weight"].mul_(0.04))
+    (scratch / "tokens.jsonl").write_text(json.dumps({"input_ids": TOKENS[0].tolist()}))
+    evaluating = "evaluation.enabled=true", "evaluation.samples=1", f"evaluation.source={scratch / 'tokens.jsonl'}"
+    run_here(make_job(model, scratch / "out", "data.samples=4", *evaluating, *settings, algorithm=algorithm))
     return export_copy(scratch / "out", format_name, scratch / "checkpoint")
 
 
@@ -100,3 +109,12 @@ def test_gptqmodel_gives_the_expected_logits(case, run_by_gptqmodel):
         expected = model_from_journal(scratch / "model", scratch / "out", case[2])(TOKENS).logits
     # It computes in 16 bits.
     assert (logits - expected).norm() / expected.norm() < 0.015
+
+
+@pytest.mark.parametrize("case", [case for case in FOR_GPTQMODEL if case[0] == "transformers"], ids="-".join)
+def test_the_kl_of_gptq_in_transformers_is_the_jobs(case, run_by_gptqmodel):
+    scratch, logits = run_by_gptqmodel[case]
+    source = AutoModelForCausalLM.from_pretrained(scratch / "model")
+    kl = independent_figures(source, lambda **_: SimpleNamespace(logits=logits), TOKENS.tolist())["kl"]
+    expected = read_report(scratch / "out")["evaluation"]["results"][case[2]]["kl"]
+    assert 0.8 * expected < kl < 1.25 * expected

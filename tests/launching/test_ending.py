@@ -167,6 +167,17 @@ def test_a_stop_does_not_wait_for_a_frozen_rank(stages, long_job, tmp_path):
 
 
 @pytest.mark.slow
+def test_a_stop_under_the_users_torchrun_names_a_frozen_rank(long_job, tmp_path):
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+    command = [*torchrun, "--nproc-per-node=2", "-m", "quantrun", "run", long_job.file(tmp_path), "--pp=2"]
+    with started(command) as launcher:
+        ranks_at(4, launcher, tmp_path / "out")[1].suspend()
+        launcher.terminate()
+        (message,) = errors(launcher.communicate(timeout=90)[1])
+    assert f"could not save because rank 1 on {HOST} stopped responding" in message
+
+
+@pytest.mark.slow
 def test_a_rank_that_freezes_while_it_prepares_ends_the_job(model, tmp_path):
     (tmp_path / "sitecustomize.py").write_text(
         "import os, signal\nfrom quantrun.launching import watch\nfrom quantrun.output import OutputFolder\n"

@@ -100,6 +100,9 @@ def test_what_is_lost_of_scouts_rope_scaling_is_said(in_nemo, tmp_path):
     rope = {"factor": 16.0, "low_freq_factor": 1.0, "high_freq_factor": 1.0, "original_max_position_embeddings": 8192}
     model = shutil.copytree(in_nemo("llama4_text")[0], tmp_path / "model")
     edit_config(model, rope_parameters={**rope, "rope_type": "llama3", "rope_theta": 5e5})
-    assert "only the factor" in str(run_here(make_job(model, tmp_path / "a", NEMO, algorithm="no_quant"))["warnings"])
+    with pytest.raises(Refusal, match=r"only the factor.*--engine nemo"):
+        make_plan(make_job(model, tmp_path / "a", NEMO, algorithm="no_quant"))
+    report = run_here(make_job(model, tmp_path / "a", NEMO, "output.engine=nemo", algorithm="no_quant"))
+    assert "only the factor" in str(report["notes"])
     assert "taken from Llama 3" in str(run_here(make_job(tmp_path / "a/nemo", tmp_path / "b", algorithm="no_quant")))
     assert json.loads((tmp_path / "b/hf/config.json").read_text())["rope_scaling"]["factor"] == 16

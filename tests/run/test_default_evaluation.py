@@ -135,6 +135,13 @@ def test_what_overflows_in_the_checkpoints_dtype_fails_and_cannot_be_accepted(se
         export_later(tmp_path / "out", {"evaluation.accept": True})
 
 
+def test_a_later_export_does_not_cast_to_a_dtype_that_was_not_measured(saved_model, tmp_path):
+    run_here(make_job(saved_model(), tmp_path, DEFAULT, "evaluation.samples=2", algorithm="fp8"))
+    with pytest.raises(Refusal, match="measured in float32, and a trtllm checkpoint is cast to float16"):
+        export_later(tmp_path, {"output.formats": "trtllm"})
+    assert export_later(tmp_path, {"output.formats": "trtllm", "evaluation.accept": True})[0]["casts"]
+
+
 def test_a_bfloat16_model_is_measured_as_transformers_runs_it(tmp_path):
     model = save_model(tmp_path / "model", dtype=torch.bfloat16)
     report = run_here(make_job(model, tmp_path / "out", DEFAULT, algorithm="int8_weight,no_quant"))

@@ -6,12 +6,14 @@ import shutil
 
 import pytest
 import torch
+from PIL import Image
 
 from quantrun import load
 from quantrun.activity import Activity
 from quantrun.errors import Refusal, RunFailure
 from quantrun.run.later import export_later
 from tests.support.data import TEXT
+from tests.support.families import save_data, save_family
 from tests.support.jobs import fail, make_job, run_here, weights
 from tests.support.models import edit_config, edit_tensors, load_model
 
@@ -70,6 +72,20 @@ def test_data_that_changes_stops_a_run_a_resume_and_a_later_export(saved_model, 
         export_later(tmp_path / "out", {"output.formats": "gptq"})
     data.rename(tmp_path / "text.old")
     assert export_later(tmp_path / "out", {"output.formats": "gptq"})
+
+
+def test_an_image_that_changes_stops_a_run_and_a_later_export(tmp_path):
+    model, data = save_family(tmp_path / "model", "gemma3"), save_data(tmp_path / "data", with_images=True)
+    image, activity = data.parent / "1-0.png", Activity()
+    original = image.read_bytes()
+    job = make_job(model, tmp_path / "out", "data.seq_len=200", algorithm="fp8", data=data)
+    activity.on_begin = lambda: activity.current == "loading layer 1" and Image.new("RGB", (9, 9)).save(image)
+    fail(job, RunFailure, "the data changed while the job ran: .*1-0.png", activity)
+    image.write_bytes(original)
+    run_here(job)
+    Image.new("RGB", (9, 9)).save(image)
+    with pytest.raises(Refusal, match=r"1-0.png has changed since the job ran"):
+        export_later(tmp_path / "out", {"output.formats": "modelopt"})
 
 
 STALE = {"quant_method": "awq", "bits": 4, "group_size": 128}

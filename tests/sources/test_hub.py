@@ -122,6 +122,15 @@ def test_a_dataset_is_asked_for_as_patiently_and_not_for_ever(hub, saved_model):
     assert len(hub.refusals) == 1
 
 
+@pytest.mark.parametrize("offline", ["true", "false"])
+def test_a_partly_cached_model_is_refused_without_the_hub(offline, hub, tmp_path):
+    assert hub.run("--json", command="data").returncode == 0
+    next(tmp_path.glob("cache/*/snapshots/*/final/generation_config.json")).unlink()
+    hub.refusals = [(403, {})] * 20
+    result = hub.run(f"--set=model.offline={offline}", f"--set=model.revision={COMMIT}")
+    assert result.returncode == 2 and "the hub cache lacks generation_config.json" in result.stderr, result.stderr
+
+
 def test_a_plan_downloads_only_the_config(hub):
     result = hub.run(command="plan")
     assert result.returncode == 0 and "Calibration" in result.stdout, result.stderr

@@ -4,7 +4,6 @@ import copy
 import re
 import shutil
 import tempfile
-import warnings
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -100,10 +99,11 @@ def _own_tokenizer(model: Any, job: Job) -> Any:
     if name and (not Path(name).is_dir() or has_vocabulary(Path(name))):
         try:
             return kind.from_pretrained(name, trust_remote_code=job.model.trust_remote_code)
-        except Exception as error:  # Each backend has its own. Data that needs a tokenizer is refused later.
-            warnings.warn(
-                f"the checkpoint gets no tokenizer, as that of {name} failed: {first_line(error)}", stacklevel=1
-            )
+        except Exception as error:  # Each backend has its own.
+            raise Refusal(
+                f"the model's tokenizer cannot be loaded from {name}: {first_line(error).rstrip('.')}. The checkpoint "
+                "needs one, so pass it as tokenizer."
+            ) from error
     return None
 
 

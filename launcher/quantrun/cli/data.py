@@ -21,8 +21,7 @@ def data(context: typer.Context, job_file: JobFile = None, as_json: AsJson = Fal
         model = locate_model(job.model)
         seq_len = resolve_seq_len(job.data.seq_len, model)
         job = job.changed(data=check_data(job.data, seq_len, model.takes_images, asks_the_hub=True))
-        if unlisted := fetch_side_files(job.model, model):
-            print(f"warning: {unlisted}", file=sys.stderr)
+        fetch_side_files(job.model, model)
         from quantrun.data.encoding import Encoder
         from quantrun.data.held_out import job_samples
         from quantrun.data.preview import describe, preview

@@ -1,5 +1,6 @@
 """Choosing the calibration samples. The choice depends on the data, tokenizer and seed, and on nothing else."""
 
+import hashlib
 import heapq
 import math
 import random
@@ -46,7 +47,7 @@ def choose_samples(
         for total in (data.samples, spare, spare_tokens)
     )
     chosen, held_out = list[Encoded](), list[Encoded]()
-    reports, warnings = [], list[str]()
+    reports, warnings, image_files = [], list[str](), dict[str, str]()
     for settings, count, *more in zip(sources_of(data, encoder.takes_images), counts, spares, tokens, strict=True):
         if not count:
             raise Refusal(
@@ -55,6 +56,7 @@ def choose_samples(
         choice = _Choice(settings, count, _Spare(*more), data, encoder)
         chosen += (own := choice.samples())
         held_out += choice.held_out
+        image_files |= choice.image_files
         reports.append(choice.report(own))
         warnings += map(printable, choice.warnings(reports[-1]))
     sequences = [own.tokens for own in chosen]
@@ -70,8 +72,9 @@ def choose_samples(
         warnings.append(
             f"the samples with images are repetitive: {len(set(pictured))} of {len(pictured)} are distinct."
         )
+    spare_samples = _as_samples(held_out) if held_out else None
     return replace(
-        _as_samples(chosen), sources=reports, warnings=warnings, held_out=_as_samples(held_out) if held_out else None
+        _as_samples(chosen), sources=reports, warnings=warnings, held_out=spare_samples, image_files=image_files
     )
 
 
@@ -124,6 +127,7 @@ class _Choice:
     def __init__(self, settings: DataSource, count: int, spare: _Spare, data: DataSection, encoder: Encoder) -> None:
         self._count, self._spare, self._data, self._encoder = count, spare, data, encoder
         self.held_out: list[Encoded] = []
+        self.image_files: dict[str, str] = {}
         self._reader = SourceReader(locate(settings), encoder.room, encoder.takes_images)
         self._unusable: list[str] = []
         self._usable, self._is_packed = 0, False
@@ -190,7 +194,11 @@ class _Choice:
         if not self._encoder.takes_images:
             raise Unusable("it has an image, and the model takes none")
         cache = Path(self._data.image_cache).expanduser() if self._data.image_cache else default_cache()
-        return [image_bytes(source, Downloader(cache, self._data.download_seconds)) for source in example.images]
+        files = [image_bytes(source, Downloader(cache, self._data.download_seconds)) for source in example.images]
+        for source, content in zip(example.images, files, strict=True):
+            if isinstance(source, Path):
+                self.image_files[str(source.absolute())] = hashlib.sha256(content).hexdigest()
+        return files
 
     def _packed(self, examples: Iterator[Example]) -> list[Encoded]:
         """Drawn examples, joined in the source's order and cut into full samples."""

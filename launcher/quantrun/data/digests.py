@@ -19,9 +19,12 @@ def data_digests(sections: Iterable[DataSection], job: Job) -> dict[str, str]:
 
 
 def changed_data(digests: dict[str, str], job: Job) -> str | None:
-    """A source that is not what `digests` say. One that is gone has not changed: the samples were drawn long ago."""
-    now = _digests([settings for settings in sources_of_job(job) if settings.source in digests], job)
-    return next((source for source, digest in now.items() if digest != digests[source]), None)
+    """A source or image that is not what `digests` say. One that is gone has not changed: it was read long ago."""
+    sources = [settings for settings in sources_of_job(job) if settings.source in digests]
+    # The other names are those of images that records refer to.
+    images = digests.keys() - {settings.source for settings in sources}
+    now = _digests(sources, job) | {name: _content(Path(name)) for name in sorted(images) if Path(name).is_file()}
+    return next((name for name, digest in now.items() if digest != digests[name]), None)
 
 
 def local_files(settings: DataSource) -> list[Path]:

@@ -4,7 +4,7 @@ import hashlib
 import json
 from array import array
 from collections.abc import Hashable, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import groupby
 from typing import Any, NamedTuple
 
@@ -34,21 +34,29 @@ class Samples:
     warnings: list[str] = field(default_factory=list, compare=False)
     # For the evaluation. They are no part of the digest.
     held_out: "Samples | None" = None
+    # The SHA-256 of each local image file that a record named, by its path.
+    image_files: dict[str, str] = field(default_factory=dict, compare=False)
 
     def followed_by(self, others: "Samples") -> "Samples":
         moved = {len(self.sequences) + number: pictures for number, pictures in others.pictures.items()}
-        return Samples(self.sequences + others.sequences, self.pictures | moved, self.sources + others.sources)
+        sequences, files = self.sequences + others.sequences, self.image_files | others.image_files
+        return Samples(sequences, self.pictures | moved, self.sources + others.sources, image_files=files)
 
     def only(self, numbers: Iterable[int]) -> "Samples":
         """Numbered anew."""
         kept = list(numbers)
         pictures = {new: self.pictures[old] for new, old in enumerate(kept) if old in self.pictures}
-        return Samples([self.sequences[old] for old in kept], pictures, self.sources, self.warnings)
+        return replace(self, sequences=[self.sequences[old] for old in kept], pictures=pictures, held_out=None)
 
     def identities(self) -> list[Hashable]:
         """Equal for samples that the model cannot tell apart."""
         images = {number: (own.files, own.pixel_file) for number, own in self.pictures.items()}
         return [(tuple(tokens), images.get(number)) for number, tokens in enumerate(self.sequences)]
+
+    @property
+    def all_image_files(self) -> dict[str, str]:
+        """`image_files`, with those of the held-out samples."""
+        return self.image_files | (self.held_out.image_files if self.held_out else {})
 
     @property
     def tokens(self) -> int:

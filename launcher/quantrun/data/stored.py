@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from quantrun.atomic import write_text
-from quantrun.data.digests import file_stamp, local_files
+from quantrun.data.digests import changed_data, file_stamp, local_files
 from quantrun.data.held_out import evaluates_on_data, evaluation_size
 from quantrun.data.locations import sources_of_job
 from quantrun.data.samples import Pictures, Samples
@@ -33,7 +33,10 @@ def stored_samples(file: Path, job: Job, is_calibrated: bool = True) -> Samples 
         stored = json.loads(file.read_bytes())
         is_current = stored["chosen_by"] == _chosen_by(job, is_calibrated)
         is_current = is_current and _data_stamps(job).items() <= stored["files"].items()
-        return _from_json(stored) if is_current and bool(stored["ids"]) == is_calibrated else None
+        if not is_current or bool(stored["ids"]) != is_calibrated:
+            return None
+        samples = _from_json(stored)
+        return None if changed_data(samples.all_image_files, job) else samples
     except (OSError, ValueError, KeyError, TypeError, AttributeError, OverflowError):
         return None
 
@@ -42,7 +45,13 @@ def _as_json(samples: Samples) -> dict[str, Any]:
     pictures = {
         n: [[base64.b64encode(f).decode() for f in files], *own] for n, (files, *own) in samples.pictures.items()
     }
-    found = {"ids": samples.sequences, "pictures": pictures, "sources": samples.sources, "warnings": samples.warnings}
+    found: dict[str, Any] = {
+        "ids": samples.sequences,
+        "pictures": pictures,
+        "sources": samples.sources,
+        "warnings": samples.warnings,
+    }
+    found["image_files"] = samples.image_files
     return {"digest": samples.digest, **found, "held_out": samples.held_out and _as_json(samples.held_out)}
 
 
@@ -51,7 +60,9 @@ def _from_json(stored: dict[str, Any]) -> Samples:
         int(n): Pictures(tuple(map(base64.b64decode, files)), *own) for n, (files, *own) in stored["pictures"].items()
     }
     held_out = stored["held_out"] and _from_json(stored["held_out"])
-    samples = Samples(stored["ids"], pictures, stored["sources"], stored["warnings"], held_out)
+    samples = Samples(
+        stored["ids"], pictures, stored["sources"], stored["warnings"], held_out, stored.get("image_files", {})
+    )
     if samples.digest != stored["digest"]:
         raise ValueError("the samples are damaged")
     return samples

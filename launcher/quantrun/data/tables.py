@@ -2,6 +2,7 @@
 
 import csv
 import json
+import re
 import shutil
 import tempfile
 from collections import deque
@@ -25,6 +26,7 @@ _PARQUET_ROWS = 64
 # By delimiter: a quoted cell is taken for swallowed rows once so many of its lines have the header's columns.
 _LINES_LIKE_ROWS = {"\t": 4, ",": 8, ";": 4, "|": 4}
 _FEW_STRAYS, _MANY_ROWS = 2, 20
+_LONGEST_LABEL, _MOST_LABELS = 64, 1000
 
 
 class _Header(NamedTuple):
@@ -121,6 +123,7 @@ def table_rows(
 
 def _by_name(rows: Any, header: _Header, path: Path) -> Iterator[tuple[int, Any]]:
     names, line, count, spanning = header.names, header.line + 1, 0, list[tuple[int, int, bool]]()
+    labels = _Labels(header)
     if twice := [name for name in names if name.strip() and names.count(name) > 1]:
         raise Refusal(f"{path}, line {header.line}: two columns are called {twice[0]!r:.40}.")
     try:
@@ -135,12 +138,17 @@ def _by_name(rows: Any, header: _Header, path: Path) -> Iterator[tuple[int, Any]
                 lines = header.delimiter.join(cells).split("\n")
                 if sum("\n" in cell for cell in cells) == 1 and _are_rows(lines, header):
                     raise _stray_quote(path, line, last)
+                labels.note_spanning(line, last, cells)
                 spanning = [*spanning[:_FEW_STRAYS], (line, last, all(map(str.strip, lines)))]
+            else:
+                labels.note_row(cells)
             # Files that were joined repeat their header.
             if cells != names and any(cell.strip(" \t,;") for cell in cells):
                 padded = zip(names, [*cells, *[""] * len(names)], strict=False)
                 yield line, {name: cell.strip() or None for name, cell in padded if name.strip()}
             line = last + 1
+        if joined := labels.joined_rows():
+            raise _stray_quote(path, *joined)
         # Nothing tells one column's rows from lines of text, except that its other cells have one line each.
         for first, last, is_dense in spanning if len(names) == 1 and len(spanning) <= _FEW_STRAYS else ():
             if is_dense and min(last - first, count) >= _MANY_ROWS:
@@ -149,6 +157,37 @@ def _by_name(rows: Any, header: _Header, path: Path) -> Iterator[tuple[int, Any]
         if "field larger" in str(error):
             raise text_files.too_long(f"{path}, line {line}") from None
         raise Refusal(f"{path}, line {line}: its quotation marks do not pair up ({error}).") from None
+
+
+class _Labels:
+    """Finds even two joined rows, by the labels or figures that they have beside their text as other rows do."""
+
+    def __init__(self, header: _Header) -> None:
+        self._delimiter, self._seen = header.delimiter, [set[str]() for _ in header.names]
+        self._suspects: list[tuple[int, int, list[tuple[int, str]]]] = []
+
+    def note_row(self, cells: list[str]) -> None:
+        for seen, cell in zip(self._seen, cells, strict=False):
+            if len(cell) <= _LONGEST_LABEL and len(seen) < _MOST_LABELS:
+                seen.add(_as_label(cell))
+
+    def note_spanning(self, first: int, last: int, cells: list[str]) -> None:
+        rows = [line.split(self._delimiter) for line in self._delimiter.join(cells).split("\n")]
+        quoted = [column for column, cell in enumerate(cells) if "\n" in cell]
+        if len(quoted) == 1 and len(self._suspects) < _MOST_LABELS and {*map(len, rows)} == {len(self._seen)}:
+            others = [(n, _as_label(cell)) for row in rows for n, cell in enumerate(row) if n != quoted[0]]
+            self._suspects.append((first, last, others))
+
+    def joined_rows(self) -> tuple[int, int] | None:
+        """The first and last line of a record whose every line has other rows' labels."""
+        for first, last, others in self._suspects:
+            if any(label for _, label in others) and all(label in self._seen[column] for column, label in others):
+                return first, last
+        return None
+
+
+def _as_label(cell: str) -> str:
+    return re.sub(r"\d+", "0", cell.strip())
 
 
 def _are_rows(lines: list[str], header: _Header) -> bool:

@@ -107,6 +107,15 @@ def model_without_layers(source: Source) -> Any:
         return _built(source, config).requires_grad_(False)
 
 
+def surplus_tensors(source: Source, model: Any) -> frozenset[str]:
+    """The source's tensors for which `model` has no place, such as a value head. vLLM refuses a checkpoint with any."""
+    architecture, family = source.architecture, source.architecture.family
+    linears = [name for group in architecture.group_ids() for name in family.linear_names(group)]
+    used = {*map(family.on_disk, model.state_dict()), source.embedding_tensor, source.head_tensor}
+    used |= {f"{name}.{kind}" for name in [*linears, *architecture.routers()] for kind in ("weight", "bias")}
+    return frozenset(name for name in source.tensors.keys() - used if not family.is_of_vision(name))
+
+
 def check_tensors(source: Source, model: Any) -> None:
     """Refuse a source that lacks a parameter of `model`."""
     architecture, family = source.architecture, source.architecture.family

@@ -26,7 +26,7 @@ from quantrun.engine.collectives import Mesh
 from quantrun.engine.embedding import Embedder
 from quantrun.engine.generic_checks import Use, is_near, try_generic_path
 from quantrun.engine.head import Head
-from quantrun.engine.model import check_tensors, empty_model
+from quantrun.engine.model import check_tensors, empty_model, surplus_tensors
 from quantrun.engine.stage import Stage
 from quantrun.errors import Refusal, first_line
 from quantrun.families import LinearGroup
@@ -46,7 +46,8 @@ def tried_model(source: Source, candidates: Collection[Candidate], dtype: str, u
     if family.is_generic:
         family = try_generic_path(source, candidates, dtype, use)
     else:
-        check_tensors(source, empty_model(source))
+        check_tensors(source, model := empty_model(source))
+        source = replace(source, surplus=surplus_tensors(source, model))
         if use != "not run":
             family = replace(family, looks_ahead=_looks_ahead(source))
     return replace(source, architecture=replace(source.architecture, family=family))

@@ -23,9 +23,8 @@ def account_for_tensors(export: Export, reader: WeightReader) -> Accounting:
         # transformers keeps a head that differs, whatever the config says.
         pairs = zip(reader.row_chunks(head), reader.row_chunks(source.embedding_tensor), strict=False)
         tied = [head] if all(torch.equal(*pair) for pair in pairs) else []
-    return Accounting(
-        sorted(quantized), sorted(smoothed), sorted(source.tensors.keys() - quantized - smoothed - {*tied}), tied
-    )
+    copied = source.tensors.keys() - quantized - smoothed - {*tied} - source.surplus
+    return Accounting(sorted(quantized), sorted(smoothed), sorted(copied), tied, sorted(source.surplus))
 
 
 def has_own_head(source: Source, accounting: Accounting) -> bool:
@@ -34,5 +33,5 @@ def has_own_head(source: Source, accounting: Accounting) -> bool:
 
 def without_unused(accounting: Accounting, used: set[str]) -> Accounting:
     """For a format that has a place only for the model's parameters."""
-    copied = accounting.copied
-    return replace(accounting, copied=[n for n in copied if n in used], dropped=[n for n in copied if n not in used])
+    copied = set(accounting.copied)
+    return replace(accounting, copied=sorted(copied & used), dropped=sorted({*accounting.dropped, *(copied - used)}))

@@ -143,10 +143,7 @@ def _note_frozen_rank(run: RunFolder, silent: Counter[RankState]) -> None:
     states = [state for state in run.ranks() if state.is_here and not state.done]
     silent.update(states)
     if frozen := next((state for state in states if silent[state] > _SILENT_SECONDS_IN_A_STOP), None):
-        message = (
-            f"the job was stopped, and could not save because {frozen} stopped responding while {frozen.doing}. "
-            "Run it again to continue from its finished layers."
-        )
+        message = frozen.why_nothing_was_saved
         if run.note_ending(Ending(Stopped.exit_code, message)):
             print(f"error: {printable(message)}", file=sys.stderr, flush=True)
 

@@ -22,6 +22,8 @@ STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
 _TICK_SECONDS, _POLLS_IN_A_TICK = 0.5, 5
 # A rank whose thread has not beaten for this long is frozen, or its node is gone.
 _SILENT_SECONDS = 300
+# Whoever stops a job kills it 30 seconds later, and nothing could be said then.
+_SILENT_SECONDS_IN_A_STOP = 18
 # On another node, nothing may ever tell a rank that rank 0 has spoken.
 _SECONDS_FOR_RANK_ZERO = 30
 _WAITING_IN = ("/torch/distributed/", "/p2p_communication.py", "/engine/collectives.py")
@@ -159,7 +161,14 @@ class Watch:
         state = folder.rank((self._place.rank + 1) % self._place.size) if folder else None
         if not state or not self._activity.has_peers or state.beat != self._neighbour_beat:
             self._neighbour_beat, self._neighbour_beat_at = state.beat if state else 0, self._clock
-        elif self._clock - self._neighbour_beat_at >= _SILENT_SECONDS and self._beat():
+            return
+        silence = self._clock - self._neighbour_beat_at
+        if self._activity.stop.is_set() and silence >= _SILENT_SECONDS_IN_A_STOP and self._beat():
+            if state.is_here and state.seems_alive():
+                # torchrun would wait another 30 seconds for it.
+                os.kill(state.pid, signal.SIGKILL)
+            self.end(Stopped(state.why_nothing_was_saved))
+        if silence >= _SILENT_SECONDS and self._beat():
             self.end(RunFailure(f"{state} stopped responding while {state.doing}."))
 
     def _dead_rank(self) -> RunFailure | None:

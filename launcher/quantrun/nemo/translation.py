@@ -100,6 +100,7 @@ def job_of(request: Request, overrides: Mapping[str, Any] | None = None) -> Job:
             "dir": f"{place}{JOB_FOLDER_SUFFIX}",
             "checkpoint_dir": str(place),
             "formats": export_format,
+            "engine": ["nemo"] if export_format == "nemo" else [],
             "decoder_type": export.decoder_type if export_format == "trtllm" else None,
             "inference_tp": export.inference_tp,
             "inference_pp": export.inference_pp,

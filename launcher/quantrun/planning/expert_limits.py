@@ -35,6 +35,12 @@ def objection_to_experts(engine: str, format_name: str, candidate: Candidate, ar
     return None
 
 
+def rounds_inputs_of_stacked_experts(candidate: Candidate, architecture: Architecture) -> bool:
+    """Whether the candidate rounds inputs that transformers leaves as they are, and that serving engines round."""
+    kind, schemes = architecture.family.experts, filter(None, expert_schemes(candidate, architecture))
+    return bool(kind and not kind.is_transposed) and any(scheme.activations for scheme in schemes)
+
+
 def has_inputs_that_transformers_leaves(candidate: Candidate, architecture: Architecture) -> bool:
     """Whether rounding the experts' inputs, which transformers does not do, is most of what the scheme loses."""
     kind, schemes = architecture.family.experts, filter(None, expert_schemes(candidate, architecture))

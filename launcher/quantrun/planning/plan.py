@@ -9,6 +9,7 @@ from quantrun.data.held_out import evaluated_samples, evaluates_on_data
 from quantrun.data.locations import sources_of
 from quantrun.data.stored import stored_samples
 from quantrun.errors import Refusal, describe_os_error
+from quantrun.formats import served_dtype
 from quantrun.job import DataSection, Job, OutputSection
 from quantrun.job_file import build_job
 from quantrun.output import OutputFolder
@@ -70,9 +71,8 @@ class Plan:
 
     @property
     def served_dtype(self) -> str:
-        """The dtype that the checkpoints declare and are evaluated in. The trtllm format casts float32 to float16."""
-        is_cast = self.source.dtype == "float32" and "trtllm" in self.job.output.formats
-        return "float16" if is_cast else self.source.dtype
+        """The dtype that the checkpoints declare and are evaluated in."""
+        return served_dtype(self.source.dtype, self.job.output.formats)
 
 
 def make_plan(job: Job, purpose: Purpose = "run", will_download: bool = False) -> Plan:

@@ -37,6 +37,7 @@ from quantrun.trtllm_names import TRTLLM_DECODERS
 _ENGINE_ROPE_TYPES = ("linear", "dynamic", "llama3")
 # The families for which SGLang loads KV scales. It drops those of the others, and quantizes their cache all the same.
 _SGLANG_CACHES = ("llama", "mistral", "phi3", "gemma2", "gemma3", "gemma3_text", "gpt2")
+_LOST_ROPE = "NeMo keeps only the factor of Llama 4's RoPE scaling, also when it imports the source itself"
 _UNTRIED = "has not been tried with this model type"
 
 
@@ -92,10 +93,7 @@ def plan_targets(
     if "nemo" in options.formats and options.nemo_tp:
         notes.append(f"Restore the nemo checkpoint at TP {options.nemo_tp}. At another, NeMo 2.7 can misplace scales.")
     if "nemo" in options.formats and as_nemo_keeps(model.config) != model.config:
-        warnings.append(
-            "a nemo checkpoint keeps only the factor of Llama 4's RoPE scaling, as NeMo's own importer does. "
-            "Make other formats from this source, and not from that checkpoint."
-        )
+        notes.append(f"{_LOST_ROPE}. Make other formats from this source, and not from that checkpoint.")
     for engine in options.engine if model.architecture.family.is_generic else ():
         if TRANSFORMERS not in ENGINES[engine]:
             warnings.append(f"{ENGINES[engine][0]} {_UNTRIED}. --engine goes by the scheme alone.")
@@ -190,6 +188,8 @@ def _check_engine(
         problem = f"transformers cannot serve {name}: it {objection}."
     elif format_name == "hf" and has_inputs_that_transformers_leaves(candidate, model.architecture):
         problem = f"transformers would not round the inputs of the experts in {name}, and so not run what is measured."
+    elif format_name == "nemo" and as_nemo_keeps(model.config) != model.config:
+        problem = f"{_LOST_ROPE}, so it would not run what is measured."
     elif all(objections.values()):
         reasons = [f"{engine} {objection}" for engine, objection in objections.items()]
         problem = f"no engine is known to load {name}: {'; '.join(reasons)}."

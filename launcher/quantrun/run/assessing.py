@@ -2,6 +2,7 @@
 
 import json
 import logging
+from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
@@ -9,14 +10,18 @@ from typing import Any
 
 from quantrun.accuracy import Accuracy, describe_samples
 from quantrun.activity import Activity
+from quantrun.algorithms import Candidate
 from quantrun.atomic import write_text
 from quantrun.data.samples import Samples
 from quantrun.engine.collectives import Mesh
 from quantrun.engine.evaluation import Evaluator, Passes
 from quantrun.engine.journal_reader import JournalReader
 from quantrun.engine.whole_model import WholeModelEvaluator
+from quantrun.families import GroupId
+from quantrun.formats import TRANSFORMERS
 from quantrun.job_file import job_to_yaml
 from quantrun.journal import Journal
+from quantrun.planning.expert_limits import rounds_inputs_of_stacked_experts
 from quantrun.planning.ladder import Mix
 from quantrun.planning.plan import Plan
 from quantrun.planning.targets import plan_targets
@@ -64,12 +69,30 @@ def assess(plan: Plan, evaluator: Evaluator, metric: Metric | None) -> Assessmen
             tuned = tune(plan, evaluator, metric)
             name, chosen = plan.ladder.candidate({}).name, tuned.chosen
             results = {name: _result(name, chosen.accuracy, chosen.misses)}
+            mix = plan.ladder.candidate(chosen.mix), plan.ladder.sources(chosen.mix)
+            results[name] |= _in_transformers(plan, evaluator, *mix)
             return Assessment(section | {"results": results}, tuned.summary, chosen.mix)
         results = {}
         for candidate in plan.candidates:
             accuracy = evaluator.accuracy(JournalReader(plan.source, journal, candidate, mesh.device))
             results[candidate.name] = _result(candidate.name, accuracy, accuracy.misses(job.evaluation))
+            results[candidate.name] |= _in_transformers(plan, evaluator, candidate)
         return Assessment(section | {"results": results})
+
+
+def _in_transformers(
+    plan: Plan, evaluator: Evaluator, candidate: Candidate, sources: Mapping[GroupId, str] | None = None
+) -> dict[str, float | None]:
+    """A second KL for a checkpoint that transformers may load, if that computes with more precision than a server."""
+    output = plan.job.output
+    may_load = "hf" in output.formats and (not output.engine or TRANSFORMERS in output.named_engines)
+    if not may_load or not rounds_inputs_of_stacked_experts(candidate, plan.source.architecture):
+        return {}
+    journal, device = Journal(plan.output.journal), evaluator.passes.mesh.device
+    reader = JournalReader(plan.source, journal, candidate, device, sources, rounds_expert_inputs=False)
+    accuracy = evaluator.accuracy(reader)
+    log.info("%s in transformers, which does not round experts' inputs: %s.", candidate.name, accuracy.describe())
+    return {"kl_in_transformers": accuracy.kl}
 
 
 def with_mix(plan: Plan, mix: Mix) -> Plan:

@@ -11,7 +11,7 @@ from quantrun.algorithms import Candidate
 from quantrun.data.digests import changed_data
 from quantrun.errors import Refusal, RunFailure, first_line, suggest
 from quantrun.exporters.contents import Export
-from quantrun.formats import has_engine
+from quantrun.formats import has_engine, served_dtype
 from quantrun.job import Job
 from quantrun.job_file import build_job, read_settings
 from quantrun.journal import Journal
@@ -85,6 +85,7 @@ def export_later(folder: Path, overrides: Mapping[str, Any]) -> list[dict[str, A
             source = tried_model(source, chosen, source.dtype, "not run")
         judge(report, [candidate.name for candidate in chosen], job.evaluation.accept)
         check_gate(report, [candidate.name for candidate in chosen], output)
+        _check_measured_dtype(job, source, report)
         targets = plan_targets(job.output, chosen, source, in_subfolders=len(solved) > 1)
         check_options_have_effect(job.output, targets.checkpoints, [key.partition(".")[2] for key in overrides])
         exports = [Export(source, journal, target, job.output) for target in targets.checkpoints]
@@ -119,7 +120,19 @@ def _same_source(job: Job, journal: Journal) -> Source:
             f"the model in {source.folder} is not the one that was calibrated: its config differs, or the size or "
             "modification time of a weight file. Pass --model with the original, or a copy made with cp -p."
         )
-    return replace(source, dtype=identity["dtype"])
+    return replace(source, dtype=identity["dtype"], surplus=frozenset(journal.inputs().get("surplus", ())))
+
+
+def _check_measured_dtype(job: Job, source: Source, report: dict[str, Any]) -> None:
+    """Refuse to cast a result to a narrower dtype than the one it was measured in, where it could overflow."""
+    if not report.get("evaluation") or job.evaluation.accept:
+        return
+    served = served_dtype(source.dtype, job.output.formats)
+    if served not in (source.dtype, measured := report["evaluation"].get("dtype", report["compute_dtype"])):
+        raise Refusal(
+            f"the result was measured in {measured}, and a trtllm checkpoint is cast to {served}, which can overflow. "
+            "Run the job with --format trtllm to measure that, or pass --accept to write it all the same."
+        )
 
 
 def _chosen(solved: list[Candidate], names: str | None) -> list[Candidate]:

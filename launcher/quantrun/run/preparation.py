@@ -49,6 +49,7 @@ def prepare(job: Job, machine: Machine, ranks: int, free_bytes: int, held: ExitS
     plan = make_plan(job)
     digests = data_digests(plan.data_sections, plan.job)
     plan, samples = tried_with_samples(plan)
+    digests = samples.all_image_files | digests
     _check_fits_whole(plan, free_bytes)
     warnings = [*plan.warnings, *disk_warnings(plan)]
     workload = Workload.of(plan, machine.gpus > 0, len(samples.sequences))
@@ -137,7 +138,7 @@ def _claim_output(plan: Plan, samples: Samples, digests: dict[str, str], compute
         if taken := [name for name in checkpoints if output.holds(name) and name not in output.superseded]:
             raise Refusal(f"{output.place(taken[0])} exists, and this job did not make it. {advice}")
     output.claim(checkpoints, starts_again=overwrite and not continues)
-    inputs = {"tokenizer": plan.source.tokenizer_digest(), "data": digests}
+    inputs = {"tokenizer": plan.source.tokenizer_digest(), "data": digests, "surplus": sorted(plan.source.surplus)}
     computed_in = journal.start(identity, compute_dtype, inputs, keep_entries=continues)
     # Repeating the run from this file must not inherit the permission to overwrite, and must finish the job.
     output.save_job(job_to_yaml(plan.job.changed(output={"overwrite": False, "export": True})))

@@ -13,7 +13,7 @@ from quantrun.errors import Refusal, first_line
 from quantrun.hub_errors import describe_answer, patiently
 from quantrun.job import ModelSection
 from quantrun.sources.headers import FROM_SAFETENSORS, WEIGHT_ENTRY_POINTS, StoredTensor, entry_point, shard_names
-from quantrun.sources.side_files import has_vocabulary, is_of_a_module, may_be_side_file
+from quantrun.sources.side_files import is_of_a_module, may_be_side_file, prepares_inputs
 
 
 def fetch_config(model: ModelSection) -> tuple[Path, str]:
@@ -26,22 +26,21 @@ def fetch_tokenizer(name: str, model: ModelSection) -> Path:
     """The side files of another repository than the model's."""
     own = ModelSection(source=name, cache_dir=model.cache_dir, offline=model.offline)
     snapshot = _download(own, None, ["tokenizer_config.json"], quiet=True)
-    if (unlisted := fetch_files(own, snapshot.name, snapshot, with_weights=False)) and not has_vocabulary(snapshot):
-        raise Refusal(unlisted)
+    fetch_files(own, snapshot.name, snapshot, with_weights=False)
     return snapshot
 
 
-def fetch_files(model: ModelSection, commit: str, folder: Path, with_weights: bool = True) -> str | None:
-    """Fetch the side files and one set of weights; repositories often hold several. Returns any warning."""
+def fetch_files(model: ModelSection, commit: str, folder: Path, with_weights: bool = True) -> None:
+    """Fetch the side files and one set of weights; repositories often hold several."""
     from huggingface_hub import is_offline_mode, list_repo_files
 
     if model.offline or is_offline_mode():
-        return None
+        return _check_cache(model, commit, folder, "the hub is set to be offline", needs_listing=False)
     try:
-        listed = map(PurePosixPath, patiently(lambda: list_repo_files(model.source, revision=commit)))
-    except Exception as error:
-        return f"Using only the cached files of {model.source}, since the hub did not list them: {first_line(error)}"
-    names = [str(path.relative_to(_subfolder(model))) for path in listed if path.is_relative_to(_subfolder(model))]
+        names = _in_subfolder(model, patiently(lambda: list_repo_files(model.source, revision=commit)))
+    except Exception as error:  # The hub client passes on the errors of whichever HTTP library it uses.
+        cause = describe_answer(error) or f"the hub did not list its files ({first_line(error)})"
+        return _check_cache(model, commit, folder, cause, needs_listing=True)
 
     def fetch(wanted: list[str]) -> None:
         if missing := [name for name in wanted if not (folder / name).exists()]:
@@ -53,6 +52,33 @@ def fetch_files(model: ModelSection, commit: str, folder: Path, with_weights: bo
     if entry and entry[0].endswith(".json"):
         fetch(shard_names(folder / entry[0]))
     return None
+
+
+def _check_cache(model: ModelSection, commit: str, folder: Path, cause: str, needs_listing: bool) -> None:
+    """Refuse a cached model that lacks part of its tokenizer, templates or processor, as its checkpoint would too."""
+    from huggingface_hub import get_cached_repo_tree
+    from huggingface_hub.errors import CachedRepoTreeNotFoundError
+
+    try:
+        listed = [file.path for file in get_cached_repo_tree(model.source, revision=commit, cache_dir=model.cache_dir)]
+    except CachedRepoTreeNotFoundError:
+        if not needs_listing:
+            return
+        raise Refusal(
+            f"cannot tell whether the hub cache holds all of {model.source}, as {cause}. Try again, or take the "
+            "cached files for the whole model with --set model.offline=true."
+        ) from None
+    needed = (name for name in _in_subfolder(model, listed) if may_be_side_file(name) and prepares_inputs(Path(name)))
+    if missing := sorted(name for name in needed if not (folder / name).exists()):
+        raise Refusal(
+            f"the hub cache lacks {', '.join(missing)} of {model.source}, and {cause}. Fetch them where the hub can "
+            "be reached, with 'quantrun submit --prefetch' or 'hf download'."
+        )
+
+
+def _in_subfolder(model: ModelSection, names: list[str]) -> list[str]:
+    paths = map(PurePosixPath, names)
+    return [str(path.relative_to(_subfolder(model))) for path in paths if path.is_relative_to(_subfolder(model))]
 
 
 def is_cached(folder: Path) -> bool:

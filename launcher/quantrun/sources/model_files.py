@@ -143,9 +143,9 @@ def are_plain(tensors: dict[str, StoredTensor]) -> bool:
     )
 
 
-def fetch_side_files(model: ModelSection, found: ModelFiles) -> str | None:
-    """Returns any warning."""
-    return hub.fetch_files(model, found.commit, found.folder, with_weights=False) if found.commit else None
+def fetch_side_files(model: ModelSection, found: ModelFiles) -> None:
+    if found.commit:
+        hub.fetch_files(model, found.commit, found.folder, with_weights=False)
 
 
 def _given_tokenizer(model: ModelSection) -> Path | None:

@@ -39,6 +39,8 @@ class Source(ModelConfig):
     # The dtype of the result's unquantized tensors and scales.
     dtype: str
     warning: str | None
+    # Tensors for which the model that transformers builds has no place. The trial finds them.
+    surplus: frozenset[str] = field(default=frozenset(), kw_only=True)
     # The size and modification time that each of its files had when it was opened.
     file_states: dict[Path, tuple[int, int] | None] = field(default_factory=dict, kw_only=True, compare=False)
 
@@ -122,9 +124,8 @@ def find_model(model: ModelSection, may_download: bool = True) -> ModelConfig:
                 f"{model.source} has no family record, so its file headers are needed, which the hub did not give. "
                 "Give a folder that holds it, or let 'quantrun run' or 'submit --prefetch' download it."
             )
-        unlisted = None if tensors else hub.fetch_files(model, files.commit, files.folder)
-        if unlisted and not hub.is_cached(files.folder):
-            raise Refusal(unlisted)
+        if not tensors:
+            hub.fetch_files(model, files.commit, files.folder)
     return ModelConfig(
         **vars(files), architecture=generic_architecture(files.config, tensors or read_headers(files.folder))
     )
@@ -136,8 +137,9 @@ def open_source(model: ModelSection, found: ModelConfig) -> Source:
         finder = TensorFinder(found.index)
         tensors: dict[str, StoredTensor] = {**model_tensors(finder, found.architecture, found.config)}
         return _checked(model, found, tensors, mismatch_warning(finder, model.legacy_ckpt))
-    warning = hub.fetch_files(model, found.commit, found.folder) if found.commit else None
-    return _checked(model, found, read_headers(found.folder), warning)
+    if found.commit:
+        hub.fetch_files(model, found.commit, found.folder)
+    return _checked(model, found, read_headers(found.folder), None)
 
 
 def survey_source(model: ModelSection, found: ModelConfig, may_lack_weights: bool) -> Source:
