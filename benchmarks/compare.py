@@ -13,8 +13,8 @@ from benchmarks.modelopt_reader import load_modelopt
 from benchmarks.peers import PEERS
 from benchmarks.processes import run_peer, run_quantrun
 from benchmarks.workload import Workload
-from quantrun.atomic import write_json
-from quantrun.planning.host import usable_cores
+from quantrun.process.host import usable_cores
+from quantrun.store.files import write_json
 from quantrun.units import describe_bytes
 
 OURS = {f"quantrun-{algorithm}": algorithm for algorithm in ("fp8", "int4_gptq", "int4_awq")}

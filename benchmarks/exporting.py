@@ -14,7 +14,7 @@ from typing import Annotated
 import typer
 
 from benchmarks.random_models import save_random_llama
-from quantrun.planning.host import usable_cores
+from quantrun.process.host import usable_cores
 from quantrun.units import describe_bytes
 
 # Algorithms that need no data, in the formats that hold them. Others have the same layouts.
@@ -31,7 +31,7 @@ _ALLOWED_SLOWDOWN = 1.2
 # What `quantrun export` does once it has started. Its imports would flatter the run, which has made them already.
 _TIMED_EXPORT = """
 import pathlib, sys, time
-from quantrun.run.later import export_later
+from quantrun.export.command import export_later
 started = time.perf_counter()
 export_later(pathlib.Path(sys.argv[1]), {})
 print(time.perf_counter() - started)

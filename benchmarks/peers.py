@@ -17,7 +17,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from benchmarks.fidelity import default_device
 from benchmarks.workload import Workload
-from quantrun.planning.host import peak_host_memory
+from quantrun.process.host import peak_host_memory
 
 
 class Trial:

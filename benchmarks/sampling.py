@@ -12,7 +12,7 @@ from typing import Annotated
 import psutil
 import typer
 
-from quantrun.planning.host import peak_host_memory
+from quantrun.process.host import peak_host_memory
 from quantrun.units import describe_bytes
 
 ALLOWED_BYTES = 300 * 10**6
@@ -44,8 +44,8 @@ def _write(path: Path, text: str, size: int) -> None:
 def _measure(path: str, tokenizer_name: str) -> None:
     from transformers import AutoTokenizer
 
-    from quantrun.data.choosing import choose_samples
-    from quantrun.job import DataSection
+    from quantrun.config.job import DataSection
+    from quantrun.data.select import choose_samples
 
     tokenizer = AutoTokenizer.from_pretrained(tokenizer_name)
     before, started = psutil.Process().memory_info().rss, time.perf_counter()

@@ -11,7 +11,7 @@ import typer
 
 from benchmarks.processes import Cost, run_quantrun
 from benchmarks.workload import Workload
-from quantrun.planning.host import usable_cores
+from quantrun.process.host import usable_cores
 
 Data = Annotated[Path, typer.Option(help="Calibration text.")]
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -12,11 +12,11 @@ import typer
 from benchmarks.fidelity import leading_tokens, load_float32, measure_fidelity
 from benchmarks.processes import run_quantrun
 from benchmarks.workload import Workload
-from quantrun.job_file import build_job, read_settings
-from quantrun.journal import Journal
-from quantrun.planning.host import usable_cores
-from quantrun.planning.ladder import Ladder, Mix, Unit
-from quantrun.planning.plan import make_plan
+from quantrun.config.file import build_job, read_settings
+from quantrun.plan.plan import make_plan
+from quantrun.plan.tuning import Mix, TuningSpace, Unit
+from quantrun.process.host import usable_cores
+from quantrun.store.journal import Journal
 from quantrun.units import describe_bytes
 
 
@@ -66,7 +66,7 @@ def tuning(
         raise SystemExit("Tuning did not halve KL, or a random mix of its size did too.")
 
 
-def _random_mix(ladder: Ladder, bits: float, seed: int) -> Mix:
+def _random_mix(ladder: TuningSpace, bits: float, seed: int) -> Mix:
     """The first of at least so many bits."""
     mix: dict[Unit, int] = {}
     for unit in random.Random(seed).sample(list(ladder.units), len(ladder.units)):
@@ -75,7 +75,7 @@ def _random_mix(ladder: Ladder, bits: float, seed: int) -> Mix:
     return mix
 
 
-def _with_weights(model: str, ladder: Ladder, mix: Mix, output: Path) -> torch.nn.Module:
+def _with_weights(model: str, ladder: TuningSpace, mix: Mix, output: Path) -> torch.nn.Module:
     loaded: torch.nn.Module = load_float32(model)
     journal, family = Journal(output / "work" / "journal"), ladder.model.architecture.family
     for entry, candidate in ladder.sources(mix).items():

@@ -6,8 +6,8 @@ import torch
 from pydantic import BaseModel
 from transformers import AutoTokenizer
 
-from quantrun.data.choosing import choose_samples
-from quantrun.job import DataSection
+from quantrun.config.job import DataSection
+from quantrun.data.select import choose_samples
 
 
 class Workload(BaseModel, frozen=True):

@@ -13,7 +13,7 @@ import transformers
 from torch.utils.data import DataLoader, TensorDataset
 
 import quantrun
-from quantrun.launching import calling
+from quantrun.launch import in_process
 from tests.support.encoders import SENTENCES, build_encoder, encoder_tokenizer
 from tests.support.jobs import job_file, make_job, torchrun
 from tests.support.models import build_model, load_model, tokenizer
@@ -29,7 +29,9 @@ TOKENIZED = datasets.Dataset.from_dict({"input_ids": ROWS, "url": ["not a tensor
 @pytest.fixture
 def in_this_process(monkeypatch):
     """A child would take longer to start than the job takes."""
-    monkeypatch.setattr(calling, "_run_in_a_child", lambda job: calling._run_as_a_rank(job, calling.ALONE, None))
+    monkeypatch.setattr(
+        in_process, "_run_in_a_child", lambda job: in_process._run_as_a_rank(job, in_process.ALONE, None)
+    )
 
 
 def padding_collator(records):
@@ -93,7 +95,9 @@ def test_a_child_runs_the_job_and_a_miss_can_be_continued(saved_model, tmp_path,
     with pytest.raises(quantrun.AccuracyMissed, match="misses --max-kl"):
         quantrun.quantize(model, SENTENCES, output=tmp_path, samples=8, max_kl=1e-9)
     assert dict(os.environ) == environment
-    monkeypatch.setattr(calling, "_run_in_a_child", lambda job: calling._run_as_a_rank(job, calling.ALONE, None))
+    monkeypatch.setattr(
+        in_process, "_run_in_a_child", lambda job: in_process._run_as_a_rank(job, in_process.ALONE, None)
+    )
     assert (
         quantrun.quantize(model, SENTENCES, output=tmp_path, samples=8, max_kl=1).report["ranks"][0]["groups_solved"]
         == 0

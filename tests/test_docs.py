@@ -22,12 +22,11 @@ from typer.testing import CliRunner
 from benchmarks.__main__ import app as benchmark_app
 from benchmarks.gpu_check.parts import PARTS
 from quantrun import cli
-from quantrun.activity import Activity
-from quantrun.job_file import build_job, read_settings
-from quantrun.job_schema import job_schema
-from quantrun.launching.calling import call
-from quantrun.launching.errand import Errand
-from quantrun.planning.layout import layout_for_ranks
+from quantrun.config.file import build_job, job_schema, read_settings
+from quantrun.distributed.layout import layout_for_ranks
+from quantrun.launch.in_process import call
+from quantrun.launch.rank import RunCommand
+from quantrun.process.activity import Activity
 from tests.support.data import TEXTS, as_lines
 from tests.support.jobs import make_job, run_here
 from tests.support.models import CORPUS, ROOT, load_model, save_model
@@ -48,7 +47,7 @@ def pages_with(language):
 
 
 def run_on_this_rank(job, errand=None, ranks=None):
-    errand = errand or Errand()
+    errand = errand or RunCommand()
     if ranks:
         layout_for_ranks(job.parallel, ranks)
     # Pages show alternatives, which write to one folder.
@@ -79,7 +78,7 @@ def files(tmp_path_factory):
 @pytest.fixture
 def here(files, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(files, tmp_path / "here", symlinks=True))
-    for caller in ("api.function", "nemo.running"):
+    for caller in ("api.quantize", "nemo.running"):
         monkeypatch.setattr(f"quantrun.{caller}.call", call_here)
     return tmp_path / "here"
 
@@ -99,7 +98,7 @@ def run_quantrun(arguments, here, ranks=None):
 
     with (
         mock.patch("quantrun.cli.starting.start", start),
-        mock.patch("quantrun.cli.evaluating.start", start),
+        mock.patch("quantrun.cli.checkpoints.start", start),
         mock.patch.object(sys.modules["quantrun.cli.ptq"], "start", start),
     ):
         result = CliRunner().invoke(cli.app, arguments, catch_exceptions=False)

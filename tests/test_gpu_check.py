@@ -15,12 +15,12 @@ from benchmarks.gpu_check.jobs import ALONE, expert_layer_job, small_jobs
 from benchmarks.gpu_check.parts import PARTS, Setting
 from benchmarks.gpu_check.processes import Processes
 from benchmarks.gpu_check.results import Check, Results
-from quantrun.engine.expert_kernels import RoutedOnDevice
 from quantrun.errors import Refusal
-from quantrun.families import GroupId
-from quantrun.formats import FORMATS
-from quantrun.journal import Journal
-from quantrun.output import OutputFolder
+from quantrun.formats.registry import FORMATS
+from quantrun.forward.expert_kernels import RoutedOnDevice
+from quantrun.quant.algorithms import GroupId
+from quantrun.store.folder import OutputFolder
+from quantrun.store.journal import Journal
 from tests.support.jobs import child_environment, make_job, run_here
 from tests.support.models import ROOT
 from tests.support.simulated_gpu import GPU, simulated_gpu
@@ -53,7 +53,7 @@ def test_the_whole_check_passes_on_two_cpu_ranks(tmp_path):
 def test_a_kernel_that_returns_wrong_codes_fails_the_check_which_goes_on(tmp_path):
     (tmp_path / "sitecustomize.py").write_text(
         "import sys\nif 'benchmarks.gpu_check.kernels' in sys.orig_argv:\n"
-        "    from quantrun.solvers import gptq_kernel\n    right = gptq_kernel.round_block\n"
+        "    from quantrun.quant import gptq_kernel\n    right = gptq_kernel.round_block\n"
         "    gptq_kernel.round_block = lambda *arguments: right(*arguments).clamp_(max=5)\n"
     )
     code, parts = gpu_check(tmp_path, "kernels", PYTHONPATH=str(tmp_path))

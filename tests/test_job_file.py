@@ -2,8 +2,8 @@ import json
 
 import pytest
 
+from quantrun.config.file import MAX_JOB_FILE_BYTES, build_job, job_to_yaml, parse_assignments, read_settings
 from quantrun.errors import Refusal
-from quantrun.job_file import MAX_JOB_FILE_BYTES, build_job, job_to_yaml, parse_assignments, read_settings
 
 CLEAN = "model: org/modèle\nquantization:\n  algorithm: int4_gptq\ndata:\n  samples: 32\noutput: out\n"
 MINIMAL = {"model": "org/name", "output": "out"}

@@ -2,7 +2,7 @@
 
 import pytest
 
-from quantrun.job_file import build_job, read_settings
+from quantrun.config.file import build_job, read_settings
 from tests.support.data import TEXTS, as_lines
 from tests.support.families import save_data, save_family
 from tests.support.jobs import DEVICE, make_job, read_report, run_here, run_on_ranks

@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from quantrun.errors import RunFailure
-from quantrun.families import GroupId
-from quantrun.journal import Journal
-from quantrun.quantized import LinearRecord, QuantizedLinear, SolvedGroup
+from quantrun.quant.algorithms import GroupId
+from quantrun.quant.tensors import LinearRecord, QuantizedLinear, SolvedGroup
+from quantrun.store.journal import Journal
 
 GROUP = GroupId(3, "gate_up")
 IDENTITY = {"model": "abc", "samples": "def"}

@@ -5,13 +5,13 @@ import re
 
 import pytest
 
-from quantrun.algorithms import ALGORITHMS
-from quantrun.families import FAMILIES
-from quantrun.formats import FORMATS
-from quantrun.job import QuantizationSection, job_keys
-from quantrun.planning.candidates import resolve_quantization
-from quantrun.schemes import SCHEMES
-from quantrun.sources.architecture import Architecture
+from quantrun.config.job import QuantizationSection, job_keys
+from quantrun.formats.registry import FORMATS
+from quantrun.models.architecture import Architecture
+from quantrun.models.families import FAMILIES
+from quantrun.plan.recipes import resolve_quantization
+from quantrun.quant.algorithms import ALGORITHMS
+from quantrun.quant.schemes import SCHEMES
 from tests.support.models import ROOT
 
 PACKAGE = ROOT / "launcher" / "quantrun"

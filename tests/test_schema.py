@@ -6,8 +6,8 @@ import pytest
 import yaml
 from jsonschema import Draft202012Validator
 
+from quantrun.config.file import build_job, job_to_yaml, read_settings
 from quantrun.errors import Refusal
-from quantrun.job_file import build_job, job_to_yaml, read_settings
 from tests.support.jobs import quantrun
 from tests.support.models import ROOT
 

@@ -14,8 +14,8 @@ from benchmarks.gpu_check.parts import PARTS, Setting
 from benchmarks.gpu_check.processes import Processes
 from benchmarks.gpu_check.results import Results
 from quantrun.errors import Refusal, suggest
-from quantrun.launching.ending import ending_on_errors
-from quantrun.planning.host import usable_cores
+from quantrun.launch.exiting import ending_on_errors
+from quantrun.process.host import usable_cores
 from quantrun.units import counted
 
 

@@ -5,11 +5,11 @@ from typing import Any
 
 import torch
 
-from quantrun.job import Job
-from quantrun.journal import Journal
-from quantrun.json_object import read_json_object
-from quantrun.output import OutputFolder
-from quantrun.quantized import SolvedGroup
+from quantrun.config.job import Job
+from quantrun.quant.tensors import SolvedGroup
+from quantrun.store.files import read_json_object
+from quantrun.store.folder import OutputFolder
+from quantrun.store.journal import Journal
 
 # A GPU divides by multiplying with the reciprocal, so even codes that need no data can differ where they tie.
 _EQUAL_CODES, _SCALES, _OUTPUT_ERROR, _KL = 0.999, 1e-4, 0.01, 0.05

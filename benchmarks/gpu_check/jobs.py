@@ -4,10 +4,10 @@ from importlib.util import find_spec
 from typing import Any, NamedTuple
 
 from benchmarks.gpu_check.inputs import Inputs, Size
-from quantrun.algorithms import ALGORITHMS
-from quantrun.job import Job
-from quantrun.job_file import build_job
-from quantrun.planning.layout import Layout
+from quantrun.config.file import build_job
+from quantrun.config.job import Job
+from quantrun.distributed.layout import Layout
+from quantrun.quant.algorithms import ALGORITHMS
 
 
 class _Case(NamedTuple):

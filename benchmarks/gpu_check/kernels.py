@@ -13,16 +13,15 @@ from typing import NamedTuple, TypeVar
 import torch
 
 from benchmarks.gpu_check.results import Check, catching
-from quantrun.algorithms import Recipe
-from quantrun.atomic import write_text
-from quantrun.engine.expert_trial import expert_kernels_failure
-from quantrun.engine.routed_rows import RoutedRows
-from quantrun.engine.settings import rank_settings
-from quantrun.engine.shares import Share, Sharing
-from quantrun.schemes import NumberFormat, Scheme
-from quantrun.solvers.gptq import gptq_codes
-from quantrun.solvers.gptq_blocks import FUSED, STEPWISE, gptq_kernel_failure
-from quantrun.solvers.grid import fit_grid
+from quantrun.forward.experts import expert_kernels_failure
+from quantrun.forward.routed_rows import RoutedRows
+from quantrun.forward.statistics import Accumulator, StatisticsLayout
+from quantrun.process.compute import rank_settings
+from quantrun.quant.algorithms import Recipe
+from quantrun.quant.gptq import FUSED, STEPWISE, gptq_codes, gptq_kernel_failure
+from quantrun.quant.grid import fit_grid
+from quantrun.quant.schemes import NumberFormat, Scheme
+from quantrun.store.files import write_text
 
 Value = TypeVar("Value")
 
@@ -89,7 +88,7 @@ def compare_gptq(outputs: int, inputs: int, device: torch.device, check: Check) 
 
 
 def compare_experts(shape: ExpertShape, device: torch.device, check: Check) -> None:
-    from quantrun.engine.expert_kernels import RoutedOnDevice
+    from quantrun.forward.expert_kernels import RoutedOnDevice
 
     results = {}
     for name, kind in {"kernel": RoutedOnDevice, "plain": RoutedRows}.items():
@@ -110,7 +109,7 @@ def _run_experts(
         torch.randn(rows, shape.inputs, dtype=torch.bfloat16, device=device)
         for rows in (shape.rows, *[shape.outputs] * shape.experts)
     )
-    shares = [Share(Sharing(shape.inputs, 1, True, device.type), 0, device) for _ in weights]
+    shares = [Accumulator(StatisticsLayout(shape.inputs, 1, True, device.type), 0, device) for _ in weights]
 
     def run() -> torch.Tensor:
         (routed := kind(owners, shape.experts)).measure(inputs, shares)

@@ -26,12 +26,12 @@ from benchmarks.gpu_check.jobs import (
 from benchmarks.gpu_check.processes import Problems, Processes
 from benchmarks.gpu_check.results import Check, Results, Skipped
 from benchmarks.workload import Workload
-from quantrun.job import Job
-from quantrun.planning.forecast import forecast
-from quantrun.planning.host import free_host_memory, usable_cores
-from quantrun.planning.layout import Layout
-from quantrun.planning.plan import make_plan
-from quantrun.planning.workload import Machine
+from quantrun.config.job import Job
+from quantrun.distributed.layout import Layout
+from quantrun.plan.forecast import forecast
+from quantrun.plan.plan import make_plan
+from quantrun.plan.workload import Machine
+from quantrun.process.host import free_host_memory, usable_cores
 
 _ALLOWED_OVER_PLAN = 1.25
 

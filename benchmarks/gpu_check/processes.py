@@ -13,9 +13,9 @@ from pathlib import Path
 import psutil
 
 from benchmarks.gpu_check.ranks import progress_file
-from quantrun.environment import allocator_variables
-from quantrun.job import Job
-from quantrun.job_file import job_to_yaml
+from quantrun.config.file import job_to_yaml
+from quantrun.config.job import Job
+from quantrun.process.environment import allocator_variables
 
 _LINES_SHOWN = 40
 

@@ -7,13 +7,13 @@ from pathlib import Path
 
 import torch
 
-from quantrun.activity import Activity
-from quantrun.atomic import write_text
-from quantrun.engine.collectives import join_for_good
-from quantrun.environment import started_ranks
-from quantrun.job import Job
-from quantrun.launching.worker import device_of
-from quantrun.run.steps import run_rank
+from quantrun.config.job import Job
+from quantrun.distributed.collectives import join_for_good
+from quantrun.launch.rank import device_of
+from quantrun.pipeline import run_rank
+from quantrun.process.activity import Activity
+from quantrun.process.environment import started_ranks
+from quantrun.store.files import write_text
 
 
 def listed_jobs(listing: Path) -> Iterator[tuple[Job, torch.device]]:

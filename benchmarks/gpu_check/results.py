@@ -8,9 +8,8 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from quantrun.atomic import write_json
 from quantrun.errors import Refusal, first_line
-from quantrun.json_object import read_json_object
+from quantrun.store.files import read_json_object, write_json
 
 _PROBLEMS_SHOWN = 5
 

@@ -6,12 +6,11 @@ from typing import TYPE_CHECKING, Any
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
-    from quantrun.accuracy import Accuracy
-    from quantrun.api.function import quantize
-    from quantrun.api.loading import load
-    from quantrun.api.result import Result
+    from quantrun.api.load import load
+    from quantrun.api.quantize import Result, quantize
+    from quantrun.config.job import Job
     from quantrun.errors import AccuracyMissed, QuantrunError, Refusal, RunFailure, Stopped
-    from quantrun.job import Job
+    from quantrun.report.accuracy import Accuracy
 
 __all__ = [
     "Accuracy",

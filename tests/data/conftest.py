@@ -1,7 +1,7 @@
 import pytest
 
-from quantrun.data.choosing import choose_samples
-from quantrun.job import DataSection
+from quantrun.config.job import DataSection
+from quantrun.data.select import choose_samples
 from tests.support.models import tokenizer
 
 

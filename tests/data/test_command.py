@@ -5,9 +5,9 @@ import json
 import pytest
 import torch
 
+from quantrun.config.file import build_job, read_settings
 from quantrun.errors import Refusal
-from quantrun.job_file import build_job, read_settings
-from quantrun.planning.plan import make_plan
+from quantrun.plan.plan import make_plan
 from tests.support.data import as_lines
 from tests.support.exports import journalled
 from tests.support.jobs import imported, make_job, quantrun, run_here, samples_of

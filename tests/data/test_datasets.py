@@ -4,10 +4,10 @@ import datasets
 import pyarrow
 import pytest
 
+from quantrun.config.job import DataSection
 from quantrun.data import locations
-from quantrun.data.choosing import POOL_PER_SAMPLE, choose_samples
+from quantrun.data.select import POOL_PER_SAMPLE, choose_samples
 from quantrun.errors import Refusal
-from quantrun.job import DataSection
 from tests.data.test_images import picture
 from tests.support.data import LINES, RECORDS, TEXTS, as_lines, decoded
 from tests.support.jobs import errors, quantrun

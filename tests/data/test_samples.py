@@ -5,11 +5,11 @@ import re
 
 import pytest
 
-from quantrun.data.choosing import choose_samples, draw
+from quantrun.config.job import DataSection
 from quantrun.data.examples import Example
 from quantrun.data.samples import Samples, replica_batches
+from quantrun.data.select import choose_samples, draw
 from quantrun.errors import Refusal
-from quantrun.job import DataSection
 from tests.support.data import LINES, TEXT, TEXTS, decoded
 from tests.support.models import tokenizer
 

@@ -2,9 +2,9 @@
 
 import pytest
 
+from quantrun.config.job import DataSource
 from quantrun.data.locations import locate
 from quantrun.errors import Refusal
-from quantrun.job import DataSource
 from tests.data.test_files import as_table
 from tests.support.data import LINES, TEXT, as_lines, decoded
 

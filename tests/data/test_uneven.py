@@ -7,10 +7,10 @@ from functools import cache
 import pytest
 from PIL import Image
 
-from quantrun.data.choosing import choose_samples
+from quantrun.config.job import DataSection
 from quantrun.data.images import decoded
+from quantrun.data.select import choose_samples
 from quantrun.errors import Refusal
-from quantrun.job import DataSection
 from tests.support.data import as_lines
 from tests.support.families import noise
 from tests.support.models import tokenizer

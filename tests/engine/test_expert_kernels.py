@@ -5,10 +5,10 @@ from contextlib import nullcontext
 import pytest
 import torch
 
-from quantrun.engine.expert_kernels import RoutedOnDevice
-from quantrun.engine.expert_trial import expert_kernels_failure, routed_rows_on
-from quantrun.engine.routed_rows import RoutedRows
-from quantrun.engine.shares import MergedShares, Share, Sharing
+from quantrun.forward.expert_kernels import RoutedOnDevice
+from quantrun.forward.experts import expert_kernels_failure, routed_rows_on
+from quantrun.forward.routed_rows import RoutedRows
+from quantrun.forward.statistics import Accumulator, MergedStatistics, StatisticsLayout
 from tests.support.jobs import DEVICE
 from tests.support.kernels import compiled_kernels
 from tests.support.simulated_gpu import GPU, simulated_gpu
@@ -52,12 +52,12 @@ def test_each_row_goes_through_its_experts_weight(runs, dtype, device):
 @pytest.mark.parametrize("runs", RUNS.values(), ids=RUNS)
 def test_each_expert_gathers_the_statistics_of_its_own_rows(runs, dtype, device):
     routed, inputs = routed_inputs(runs, dtype, device)
-    sharing = Sharing(INPUTS, 1, True, "cuda")
-    shares = [Share(sharing, 0, device) for _ in runs[:-1]]
+    sharing = StatisticsLayout(INPUTS, 1, True, "cuda")
+    shares = [Accumulator(sharing, 0, device) for _ in runs[:-1]]
     for factor in (1, -0.5):
         routed.measure((factor * inputs).to(device), shares)
     for share, rows in zip(shares, inputs.split(runs), strict=False):
-        got = MergedShares(sharing, [[own.cpu() for own in share.tensors]]).assemble()
+        got = MergedStatistics(sharing, [[own.cpu() for own in share.tensors]]).assemble()
         both = torch.cat([rows, -0.5 * rows]).double()
         assert got.tokens == len(both)
         assert got.channel_max.equal(torch.cat([both.abs(), torch.zeros(1, INPUTS)]).amax(0).float())
@@ -66,7 +66,9 @@ def test_each_expert_gathers_the_statistics_of_its_own_rows(runs, dtype, device)
 
 def test_an_expert_may_want_no_statistics_or_no_h(device):
     routed, inputs = routed_inputs((4, 5, 6, 0), torch.float32, device)
-    light, full = (Share(Sharing(INPUTS, 1, with_gram, "cuda"), 0, device) for with_gram in (False, True))
+    light, full = (
+        Accumulator(StatisticsLayout(INPUTS, 1, with_gram, "cuda"), 0, device) for with_gram in (False, True)
+    )
     routed.measure(inputs.to(device), [None, light, full])
     routed.measure(inputs.to(device), [None] * 3)
     assert (int(light.tensors[0]), int(full.tensors[0])) == (5, 6)
@@ -79,7 +81,7 @@ def test_an_expert_may_want_no_statistics_or_no_h(device):
 def test_a_value_that_is_not_finite_shows_in_its_expert_alone(value, device):
     routed, inputs = routed_inputs((3, 3, 0), torch.bfloat16, device)
     inputs[4, 7] = value
-    shares = [Share(Sharing(INPUTS, 1, True, "cuda"), 0, device) for _ in range(2)]
+    shares = [Accumulator(StatisticsLayout(INPUTS, 1, True, "cuda"), 0, device) for _ in range(2)]
     routed.measure(inputs.to(device), shares)
     assert [[bool(own.isfinite().all()) for own in share.tensors[1:]] for share in shares] == [[True] * 2, [False] * 2]
 
@@ -100,7 +102,7 @@ def fails(*arguments):
 def test_kernels_that_fail_their_trial_are_not_used(broken, reason, device, monkeypatch):
     for name, method in broken.items():
         monkeypatch.setattr(RoutedOnDevice, name, method)
-    monkeypatch.setattr("quantrun.engine.expert_trial.expert_kernels_failure", expert_kernels_failure.__wrapped__)
+    monkeypatch.setattr("quantrun.forward.experts.expert_kernels_failure", expert_kernels_failure.__wrapped__)
     assert expert_kernels_failure.__wrapped__(device, torch.bfloat16) == reason
     assert routed_rows_on(device, torch.bfloat16) is (RoutedRows if reason else RoutedOnDevice)
 
@@ -113,7 +115,7 @@ def test_the_kernels_build_for_ampere_hopper_and_blackwell(capability, dtype, tm
     routed, inputs = RoutedOnDevice(torch.zeros(300, dtype=torch.long), 2), torch.zeros(300, 256, dtype=dtype)
     with compiled_kernels(capability) as built:
         routed.times(inputs, [torch.zeros(512, 256, dtype=dtype)] * 2)
-        routed.measure(inputs, [Share(Sharing(256, 1, True, "cuda"), 0, inputs.device)] * 2)
+        routed.measure(inputs, [Accumulator(StatisticsLayout(256, 1, True, "cuda"), 0, inputs.device)] * 2)
     on_tensor_cores = {kernel.name for kernel in built if "mma" in kernel.asm["ptx"]}
     assert {kernel.name for kernel in built if kernel.asm["cubin"]} == {"_multiply", "_add_channels", "_add_panel"}
     # They would cut float32 down to 19 bits.

@@ -3,12 +3,12 @@
 import pytest
 import torch
 
-from quantrun.engine import expert_rounding
-from quantrun.engine.expert_rounding import rounded_by_expert
-from quantrun.engine.rounding import rounded
-from quantrun.engine.transfers import to_device
-from quantrun.quantized import Rounding
-from quantrun.schemes import NumberFormat
+from quantrun.forward import experts
+from quantrun.forward.experts import rounded_by_expert
+from quantrun.forward.fake_quant import rounded
+from quantrun.forward.transfers import to_device
+from quantrun.quant.schemes import NumberFormat
+from quantrun.quant.tensors import Rounding
 from tests.support.simulated_gpu import GPU, simulated_gpu
 
 WIDTH = 32
@@ -34,7 +34,7 @@ CASES = {
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("roundings", CASES.values(), ids=CASES)
 def test_each_experts_rows_are_rounded_its_way_without_a_wait(roundings, dtype, monkeypatch):
-    monkeypatch.setattr(expert_rounding, "_ELEMENTS_AT_ONCE", 4 * WIDTH)
+    monkeypatch.setattr(experts, "_ELEMENTS_AT_ONCE", 4 * WIDTH)
     owners = torch.arange(len(RUNS)).repeat_interleave(torch.tensor(RUNS))
     values = torch.randn(sum(RUNS), WIDTH, generator=torch.Generator().manual_seed(0)) * (1 + 3 * owners[:, None])
     with simulated_gpu() as gpu:

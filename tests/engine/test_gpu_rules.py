@@ -15,14 +15,14 @@ import pytest
 import torch
 
 from benchmarks.gpu_check.agreement import disagreements, fallbacks, report_of
-from quantrun.activity import Activity
-from quantrun.engine import transfers
-from quantrun.engine.expert_kernels import RoutedOnDevice
-from quantrun.engine.expert_trial import expert_kernels_failure, routed_rows_on
 from quantrun.errors import Stopped
-from quantrun.run import sample
-from quantrun.run.judging import judge_checkpoint
-from quantrun.run.steps import run_rank
+from quantrun.evaluate import generate
+from quantrun.evaluate.command import evaluate_checkpoint
+from quantrun.forward import transfers
+from quantrun.forward.expert_kernels import RoutedOnDevice
+from quantrun.forward.experts import expert_kernels_failure, routed_rows_on
+from quantrun.pipeline import run_rank
+from quantrun.process.activity import Activity
 from tests.support.encoders import save_encoder
 from tests.support.families import CONFIGS, SEEING, save_data, save_family
 from tests.support.generic import save_generic
@@ -124,7 +124,7 @@ def divergences(output):
     job = make_job(report["job"]["model"]["source"], output, "data.seed=1", "data.samples=32", "data.batch_size=16")
     for entry in report["checkpoints"]:
         with redirect_stdout(printed := io.StringIO()):
-            judge_checkpoint(Path(entry["path"]), True, job, torch.device("cpu"), Activity())
+            evaluate_checkpoint(Path(entry["path"]), True, job, torch.device("cpu"), Activity())
         found[entry["algorithm"]] = json.loads(printed.getvalue())["kl"]
     return found
 
@@ -148,7 +148,7 @@ def test_a_family_waits_for_the_gpu_no_more_often_with_more_batches(family, tmp_
         model = (save_encoder if family in ENCODERS else save_generic)(tmp_path / "model", family)
     settings = "evaluation.enabled=yes", "data.batch_size=2", "engine.window=2", "output.verify=no", ANY_ENGINE
     settings += ("output.generate_sample=yes",) * (family not in ENCODERS) + ("data.seq_len=200",) * (family in SEEING)
-    monkeypatch.setattr(sample, "_NEW_TOKENS", 2)
+    monkeypatch.setattr(generate, "_NEW_TOKENS", 2)
     data = save_data(tmp_path / "data", with_images=family in SEEING)
 
     def all_waits(samples):
@@ -179,7 +179,7 @@ def test_solving_tuning_and_judging_give_the_hosts_result(algorithm, settings, r
     with simulated_gpu() as gpu:
         run_rank(remote, GPU, Activity())
         checkpoint = min((tmp_path / "b").glob("**/hf/config.json")).parent
-        judge_checkpoint(checkpoint, True, remote, GPU, Activity())
+        evaluate_checkpoint(checkpoint, True, remote, GPU, Activity())
     assert json.loads(capsys.readouterr().out)["kl"] > 0
     assert not own_waits(gpu.waits)
     expected, got = (read_report(tmp_path / name) for name in "ab")
@@ -207,7 +207,7 @@ def test_the_experts_kernels_give_the_hosts_result(family, ragged_data, tmp_path
 
 def test_a_rank_whose_kernels_fail_goes_without_and_says_so(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(RoutedOnDevice, "measure", lambda *arguments: None)
-    for module in ("engine.expert_trial", "run.kernels"):
+    for module in ("forward.experts", "calibrate.preflight"):
         monkeypatch.setattr(f"quantrun.{module}.expert_kernels_failure", expert_kernels_failure.__wrapped__)
     job = make_job(save_family(tmp_path / "model", "mixtral"), tmp_path / "out", "data.samples=2", algorithm="fp8")
     with simulated_gpu():

@@ -6,7 +6,7 @@ from functools import cache
 import pytest
 import torch
 
-from quantrun.algorithms import ALGORITHMS
+from quantrun.quant.algorithms import ALGORITHMS
 from tests.support.jobs import DEVICE, make_job, read_report, run_on_ranks, samples_of
 from tests.support.models import VARIANTS, load_model, read_tensors
 from tests.support.served import TOKENS

@@ -9,11 +9,11 @@ from pathlib import Path
 import pytest
 import torch
 
-from quantrun.activity import Activity
-from quantrun.engine import heap
-from quantrun.engine.settings import rank_settings
-from quantrun.run.judging import judge_checkpoint
-from quantrun.run.steps import run_rank
+from quantrun.evaluate.command import evaluate_checkpoint
+from quantrun.pipeline import run_rank
+from quantrun.process import heap
+from quantrun.process.activity import Activity
+from quantrun.process.compute import rank_settings
 from tests.support.jobs import child_environment, make_job, run_here
 
 CUDA = torch.device("cuda", 0)
@@ -31,7 +31,7 @@ def test_tf32_is_set_aside_and_restored(choice, environment):
     """In a process of its own, since torch cannot be told to forget that it was set."""
     program = f"""
 import torch
-from quantrun.engine.settings import rank_settings
+from quantrun.process.compute import rank_settings
 matmul, conv = torch.backends.cuda.matmul, torch.backends.cudnn.conv
 {choice}
 with rank_settings(torch.device("cpu")):
@@ -50,7 +50,7 @@ def test_a_job_and_an_evaluation_run_without_tf32_and_cudnns_attention(saved_mod
 
     activity.on_begin = lambda: seen.add(state())
     run_here(job := make_job(saved_model(), tmp_path, algorithm="fp8"), activity)
-    judge_checkpoint(tmp_path / "hf", True, job, torch.device("cpu"), activity)
+    evaluate_checkpoint(tmp_path / "hf", True, job, torch.device("cpu"), activity)
     assert seen == {(False, False)} and state() == (True, True)
 
 

@@ -2,10 +2,10 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from quantrun.engine import used_rows
-from quantrun.engine.used_rows import UsedRows
-from quantrun.planning.plan import make_plan
-from quantrun.sources.weights import WeightReader
+from quantrun.forward import embedding as embedding_module
+from quantrun.forward.embedding import UsedRows
+from quantrun.models.weights import WeightReader
+from quantrun.plan.plan import make_plan
 from tests.support.jobs import make_job
 from tests.support.models import save_model
 from tests.support.simulated_gpu import GPU, simulated_gpu
@@ -22,7 +22,7 @@ from tests.support.simulated_gpu import GPU, simulated_gpu
 )
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
 def test_the_rows_are_those_of_whatever_ids_the_model_embeds(change, is_whole, mode, tmp_path, monkeypatch):
-    monkeypatch.setattr(used_rows, "_ROWS_AT_ONCE", 7)
+    monkeypatch.setattr(embedding_module, "_ROWS_AT_ONCE", 7)
     model = save_model(tmp_path / "model", "llama-biased", num_hidden_layers=1)
     source = make_plan(make_job(model, tmp_path / "out")).source
     table, tokens = load_file(model / "model.safetensors")[source.embedding_tensor], [[9, 3, 9], [40, 5, 3]]

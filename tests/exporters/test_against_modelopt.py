@@ -13,7 +13,7 @@ from modelopt.torch.export.trtllm.model_config import QKVConfig
 from modelopt.torch.quantization.nn import NVFP4StaticQuantizer
 from safetensors.torch import load_file
 
-from quantrun.algorithms import ALGORITHMS
+from quantrun.quant.algorithms import ALGORITHMS
 from tests.support.exports import WIDE, export, journalled
 from tests.support.jobs import make_job, run_here, samples_of
 from tests.support.models import load_model, read_tensors, save_model

@@ -7,11 +7,11 @@ import pytest
 import torch
 
 from quantrun import load
+from quantrun.config.file import build_job
 from quantrun.errors import Refusal
-from quantrun.formats import FORMATS
-from quantrun.job_file import build_job
-from quantrun.planning.plan import make_plan
-from quantrun.run.later import export_later
+from quantrun.export.command import export_later
+from quantrun.formats.registry import FORMATS
+from quantrun.plan.plan import make_plan
 from tests.support.accuracy import held_out_tokens, independent_figures
 from tests.support.families import CONFIGS, auto_class, save_family
 from tests.support.jobs import errors, make_job, quantrun, run_here

@@ -7,9 +7,9 @@ from functools import cache
 import pytest
 import torch
 
-from quantrun.algorithms import ALGORITHMS
 from quantrun.errors import RunFailure
-from quantrun.formats import FORMATS
+from quantrun.formats.registry import FORMATS
+from quantrun.quant.algorithms import ALGORITHMS
 from tests.support.decoding import DECODERS
 from tests.support.exports import export, journalled
 from tests.support.jobs import make_job, read_report, run_here

@@ -8,8 +8,8 @@ import torch
 from compressed_tensors.quantization import disable_quantization
 from transformers import AutoModelForCausalLM
 
-from quantrun.algorithms import ALGORITHMS
-from quantrun.run.later import export_later
+from quantrun.export.command import export_later
+from quantrun.quant.algorithms import ALGORITHMS
 from tests.support.jobs import make_job, run_here
 from tests.support.models import (
     VARIANTS,

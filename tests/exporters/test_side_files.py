@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from quantrun.sources.side_files import side_files_in
-from quantrun.verification.verify import verify_checkpoint
+from quantrun.formats.verify.checkpoint import verify_checkpoint
+from quantrun.models.side_files import side_files_in
 from tests.support.exports import INT4_FORMATS, source_of
 from tests.support.jobs import make_job, run_here
 

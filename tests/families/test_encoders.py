@@ -7,9 +7,9 @@ import torch
 import transformers
 
 import quantrun
-from quantrun.api.int8_linears import TorchaoLinear
+from quantrun.api.load import TorchaoLinear
 from quantrun.errors import Refusal
-from quantrun.verification.verify import verify_checkpoint
+from quantrun.formats.verify.checkpoint import verify_checkpoint
 from tests.support.accuracy import held_out_tokens, independent_figures
 from tests.support.data import as_lines
 from tests.support.encoders import SENTENCES, encoder_tokenizer, save_encoder
@@ -50,7 +50,7 @@ def outputs(model, samples):
 def on_both_kernels(folder):
     """oneDNN's and torchao's, whichever this CPU would get."""
     for lacks in (True, False):
-        with mock.patch("quantrun.api.loading.lacks_int8_instructions", return_value=lacks):
+        with mock.patch("quantrun.api.load.lacks_int8_instructions", return_value=lacks):
             model = quantrun.load(folder)
         yield model
 
@@ -134,7 +134,7 @@ def test_torchao_runs_its_own_tensors_as_we_do(algorithm, saved_model, tmp_path,
     (entry,) = run_here(make_job(saved_model(), tmp_path, *settings, algorithm=algorithm))["checkpoints"]
     loaded = {}
     for lacks in (True, False):
-        monkeypatch.setattr("quantrun.api.loading.lacks_int8_instructions", lambda lacks=lacks: lacks)
+        monkeypatch.setattr("quantrun.api.load.lacks_int8_instructions", lambda lacks=lacks: lacks)
         loaded[lacks] = quantrun.load(tmp_path / "torchao")
     if "transformers" in entry["engines"]:
         loaded[False] = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "torchao")
@@ -147,7 +147,7 @@ def test_torchao_runs_its_own_tensors_as_we_do(algorithm, saved_model, tmp_path,
     assert all(distance(own, original) == pytest.approx(distance(expected, original), rel=0.15) for own in got)
     inputs = torch.linspace(-1, 2, 2 * 5 * 64).view(2, 5, 64)
     assert distance(*(own.model.layers[0].mlp.up_proj(inputs).detach() for own in loaded.values())) < 1e-3
-    monkeypatch.setattr("quantrun.api.loading.lacks_int8_instructions", lambda: True)
+    monkeypatch.setattr("quantrun.api.load.lacks_int8_instructions", lambda: True)
     reduced = outputs(quantrun.load(tmp_path / "torchao", reduce_range=True), TOKENS.tolist())
     assert distance(reduced, original) < 3 * distance(expected, original)
 
@@ -169,7 +169,7 @@ def test_torchao_alone_scales_down_an_encoders_outliers(sentences, tmp_path, mon
     kl = capped["evaluation"]["results"]["int8"]["kl"]
     assert kl < plain["evaluation"]["results"]["int8"]["kl"] / 10
     for lacks in (True, False):
-        monkeypatch.setattr("quantrun.api.loading.lacks_int8_instructions", lambda lacks=lacks: lacks)
+        monkeypatch.setattr("quantrun.api.load.lacks_int8_instructions", lambda lacks=lacks: lacks)
         models = quantrun.load(model), quantrun.load(tmp_path / "torchao" / "torchao")
         assert independent_figures(*models, held_out_tokens(tmp_path / "torchao"))["kl"] == pytest.approx(kl, rel=0.02)
     with pytest.raises(Refusal, match="no place for the vectors"):

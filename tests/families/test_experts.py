@@ -9,7 +9,7 @@ from quantrun.errors import Refusal
 from quantrun.nemo import ExportConfig
 from quantrun.nemo.configs import Request
 from quantrun.nemo.translation import job_of
-from quantrun.planning.plan import make_plan
+from quantrun.plan.plan import make_plan
 from tests.support.data import as_lines
 from tests.support.exports import journalled
 from tests.support.families import load_family, save_family

@@ -6,11 +6,11 @@ from functools import cache
 import pytest
 import torch
 
-from quantrun.data.choosing import choose_samples
 from quantrun.data.images import decoded
+from quantrun.data.select import choose_samples
 from quantrun.errors import Refusal
-from quantrun.families import FAMILIES
-from quantrun.verification.verify import verify_checkpoint
+from quantrun.formats.verify.checkpoint import verify_checkpoint
+from quantrun.models.families import FAMILIES
 from tests.support.accuracy import assert_same_figures, independent_figures
 from tests.support.decoding import DECODERS
 from tests.support.exports import export, journalled, source_of

@@ -10,12 +10,12 @@ import torch
 import transformers
 
 from quantrun import load
+from quantrun.calibrate.prepare import tried_with_samples
+from quantrun.config.file import build_job
 from quantrun.errors import Refusal
-from quantrun.job_file import build_job
-from quantrun.planning.plan import make_plan
-from quantrun.planning.sizes import checkpoint_bytes
-from quantrun.run.preparation import tried_with_samples
-from quantrun.verification.verify import verify_checkpoint
+from quantrun.formats.verify.checkpoint import verify_checkpoint
+from quantrun.plan.forecast import checkpoint_bytes
+from quantrun.plan.plan import make_plan
 from tests.support.accuracy import held_out_tokens, independent_figures
 from tests.support.exports import journalled, source_of
 from tests.support.generic import TYPES, load_generic, save_generic, save_with_own_code

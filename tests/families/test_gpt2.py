@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import load_file
 from transformers import GPT2LMHeadModel
 
-from quantrun.verification.verify import verify_checkpoint
+from quantrun.formats.verify.checkpoint import verify_checkpoint
 from tests.exporters.test_real_readers import run_reader
 from tests.support.exports import journalled, source_of
 from tests.support.families import as_stored, load_family, save_family

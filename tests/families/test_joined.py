@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from quantrun.errors import Refusal
-from quantrun.planning.plan import make_plan
-from quantrun.verification.verify import verify_checkpoint
+from quantrun.formats.verify.checkpoint import verify_checkpoint
+from quantrun.plan.plan import make_plan
 from tests.support.decoding import DECODERS
 from tests.support.exports import journalled, source_of
 from tests.support.families import load_family, save_family

@@ -7,13 +7,13 @@ import pytest
 from transformers import AutoProcessor
 from transformers.models.qwen2_5_vl.modeling_qwen2_5_vl import Qwen2_5_VisionTransformerPretrainedModel as Tower
 
-from quantrun.activity import Activity
 from quantrun.errors import Refusal, Stopped
+from quantrun.formats.verify.checkpoint import verify_checkpoint
 from quantrun.nemo import ExportConfig, QuantizationConfig, ptq
 from quantrun.nemo.configs import Request
 from quantrun.nemo.translation import job_of
-from quantrun.planning.plan import make_plan
-from quantrun.verification.verify import verify_checkpoint
+from quantrun.plan.plan import make_plan
+from quantrun.process.activity import Activity
 from tests.support.exports import source_of
 from tests.support.families import SEEING, noise, save_data, save_family
 from tests.support.jobs import fail, make_job, read_report, run_here, weights
@@ -116,5 +116,5 @@ def test_a_forward_loop_can_pass_images(qwen, tmp_path):
 
 def test_a_model_that_takes_images_says_that_it_needs_torchvision(tmp_path, monkeypatch):
     model, data = save_family(tmp_path / "model", "idefics3"), save_data(tmp_path / "data", with_images=True)
-    monkeypatch.setattr("quantrun.data.tokenizer.find_spec", lambda name: None)
+    monkeypatch.setattr("quantrun.models.auto.find_spec", lambda name: None)
     fail(make_job(model, tmp_path / "out", algorithm="fp8", data=data), Refusal, "need torchvision.*vision extra")

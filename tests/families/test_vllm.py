@@ -5,7 +5,7 @@ import json
 import pytest
 import torch
 
-from quantrun.families import FAMILIES
+from quantrun.models.families import FAMILIES
 from tests.exporters.test_real_readers import run_reader
 from tests.support.families import CONFIGS, save_family
 from tests.support.jobs import ANY_ENGINE, make_job, run_here

@@ -13,8 +13,8 @@ from contextlib import contextmanager, suppress
 import psutil
 import pytest
 
-from quantrun.output import OutputFolder
 from quantrun.slurm.status import job_status
+from quantrun.store.folder import OutputFolder
 from tests.support.jobs import (
     child_environment,
     errors,
@@ -180,8 +180,8 @@ def test_a_stop_under_the_users_torchrun_names_a_frozen_rank(long_job, tmp_path)
 @pytest.mark.slow
 def test_a_rank_that_freezes_while_it_prepares_ends_the_job(model, tmp_path):
     (tmp_path / "sitecustomize.py").write_text(
-        "import os, signal\nfrom quantrun.launching import watch\nfrom quantrun.output import OutputFolder\n"
-        "watch._SILENT_SECONDS = 10\nOutputFolder.claim = lambda *_, **__: os.kill(os.getpid(), signal.SIGSTOP)\n"
+        "import os, signal\nfrom quantrun.launch import watchdog\nfrom quantrun.store.folder import OutputFolder\n"
+        "watchdog._SILENT_SECONDS = 10\nOutputFolder.claim = lambda *_, **__: os.kill(os.getpid(), signal.SIGSTOP)\n"
     )
     command = quantrun_command("run", job_file(tmp_path, model), "--pp", 2)
     with started(command, PYTHONPATH=f"{tmp_path}:{ROOT / 'launcher'}") as launcher:
@@ -199,7 +199,7 @@ def test_a_rank_that_freezes_while_it_prepares_ends_the_job(model, tmp_path):
 )
 def test_a_fault_in_one_rank_is_named(fault, cause, long_job, tmp_path):
     (tmp_path / "sitecustomize.py").write_text(
-        "import time\nfrom quantrun.activity import Activity\nbegin = Activity.begin\n"
+        "import time\nfrom quantrun.process.activity import Activity\nbegin = Activity.begin\n"
         f"Activity.begin = lambda self, doing: (begin(self, doing), doing == 'running layer 3' and {fault})\n"
     )
     job = long_job.file(tmp_path, "parallel.timeout_minutes=0.1")

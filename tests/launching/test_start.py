@@ -8,9 +8,9 @@ from unittest import mock
 import pytest
 
 from quantrun import Refusal, quantize
-from quantrun.environment import first_gpu
-from quantrun.launching import worker
-from quantrun.launching.start import start
+from quantrun.launch import rank
+from quantrun.launch.start import start
+from quantrun.process.environment import first_gpu
 from tests.support.jobs import child_environment, errors, job_file, make_job, quantrun, read_report, torchrun
 from tests.support.models import ROOT, edit_tensors
 
@@ -48,7 +48,7 @@ def test_too_few_ranks_are_refused_once(model, tmp_path):
 
 @pytest.mark.parametrize(("rank", "messages"), [("0", 1), ("1", 0)])
 def test_a_stop_before_there_is_a_folder_is_said_by_rank_0(rank, messages):
-    code = "from quantrun.launching.ending import Stopped, end_with; end_with(Stopped())"
+    code = "from quantrun.launch.exiting import Stopped, end_with; end_with(Stopped())"
     environment = child_environment(RANK=rank, WORLD_SIZE="2")
     result = subprocess.run([sys.executable, "-c", code], env=environment, capture_output=True, text=True)
     assert (result.returncode, len(errors(result.stderr))) == (75, messages)
@@ -110,8 +110,8 @@ def among_tasks(monkeypatch):
 @pytest.mark.parametrize("binding", ["SLURM_GPUS_PER_TASK", "SLURM_TRES_BIND"])
 def test_a_task_that_slurm_gave_one_gpu_takes_it(binding, among_tasks, monkeypatch):
     launched, job = [], make_job("/m", "/out")
-    monkeypatch.setattr("quantrun.launching.start.usable_gpus", lambda device: 1)
-    monkeypatch.setattr("quantrun.launching.start.launch", lambda job, errand, ranks, task: launched.append(ranks))
+    monkeypatch.setattr("quantrun.launch.start.usable_gpus", lambda device: 1)
+    monkeypatch.setattr("quantrun.launch.start.launch", lambda job, errand, ranks, task: launched.append(ranks))
     with pytest.raises(Refusal, match="shows 1 GPU\\."):
         start(job)
     monkeypatch.setenv(binding, "1")
@@ -126,8 +126,8 @@ def test_sruns_tasks_cannot_each_bring_data_in_memory(among_tasks, model, tmp_pa
 
 
 def test_ranks_on_gpus_need_more_of_the_host_than_their_imports(model, tmp_path, monkeypatch):
-    monkeypatch.setattr("quantrun.launching.start.usable_gpus", lambda device: 8)
-    monkeypatch.setattr("quantrun.launching.start.free_host_memory", lambda: 16 * 10**9)
+    monkeypatch.setattr("quantrun.launch.start.usable_gpus", lambda device: 8)
+    monkeypatch.setattr("quantrun.launch.start.free_host_memory", lambda: 16 * 10**9)
     with pytest.raises(Refusal, match=r"needs 8 ranks, but the 16.0 GB of free memory here holds 5 at most"):
         start(make_job(model, tmp_path / "out"))
 
@@ -135,6 +135,6 @@ def test_ranks_on_gpus_need_more_of_the_host_than_their_imports(model, tmp_path,
 @pytest.mark.parametrize("given", [{}, {"PYTORCH_CUDA_ALLOC_CONF": "max_split_size_mb:64"}])
 def test_a_rank_takes_expandable_segments_unless_the_allocator_is_set(given, monkeypatch):
     monkeypatch.setattr("os.environ", environment := dict(given))
-    with mock.patch.multiple(worker, Watch=mock.DEFAULT, _run=mock.DEFAULT):
-        worker.work(make_job("/m", "/out"), None, None)
+    with mock.patch.multiple(rank, Watchdog=mock.DEFAULT, _run=mock.DEFAULT):
+        rank.work(make_job("/m", "/out"), None, None)
     assert environment == (given or {"PYTORCH_ALLOC_CONF": "expandable_segments:True"})

@@ -9,13 +9,13 @@ import sys
 import pytest
 import torch
 
-from quantrun.activity import Activity
-from quantrun.engine.collectives import joined_world
-from quantrun.engine.recording import record_samples
+from quantrun.config.job import ParallelSection
+from quantrun.distributed.collectives import joined_world
+from quantrun.distributed.layout import Layout
 from quantrun.errors import Refusal, RunFailure
-from quantrun.job import ParallelSection
 from quantrun.nemo import ExportConfig, QuantizationConfig, ptq
-from quantrun.planning.layout import Layout
+from quantrun.nemo.recording import record_samples
+from quantrun.process.activity import Activity
 from tests.support.exports import journalled, source_of
 from tests.support.jobs import make_job, read_report, run_here, torchrun
 from tests.support.looping_script import LENGTHS, SAMPLES, quantize, scheduled_loop

@@ -10,9 +10,9 @@ import torch
 from typer.testing import CliRunner
 
 from quantrun.cli import app
-from quantrun.engine.stage import Stage
-from quantrun.run.sample import DEFAULT_PROMPT
-from quantrun.sources.nemo.index import read_index
+from quantrun.evaluate.generate import DEFAULT_PROMPT
+from quantrun.formats.nemo.index import read_index
+from quantrun.forward.stage import Stage
 from tests.nemo.test_reading import add_key
 from tests.support.exports import export, journalled
 from tests.support.jobs import errors, make_job, quantrun, read_report, run_here, torchrun
@@ -197,7 +197,7 @@ def test_generate_sample_shows_an_answer(ptq):
 @pytest.mark.parametrize("free_bytes", [0, 10**10], ids=["streamed", "kept"])
 def test_the_sample_is_what_each_model_generates(free_bytes, saved_model, tmp_path):
     model, settings = saved_model("qwen2"), ("output.generate_sample=true", "quantization.kv_cache=fp8")
-    with mock.patch("quantrun.engine.generation.free_host_memory", lambda: free_bytes):
+    with mock.patch("quantrun.forward.generation.free_host_memory", lambda: free_bytes):
         report = run_here(make_job(model, tmp_path, *settings, "output.prompt=The harbour", algorithm="int8_sq,mxfp4"))
     prompt, answers = torch.tensor([tokenizer()("The harbour")["input_ids"]]), report["sample"]["answers"]
     original = load_model(model).generate(prompt, max_new_tokens=30, do_sample=False, eos_token_id=1)
@@ -210,6 +210,6 @@ def test_the_sample_is_what_each_model_generates(free_bytes, saved_model, tmp_pa
 
 
 def test_a_failed_sample_keeps_the_checkpoint(model, tmp_path):
-    with mock.patch("quantrun.engine.generation.StreamedModel.generate", side_effect=torch.OutOfMemoryError("full")):
+    with mock.patch("quantrun.forward.generation.StreamedModel.generate", side_effect=torch.OutOfMemoryError("full")):
         report = run_here(make_job(model, tmp_path / "out", "output.generate_sample=true", algorithm="int4"))
     assert report["sample"]["error"] == "full" and read_tensors(tmp_path / "out" / "hf")

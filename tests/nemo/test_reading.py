@@ -13,11 +13,11 @@ import torch
 from torch.distributed.checkpoint import metadata as dcp
 
 from quantrun.errors import Refusal, RunFailure
-from quantrun.planning.plan import make_plan
-from quantrun.sources.nemo.checkpoint import _settings
-from quantrun.sources.nemo.graph import Call
-from quantrun.sources.weights import WeightReader
-from quantrun.verification.verify import verify_checkpoint
+from quantrun.formats.nemo.checkpoint import _settings
+from quantrun.formats.nemo.graph import Call
+from quantrun.formats.verify.checkpoint import verify_checkpoint
+from quantrun.models.weights import WeightReader
+from quantrun.plan.plan import make_plan
 from tests.support.exports import INT4_FORMATS, source_of
 from tests.support.jobs import fail, imported, make_job, quantrun, read_report, run_here, run_on_ranks, weights
 from tests.support.models import CORPUS, read_tensors, tokenizer

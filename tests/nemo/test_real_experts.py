@@ -5,7 +5,7 @@ import json
 import pytest
 import torch
 
-from quantrun.exporters.nemo_context import _for_transformers_4
+from quantrun.formats.nemo.context import _for_transformers_4
 from tests.support import image_loop
 from tests.support.exports import export, journalled
 from tests.support.families import load_family

@@ -5,8 +5,8 @@ import json
 import pytest
 import torch
 
-from quantrun.sources.nemo.classes import KNOWN_CLASSES, class_defaults
-from quantrun.sources.nemo.settings import required_settings
+from quantrun.formats.nemo.classes import KNOWN_CLASSES, class_defaults
+from quantrun.formats.nemo.settings import required_settings
 from tests.support.exports import journalled
 from tests.support.jobs import make_job, reader_python, run_here
 from tests.support.judges import SHAPE, ask

@@ -6,9 +6,9 @@ from unittest import mock
 import pytest
 
 from quantrun.errors import Refusal, RunFailure
-from quantrun.exporters import distcp
-from quantrun.planning.plan import make_plan
-from quantrun.planning.sizes import checkpoint_bytes
+from quantrun.formats.nemo import distcp
+from quantrun.plan.forecast import checkpoint_bytes
+from quantrun.plan.plan import make_plan
 from tests.support.exports import WIDE, export, journalled
 from tests.support.jobs import fail, make_job, run_here
 from tests.support.models import edit_config, save_model

@@ -2,11 +2,12 @@ from dataclasses import replace
 
 import pytest
 
+from quantrun.config.file import build_job
 from quantrun.errors import Refusal
-from quantrun.families import FAMILIES, GroupId
-from quantrun.job_file import build_job
-from quantrun.planning.candidates import resolve_quantization
-from quantrun.sources.architecture import Architecture
+from quantrun.models.architecture import Architecture
+from quantrun.models.families import FAMILIES
+from quantrun.plan.recipes import resolve_quantization
+from quantrun.quant.algorithms import GroupId
 
 MODEL = Architecture(FAMILIES["llama"], 12, 512, 1024, 8, 2, 64, 1000, 2048, tied=False)
 

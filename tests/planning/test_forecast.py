@@ -7,11 +7,11 @@ from dataclasses import replace
 import pytest
 import torch
 
-from quantrun.engine.shares import Sharing
+from quantrun.config.file import build_job, parse_assignments
 from quantrun.errors import Refusal
-from quantrun.job_file import build_job, parse_assignments
-from quantrun.planning.forecast import forecast
-from quantrun.planning.plan import make_plan
+from quantrun.forward.statistics import StatisticsLayout
+from quantrun.plan.forecast import forecast
+from quantrun.plan.plan import make_plan
 from quantrun.slurm.allocation import Size, machine_for
 from quantrun.units import describe_bytes, describe_seconds
 from tests.support.jobs import child_environment, imported, make_job, quantrun, quantrun_command, run_here
@@ -58,7 +58,7 @@ def test_the_planned_statistics_are_those_that_a_gpus_shards_hold(shape, tp):
     expected = planned(shape, 8, f"parallel.tp={tp}")
     architecture, held = expected.workload.architecture, 0
     for group in architecture.groups_of(0):
-        sharing = Sharing(architecture.group_shape(group)[1], tp if group.expert is None else 1, True, "cuda")
+        sharing = StatisticsLayout(architecture.group_shape(group)[1], tp if group.expert is None else 1, True, "cuda")
         held += sum(4 * sharing.parts(shard)[2].shape[0] for shard in range(sharing.shards))
     assert expected.proposal.need.grams == held // tp
 
@@ -145,7 +145,7 @@ def test_a_reader_that_leaves_early_gets_no_error(model):
 
 
 def test_a_job_for_cuda_is_not_planned_for_the_cpu(monkeypatch):
-    monkeypatch.setattr("quantrun.planning.forecast.visible_gpu_memory", list)
+    monkeypatch.setattr("quantrun.plan.forecast.visible_gpu_memory", list)
     with pytest.raises(Refusal, match="nvidia-smi shows no GPU"):
         machine_for(make_job("/m", "/out", "engine.device=cuda"), Size(), None)
 

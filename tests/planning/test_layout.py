@@ -3,12 +3,12 @@ from dataclasses import replace
 
 import pytest
 
+from quantrun.config.job import ParallelSection
+from quantrun.distributed.layout import Layout, check_split, layout_for_gpus, layout_for_ranks, plan_windows
 from quantrun.errors import Refusal
-from quantrun.families import FAMILIES
-from quantrun.job import ParallelSection
-from quantrun.planning.host import cgroup_headroom
-from quantrun.planning.layout import Layout, check_split, layout_for_gpus, layout_for_ranks, plan_windows
-from quantrun.sources.architecture import Architecture
+from quantrun.models.architecture import Architecture
+from quantrun.models.families import FAMILIES
+from quantrun.process.host import cgroup_headroom
 
 LLAMA_70B = Architecture(FAMILIES["llama"], 80, 8192, 28672, 64, 8, 128, 128256, 8192, tied=False)
 

@@ -6,14 +6,13 @@ from pathlib import Path
 import pytest
 from transformers import AutoConfig
 
+from quantrun.config.file import build_job, parse_assignments
 from quantrun.errors import Refusal
-from quantrun.formats import FORMATS
-from quantrun.job_file import build_job, parse_assignments
-from quantrun.planning.candidates import resolve_quantization
-from quantrun.planning.targets import plan_targets
-from quantrun.sources.architecture import parse_architecture
-from quantrun.sources.numerics import read_numerics
-from quantrun.sources.source import ModelConfig
+from quantrun.formats.registry import FORMATS
+from quantrun.formats.targets import plan_targets
+from quantrun.models.architecture import parse_architecture, read_numerics
+from quantrun.models.source import ModelConfig
+from quantrun.plan.recipes import resolve_quantization
 
 # The language model of Qwen2.5-VL-72B. Its MLP has 231 groups of 128.
 QWEN_72B = {

@@ -8,9 +8,9 @@ import tempfile
 from pathlib import Path
 
 from quantrun import __version__
-from quantrun.activity import Activity
+from quantrun.config.file import build_job, read_settings
 from quantrun.errors import Stopped
-from quantrun.job_file import build_job, read_settings
+from quantrun.process.activity import Activity
 from tests.support.data import as_lines
 from tests.support.jobs import fail, run_here
 from tests.support.models import ROOT, read_tensors, save_model

@@ -8,10 +8,10 @@ import pytest
 import yaml
 
 from quantrun import __version__
+from quantrun.config.file import build_job, read_settings
 from quantrun.errors import Refusal
-from quantrun.job_file import build_job, read_settings
-from quantrun.page.rendering import render_page
-from quantrun.run.later import export_later
+from quantrun.export.command import export_later
+from quantrun.report.html import render_page
 from quantrun.slurm.profile import read_profile
 from tests.releases.store import PLACE, digest, replace_text, settle
 from tests.support.jobs import read_report, run_here

@@ -6,10 +6,10 @@ from unittest import mock
 import pytest
 import torch
 
-from quantrun.engine.stage import Stage
-from quantrun.families import GroupId
-from quantrun.journal import Journal
-from quantrun.quantized import Grid
+from quantrun.forward.stage import Stage
+from quantrun.quant.algorithms import GroupId
+from quantrun.quant.tensors import Grid
+from quantrun.store.journal import Journal
 from tests.support.jobs import make_job, run_here, samples_of
 from tests.support.models import VARIANTS, load_model, read_tensors, save_model
 from tests.support.served import logit_distance, model_from_journal
@@ -18,9 +18,9 @@ from tests.support.served import logit_distance, model_from_journal
 def run_without_rounding(job):
     """Leaves a journal of smoothed float weights, which no format can hold."""
     with (
-        mock.patch("quantrun.solvers.solve.fit_grid", lambda weight, *_: Grid(scale=weight.new_ones(1, 1))),
-        mock.patch("quantrun.solvers.solve.nearest_codes", lambda weight, *_: weight),
-        mock.patch("quantrun.run.steps._export", side_effect=InterruptedError),
+        mock.patch("quantrun.quant.solve.fit_grid", lambda weight, *_: Grid(scale=weight.new_ones(1, 1))),
+        mock.patch("quantrun.quant.solve.nearest_codes", lambda weight, *_: weight),
+        mock.patch("quantrun.pipeline._export", side_effect=InterruptedError),
         pytest.raises(InterruptedError),
     ):
         run_here(job)
@@ -61,7 +61,7 @@ def test_kv_scales_cover_what_the_smoothed_model_caches(saved_model, tmp_path):
 
 def test_several_algorithms_share_one_pass_and_equal_their_own_runs(model, tmp_path):
     names = ["fp8", "int4_awq", "int8_gptq", "int8_weight"]
-    with mock.patch("quantrun.engine.stage.Stage.forward", autospec=True, side_effect=Stage.forward) as forward:
+    with mock.patch("quantrun.forward.stage.Stage.forward", autospec=True, side_effect=Stage.forward) as forward:
         report = run_here(make_job(model, tmp_path / "all", algorithm=",".join(names)))
     assert forward.call_count == 5 and [entry["algorithm"] for entry in report["checkpoints"]] == names
     for name in names:
@@ -75,7 +75,7 @@ def test_several_algorithms_share_one_pass_and_equal_their_own_runs(model, tmp_p
 
 def test_algorithms_without_calibration_read_no_data_and_run_no_layer(model, tmp_path):
     names = "no_quant,fp8_dynamic,block_fp8,int8_dynamic,int8_weight,int4,nvfp4_weight,mxfp4"
-    with mock.patch("quantrun.run.calibration.WindowEngine", side_effect=AssertionError):
+    with mock.patch("quantrun.calibrate.loop.WindowEngine", side_effect=AssertionError):
         report = run_here(make_job(model, tmp_path / "out", algorithm=names, data=tmp_path / "absent.txt"))
     assert report["data"]["tokens"] == 0 and "absent.txt is not read" in report["notes"][-1]
     copy = tmp_path / "out" / "no_quant" / "hf"

@@ -9,9 +9,9 @@ import transformers
 from quantrun import load
 from quantrun.data.held_out import EVALUATED_TOKENS
 from quantrun.errors import AccuracyMissed, Refusal
-from quantrun.planning.forecast import forecast, this_machine
-from quantrun.planning.plan import make_plan
-from quantrun.run.later import export_later
+from quantrun.export.command import export_later
+from quantrun.plan.forecast import forecast, this_machine
+from quantrun.plan.plan import make_plan
 from tests.support.accuracy import assert_same_figures, held_out_tokens, independent_figures
 from tests.support.data import TEXTS, as_lines
 from tests.support.encoders import save_encoder

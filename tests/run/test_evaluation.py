@@ -5,10 +5,10 @@ import json
 import pytest
 import torch
 
-from quantrun.activity import Activity
 from quantrun.errors import AccuracyMissed, Refusal, Stopped
-from quantrun.run.judging import judge_checkpoint
-from quantrun.run.later import export_later
+from quantrun.evaluate.command import evaluate_checkpoint
+from quantrun.export.command import export_later
+from quantrun.process.activity import Activity
 from tests.support.accuracy import assert_same_figures, held_out_tokens, independent_figures
 from tests.support.data import as_lines
 from tests.support.exports import WIDE, export
@@ -63,7 +63,7 @@ def test_the_figures_are_those_of_the_reloaded_checkpoint(algorithm, layout, out
 
 def judged(checkpoint, model, data, capsys, *settings):
     job = make_job(model, "unused", "data.samples=16", *settings, data=data)
-    judge_checkpoint(checkpoint, True, job, torch.device("cpu"), Activity())
+    evaluate_checkpoint(checkpoint, True, job, torch.device("cpu"), Activity())
     return json.loads(capsys.readouterr().out)
 
 

@@ -17,8 +17,8 @@ from typer.testing import CliRunner
 
 from quantrun import cli
 from quantrun.errors import RunFailure
-from quantrun.exporters import shards
-from quantrun.output import OutputFolder
+from quantrun.formats import shards
+from quantrun.store.folder import OutputFolder
 from tests.support.exports import INT4_FORMATS, export
 from tests.support.jobs import child_environment, make_job, quantrun, read_report, run_here
 from tests.support.models import ROOT, save_model
@@ -112,7 +112,7 @@ def test_export_finishes_a_job_that_was_stopped_while_exporting(model, out):
 KILLED_AFTER_20_BUNDLES = """
 import itertools, os, signal
 from quantrun import cli
-from quantrun.exporters import shards
+from quantrun.formats import shards
 write, count = shards._write_bundle, itertools.count(1)
 shards._write_bundle = lambda *given: (write(*given), next(count) == 20 and os.kill(os.getpid(), signal.SIGKILL))
 cli.main()
@@ -146,7 +146,7 @@ def test_shards_of_another_export_are_not_reused(change, model, out):
 
 
 def test_a_checkpoint_that_fails_verification_is_not_published(model, out):
-    wrong = mock.patch("quantrun.exporters.hf.pack_words", lambda codes, bits: codes.view(torch.int32)[:, ::2])
+    wrong = mock.patch("quantrun.formats.hf.write.pack_words", lambda codes, bits: codes.view(torch.int32)[:, ::2])
     with wrong, pytest.raises(RunFailure, match=r"failed verification .* model\.layers\.0\.self_attn\.q_proj"):
         run_here(make_job(model, out))
     assert looks_finished(out) == []

@@ -11,11 +11,11 @@ from unittest import mock
 import pytest
 
 import quantrun
-from quantrun import inventory
-from quantrun.activity import Activity
 from quantrun.errors import AccuracyMissed, QuantrunError, Refusal, RunFailure
-from quantrun.output import OutputFolder
-from quantrun.run.later import export_later
+from quantrun.export.command import export_later
+from quantrun.process.activity import Activity
+from quantrun.store import inventory
+from quantrun.store.folder import OutputFolder
 from tests.run.test_exporting import contents
 from tests.support.jobs import fail, make_job, run_here, weights
 from tests.support.models import build_model, tokenizer
@@ -111,7 +111,7 @@ def test_a_folder_of_the_first_release_is_known(edited, job, out):
 
 
 def test_an_export_that_the_first_release_began_is_not_continued_with_its_private_files(job, out):
-    with mock.patch("quantrun.run.exporting.model_card", side_effect=RunFailure("stopped")):
+    with mock.patch("quantrun.export.publish.model_card", side_effect=RunFailure("stopped")):
         fail(job(), RunFailure, "stopped")
     record = out / "work/exports/hf.json"
     record.write_text(json.dumps({"stamp": json.loads(record.read_text())["stamp"]}))
@@ -157,7 +157,7 @@ def test_a_rerun_that_misses_its_limit_or_fails_leaves_every_earlier_checkpoint(
     earlier = [contents(out / name) for name in ("hf", "gptq")]
     strict = job("output.formats=hf,modelopt", "evaluation.enabled=yes", "evaluation.max_kl=1e-9", algorithm="fp8")
     fail(strict, AccuracyMissed, "hf, gptq of an earlier run is still there")
-    with mock.patch("quantrun.exporters.modelopt.Modelopt.contents", side_effect=RunFailure("broken")):
+    with mock.patch("quantrun.formats.modelopt.write.Modelopt.contents", side_effect=RunFailure("broken")):
         fail(job("output.formats=hf,modelopt", algorithm="fp8"), RunFailure, "broken")
         with pytest.raises(RunFailure, match="broken"):
             export_later(out, {})

@@ -5,10 +5,10 @@ import random
 
 import pytest
 
-from quantrun.activity import Activity
+from quantrun.calibrate.loop import Pacer
+from quantrun.config.job import ParallelSection
 from quantrun.errors import Refusal, Stopped
-from quantrun.job import ParallelSection
-from quantrun.planning.pacing import Pacer
+from quantrun.process.activity import Activity
 from tests.support.jobs import fail, make_job, run_here, weights
 from tests.support.long_job import layers_run
 

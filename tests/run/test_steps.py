@@ -8,13 +8,13 @@ from unittest import mock
 import pytest
 import torch
 
+from quantrun.calibrate.prepare import prepare
+from quantrun.config.file import build_job, read_settings
 from quantrun.errors import Refusal, RunFailure
-from quantrun.job_file import build_job, read_settings
-from quantrun.output import OutputFolder
-from quantrun.planning.workload import Machine
-from quantrun.run.later import export_later
-from quantrun.run.preparation import prepare
-from quantrun.run.progress import describe_progress
+from quantrun.export.command import export_later
+from quantrun.plan.workload import Machine
+from quantrun.process.logs import describe_progress
+from quantrun.store.folder import OutputFolder
 from tests.support.jobs import fail, make_job, run_here, weights
 from tests.support.models import edit_config, edit_tensors, save_model
 
@@ -25,7 +25,7 @@ def out(tmp_path):
 
 
 def fail_in_export(job):
-    with mock.patch("quantrun.run.exporting.copy_side_files", side_effect=OSError(errno.ENOSPC, "disk full")):
+    with mock.patch("quantrun.export.publish.copy_side_files", side_effect=OSError(errno.ENOSPC, "disk full")):
         fail(job, RunFailure, "disk full")
 
 

@@ -4,10 +4,10 @@ import random
 
 import pytest
 
+from quantrun.config.file import build_job, read_settings
 from quantrun.errors import AccuracyMissed, Refusal
-from quantrun.job_file import build_job, read_settings
-from quantrun.planning.search import search
-from quantrun.run.later import export_later
+from quantrun.evaluate.tune import search
+from quantrun.export.command import export_later
 from tests.support.accuracy import assert_same_figures, held_out_tokens, independent_figures
 from tests.support.exports import export
 from tests.support.families import load_family, save_family

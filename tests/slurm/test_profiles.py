@@ -6,8 +6,8 @@ from contextlib import nullcontext
 
 import pytest
 
-from quantrun.environment import first_host
 from quantrun.errors import Refusal
+from quantrun.process.environment import first_host
 from quantrun.slurm import scheduler
 from quantrun.slurm.profile import Container, Profile, read_profile, time_seconds
 from quantrun.slurm.script import BatchJob

@@ -4,12 +4,12 @@ from dataclasses import replace
 
 import torch
 
-from quantrun.algorithms import ALGORITHMS
-from quantrun.families import FAMILIES
-from quantrun.planning.recipe import resolve_recipe
-from quantrun.solvers.solve import solve_group
-from quantrun.solvers.statistics import InputStatistics
-from quantrun.sources.architecture import Architecture
+from quantrun.models.architecture import Architecture
+from quantrun.models.families import FAMILIES
+from quantrun.plan.recipes import resolve_recipe
+from quantrun.quant.algorithms import ALGORITHMS
+from quantrun.quant.solve import solve_group
+from quantrun.quant.statistics import InputStatistics
 from tests.support.jobs import DEVICE
 
 _SHAPE = Architecture(FAMILIES["llama"], 1, 160, 64, 1, 1, 160, 1, None, tied=False)

@@ -8,8 +8,8 @@ import pytest
 import torch
 from modelopt.torch.quantization.qtensor import MXFP4QTensor, NVFP4QTensor
 
-from quantrun.families import KV_CACHE, GroupId
-from quantrun.journal import Journal
+from quantrun.quant.algorithms import KV_CACHE, GroupId
+from quantrun.store.journal import Journal
 from tests.support.jobs import make_job, run_here, samples_of
 from tests.support.models import load_model, read_tensors, save_model
 

@@ -7,12 +7,10 @@ from compressed_tensors.quantization import QuantizationArgs
 from llmcompressor.modifiers.gptq.gptq_quantize import quantize_weight
 
 from benchmarks.gpu_check.interpreter import interpreted_kernels
-from quantrun.schemes import NumberFormat
-from quantrun.solvers import gptq_kernel
-from quantrun.solvers.gptq import gptq_codes
-from quantrun.solvers.gptq_blocks import FUSED, STEPWISE, gptq_kernel_failure
-from quantrun.solvers.grid import fit_grid
-from quantrun.solvers.rounding import round_in_place
+from quantrun.quant import gptq_kernel
+from quantrun.quant.gptq import FUSED, STEPWISE, gptq_codes, gptq_kernel_failure
+from quantrun.quant.grid import fit_grid, round_in_place
+from quantrun.quant.schemes import NumberFormat
 from tests.solvers.problems import problem, recipe, solve
 from tests.support.jobs import DEVICE
 from tests.support.kernels import compiled_kernels

@@ -7,9 +7,9 @@ import torch
 from compressed_tensors.compressors import BaseCompressor
 from compressed_tensors.quantization import QuantizationScheme
 
-from quantrun.algorithms import ALGORITHMS
-from quantrun.exporters.hf import linear_specs, linear_tensors, quantization_config
-from quantrun.solvers.smoothing import choose_smoothing
+from quantrun.formats.hf.write import linear_specs, linear_tensors, quantization_config
+from quantrun.quant.algorithms import ALGORITHMS
+from quantrun.quant.smoothing import choose_smoothing
 from tests.solvers.problems import problem, recipe, solve, statistics
 
 RECIPES = {

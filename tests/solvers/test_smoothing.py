@@ -1,6 +1,6 @@
 import torch
 
-from quantrun.solvers.smoothing import choose_smoothing, fit_to_norm
+from quantrun.quant.smoothing import choose_smoothing, fit_to_norm
 from tests.solvers.problems import problem, recipe, solve, statistics
 
 

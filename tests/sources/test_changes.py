@@ -9,9 +9,9 @@ import torch
 from PIL import Image
 
 from quantrun import load
-from quantrun.activity import Activity
 from quantrun.errors import Refusal, RunFailure
-from quantrun.run.later import export_later
+from quantrun.export.command import export_later
+from quantrun.process.activity import Activity
 from tests.support.data import TEXT
 from tests.support.families import save_data, save_family
 from tests.support.jobs import fail, make_job, run_here, weights

@@ -10,14 +10,14 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from quantrun.activity import Activity
+from quantrun.config.job import ModelSection
 from quantrun.errors import RunFailure
-from quantrun.job import ModelSection
-from quantrun.run.steps import run_rank
-from quantrun.sources import on_disk
-from quantrun.sources.on_disk import RowReader, locate
-from quantrun.sources.source import find_model, open_source
-from quantrun.sources.weights import WeightReader
+from quantrun.formats.sources import find_model, open_source
+from quantrun.models import on_disk
+from quantrun.models.on_disk import RowReader, locate
+from quantrun.models.weights import WeightReader
+from quantrun.pipeline import run_rank
+from quantrun.process.activity import Activity
 from tests.support.families import save_family
 from tests.support.jobs import make_job
 from tests.support.models import read_tensors

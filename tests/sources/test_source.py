@@ -6,11 +6,11 @@ from unittest import mock
 import pytest
 import torch
 
+from quantrun.config.job import ModelSection
 from quantrun.errors import Refusal, RunFailure
-from quantrun.job import ModelSection
-from quantrun.sources import weights
-from quantrun.sources.source import find_model, open_source
-from quantrun.sources.weights import WeightReader
+from quantrun.formats.sources import find_model, open_source
+from quantrun.models import weights
+from quantrun.models.weights import WeightReader
 from tests.support.exports import source_of
 from tests.support.families import save_family
 from tests.support.jobs import make_job, run_here
@@ -144,7 +144,7 @@ def test_expert_layers_beyond_a_shortened_model_are_left_out(tmp_path):
 
 
 def test_a_hub_that_fails_to_list_a_tokenizer_is_named_as_the_cause(model, tmp_path, monkeypatch):
-    monkeypatch.setattr("quantrun.sources.hub._download", lambda *arguments, quiet: tmp_path)
+    monkeypatch.setattr("quantrun.models.hub._download", lambda *arguments, quiet: tmp_path)
     monkeypatch.setattr("huggingface_hub.list_repo_files", mock.Mock(side_effect=OSError("503")))
     monkeypatch.setattr("huggingface_hub.is_offline_mode", lambda: False)
     with pytest.raises(Refusal, match="did not list them: 503"):

@@ -3,12 +3,12 @@
 import shutil
 from pathlib import Path
 
-from quantrun.families import KV_CACHE
-from quantrun.formats import FORMATS
-from quantrun.job_file import parse_assignments
-from quantrun.journal import Journal
-from quantrun.run.later import export_later
-from quantrun.sources.source import find_model, open_source
+from quantrun.config.file import parse_assignments
+from quantrun.export.command import export_later
+from quantrun.formats.registry import FORMATS
+from quantrun.formats.sources import find_model, open_source
+from quantrun.quant.algorithms import KV_CACHE
+from quantrun.store.journal import Journal
 from tests.support.jobs import make_job
 
 # Groups of 128 still fit at TP 4, which is above the two KV heads.

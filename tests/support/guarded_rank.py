@@ -7,8 +7,8 @@ from pathlib import Path
 import torch.distributed as dist
 
 from benchmarks.gpu_check.ranks import listed_jobs
-from quantrun.activity import Activity
-from quantrun.run.steps import run_rank
+from quantrun.pipeline import run_rank
+from quantrun.process.activity import Activity
 from tests.support.nccl_rules import noted_calls
 from tests.support.simulated_gpu import GPU, simulated_gpu
 

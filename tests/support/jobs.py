@@ -11,11 +11,11 @@ import torch
 import torch.distributed as dist
 from transformers import AutoTokenizer
 
-from quantrun.activity import Activity
-from quantrun.data.choosing import choose_samples
-from quantrun.engine.megatron import parallel_state
-from quantrun.job_file import build_job, job_to_yaml, parse_assignments
-from quantrun.run.steps import run_rank
+from quantrun.config.file import build_job, job_to_yaml, parse_assignments
+from quantrun.data.select import choose_samples
+from quantrun.distributed.megatron import parallel_state
+from quantrun.pipeline import run_rank
+from quantrun.process.activity import Activity
 from tests.support.models import CORPUS, ROOT
 
 # Tests of the CUDA path set this to cuda. All others stay on CPU, where any number of ranks can run.

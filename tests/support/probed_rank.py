@@ -8,9 +8,9 @@ import torch
 import torch.distributed as dist
 
 from benchmarks.gpu_check.ranks import listed_jobs
-from quantrun.activity import Activity
-from quantrun.engine.windows import WindowEngine
-from quantrun.run.steps import run_rank
+from quantrun.calibrate.window import WindowEngine
+from quantrun.pipeline import run_rank
+from quantrun.process.activity import Activity
 
 
 def run_probed(job, device):

@@ -5,8 +5,8 @@ from functools import partial
 import torch
 from transformers import DynamicCache
 
-from quantrun.families import GroupId
-from quantrun.journal import Journal
+from quantrun.quant.algorithms import GroupId
+from quantrun.store.journal import Journal
 from tests.support.models import load_model
 
 TOKENS = torch.arange(2, 50)[None]

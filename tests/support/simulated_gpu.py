@@ -15,7 +15,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from benchmarks.gpu_check.interpreter import interpreted_kernels
-from quantrun.engine.stream import Stream
+from quantrun.forward.stream import Stream
 
 GPU = torch.device("cpu", 0)
 # They need a value, or the size of a result.

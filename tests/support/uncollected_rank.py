@@ -6,14 +6,13 @@ from pathlib import Path
 
 import torch
 
-from quantrun.environment import started_ranks
-from quantrun.job import Job
-from quantrun.launching.errand import Errand
-from quantrun.launching.worker import work
+from quantrun.config.job import Job
+from quantrun.launch.rank import RunCommand, work
+from quantrun.process.environment import started_ranks
 
 if __name__ == "__main__":
     gc.set_debug(gc.DEBUG_SAVEALL)
-    work(Job.model_validate_json(Path(sys.argv[1]).read_text()), Errand(), started_ranks())
+    work(Job.model_validate_json(Path(sys.argv[1]).read_text()), RunCommand(), started_ranks())
     gc.collect()
     tensors = [thing for thing in gc.garbage if issubclass(type(thing), torch.Tensor) and not thing.is_meta]
     shapes = [tuple(tensor.shape) for tensor in tensors if tensor.dim() > 1]

@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 from typer.testing import CliRunner
 
 from quantrun import cli
-from quantrun.verification.verify import verify_checkpoint
+from quantrun.formats.verify.checkpoint import verify_checkpoint
 from tests.support.exports import export, source_of
 from tests.support.jobs import make_job, run_here, samples_of
 from tests.support.models import edit_config, load_model, save_model, tokenizer

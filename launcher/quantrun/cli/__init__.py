@@ -9,13 +9,11 @@ from typing import Annotated
 import typer
 
 from quantrun import __version__
-from quantrun.cli.data import data
-from quantrun.cli.evaluating import evaluate
+from quantrun.cli.checkpoints import clean, evaluate, export, verify
 from quantrun.cli.ptq import ptq
-from quantrun.cli.results import clean, export, verify
-from quantrun.cli.starting import plan, run, submit
+from quantrun.cli.starting import data, plan, run, submit
 from quantrun.cli.watching import cancel, logs, status
-from quantrun.job_schema import job_schema
+from quantrun.config.file import job_schema
 
 app = typer.Typer(no_args_is_help=True, rich_markup_mode=None, pretty_exceptions_enable=False)
 

@@ -7,12 +7,12 @@ from typing import Annotated, Any
 
 import typer
 
-from quantrun.algorithms import ALGORITHMS, DEFAULT_ALGORITHM
-from quantrun.formats import ENGINES, FORMATS
-from quantrun.job import Job, expand_sections, job_keys
-from quantrun.job_file import build_job, parse_assignments, read_settings
-from quantrun.schemes import KV_CACHE_FORMATS
-from quantrun.sources.source import MODEL_DTYPES
+from quantrun.config.file import build_job, parse_assignments, read_settings
+from quantrun.config.job import Job, expand_sections, job_keys
+from quantrun.config.names import ENGINES, FORMAT_NAMES
+from quantrun.models.source import MODEL_DTYPES
+from quantrun.quant.algorithms import ALGORITHMS, DEFAULT_ALGORITHM
+from quantrun.quant.schemes import KV_CACHE_FORMATS
 
 # The job key that each flag sets. Values stay text until the job reads them, as they do in a file.
 FLAG_KEYS = {
@@ -56,7 +56,9 @@ def flag(metavar: str, description: str, *names: str, choices: Collection[str] =
     return typer.Option(*names, metavar=metavar, help=description, show_default=False, autocompletion=completion)
 
 
-Formats = Annotated[str | None, flag("A,B", f"Checkpoint formats: {', '.join(FORMATS)}.", "--format", choices=FORMATS)]
+Formats = Annotated[
+    str | None, flag("A,B", f"Checkpoint formats: {', '.join(FORMAT_NAMES)}.", "--format", choices=FORMAT_NAMES)
+]
 Engine = Annotated[str | None, flag("A,B", f"What will load the result: {', '.join(ENGINES)}.", choices=ENGINES)]
 Accept = Annotated[bool, flag("", "Publish a result that misses the limits on accuracy.", "--accept")]
 InferenceTp = Annotated[str | None, flag("N", "The tensor-parallel size at which the result is served.")]

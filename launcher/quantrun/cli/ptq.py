@@ -5,14 +5,14 @@ from typing import Annotated
 import typer
 
 from quantrun.cli.flags import flag
-from quantrun.environment import is_first_process
+from quantrun.config.file import parse_assignments
 from quantrun.errors import Refusal
-from quantrun.job_file import parse_assignments
-from quantrun.launching.ending import ending_on_errors
-from quantrun.launching.start import start
+from quantrun.launch.exiting import ending_on_errors
+from quantrun.launch.start import start
 from quantrun.nemo.configs import ExportConfig, QuantizationConfig, Request
 from quantrun.nemo.translation import in_nemos_words, job_of
-from quantrun.planning.plan import make_plan
+from quantrun.plan.plan import make_plan
+from quantrun.process.environment import is_first_process
 
 
 def _nemo(description: str, *names: str) -> typer.models.OptionInfo:

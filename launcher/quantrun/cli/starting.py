@@ -1,4 +1,4 @@
-"""The commands that take a job: run, plan and submit."""
+"""The commands that take a job: run, plan, data and submit."""
 
 import json
 import sys
@@ -9,10 +9,13 @@ import typer
 
 from quantrun.cli.flags import AsJson, flag, job_from, with_job_flags
 from quantrun.errors import Refusal
-from quantrun.launching.ending import ending_on_errors
-from quantrun.launching.start import start
-from quantrun.planning.forecast import forecast
-from quantrun.planning.plan import make_plan
+from quantrun.formats.sources import locate_model
+from quantrun.launch.exiting import ending_on_errors
+from quantrun.launch.start import start
+from quantrun.models.source import fetch_side_files
+from quantrun.plan.data import check_data, resolve_seq_len
+from quantrun.plan.forecast import forecast
+from quantrun.plan.plan import make_plan
 from quantrun.slurm import submit as submitting
 from quantrun.slurm.allocation import Size, machine_for
 from quantrun.slurm.profile import read_profile
@@ -92,3 +95,26 @@ def submit(
             ends = [(out, wait_for(out, slurm_id)) for out, slurm_id in zip(submission.outputs, slurm_ids, strict=True)]
         _say("\n".join(status.describe(output) for output, status in ends))
         raise typer.Exit(next((status.exit_code for _, status in ends if status.exit_code), 0))
+
+
+@with_job_flags
+def data(context: typer.Context, job_file: JobFile = None, as_json: AsJson = False, **flags: Any) -> None:
+    """Show the calibration samples as the model will see them. Reads no weights."""
+    with ending_on_errors("reading the data was stopped."):
+        job = job_from(job_file, context, needs_output=False)
+        model = locate_model(job.model)
+        seq_len = resolve_seq_len(job.data.seq_len, model)
+        job = job.changed(data=check_data(job.data, seq_len, model.takes_images, asks_the_hub=True))
+        fetch_side_files(job.model, model)
+        from quantrun.data.held_out import job_samples
+        from quantrun.data.preview import describe, preview
+        from quantrun.data.tokenize import Encoder, check_token_ids
+        from quantrun.models.auto import load_preprocessor
+
+        preprocessor = load_preprocessor(model, job.model.trust_remote_code)
+        samples = job_samples(job, seq_len, preprocessor, is_calibrated=True, vocabulary=0)
+        check_token_ids(samples, model)
+        shown = preview(samples, Encoder(preprocessor, seq_len))
+        print(json.dumps(shown, indent=2) if as_json else describe(shown), flush=True)
+        for warning in samples.warnings:
+            print(f"warning: {warning}", file=sys.stderr)

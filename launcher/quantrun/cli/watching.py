@@ -9,10 +9,9 @@ import typer
 
 from quantrun.cli.flags import AsJson, flag
 from quantrun.errors import Refusal
-from quantrun.launching.ending import ending_on_errors
+from quantrun.launch.exiting import ending_on_errors
 from quantrun.slurm import status as asking
-from quantrun.slurm.index import find_jobs
-from quantrun.slurm.logs import show_logs
+from quantrun.slurm.lookup import find_jobs, show_logs
 
 _HELP = "A job's output folder, or the id that submit printed."
 Jobs = Annotated[list[str], typer.Argument(metavar="DIR|ID...", help=_HELP)]

@@ -12,8 +12,8 @@ import requests
 import urllib3
 
 from quantrun import __version__
-from quantrun.atomic import write_unsynced
 from quantrun.data.examples import Unusable
+from quantrun.store.files import write_unsynced
 
 MAX_IMAGE_BYTES = 64 * 2**20
 ATTEMPTS = 3

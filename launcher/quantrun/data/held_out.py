@@ -7,12 +7,12 @@ from importlib.resources import files
 from itertools import accumulate
 from typing import Any
 
-from quantrun.data.choosing import FAR_FEWER, choose_samples, phrases_of
-from quantrun.data.encoding import Encoder
+from quantrun.config.job import DataSection, Job
 from quantrun.data.examples import Example
 from quantrun.data.samples import Samples, Tokens
+from quantrun.data.select import FAR_FEWER, choose_samples, phrases_of
+from quantrun.data.tokenize import Encoder
 from quantrun.errors import Refusal
-from quantrun.job import DataSection, Job
 from quantrun.units import counted
 
 # With so many, KL has a standard error of a few percent.

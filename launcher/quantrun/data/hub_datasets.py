@@ -1,20 +1,23 @@
-"""Datasets on the hub, and folders that `datasets` laid out. It is imported late, as that takes seconds."""
+"""Datasets on the hub or in a folder that `datasets` laid out, and the slices of `data.split`."""
 
 import logging
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 from unittest import mock
 
+from quantrun.config.job import DataSource
 from quantrun.data.locations import LOCAL_ALTERNATIVES, Location
-from quantrun.data.slices import parse_split
 from quantrun.errors import Refusal, first_line, suggest
-from quantrun.hub_errors import describe_answer, patiently
-from quantrun.job import DataSource
+from quantrun.models.hub import describe_answer, patiently
 
 _HUB_SECONDS = 20
+
+_BOUND = r"\s*(-?\d[\d_]{0,17}%?)?\s*"
+_PART = re.compile(rf"\s*([\w.-]*)\s*(?:\[{_BOUND}:{_BOUND}])?\s*")
 
 
 def _unreachable(settings: DataSource, reason: str) -> Refusal:
@@ -94,3 +97,28 @@ def _splits(location: Location) -> dict[str, tuple[Any, int | None]]:
     streams = datasets.load_dataset(source, settings.config, revision=settings.revision, streaming=True)
     sizes = {name: getattr((own.info.splits or {}).get(name), "num_examples", None) for name, own in streams.items()}
     return {name: (stream, sizes[name] or None) for name, stream in streams.items()}
+
+
+class RowSlice(NamedTuple):
+    start: str | None
+    stop: str | None
+
+    def bounds(self, size: int | None) -> tuple[int, int | None]:
+        def bound(text: str | None) -> int | None:
+            if text is None or (text[0] != "-" and text[-1] != "%"):
+                return None if text is None else int(text.replace("_", ""))
+            if size is None:
+                raise Refusal(f"data.split counts {text} of the rows, whose number is not known. Count from the start.")
+            number = int(text.rstrip("%").replace("_", ""))
+            number = round(size * number / 100) if text[-1] == "%" else number
+            return max(0, size + number) if text[0] == "-" else number
+
+        return bound(self.start) or 0, bound(self.stop)
+
+
+def parse_split(split: str | None) -> list[tuple[str, RowSlice]]:
+    """A part without a name is of the default split."""
+    parts = [_PART.fullmatch(part) for part in (split or "").split("+")]
+    if not all(parts):
+        raise Refusal(f"bad value {split!r:.60} for data.split: it should be like test, test[:512] or train[10%:20%].")
+    return [(part[1], RowSlice(part[2], part[3])) for part in parts if part]

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
+from quantrun.config.job import DataSection, DataSource, Job
 from quantrun.data.text_files import opened_bytes
 from quantrun.errors import Refusal
-from quantrun.job import DataSection, DataSource, Job
 from quantrun.units import counted
 
 DEFAULT_TEXT, DEFAULT_IMAGES = "cnn_dailymail", "flickr30k"

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from safetensors.torch import save
 
-from quantrun.atomic import write_text, write_unsynced
 from quantrun.data.samples import Pictures, Samples, Tokens
 from quantrun.errors import Refusal
+from quantrun.store.files import write_text, write_unsynced
 
 _NOT_TAKEN = ("decoder_input", "inputs_embeds", "packed_seq_params", "pixel_values_videos")
 _BESIDE_PIXELS = ("image_grid_thw", "pixel_attention_mask")

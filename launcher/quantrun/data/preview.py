@@ -5,8 +5,8 @@ from collections import Counter
 from itertools import groupby
 from typing import Any
 
-from quantrun.data.encoding import Encoder
 from quantrun.data.samples import Samples, Tokens
+from quantrun.data.tokenize import Encoder
 from quantrun.errors import printable
 from quantrun.units import counted
 

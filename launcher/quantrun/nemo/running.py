@@ -3,15 +3,15 @@
 from collections.abc import Callable
 from typing import Any
 
-from quantrun.environment import started_ranks
-from quantrun.job import Job
-from quantrun.launching.calling import call, callers_world
+from quantrun.config.job import Job
+from quantrun.distributed.layout import Layout, layout_for_ranks
+from quantrun.formats.sources import find_model
+from quantrun.launch.in_process import call, callers_world
 from quantrun.nemo.configs import Request
 from quantrun.nemo.translation import in_nemos_words, job_of
-from quantrun.output import OutputFolder
-from quantrun.planning.layout import Layout, layout_for_ranks
-from quantrun.planning.plan import make_plan
-from quantrun.sources.source import find_model
+from quantrun.plan.plan import make_plan
+from quantrun.process.environment import started_ranks
+from quantrun.store.folder import OutputFolder
 
 ForwardLoop = Callable[[Any], Any]
 
@@ -31,7 +31,7 @@ def _is_calibrated(job: Job) -> bool:
 
 def _with_recorded_samples(job: Job, forward_loop: ForwardLoop) -> Job:
     from quantrun.data.model_inputs import as_data_section
-    from quantrun.engine.recording import record_samples
+    from quantrun.nemo.recording import record_samples
 
     place, output, trust = started_ranks(), OutputFolder.of(job), job.model.trust_remote_code
     layout = layout_for_ranks(job.parallel, place.size) if place else Layout(1, 1, 1)

@@ -7,14 +7,13 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from quantrun.algorithms import ALGORITHMS, METHODS
-from quantrun.environment import is_first_process, srun_task, started_ranks
+from quantrun.config.file import build_job
+from quantrun.config.job import Job
 from quantrun.errors import Refusal, suggest
-from quantrun.job import Job
-from quantrun.job_file import build_job
+from quantrun.formats.sources import find_model, locate_model
 from quantrun.nemo.configs import QuantizationConfig, Request
-from quantrun.sources.model_files import locate_model
-from quantrun.sources.source import find_model
+from quantrun.process.environment import is_first_process, srun_task, started_ranks
+from quantrun.quant.algorithms import ALGORITHMS, METHODS
 
 JOB_FOLDER_SUFFIX = ".quantrun"
 _FORMATS = {"trtllm": "trtllm", "nemo": "nemo", "hf": "modelopt"}

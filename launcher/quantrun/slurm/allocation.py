@@ -3,12 +3,12 @@
 import math
 from dataclasses import dataclass, replace
 
+from quantrun.config.job import Job
+from quantrun.config.values import MAX_RANKS
+from quantrun.distributed.layout import layout_for_gpus
 from quantrun.errors import Refusal
-from quantrun.job import Job
-from quantrun.job_values import MAX_RANKS
-from quantrun.planning.forecast import this_machine
-from quantrun.planning.layout import layout_for_gpus
-from quantrun.planning.workload import Machine
+from quantrun.plan.forecast import this_machine
+from quantrun.plan.workload import Machine
 from quantrun.slurm.profile import Profile
 from quantrun.units import parse_memory
 

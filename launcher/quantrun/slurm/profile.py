@@ -7,10 +7,9 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field, ValidationError, model_validator
 
-from quantrun.errors import Refusal, suggest
-from quantrun.job_file import describe_bad_value, read_settings
-from quantrun.job_values import PathText, Section, Text
-from quantrun.redaction import is_secret_name
+from quantrun.config.file import describe_bad_value, read_settings
+from quantrun.config.values import PathText, Section, Text
+from quantrun.errors import Refusal, is_secret_name, suggest
 from quantrun.units import parse_memory
 
 # The script depends on these. Those that bind GPUs to tasks would hide a node's GPUs from each other.

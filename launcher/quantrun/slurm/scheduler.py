@@ -6,8 +6,7 @@ import subprocess
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from quantrun.errors import Refusal
-from quantrun.redaction import redacted
+from quantrun.errors import Refusal, redacted
 
 _SECONDS_TO_ANSWER = 120
 _OF_THE_CLUSTER = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_CLUSTERS", "SLURM_JWT")

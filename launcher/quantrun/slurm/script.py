@@ -10,11 +10,11 @@ from importlib.resources import files
 from pathlib import Path
 
 from quantrun import __version__
+from quantrun.config.job import Job
 from quantrun.errors import Refusal
-from quantrun.job import Job
-from quantrun.planning.data import local_inputs
-from quantrun.run_folder import VARIABLE
+from quantrun.plan.data import local_inputs
 from quantrun.slurm.profile import GPU_GRES, Container, Profile, Resources
+from quantrun.store.run_folder import VARIABLE
 from quantrun.units import parse_memory
 
 _ALWAYS = ("--ntasks-per-node=1", "--requeue", "--open-mode=append")

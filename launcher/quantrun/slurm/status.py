@@ -5,9 +5,9 @@ from dataclasses import asdict, dataclass, replace
 from typing import Any, Literal
 
 from quantrun.errors import Stopped
-from quantrun.output import OutputFolder
-from quantrun.run_folder import RunFolder
 from quantrun.slurm import scheduler
+from quantrun.store.folder import OutputFolder
+from quantrun.store.run_folder import RunFolder
 from quantrun.units import describe_seconds
 
 State = Literal["pending", "running", "unknown", "finished", "calibrated", "stopped", "cancelled", "failed", "vanished"]

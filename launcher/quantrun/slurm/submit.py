@@ -6,23 +6,24 @@ from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from quantrun.config.job import Job
 from quantrun.data.locations import locate, sources_of_job
 from quantrun.data.samples import Samples
 from quantrun.data.stored import store_samples
+from quantrun.distributed.layout import layout_for_nodes
 from quantrun.errors import Refusal
-from quantrun.job import Job
-from quantrun.output import OutputFolder
-from quantrun.planning.forecast import disk_warnings, forecast
-from quantrun.planning.layout import layout_for_nodes
-from quantrun.planning.plan import make_plan, with_absolute_paths
-from quantrun.planning.workload import Machine
-from quantrun.slurm import index, scheduler
+from quantrun.formats.sources import locate_model
+from quantrun.models.hub import cache_folder
+from quantrun.models.source import is_hub_name
+from quantrun.plan.forecast import disk_warnings, forecast
+from quantrun.plan.plan import make_plan, with_absolute_paths
+from quantrun.plan.workload import Machine
+from quantrun.slurm import lookup, scheduler
 from quantrun.slurm.allocation import Size, machine_for
 from quantrun.slurm.profile import Profile, time_seconds
 from quantrun.slurm.script import BatchJob, log_option
 from quantrun.slurm.status import job_status, run_name, runs_of, slurm_id_of
-from quantrun.sources.hub import cache_folder
-from quantrun.sources.model_files import is_hub_name, locate_model
+from quantrun.store.folder import OutputFolder
 from quantrun.units import describe_seconds
 
 Say = Callable[[str], None]
@@ -64,7 +65,7 @@ def prepare_submission(
             continue
         job = _checked(job, machine, profile, prefetch, say)
         if prefetch:
-            from quantrun.run.preparation import tried_with_samples
+            from quantrun.calibrate.prepare import tried_with_samples
 
             plan, chosen = tried_with_samples(make_plan(job, "prefetch"))
             samples[job.output.dir] = plan.job, chosen
@@ -120,19 +121,19 @@ def _input_to_come(job: Job) -> str | None:
 
 def _unfinished_ids(name: str) -> list[str]:
     """Slurm would accept an id that it does not know, and start the job at once."""
-    job = scheduler.find(name) if index.SLURM_ID.fullmatch(name) and not Path(name).exists() else None
+    job = scheduler.find(name) if lookup.SLURM_ID.fullmatch(name) and not Path(name).exists() else None
     if job and not job.has_ended:
         ours = []
         with suppress(Refusal):  # It need not be one of ours. If it is, its export may follow.
-            ours = index.find_jobs(name)
+            ours = lookup.find_jobs(name)
         exports = [slurm_id_of(run) for named in ours for run in runs_of(*named)[1:]]
         return [name, *filter(None, exports)]
     try:
-        ours = index.find_jobs(name)
+        ours = lookup.find_jobs(name)
     except Refusal:
         if job and job.state == "COMPLETED":
             return []
-        if not job and not index.SLURM_ID.fullmatch(name):
+        if not job and not lookup.SLURM_ID.fullmatch(name):
             raise
         raise Refusal(
             f"--after {name}: " + (f"it ended as {job.state}." if job else "Slurm knows no such job.")
@@ -177,9 +178,9 @@ def submit(submission: Submission) -> list[str]:
         suffixes = [f"_{task}" for task in range(len(outputs))] if len(outputs) > 1 else [""]
         for output, suffix in zip(outputs, suffixes, strict=True):
             run = output.begin_run(run_name(main_id + suffix))
-            index.remember(main_id + suffix, output)
+            lookup.remember(main_id + suffix, output)
             if export_id:
                 (output.runs / run_name(export_id + suffix)).mkdir(exist_ok=True)
                 run.write("export-job", export_id + suffix)
-                index.remember(export_id + suffix, output)
+                lookup.remember(export_id + suffix, output)
     return [main_id + suffix for suffix in suffixes]

@@ -1,0 +1,269 @@
+"""Writing the model and the data that a caller holds in memory to the output folder, so that ranks can read them."""
+
+import copy
+import functools
+import inspect
+import random
+import re
+import shutil
+import tempfile
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from itertools import chain, islice
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import datasets
+import torch
+import transformers
+from torch.utils.data import DataLoader, IterableDataset
+
+from quantrun.calibrate.prepare import tried_with_samples
+from quantrun.config.job import Job
+from quantrun.data.held_out import evaluates_on_data, evaluation_size, share_to_hold_out
+from quantrun.data.model_inputs import as_data_section, kept_pixels, pixels_of, sequences_of
+from quantrun.data.samples import Samples
+from quantrun.errors import QuantrunError, Refusal, RunFailure, first_line
+from quantrun.models.side_files import has_vocabulary
+from quantrun.plan.plan import Plan, make_plan
+from quantrun.store.folder import OutputFolder
+from quantrun.store.inventory import content_digest
+
+_STORED = re.compile(r"(source|tokenizer|data)-[0-9a-f]+|samples-[0-9a-f]+\.jsonl|pixels|\.data\.partial")
+
+# All else is dropped before a collator sees a tokenized record.
+_MODEL_INPUTS = (
+    "input_ids",
+    "attention_mask",
+    "position_ids",
+    "token_type_ids",
+    "labels",
+    "pixel_values",
+    "image_grid_thw",
+    "pixel_attention_mask",
+)
+# Short records may be packed, and some may be unusable.
+_RECORDS_PER_SAMPLE = 20
+
+
+class Given(NamedTuple):
+    """Each may be None."""
+
+    model: Any
+    tokenizer: Any
+    data: Any
+    collator: Any
+    calibration_fn: Any
+
+
+def stored(job: Job, given: Given) -> Job:
+    """A failure leaves nothing of it behind."""
+    _check(given)
+    output = OutputFolder.of(job)
+    output.check(job.output.overwrite)
+    before = set(output.root.iterdir()) if output.root.exists() else None
+    with output.locked():
+        try:
+            return _stored(job, given, output.root)
+        except Exception as error:
+            # The caller's own code has run, and may have written here too.
+            for made in set(output.root.iterdir()) - (before or set()):
+                if _STORED.fullmatch(made.name) or made == output.work:
+                    shutil.rmtree(made) if made.is_dir() else made.unlink()
+            if before is None and not any(output.root.iterdir()):
+                output.root.rmdir()
+            if isinstance(error, QuantrunError):
+                raise
+            cause = f"{type(error).__name__}: {first_line(error)}"
+            raise RunFailure(f"taking the model and the data failed with {cause}") from error
+
+
+def _check(given: Given) -> None:
+    if given.model is not None and not isinstance(given.model, transformers.PreTrainedModel):
+        raise Refusal(
+            f"the model is a {type(given.model).__name__}, not one of transformers. Unwrap it, and merge any adapter."
+        )
+    if given.calibration_fn and (given.model is None or given.data is not None):
+        raise Refusal("calibration_fn takes a model in memory, and stands in place of data.")
+    if given.collator and given.data is None:
+        raise Refusal("a collator has no effect without a dataset in memory. Leave it out.")
+
+
+def _stored(job: Job, given: Given, root: Path) -> Job:
+    if given.model is not None:
+        tokenizer = given.tokenizer or (None if job.model.tokenizer else _own_tokenizer(given.model, job))
+        job = job.changed(model={"source": _saved(root, "source", _twin(given.model), tokenizer)})
+    elif given.tokenizer is not None:
+        job = job.changed(model={"tokenizer": _saved(root, "tokenizer", given.tokenizer)})
+    brings_data = given.data is not None or given.calibration_fn
+    plan = make_plan(job.changed(data={"source": None}) if brings_data else job, "estimate", will_download=True)
+    if not brings_data or not (plan.needs_data or evaluates_on_data(job.changed(data={"source": str(root)}), False)):
+        return job
+    if given.calibration_fn:
+        job = job.changed(data=record_calls(given.calibration_fn, _twin(given.model), job, plan, root))
+    else:
+        job = job.changed(data=data_section(given.data, given.collator, job, plan, root))
+    # The job's own refusals would come too late to take the files back.
+    tried_with_samples(make_plan(job, "prefetch"))
+    return job
+
+
+def _twin(model: Any) -> Any:
+    """It shares the weights. Saving a model changes its configs."""
+    twin = copy.copy(model)
+    for name in ("config", "generation_config"):
+        vars(twin).update({name: copy.deepcopy(vars(model)[name])} if name in vars(model) else {})
+    return twin
+
+
+def _own_tokenizer(model: Any, job: Job) -> Any:
+    """That of the folder or hub name from which the model was loaded, if it has one."""
+    kind: Any = transformers.AutoProcessor if hasattr(model.config, "vision_config") else transformers.AutoTokenizer
+    name = model.name_or_path
+    if name and (not Path(name).is_dir() or has_vocabulary(Path(name))):
+        try:
+            return kind.from_pretrained(name, trust_remote_code=job.model.trust_remote_code)
+        except Exception as error:  # Each backend has its own.
+            raise Refusal(
+                f"the model's tokenizer cannot be loaded from {name}: {first_line(error).rstrip('.')}. The checkpoint "
+                "needs one, so pass it as tokenizer."
+            ) from error
+    return None
+
+
+def _saved(root: Path, name: str, *parts: Any) -> str:
+    """Named after its content, so that a stopped job finds the files that it began with."""
+    with tempfile.TemporaryDirectory(prefix=f".{name}-", dir=root) as scratch:
+        folder = Path(scratch, name)
+        for part in parts:
+            if part is not None:
+                part.save_pretrained(folder)
+        if not (place := root / f"{name}-{content_digest(folder)}").exists():
+            folder.rename(place)
+    return str(place)
+
+
+class _Collector:
+    def __init__(self, job: Job, plan: Plan, root: Path) -> None:
+        self.samples, self._job, self._plan, self._root = Samples([]), job, plan, root
+
+    def add(self, inputs: Mapping[str, Any]) -> None:
+        given = {name: torch.as_tensor(inputs[name]) for name in _MODEL_INPUTS[:3] if inputs.get(name) is not None}
+        # A multiple-choice model takes [samples, choices, positions].
+        if "input_ids" in given and given["input_ids"].dim() == 3:
+            given = {name: own.flatten(0, 1) for name, own in given.items()}
+        positions = given.get("position_ids")
+        positions = positions if positions is not None and positions.dim() <= 2 else None
+        sequences = list(sequences_of(given.get("input_ids"), positions, given.get("attention_mask")))
+        if pixels := pixels_of(dict(inputs), self._plan.source.takes_images, len(sequences)):
+            self.samples.pictures[len(self.samples.sequences)] = kept_pixels(pixels, self._root / "pixels")
+        self.samples.sequences.extend(sequences)
+
+    def section(self, most: int) -> dict[str, Any]:
+        """A share is left over for the evaluation."""
+        if not (count := len(self.samples.sequences)):
+            raise Refusal("the calibration gave the model no tokens.")
+        job, section = self._job, as_data_section(self.samples, self._root)
+        spare = 0 if job.evaluation.source else share_to_hold_out(evaluation_size(job)[0], count)
+        seq_len = job.data.seq_len or min(section["seq_len"], self._plan.source.max_positions or section["seq_len"])
+        return {**section, "samples": min(most, count - spare), "seq_len": seq_len}
+
+
+def record_calls(
+    calibration_fn: Callable[[Any], object], model: Any, job: Job, plan: Plan, root: Path
+) -> dict[str, Any]:
+    """`model` is a twin of the caller's, and really runs. Of a generation, only the prompt counts."""
+    collector, forward, modes = (
+        _Collector(job, plan, root),
+        model.forward,
+        {own: own.training for own in model.modules()},
+    )
+
+    @functools.wraps(forward)
+    def recorded(*arguments: Any, **options: Any) -> Any:
+        inputs = dict(zip(inspect.signature(forward).parameters, arguments, strict=False)) | options
+        if (cache := inputs.get("past_key_values")) is None or not cache.get_seq_length():
+            collector.add(inputs)
+        return forward(*arguments, **options)
+
+    model.forward = recorded
+    try:
+        with torch.no_grad():
+            calibration_fn(model.eval())
+    finally:
+        for module, mode in modes.items():
+            module.training = mode
+    return collector.section(job.data.samples)
+
+
+def data_section(data: Any, collator: Any, job: Job, plan: Plan, root: Path) -> dict[str, Any]:
+    if isinstance(data, Mapping) or not (isinstance(data, Iterable) or hasattr(data, "__getitem__")):
+        parts = f" Give one of its parts: {', '.join(map(str, data))}." if isinstance(data, Mapping) else ""
+        raise Refusal(f"data is a {type(data).__name__}, not a dataset, a list or a loader.{parts}")
+    if isinstance(data, DataLoader) and collator:
+        raise Refusal("a data loader has a collator of its own. Leave out the other.")
+    wanted, items = job.data.samples + evaluation_size(job)[0], _in_random_order(data, job.data.seed)
+    if (first := next(items, None)) is None:
+        raise Refusal("data is empty.")
+    items = chain([first], items)
+    is_raw = isinstance(first, str) or (isinstance(first, Mapping) and "input_ids" not in first)
+    if is_raw and not collator and not isinstance(data, DataLoader):
+        is_slow = isinstance(first, Mapping) and any(hasattr(value, "getbands") for value in first.values())
+        return {"source": _saved_records(islice(items, wanted * (2 if is_slow else _RECORDS_PER_SAMPLE)), root)}
+    if collator:
+        items = _collated(items, collator, 1 if plan.source.takes_images else job.data.batch_size, is_raw)
+    collector = _Collector(job, plan, root)
+    for item in items:
+        try:
+            collector.add(_as_inputs(item))
+        except (TypeError, ValueError, RuntimeError) as error:
+            raise Refusal(f"a batch of the data holds no tensors of token ids: {first_line(error)}.") from error
+        if len(collector.samples.sequences) >= wanted:
+            break
+    return collector.section(job.data.samples)
+
+
+def _in_random_order(data: Any, seed: int) -> Iterator[Any]:
+    """What cannot be indexed keeps its own."""
+    is_indexed = hasattr(data, "__len__") and hasattr(data, "__getitem__") and not isinstance(data, IterableDataset)
+    return (data[n] for n in random.Random(seed).sample(range(len(data)), len(data))) if is_indexed else iter(data)
+
+
+def _collated(records: Iterator[Any], collator: Any, size: int, is_raw: bool) -> Iterator[Any]:
+    while batch := list(islice(records, size)):
+        if not is_raw and isinstance(batch[0], Mapping):
+            batch = [{name: value for name, value in record.items() if name in _MODEL_INPUTS} for record in batch]
+        yield collator(batch)
+
+
+def _as_inputs(item: Any) -> Mapping[str, Any]:
+    """A TensorDataset gives the ids, and then perhaps their mask."""
+    if isinstance(item, Mapping):
+        inputs = {name: item[name] for name in _MODEL_INPUTS if item.get(name) is not None and name != "labels"}
+        if isinstance(ids := inputs.get("input_ids"), list) and ids and isinstance(ids[0], torch.Tensor):
+            raise Refusal("the loader gives input_ids as a list of columns. Use dataset.with_format('torch').")
+        return {name: torch.as_tensor(value) for name, value in inputs.items()}
+    if isinstance(item, Sequence) and item and isinstance(item[0], Mapping):
+        return _as_inputs(item[0])
+    if not isinstance(item, Sequence) or not item or not isinstance(item[0], torch.Tensor):
+        return {"input_ids": torch.as_tensor(item)}
+    masks = (own for own in item[1:2] if getattr(own, "shape", None) == item[0].shape and own.max() <= 1)
+    return {"input_ids": item[0], "attention_mask": next(masks, None)}
+
+
+def _saved_records(items: Iterable[Any], root: Path) -> str:
+    """Their shape is recognized like that of any other source."""
+    plain = ({"text": own} if isinstance(own, str) else own for own in items)
+    records = [
+        {key: value.tolist() if hasattr(value, "tolist") else value for key, value in own.items()} for own in plain
+    ]
+    try:
+        columns = dict.fromkeys(key for record in records for key in record)
+        dataset = datasets.Dataset.from_dict({key: [record.get(key) for record in records] for key in columns})
+    except (TypeError, ValueError) as error:
+        raise Refusal(f"the records of the data do not form a table: {first_line(error)}.") from error
+    folder, partial = root / f"data-{dataset._fingerprint}", root / ".data.partial"
+    if not folder.exists():
+        shutil.rmtree(partial, ignore_errors=True)
+        dataset.save_to_disk(partial)
+        partial.rename(folder)
+    return str(folder)

@@ -1,0 +1,159 @@
+"""`quantrun.quantize`, and the result that it returns."""
+
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from quantrun.config.file import build_job, read_settings
+from quantrun.config.job import Job
+from quantrun.errors import Refusal, RunFailure, describe_os_error
+from quantrun.launch.in_process import call, callers_world, check_not_among_tasks
+from quantrun.process.environment import started_ranks
+from quantrun.report.accuracy import Accuracy, result_of
+from quantrun.store.files import read_json_object
+from quantrun.store.folder import OutputFolder
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
+PathLike = str | os.PathLike[str]
+_USUAL_LOSS = 0.01
+
+
+@dataclass(frozen=True)
+class Result:
+    output: Path
+    # The content of report.json.
+    report: dict[str, Any] = field(repr=False)
+
+    @property
+    def page(self) -> Path:
+        return OutputFolder(self.output).page
+
+    @property
+    def checkpoints(self) -> list[Path]:
+        """By algorithm and then by format, in the job's order."""
+        return [Path(entry["path"]) for entry in self.report["checkpoints"]]
+
+    @property
+    def checkpoint(self) -> Path:
+        """The first."""
+        if not self.checkpoints:
+            raise Refusal(f"the job in {self.output} wrote no checkpoint, since output.export is false.")
+        return self.checkpoints[0]
+
+    @property
+    def accuracy(self) -> Accuracy | None:
+        """Of the first algorithm. None if the job did not evaluate."""
+        result = result_of(self.report, self.report["algorithms"][0])
+        return Accuracy.from_result(result) if result else None
+
+
+def quantize(
+    model: "PreTrainedModel | Job | Mapping[str, Any] | PathLike",
+    data: Iterable[Any] | PathLike | None = None,
+    *,
+    output: PathLike | None = None,
+    algorithm: str | Sequence[str] | None = None,
+    formats: str | Sequence[str] | None = None,
+    tokenizer: Any = None,
+    collator: Callable[[list[Any]], Any] | None = None,
+    calibration_fn: Callable[[Any], object] | None = None,
+    samples: int | None = None,
+    max_kl: float | None = None,
+    accept: bool | None = None,
+    engine: str | Sequence[str] | None = None,
+    eval_fn: Callable[[Any], float] | None = None,
+    tolerable_loss: float | None = None,
+    overwrite: bool | None = None,
+    settings: Mapping[str, Any] | None = None,
+) -> Result:
+    """Run a job, and return once its checkpoints are published.
+
+    `model` is a transformers model, which stays unchanged; a model's name or folder; or a job, as a file, a mapping or
+    a `Job`. `data` is a source as in a job, a `datasets.Dataset`, a list of texts or records, or a data loader.
+    `calibration_fn(model)` feeds the model in its place. With `eval_fn(model)`, for which higher is better, layers are
+    widened until at most the share `tolerable_loss` of it is lost. `settings` sets any job key, as `section.key`.
+
+    Raises `Refusal` for a job that cannot work, `AccuracyMissed` for a result outside its limits, `RunFailure` for any
+    other failure, and `Stopped`. Under torchrun, every rank calls it.
+    """
+    is_named = isinstance(model, Job | Mapping | str | os.PathLike)
+    has_named_data, has_named_tokenizer = (isinstance(own, str | os.PathLike) for own in (data, tokenizer))
+    if eval_fn and tolerable_loss is None:
+        tolerable_loss = _USUAL_LOSS
+    given = {
+        "output.dir": output,
+        "output.formats": formats,
+        "output.overwrite": overwrite,
+        "quantization.algorithm": algorithm,
+        "model.tokenizer": tokenizer if has_named_tokenizer else None,
+        "data.source": data if has_named_data else None,
+        "data.samples": samples,
+        "output.engine": engine,
+        "evaluation.max_kl": max_kl,
+        "evaluation.accept": accept,
+        "tune.tolerable_loss": tolerable_loss,
+    }
+    overrides = {**(settings or {}), **{key: value for key, value in given.items() if value is not None}}
+    replaced: dict[str, Any] = {"data.mix": ()} if data is not None or calibration_fn else {}
+    if calibration_fn or not (data is None or has_named_data):
+        # They describe the job's own source.
+        replaced |= dict.fromkeys(f"data.{key}" for key in ("config", "split", "revision", "encoding"))
+    named = {"quantization.scheme": None, "quantization.method": None} if algorithm else {}
+    overrides = {key: os.fspath(own) if isinstance(own, os.PathLike) else own for key, own in overrides.items()}
+    base = _settings_of(model) if is_named else {"model": "in memory"}
+    job = build_job(base, {**replaced, **named, **overrides})
+    if (eval_fn is None) != (job.tune.tolerable_loss is None):
+        raise Refusal("tolerable_loss has no effect without an eval_fn. Leave it out.")
+    in_memory = (
+        None if is_named else model,
+        None if has_named_tokenizer else tokenizer,
+        None if has_named_data else data,
+    )
+    try:
+        if any(own is not None for own in (*in_memory, collator, calibration_fn)):
+            from quantrun.api.inputs import Given, stored
+
+            own = Given(*in_memory, collator, calibration_fn)
+            if started_ranks():
+                with callers_world(job) as world:
+                    job = world.from_callers_code(lambda: stored(job, own))
+            else:
+                check_not_among_tasks()
+                job = stored(job, own)
+        call(job, _metric(eval_fn, job, None if is_named else model) if eval_fn else None)
+    except OSError as error:
+        raise RunFailure(describe_os_error(error)) from error
+    folder = OutputFolder.of(job)
+    if not is_named and not ((place := started_ranks()) and place.rank):
+        folder.remove_other_copies(Path(job.model.source))
+    return Result(folder.root, read_json_object(folder.report if job.output.export else folder.report_draft))
+
+
+def _settings_of(named: Any) -> dict[str, Any]:
+    if isinstance(named, Job):
+        return named.model_dump()
+    if isinstance(named, Mapping):
+        return dict(named)
+    is_job_file = Path(named).suffix.lower() in (".yaml", ".yml", ".json") and not Path(named).is_dir()
+    return read_settings(Path(named)) if is_job_file else {"model": os.fspath(named)}
+
+
+def _metric(eval_fn: Callable[[Any], float], job: Job, callers_model: Any) -> Callable[[Path], float]:
+    """The original is loaded like each trial, so that eval_fn cannot change the caller's."""
+    import torch
+
+    from quantrun.api.load import load
+
+    on_gpu = job.engine.device != "cpu" and torch.cuda.is_available()
+    device = str(callers_model.device) if callers_model is not None else "cuda" if on_gpu else "cpu"
+
+    def metric(folder: Path) -> float:
+        model = load(folder, device=device, dtype=job.model.dtype, trust_remote_code=job.model.trust_remote_code)
+        with torch.no_grad():
+            return float(eval_fn(model))
+
+    return metric

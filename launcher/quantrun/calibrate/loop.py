@@ -1,0 +1,306 @@
+"""One rank's way through the windows, until the journal holds every layer of every candidate."""
+
+import time
+from collections.abc import Callable
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, field
+
+import torch
+
+from quantrun.calibrate.collect import deal
+from quantrun.calibrate.prepare import Prepared
+from quantrun.calibrate.resume import Saver, survey_journal
+from quantrun.calibrate.solve import CandidateSolver, ExpertInput, ExpertRanges, Smoothings, share_ranges
+from quantrun.calibrate.window import Keep, Measured, Needs, SourcePass, WindowEngine
+from quantrun.config.job import ParallelSection
+from quantrun.data.samples import replica_batches
+from quantrun.distributed.collectives import Mesh
+from quantrun.distributed.layout import Window, describe_layers, split_window
+from quantrun.errors import Stopped
+from quantrun.forward.transfers import BoundaryStore
+from quantrun.models.weights import WeightReader
+from quantrun.process import heap
+from quantrun.process.activity import Activity
+from quantrun.quant.algorithms import KV_CACHE, GroupId
+from quantrun.quant.statistics import InputStatistics
+from quantrun.quant.tensors import LinearRecord
+from quantrun.store.journal import Journal
+
+# The part of a window's time that its forward passes take, roughly. It only shapes the ETA.
+_FORWARD_SHARE = 0.8
+
+# For each journal entry that is still to be made, the candidates that lack it.
+Tasks = dict[GroupId, list[CandidateSolver]]
+
+# Until a window has been timed, the planner's estimate may be this far out.
+_DOUBT_OF_ESTIMATE = 10
+_DOUBT_OF_MEASUREMENT = 1.25
+
+
+@dataclass
+class RankWork:
+    """What one rank did."""
+
+    windows: list[Window] = field(default_factory=list)
+    layers: list[int] = field(default_factory=list)
+    tokens: int = 0
+    groups_solved: int = 0
+    groups_reused: int = 0
+    spilled_bytes: int = 0
+    # By (candidate, layer, path): of what this rank solved, or found in the journal.
+    records: dict[tuple[str, int, str], LinearRecord] = field(default_factory=dict)
+
+
+class Calibration:
+    def __init__(
+        self,
+        prepared: Prepared,
+        mesh: Mesh,
+        activity: Activity,
+        on_progress: Callable[[int, float], None],
+        rider: SourcePass | None,
+    ) -> None:
+        """`on_progress` gets the number of layers that are journalled, and the same with work under way."""
+        self._prepared, self._mesh, self._activity, self._on_progress = prepared, mesh, activity, on_progress
+        self._plan, self._rider = prepared.plan, rider
+        self._reader = WeightReader(self._plan.source)
+        self._architecture = self._plan.source.architecture
+        self._journal = Journal(self._plan.output.journal)
+        self._solvers = [CandidateSolver(candidate, self._reader, mesh.device) for candidate in self._plan.candidates]
+        self._work = RankWork()
+        self._layers_done = 0
+
+    def run(self, boundary_budget: int) -> RankWork:
+        """If any rank is told to stop, all save and raise Stopped."""
+        self._check_tensors_outside_layers()
+        tasks, layers = self._missing_entries(), self._architecture.layers
+        self._layers_done = min((group.layer for group in tasks), default=layers)
+        measured_layers = [group.layer for group in _needs(tasks)]
+        if not measured_layers:
+            self._take_windows(tasks, range(self._layers_done, layers), None, range(0))
+            return self._work
+        with ExitStack() as held:
+            engine = self._engine(boundary_budget, held)
+            saver = Saver(self._journal.activations, engine.stream, self._mesh.world, self._activity)
+            with self._activity.timed("load"):
+                saver.start(self._layers_done)
+            first = engine.stream.layer
+            try:
+                self._take_windows(tasks, range(first, layers), (engine, saver), range(first, max(measured_layers) + 1))
+            except Stopped:
+                saver.save()
+                raise Stopped(
+                    f"the job was stopped with {self._layers_done} of {layers} layers saved. Run it again to continue."
+                ) from None
+            saver.discard()
+            self._work.spilled_bytes = engine.stream.store.spilled_bytes
+        return self._work
+
+    def _engine(self, boundary_budget: int, held: ExitStack) -> WindowEngine:
+        prepared, mesh, job = self._prepared, self._mesh, self._plan.job
+        batches = replica_batches(
+            prepared.samples,
+            job.data.batch_size,
+            mesh.position.replica,
+            mesh.layout.dp,
+            self._architecture.family.hides_padding,
+        )
+        self._work.tokens = sum(len(ids) for batch in batches for ids in batch.values())
+        store = held.enter_context(closing(BoundaryStore(boundary_budget, self._plan.spill_dir)))
+        with self._activity.timed("load"):
+            pictures, dtype, trust = prepared.samples.pictures, prepared.compute_dtype, job.model.trust_remote_code
+            return WindowEngine(self._reader, mesh, batches, pictures, store, dtype, self._activity, trust, self._rider)
+
+    def _take_windows(
+        self, tasks: Tasks, remaining: range, forward: tuple[WindowEngine, Saver] | None, run_layers: range
+    ) -> None:
+        """The samples pass through `run_layers`. Later layers need no data."""
+        job, proposal, world = self._plan.job, self._prepared.proposal, self._mesh.world
+        parallel = job.parallel.model_copy(update={"pp": proposal.layout.pp})
+        pacer = Pacer(proposal.window, parallel, job.engine.save_seconds, proposal.seconds_per_depth)
+        while remaining:
+            window, started = pacer.window(remaining), time.monotonic()
+            remaining, goes_on = remaining[len(window.layers) :], window.layers.stop in run_layers
+            own = {group: solvers for group, solvers in tasks.items() if group.layer in window.layers}
+            engine = forward[0] if forward and window.layers.start in run_layers else None
+            self._quantize_window(engine, window, own, goes_on)
+            self._work.windows.append(window)
+            self._layers_done = max(self._layers_done, window.layers.stop)
+            self._on_progress(self._layers_done, window.layers.stop)
+            is_typical = len({group.layer for group in own}) == len(window.layers)
+            pacer.passed(window, max(world.share(time.monotonic() - started)), is_typical)
+            if forward and goes_on and pacer.must_save_before(pacer.window(remaining)):
+                forward[1].save()
+                pacer.saved()
+
+    def _quantize_window(self, engine: WindowEngine | None, window: Window, tasks: Tasks, goes_on: bool) -> None:
+        """Without an engine, nothing in this window needs data."""
+        forward_share, activity = _FORWARD_SHARE if engine else 0, self._activity
+
+        def report(done: float) -> None:
+            self._on_progress(self._layers_done, window.layers.start + done * len(window.layers))
+
+        report(0)
+        stages = [position.stage for position in self._mesh.positions]
+        ranks = deal({group: self._cost(group, solvers) for group, solvers in tasks.items()}, stages, window.stage_of)
+        own = {group: tasks[group] for group, rank in ranks.items() if rank == self._mesh.world.rank}
+        propagates = goes_on and self._plan.job.quantization.propagate
+        measured = Measured()
+        if engine:
+            keep: Keep = "layers" if propagates else "output" if goes_on else None
+            measured = engine.measure(window, _needs(tasks), ranks, lambda done: report(done * forward_share), keep)
+            self._work.layers += window.stages[self._mesh.position.stage]
+        with activity.timed("solve"), torch.inference_mode():
+            smoothings, unsolved = self._choose_smoothings(tasks, own, measured), dict(own)
+            ranges = self._expert_ranges(own, measured, smoothings)
+            for number, group in enumerate(own):
+                if activity.stop.is_set():
+                    break
+                report(forward_share + (1 - forward_share) * number / len(own))
+                self._solve(group, unsolved.pop(group), measured, smoothings, ranges)
+                heap.return_freed_tensors()
+        activity.begin(f"waiting for the others to solve {describe_layers(window.layers)}")
+        if self._mesh.world.any(bool(unsolved)):
+            raise Stopped
+        if engine and propagates:
+            engine.propagate(window, self._decoded_tensors(window.layers.start, ranks))
+        if engine and goes_on:
+            with activity.timed("forward"):
+                engine.stream.move_on(window.layers.stop)
+
+    def _cost(self, group: GroupId, solvers: list[CandidateSolver]) -> int:
+        if group.group == KV_CACHE:
+            return 1
+        outputs, inputs = self._architecture.group_shape(self._architecture.family.group(group.group))
+        return sum(outputs * inputs * (inputs if s.candidate.recipes[group].needs_gram else 1) for s in solvers)
+
+    def _choose_smoothings(self, tasks: Tasks, own: Tasks, measured: Measured) -> dict[str, Smoothings]:
+        """By candidate. Every rank learns all of them, since each changes a neighbour that another rank may solve."""
+        chosen: dict[tuple[str, GroupId], torch.Tensor] = {}
+        for group, solvers in own.items():
+            if smoothing := [solver for solver in solvers if solver.smooths(group)]:
+                self._activity.begin(f"smoothing {self._describe(group)}")
+                statistics = measured.inputs[group].assemble()
+                chosen |= {(s.candidate.name, group): s.smoothing(group, statistics).cpu() for s in smoothing}
+                del statistics
+        smoothings: dict[str, Smoothings] = {solver.candidate.name: {} for solver in self._solvers}
+        if any(solver.smooths(group) for group, solvers in tasks.items() for solver in solvers):
+            for of_rank in self._mesh.world.share(chosen):
+                for (name, group), vector in of_rank.items():
+                    smoothings[name][group] = vector
+        return smoothings
+
+    def _expert_ranges(self, own: Tasks, measured: Measured, smoothings: dict[str, Smoothings]) -> ExpertRanges:
+        if not self._architecture.experts:
+            return {}
+        found = []
+        for group, shares in measured.inputs.items():
+            linears = self._architecture.family.group(group.group)
+            for solver in own[group] if linears.expert is not None else ():
+                if solver.candidate.recipes[group].scheme.has_input_scale:
+                    name, maxima = solver.candidate.name, shares.channel_max.cpu()
+                    smoothed = maxima / smoothings[name].get(group, 1)
+                    found.append(ExpertInput(name, group, linears.split, float(maxima.max()), float(smoothed.max())))
+        return share_ranges(found, smoothings, self._mesh.world)
+
+    def _solve(
+        self,
+        group: GroupId,
+        solvers: list[CandidateSolver],
+        measured: Measured,
+        smoothings: dict[str, Smoothings],
+        ranges: ExpertRanges,
+    ) -> None:
+        self._activity.begin(f"solving {self._describe(group)}")
+        statistics: InputStatistics | None = measured.inputs.pop(group).assemble() if group in measured.inputs else None
+        for solver in solvers:
+            name = solver.candidate.name
+            if group.group == KV_CACHE:
+                solved = solver.cache_scales(group.layer, measured.caches[group.layer], smoothings[name])
+            else:
+                solved = solver.solve(group, statistics, smoothings[name], ranges.get((name, group)))
+            self._journal.write(name, group, solved)
+            self._keep_records(name, group.layer, solved.records)
+            self._work.groups_solved += 1
+
+    def _decoded_tensors(self, layer: int, ranks: dict[GroupId, int]) -> dict[str, torch.Tensor]:
+        """This rank's part of a layer as it will be served. A file that a rank wrote itself is sure to be visible."""
+        (candidate,) = self._plan.candidates
+        tensors: dict[str, torch.Tensor] = {}
+        for group in candidate.recipes:
+            if group.layer == layer and ranks.get(group, 0) == self._mesh.world.rank:
+                solved = self._journal.read(candidate.name, group)
+                tensors |= solved.tensors
+                tensors |= {
+                    f"{path}.weight": linear.to(self._mesh.device).decode() for path, linear in solved.linears.items()
+                }
+        return tensors
+
+    def _describe(self, group: GroupId) -> str:
+        parts = ["the KV cache"] if group.group == KV_CACHE else self._architecture.family.group(group.group).linears
+        return f"{', '.join(parts)} of layer {group.layer}"
+
+    def _keep_records(self, candidate: str, layer: int, records: dict[str, LinearRecord]) -> None:
+        self._work.records |= {(candidate, layer, path): record for path, record in records.items()}
+
+    def _check_tensors_outside_layers(self) -> None:
+        """The head is never run, so a NaN in it would otherwise show only in the export."""
+        world, prefix = self._mesh.world, f"{self._architecture.family.layers}."
+        names = sorted(name for name in self._plan.source.tensors if not name.startswith(prefix))
+        for name in names[world.rank :: world.size]:
+            self._activity.begin(f"checking {name}")
+            for _ in self._reader.row_chunks(name):
+                pass
+
+    def _missing_entries(self) -> Tasks:
+        self._activity.begin("reading the journal")
+        survey = survey_journal(self._journal, self._plan.candidates, self._architecture.layers, self._mesh.world)
+        for (name, group), records in survey.found.items():
+            self._keep_records(name, group.layer, records)
+        self._work.groups_reused = len(survey.found)
+        return {
+            group: [solver for solver in self._solvers if solver.candidate.name in names]
+            for group, names in survey.missing.items()
+        }
+
+
+def _needs(tasks: Tasks) -> Needs:
+    needs = {}
+    for group, solvers in tasks.items():
+        recipes = [solver.candidate.recipes[group] for solver in solvers if group.group != KV_CACHE]
+        if group.group == KV_CACHE or any(recipe.needs_data for recipe in recipes):
+            needs[group] = any(recipe.needs_gram for recipe in recipes)
+    return needs
+
+
+class Pacer:
+    """Every rank has one and tells it the same times, so all take the same windows."""
+
+    def __init__(self, window: int, parallel: ParallelSection, save_seconds: float, estimate: float) -> None:
+        """`estimate` is of the seconds that each layer on a stage adds to a window."""
+        self._window, self._parallel, self._save_seconds = window, parallel, save_seconds
+        self._seconds_per_depth, self._is_measured = _DOUBT_OF_ESTIMATE * estimate, False
+        self._unsaved_seconds = 0.0
+
+    def window(self, remaining: range) -> Window:
+        full = split_window(range(self._window), self._window, self._parallel)
+        size = self._window
+        if self._expected(full) > self._save_seconds:
+            size = min(size, (self._parallel.pp or 1) * max(1, int(self._save_seconds / self._seconds_per_depth)))
+        return split_window(remaining[:size], self._window, self._parallel)
+
+    def passed(self, window: Window, seconds: float, is_typical: bool) -> None:
+        """A window that is only replayed, or partly ignored, is faster than those to come."""
+        self._unsaved_seconds += seconds
+        pace = _DOUBT_OF_MEASUREMENT * seconds / max(map(len, window.stages))
+        self._seconds_per_depth = pace if is_typical and not self._is_measured else max(pace, self._seconds_per_depth)
+        self._is_measured |= is_typical
+
+    def must_save_before(self, window: Window) -> bool:
+        return self._unsaved_seconds + self._expected(window) > self._save_seconds
+
+    def saved(self) -> None:
+        self._unsaved_seconds = 0
+
+    def _expected(self, window: Window) -> float:
+        return self._seconds_per_depth * max(map(len, window.stages))

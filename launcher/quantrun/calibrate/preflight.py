@@ -1,0 +1,159 @@
+"""What the ranks check together before they start: the same job and files, free memory, and their kernels."""
+
+import logging
+import socket
+import time
+import uuid
+from collections import defaultdict
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+from quantrun import __version__
+from quantrun.calibrate.prepare import Prepared
+from quantrun.config.job import Job
+from quantrun.distributed.collectives import World
+from quantrun.errors import RunFailure
+from quantrun.forward.experts import expert_kernels_failure
+from quantrun.models.weights import HOST, torch_dtype
+from quantrun.plan.cost import CUDA_HOST_BYTES, boundary_budget
+from quantrun.plan.plan import Plan
+from quantrun.plan.workload import Machine
+from quantrun.process.activity import Activity
+from quantrun.process.host import free_host_memory, usable_cores
+from quantrun.quant.algorithms import Candidate
+from quantrun.quant.gptq import gptq_kernel_failure
+from quantrun.store.journal import Journal
+from quantrun.units import describe_ranks
+
+log = logging.getLogger(__name__)
+
+# NFS may keep saying for this long that a new file does not exist.
+_SECONDS_TO_APPEAR = 60
+
+# NCCL's buffers for collectives are made later, and outside of torch's cache. The plan counts those for sends.
+_NCCL_BYTES = 10**9
+
+_WITHOUT = {"gptq": "GPTQ runs column by column", "experts": "experts run one by one"}
+
+
+def check_same_job(job: Job, world: World) -> None:
+    settings: dict[str, Any] = {"quantrun's version": __version__}
+    settings |= {f"{name}.{key}": value for name, keys in job.model_dump().items() for key, value in keys.items()}
+    first = world.from_rank_zero(lambda: settings)
+    differing = [key for key in first if settings.get(key) != first[key] and key != "engine.spill_dir"]
+    problems = [
+        f"{_own(world)} runs another job than rank 0: {key} is {settings.get(key)!r:.200} there, and "
+        f"{first[key]!r:.200} on rank 0. Give all ranks the same job file and flags."
+        for key in differing
+    ]
+    # It is often on each node's own disk.
+    if job.engine.spill_dir and not Path(job.engine.spill_dir).expanduser().is_dir():
+        problems.append(f"engine.spill_dir is {job.engine.spill_dir}, which is not a folder for {_own(world)}.")
+    world.refuse_together(next(iter(problems), None))
+
+
+def check_same_files(prepared: Prepared, world: World) -> None:
+    plan, folder = prepared.plan, prepared.folder
+
+    def leave_mark() -> tuple[str, dict[str, int]]:
+        (folder.path / "mark").write_text(mark := uuid.uuid4().hex)
+        return mark, {str(file): file.stat().st_size for file in plan.source.weight_files}
+
+    mark, sizes = world.from_rank_zero(leave_mark)
+
+    def problem() -> str | None:
+        if folder.read("mark") != mark:
+            return f"{_own(world)} does not share the output folder {plan.output.root} with rank 0."
+        unseen = [
+            file for file in plan.source.weight_files if not file.exists() or file.stat().st_size != sizes[str(file)]
+        ]
+        return f"{_own(world)} does not see {unseen[0]} as rank 0 does." if unseen else None
+
+    found = _lasting(problem, plan)
+    world.refuse_together(found and f"{found} Put it on a file system that all nodes mount at the same path.")
+    # A node may have a copy of its own, with other times. Rank 0 goes on holding the files to what was planned.
+    if world.rank:
+        plan.source.note_files()
+
+
+def check_journal_is_seen(plan: Plan, world: World) -> None:
+    """Other nodes have only just written some of it."""
+    journal, layers = Journal(plan.output.journal), plan.source.architecture.layers
+    files = [journal.path(own.name, entry) for own in plan.candidates for entry in own.entries(layers)]
+    if unseen := _lasting(lambda: next((str(file) for file in files if not file.exists()), None), plan):
+        raise RunFailure(f"{_own(world)} does not see {unseen}, which another rank wrote. Run the job again.")
+
+
+def _lasting(problem: Callable[[], str | None], plan: Plan) -> str | None:
+    deadline = time.monotonic() + min(_SECONDS_TO_APPEAR, 60 * plan.job.parallel.timeout_minutes)
+    while (found := problem()) and time.monotonic() < deadline:
+        time.sleep(0.5)
+    return found
+
+
+def _own(world: World) -> str:
+    return f"rank {world.rank} on {socket.gethostname()}"
+
+
+class FreeMemory(NamedTuple):
+    machine: Machine
+    # The least that any rank's device has free.
+    device_bytes: int
+    # Of this rank's host memory, for activations between windows.
+    boundary_budget: int
+
+
+def _free_gpu_bytes(world: World) -> int:
+    # What an earlier job of this process left in torch's cache would count as taken.
+    torch.cuda.empty_cache()
+    return max(0, torch.cuda.mem_get_info(world.device)[0] - _NCCL_BYTES * (world.size > 1))
+
+
+def free_memory(job: Job, world: World) -> FreeMemory:
+    hosts, on_gpu = world.share(socket.gethostname()), world.device.type == "cuda"
+    ranks_here = hosts.count(socket.gethostname())
+    host_bytes = free_host_memory() // ranks_here
+    device_bytes = min(world.share(_free_gpu_bytes(world) if on_gpu else host_bytes))
+    cores = min(usable_cores(), ranks_here * torch.get_num_threads())
+    machine = Machine(len(set(hosts)), ranks_here * on_gpu, cores, device_bytes * on_gpu, host_bytes * ranks_here)
+    return FreeMemory(machine, device_bytes, boundary_budget(job.engine, max(0, host_bytes - CUDA_HOST_BYTES * on_gpu)))
+
+
+class Kernel(NamedTuple):
+    """What a rank uses for one task: "triton", or "torch" on a CPU and after a failed trial."""
+
+    used: str
+    failure: str | None = None
+
+
+def try_kernels(
+    candidates: tuple[Candidate, ...], runs_experts: bool, compute_dtype: str, world: World, activity: Activity
+) -> dict[str, Kernel]:
+    """Returns this rank's kernels by their task, and warns of those that failed on any rank. All ranks call it."""
+    device, kernels = world.device, dict[str, Kernel]()
+    activity.begin("trying the kernels")
+    with activity.timed("prepare"):
+        if any(recipe.uses_gptq for candidate in candidates for recipe in candidate.distinct_recipes):
+            kernels["gptq"] = _after_trial(gptq_kernel_failure(device)) if device.type == "cuda" else Kernel("torch")
+        if runs_experts:
+            dtype = torch_dtype(compute_dtype)
+            kernels["experts"] = (
+                Kernel("torch") if device == HOST else _after_trial(expert_kernels_failure(device, dtype))
+            )
+    failed = defaultdict[tuple[str, str], list[int]](list)
+    for rank, of_rank in enumerate(world.share(kernels)):
+        for task, kernel in of_rank.items():
+            if kernel.failure:
+                failed[task, kernel.failure].append(rank)
+    for (task, failure), ranks in failed.items() if world.rank == 0 else ():
+        log.warning(
+            "%s on %s, which is slower, as the kernel failed: %s", _WITHOUT[task], describe_ranks(ranks), failure
+        )
+    return kernels
+
+
+def _after_trial(failure: str | None) -> Kernel:
+    return Kernel("torch" if failure else "triton", failure)

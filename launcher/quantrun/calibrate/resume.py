@@ -1,0 +1,98 @@
+"""Continuing a stopped job: what the journal already holds, and the activations saved between two windows."""
+
+import logging
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+from quantrun.distributed.collectives import World
+from quantrun.forward.stream import Stream
+from quantrun.process.activity import Activity
+from quantrun.quant.algorithms import Candidate, GroupId
+from quantrun.quant.tensors import LinearRecord
+from quantrun.store.inventory import remove_named
+from quantrun.store.journal import Journal
+from quantrun.store.paths import ACTIVATION_FILES
+from quantrun.store.snapshot import DamagedSnapshot, Index, Snapshot
+
+log = logging.getLogger(__name__)
+
+
+class Survey(NamedTuple):
+    # The same on all ranks: for each entry that is still to be made, the candidates that lack it.
+    missing: dict[GroupId, list[str]]
+    # This rank's share of the intact entries: their records, by candidate and entry.
+    found: dict[tuple[str, GroupId], dict[str, LinearRecord]]
+
+
+def survey_journal(journal: Journal, candidates: Sequence[Candidate], layers: int, world: World) -> Survey:
+    """The ranks share the reading. Smoothing ties a layer's entries together, so it is kept whole or not at all."""
+    units: dict[tuple[str, int], list[GroupId]] = {}
+    for candidate in candidates:
+        for entry in candidate.entries(layers):
+            units.setdefault((candidate.name, entry.layer), []).append(entry)
+
+    found, own_missing = {}, []
+    for (name, layer), entries in list(units.items())[world.rank :: world.size]:
+        intact = {(name, entry): solved.records for entry in entries if (solved := journal.find(name, entry))}
+        if len(intact) == len(entries):
+            found.update(intact)
+            continue
+        own_missing.append((name, layer))
+        for entry in entries:
+            journal.path(name, entry).unlink(missing_ok=True)
+
+    unfinished = sorted(unit for of_rank in world.share(own_missing) for unit in of_rank)
+    if len(unfinished) < len(units):
+        log.info("Continuing: the journal holds %d of %d layers.", len(units) - len(unfinished), len(units))
+    missing: dict[GroupId, list[str]] = {}
+    for name, layer in unfinished:
+        for entry in units[name, layer]:
+            missing.setdefault(entry, []).append(name)
+    return Survey(dict(sorted(missing.items())), found)
+
+
+class Saver:
+    """All ranks call each method together."""
+
+    def __init__(self, root: Path, stream: Stream, world: World, activity: Activity) -> None:
+        self._root, self._stream, self._world, self._activity = root, stream, world, activity
+        self._saved_layer = 0
+
+    def start(self, first_needed: int) -> None:
+        """From the latest intact snapshot that is not past the layer `first_needed`, or else from the tokens."""
+        snapshot = self._world.from_rank_zero(lambda: Snapshot.latest(self._root, first_needed))
+        if snapshot:
+            self._activity.begin(f"restoring the input of layer {snapshot.layer}")
+            if not self._world.any(not self._restored(snapshot)):
+                log.info("Starting at layer %d, from its saved input.", snapshot.layer)
+                self._saved_layer = snapshot.layer
+                return
+            log.warning("the saved input of layer %d is damaged, so it is computed again.", snapshot.layer)
+        self.discard()
+        self._activity.begin("embedding the samples")
+        self._stream.embed(self._activity)
+
+    def save(self) -> None:
+        snapshot = Snapshot(self._root, self._stream.layer)
+        if snapshot.layer == self._saved_layer:
+            return
+        self._activity.begin(f"saving the input of layer {snapshot.layer}")
+        with self._activity.timed("save"):
+            own: Index = {}
+            for rows in self._stream.resting():
+                own |= snapshot.write_batch(rows)
+            index = {number: place for of_rank in self._world.share(own) for number, place in of_rank.items()}
+            self._world.from_rank_zero(lambda: snapshot.publish(index))
+        self._saved_layer = snapshot.layer
+
+    def discard(self) -> None:
+        self._world.from_rank_zero(lambda: remove_named(self._root, ACTIVATION_FILES))
+
+    def _restored(self, snapshot: Snapshot) -> bool:
+        try:
+            self._stream.fill(snapshot.layer, partial(snapshot.read, snapshot.index()))
+        except DamagedSnapshot:
+            return False
+        return True

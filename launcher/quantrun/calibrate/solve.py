@@ -1,0 +1,171 @@
+"""Solving a layer's groups for one candidate: where smoothing folds, and what it does to the neighbours."""
+
+from collections import defaultdict
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import torch
+
+from quantrun.distributed.collectives import World
+from quantrun.models.families import LinearGroup
+from quantrun.models.weights import WeightReader, torch_dtype
+from quantrun.quant.algorithms import KV_CACHE, Candidate, GroupId
+from quantrun.quant.smoothing import choose_smoothing, fit_to_norm, outlier_caps
+from quantrun.quant.solve import activation_scale, solve_group
+from quantrun.quant.statistics import CacheStatistics, InputStatistics
+from quantrun.quant.tensors import LinearRecord, SolvedGroup
+
+# s for each smoothed group, with one entry per channel of the norm or linear that feeds it.
+Smoothings = dict[GroupId, torch.Tensor]
+# With fewer, a search would fit an expert to chance.
+FEWEST_EXPERT_TOKENS = 32
+
+
+ExpertRanges = dict[tuple[str, GroupId], float]
+
+
+def _is_starved(group: LinearGroup, statistics: InputStatistics) -> bool:
+    return group.expert is not None and statistics.tokens < FEWEST_EXPERT_TOKENS
+
+
+@dataclass(frozen=True)
+class CandidateSolver:
+    """Reads whole weights from the source, never from shards, so groups may straddle shards."""
+
+    candidate: Candidate
+    reader: WeightReader
+    device: torch.device
+
+    @property
+    def _dtype(self) -> torch.dtype:
+        return torch_dtype(self.reader.source.dtype)
+
+    def smooths(self, group_id: GroupId) -> bool:
+        """A linear that is to stay as it is cannot take the scales of the group that it feeds."""
+        recipes, family = self.candidate.recipes, self.reader.source.architecture.family
+        if group_id not in recipes or not recipes[group_id].smoothing:
+            return False
+        feeding = family.group_of(fed_by := family.group(group_id.group).fed_by)
+        return bool(fed_by) and (feeding is None or GroupId(group_id.layer, feeding.name) in recipes)
+
+    def smoothing(self, group_id: GroupId, statistics: InputStatistics) -> torch.Tensor:
+        """The first phase. Scaling a weight's rows does not change its best s, so groups do not wait for each other."""
+        group = self._group(group_id)
+        if _is_starved(group, statistics):
+            return torch.ones_like(statistics.channel_max)
+        weight = torch.cat([self._read(group_id, f"{path}.weight") for path in group.linears]).float()
+        return choose_smoothing(weight, statistics, self.candidate.recipes[group_id], self._feeders(group), self._dtype)
+
+    def solve(
+        self,
+        group_id: GroupId,
+        statistics: InputStatistics | None,
+        smoothings: Smoothings,
+        input_range: float | None = None,
+    ) -> SolvedGroup:
+        """The second phase, on weights and statistics as all of the layer's smoothing leaves them.
+
+        `input_range` is the largest input of any of the layer's experts: servers keep one scale for all of them.
+        """
+        group, recipe = self._group(group_id), self.candidate.recipes[group_id]
+        family = self.reader.source.architecture.family
+        weights = {path: self._read(group_id, f"{path}.weight").float() for path in group.linears}
+        changed = {}
+        if statistics and not recipe.needs_gram:
+            # H may be there for another candidate's sake, and must not show in this one.
+            statistics = replace(statistics, gram=None)
+        if statistics and group_id in smoothings:
+            smoothing = smoothings[group_id].to(self.device)
+            if family.norm_before(group):
+                norm = f"{group.fed_by}.weight"
+                changed[norm], smoothing = fit_to_norm(smoothing, self._read(group_id, norm), family.norm_offset)
+                if family.norms_have_bias:
+                    bias = f"{group.fed_by}.bias"
+                    changed[bias] = (self._read(group_id, bias) / smoothing).to(self._dtype)
+            smoothing = smoothing[self._feeders(group)]
+            statistics = statistics.divided_by(smoothing)
+            for weight in weights.values():
+                weight *= smoothing
+        caps = outlier_caps(statistics.channel_max) if statistics and recipe.caps_outliers else None
+        if statistics and caps is not None:
+            statistics, weights = statistics.divided_by(caps), {path: own * caps for path, own in weights.items()}
+        row_divisors = {path: s for path in weights if (s := self._row_divisor(group_id, path, smoothings)) is not None}
+        for path, divisor in row_divisors.items():
+            weights[path] /= divisor[:, None]
+            if family.module_name(group_id.layer, f"{path}.bias") in self.reader.source.tensors:
+                changed[f"{path}.bias"] = (self._read(group_id, f"{path}.bias") / divisor).to(self._dtype)
+
+        statistics, skipped = statistics if recipe.needs_data else None, []
+        if recipe.smoothing and group.fed_by and group_id not in smoothings:
+            skipped.append(f"not smoothed, since {group.fed_by} stays unquantized and cannot take the scales")
+        if statistics and _is_starved(group, statistics) and (recipe.needs_gram or recipe.smoothing):
+            skipped.append(f"plainly rounded, since only {statistics.tokens} tokens were routed to this expert")
+            recipe = replace(recipe, method="round", scale_search=False)
+        if statistics and input_range is not None:
+            statistics = replace(statistics, channel_max=torch.full_like(statistics.channel_max, input_range))
+        solved = solve_group(weights, statistics, recipe, self._dtype, row_divisors)
+        records = {path: replace(own, fallbacks=(*own.fallbacks, *skipped)) for path, own in solved.records.items()}
+        multiplier = None if caps is None else 1 / caps
+        linears = {path: replace(own, input_multiplier=multiplier) for path, own in solved.linears.items()}
+        return SolvedGroup(linears, records, changed)
+
+    def cache_scales(self, layer: int, statistics: CacheStatistics, smoothings: Smoothings) -> SolvedGroup:
+        """V is cached as smoothing leaves it. K is never smoothed."""
+        assert self.candidate.kv_cache
+        family = self.reader.source.architecture.family
+        divisor = self._row_divisor(GroupId(layer, KV_CACHE), family.kv_linears[1], smoothings)
+        maxima = {
+            "k": statistics.key_max,
+            "v": statistics.value_max if divisor is None else statistics.value_max / divisor,
+        }
+        scales, records = {}, {}
+        for kind, channel_max in maxima.items():
+            path = f"{family.attention}.{kind}_scale"
+            scales[path], fallbacks = activation_scale(channel_max, self.candidate.kv_cache, self._dtype)
+            records[path] = LinearRecord(statistics.tokens, fallbacks=fallbacks)
+        return SolvedGroup({}, records, scales)
+
+    def _row_divisor(self, group_id: GroupId, path: str, smoothings: Smoothings) -> torch.Tensor | None:
+        """The s of the group that the linear at `path` feeds."""
+        group = self.reader.source.architecture.family.group_fed_by(path)
+        smoothing = smoothings.get(GroupId(group_id.layer, group.name)) if group else None
+        return None if smoothing is None else smoothing.to(self.device)
+
+    def _feeders(self, group: LinearGroup) -> torch.Tensor:
+        return torch.tensor(self.reader.source.architecture.feeding_channels(group), device=self.device)
+
+    def _group(self, group_id: GroupId) -> LinearGroup:
+        return self.reader.source.architecture.family.group(group_id.group)
+
+    def _read(self, group_id: GroupId, path: str) -> torch.Tensor:
+        name = self.reader.source.architecture.family.module_name(group_id.layer, path)
+        return self.reader.read(name, device=self.device)
+
+
+class ExpertInput(NamedTuple):
+    candidate: str
+    group: GroupId
+    # Which of the expert's two inputs it is.
+    side: str
+    # Its largest magnitude, before and after smoothing.
+    raw: float
+    smoothed: float
+
+
+def share_ranges(own: list[ExpertInput], smoothings: dict[str, Smoothings], world: World) -> ExpertRanges:
+    """By candidate and group. Also gives a constant smoothing to each expert that had too few tokens for its own.
+
+    Without it, that expert's input would be of the size that the others have before smoothing, and be clipped.
+    """
+    alike, ranges = defaultdict[tuple[str, int, str], list[ExpertInput]](list), ExpertRanges()
+    for found in (found for of_rank in world.share(own) for found in of_rank):
+        alike[found.candidate, found.group.layer, found.side].append(found)
+    for (candidate, _, _), inputs in alike.items():
+        vectors = smoothings[candidate]
+        plain = [found for found in inputs if found.group in vectors and bool((vectors[found.group] == 1).all())]
+        raw = max(found.raw for found in inputs)
+        shared = max((found.smoothed for found in inputs if found not in plain), default=0) or raw
+        for found in plain if shared else ():
+            vectors[found.group] = torch.full_like(vectors[found.group], raw / shared)
+        ranges |= {(candidate, found.group): shared for found in inputs}
+    return ranges

@@ -1,0 +1,150 @@
+"""The engine's loop body: load a window, run the batches, merge the statistics."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Literal, Protocol
+
+import torch
+
+from quantrun.calibrate.collect import Meter, merge_caches, merge_to_solvers
+from quantrun.data.samples import Batch, Pictures
+from quantrun.distributed.collectives import Mesh, stop_together
+from quantrun.distributed.layout import Window, describe_layers
+from quantrun.errors import RunFailure
+from quantrun.forward.generic import make_embedder, make_stage
+from quantrun.forward.stage import Stage
+from quantrun.forward.statistics import MergedStatistics, StatisticsLayout
+from quantrun.forward.stream import Stream
+from quantrun.forward.transfers import BoundaryStore
+from quantrun.models.weights import WeightReader, torch_dtype
+from quantrun.process import heap
+from quantrun.process.activity import Activity
+from quantrun.quant.algorithms import KV_CACHE, GroupId
+from quantrun.quant.statistics import CacheStatistics
+
+# What to measure, and for each whether H is wanted.
+Needs = dict[GroupId, bool]
+# What a pass leaves: the layers, to run them again; their output, to go on; or nothing.
+Keep = Literal["layers", "output"] | None
+
+
+@dataclass
+class Measured:
+    """The inputs of the groups that this rank solves, and the KV caches by layer."""
+
+    inputs: dict[GroupId, MergedStatistics] = field(default_factory=dict)
+    caches: dict[int, CacheStatistics] = field(default_factory=dict)
+
+
+class SourcePass(Protocol):
+    """Passes other samples through the source's layers while they are loaded anyway."""
+
+    def board(self, stage: Stage) -> None: ...
+
+    def ride(self, stage: Stage, window: Window) -> None: ...
+
+
+class WindowEngine:
+    """One rank's part in calibrating. All ranks take the same windows, in the model's order."""
+
+    def __init__(
+        self,
+        reader: WeightReader,
+        mesh: Mesh,
+        batches: list[Batch],
+        pictures: dict[int, Pictures],
+        store: BoundaryStore,
+        compute_dtype: str,
+        activity: Activity,
+        trust_remote_code: bool,
+        rider: SourcePass | None = None,
+    ) -> None:
+        self._mesh, self._activity = mesh, activity
+        self._architecture = reader.source.architecture
+        heap.return_freed_tensors()
+        self._stage = make_stage(reader, mesh, torch_dtype(compute_dtype))
+        embedder = make_embedder(reader, mesh.device, self._stage.dtype, trust_remote_code)
+        self.stream = Stream(batches, pictures, embedder, self._stage, mesh, store, self._architecture.hidden)
+        self._rider = rider
+        if rider:
+            rider.board(self._stage)
+
+    def measure(
+        self,
+        window: Window,
+        needs: Needs,
+        solving_ranks: dict[GroupId, int],
+        on_progress: Callable[[float], None],
+        keep: Keep,
+    ) -> Measured:
+        """`solving_ranks` gives each group's rank. If any rank is told to stop, all raise Stopped."""
+        mesh, activity, architecture = self._mesh, self._activity, self._architecture
+        layers = window.stages[mesh.position.stage]
+        with activity.timed("load"):
+            self._stage.load(layers, activity)
+            stop_together(mesh.world, activity)
+        sharings = {group: self._sharing(group, gram) for group, gram in needs.items() if group.group != KV_CACHE}
+        cached_layers = [group.layer for group in needs if group.group == KV_CACHE]
+        meter = Meter(self._stage.layers, architecture, sharings, cached_layers, mesh)
+
+        def before_batch(index: int) -> None:
+            meter.begin_batch(self.stream.real_rows(index))
+            on_progress(index / len(self.stream.batches))
+
+        activity.begin(f"running {describe_layers(layers or window.layers)}")
+        with activity.timed("forward"), heap.reusing_freed_tensors():
+            self.stream.run(before_batch, keep == "output", activity.stop.is_set)
+            meter.detach()
+            stop_together(mesh.world, activity)
+            self._stop_at_non_finite(meter)
+        if self._rider:
+            with activity.timed("evaluate"):
+                self._rider.ride(self._stage, window)
+        if keep != "layers":
+            self._stage.unload()
+            heap.return_freed_tensors()
+
+        if mesh.world.size > 1:
+            # NCCL makes its connections on first use, and cannot take memory back from torch's cache.
+            torch.cuda.empty_cache()
+        activity.begin(f"merging the statistics of {describe_layers(window.layers)}")
+        with activity.timed("merge"):
+            inputs = merge_to_solvers(meter.shares, sharings, solving_ranks, window, mesh)
+            return Measured(inputs, merge_caches(meter.caches, cached_layers, architecture.kv_width, mesh))
+
+    def _sharing(self, group_id: GroupId, with_gram: bool) -> StatisticsLayout:
+        group, tp = self._architecture.family.group(group_id.group), self._mesh.layout.tp
+        shards, first = (tp, 0) if group.expert is None else (1, group.expert % tp)
+        return StatisticsLayout(
+            self._architecture.group_shape(group)[1], shards, with_gram, self._mesh.device.type, first
+        )
+
+    def propagate(self, window: Window, own_tensors: dict[str, torch.Tensor]) -> None:
+        """Advance through a one-layer window with its quantized tensors, of which each rank brings some."""
+        mesh, layer = self._mesh, window.layers.start
+        self._activity.begin(f"running the quantized layer {layer}")
+        with self._activity.timed("forward"):
+            for rank, shapes in enumerate(mesh.world.share({path: t.shape for path, t in own_tensors.items()})):
+                for path, shape in shapes.items():
+                    tensor = torch.empty(shape, dtype=self._stage.dtype, device=mesh.device)
+                    if rank == mesh.world.rank:
+                        tensor.copy_(own_tensors.pop(path))
+                    mesh.broadcast(tensor, rank)
+                    self._stage.replace(layer, path, tensor)
+            with heap.reusing_freed_tensors():
+                self.stream.run(lambda index: None, True, self._activity.stop.is_set)
+                self._stage.unload()
+            stop_together(mesh.world, self._activity)
+
+    def _stop_at_non_finite(self, meter: Meter) -> None:
+        """NaN spreads to all later stages, so the ranks agree on where it began and that one fails."""
+        world = self._mesh.world
+        found = [(place, rank) for rank, place in enumerate(world.share(meter.first_non_finite())) if place]
+        if not found:
+            return
+        origin, rank = min(found)
+        if rank != world.rank:
+            world.share(None)  # Ends with the connection to the failing rank.
+        self._activity.refine(f"running layer {origin.layer}")
+        hint = " float16 overflows easily: try --dtype bfloat16." if self._stage.dtype == torch.float16 else ""
+        raise RunFailure(f"{origin.place} holds NaN or infinite values, or values too large to square.{hint}")

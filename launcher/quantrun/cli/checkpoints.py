@@ -1,0 +1,139 @@
+"""The commands for what a job has written: export, verify, eval and clean."""
+
+import json
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from quantrun.cli.flags import (
+    Accept,
+    AsJson,
+    Engine,
+    Formats,
+    InferencePp,
+    InferenceTp,
+    MaxIncrease,
+    MaxKl,
+    flag,
+    overrides_from,
+)
+from quantrun.config.file import build_job, read_settings
+from quantrun.errors import Refusal
+from quantrun.formats.nemo.locating import is_nemo
+from quantrun.formats.sources import find_model, open_source
+from quantrun.launch.exiting import ending_on_errors, interrupt_on_stop_request
+from quantrun.launch.rank import EvalCommand
+from quantrun.launch.start import start
+from quantrun.process.environment import without_collecting
+from quantrun.store.folder import OutputFolder
+from quantrun.units import describe_bytes
+
+JobFolder = Annotated[Path, typer.Argument(metavar="DIR", help="A job's output folder.")]
+
+_SAMPLES = 32
+_WITH_AN_EFFECT = (
+    "model.",
+    "data.",
+    "evaluation.max_",
+    *(f"parallel.{key}" for key in ("tp", "pp", "dp", "timeout_minutes", "connect_minutes")),
+    *(f"engine.{key}" for key in ("device", "compute_dtype", "boundary_memory", "spill_dir")),
+)
+
+
+def export(
+    context: typer.Context,
+    folder: JobFolder,
+    formats: Formats = None,
+    engine: Engine = None,
+    algorithm: Annotated[str | None, flag("A,B", "Some of the job's algorithms. Default: all.")] = None,
+    inference_tp: InferenceTp = None,
+    inference_pp: InferencePp = None,
+    model: Annotated[str | None, flag("DIR", "Where the job's model is now, if it has moved.")] = None,
+    overwrite: Annotated[bool, flag("", "Replace a checkpoint that is there.", "--overwrite")] = False,
+    accept: Accept = False,
+    assignments: Annotated[list[str] | None, flag("output.KEY=VALUE", "Set any output key.", "--set")] = None,
+) -> None:
+    """Write more formats from a job's journal, on the CPU and without calibrating again.
+
+    What is not given is as in the job.
+    """
+    with ending_on_errors("the export was stopped. Run it again to continue from its finished shards."):
+        OutputFolder.existing(folder)
+        interrupt_on_stop_request()
+        with without_collecting():
+            from quantrun.export.command import export_later
+
+        export_later(folder, overrides_from(context))
+
+
+def verify(
+    path: Annotated[Path, typer.Argument(metavar="PATH", help="A checkpoint folder, from any tool.")],
+    model: Annotated[
+        str | None, flag("NAME|DIR", "Its source, to compare every weight with.", "--model", "--source")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Read a checkpoint as a server would. Exits with 1 if it has a fault."""
+    with ending_on_errors("the verification was stopped."):
+        check_is_checkpoint(path)
+        section = build_job({}, {"model.source": model, "output.dir": "."}).model if model is not None else None
+        source = open_source(section, find_model(section)) if section else None
+        with without_collecting():
+            from quantrun.formats.verify.checkpoint import verify_checkpoint
+
+        findings = verify_checkpoint(path, source)
+        if as_json:
+            print(json.dumps(findings.as_json(), indent=2))
+        else:
+            print(findings.describe(), file=sys.stderr)
+        raise typer.Exit(1 if findings.faults else 0)
+
+
+def check_is_checkpoint(path: Path) -> None:
+    if not (path / "config.json").exists() and not any(path.glob("*.safetensors")) and not is_nemo(path):
+        inside = sorted(str(config.parent) for depth in ("*", "*/*") for config in path.glob(f"{depth}/config.json"))
+        hint = f" Give one of {', '.join(inside[:8])}." if inside else ""
+        raise Refusal(f"{path} is not a checkpoint folder: it has neither config.json nor weights.{hint}")
+
+
+def clean(folder: JobFolder) -> None:
+    """Remove a finished job's journal. Its checkpoints stay, but no more can be exported."""
+    with ending_on_errors("cleaning was stopped. Run it again."):
+        print(f"Freed {describe_bytes(OutputFolder.existing(folder).clean())}.", file=sys.stderr)
+
+
+def evaluate(
+    context: typer.Context,
+    checkpoint: Annotated[Path, typer.Argument(metavar="CHECKPOINT", help="A folder in any of the formats.")],
+    model: Annotated[str | None, flag("NAME|DIR", "Its source.")] = None,
+    data: Annotated[list[str] | None, flag("SOURCE", "What to evaluate on. It should not be calibration data.")] = None,
+    samples: Annotated[str | None, flag("N", f"Default: {_SAMPLES}.")] = None,
+    seq_len: Annotated[str | None, flag("N", "Tokens in a sample, at most. Default: as for a run.")] = None,
+    batch_size: Annotated[str | None, flag("N", "Samples in a micro-batch. Default: 4.")] = None,
+    seed: Annotated[str | None, flag("N", "Decides which samples are drawn. Default: 0.")] = None,
+    tp: Annotated[str | None, flag("N", "Tensor-parallel size.")] = None,
+    pp: Annotated[str | None, flag("N", "Pipeline-parallel size.")] = None,
+    dp: Annotated[str | None, flag("N", "Data-parallel size.")] = None,
+    dtype: Annotated[str | None, flag("DTYPE", "Of the source, if the job changed it.")] = None,
+    trust_remote_code: Annotated[bool, flag("", "Run the tokenizer's or model's code.", "--trust-remote-code")] = False,
+    max_kl: MaxKl = None,
+    max_perplexity_increase: MaxIncrease = None,
+    as_json: AsJson = False,
+    assignments: Annotated[list[str] | None, flag("SECTION.KEY=VALUE", "Set a job key.", "--set")] = None,
+    # How the launcher hands all of the above to its ranks.
+    job_file: Annotated[Path | None, typer.Option("--job", hidden=True)] = None,
+) -> None:
+    """Measure KL, perplexity and top-1 agreement of a checkpoint against its source, on any layout."""
+    with ending_on_errors("the evaluation was stopped."):
+        check_is_checkpoint(checkpoint)
+        overrides = overrides_from(context)
+        if idle := [key for key in overrides if not key.startswith(_WITH_AN_EFFECT)]:
+            raise Refusal(f"{idle[0]} has no effect on quantrun eval. Leave it out.")
+        job = build_job(
+            read_settings(job_file) if job_file else {"data": {"samples": _SAMPLES}, "output": "."}, overrides
+        )
+        if not job.data.source and not job.data.mix:
+            raise Refusal("quantrun eval needs --data: text that the checkpoint was not calibrated on.")
+        start(job, EvalCommand(checkpoint.absolute(), as_json))

@@ -1,0 +1,1 @@
+"""The job: its typed settings, and the files that hold them."""

@@ -1,0 +1,390 @@
+"""Every exchange between ranks that is not Megatron's own.
+
+gloo forgives what NCCL does not, so the rules are kept here: tensors are contiguous and on the rank's
+device, objects travel over gloo, and all ranks make their calls in one agreed order.
+"""
+
+import os
+import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any, Literal, NamedTuple, TypeVar, cast
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+
+from quantrun.config.job import ParallelSection
+from quantrun.distributed.layout import Layout
+from quantrun.distributed.megatron import forget_groups, parallel_state
+from quantrun.distributed.rendezvous import NETWORK_ADVICE, Rendezvous, open_store
+from quantrun.errors import Refusal, RunFailure, Stopped, first_line
+from quantrun.process.activity import Activity
+from quantrun.process.environment import StartedRanks, started_ranks
+
+Value = TypeVar("Value")
+
+# Rank 0 may download for hours. A dead peer still shows at once, as a closed connection.
+_PREPARATION_TIMEOUT = timedelta(days=2)
+# A rank's watch ends a wait first, as it can name the rank that is late.
+_TIMEOUT_MARGIN_MINUTES = 1
+_LOST_PEER = re.compile(r"gloo|NCCL|Connection (closed|reset)|Broken pipe")
+_REDUCTIONS = {"sum": dist.ReduceOp.SUM, "max": dist.ReduceOp.MAX}
+
+
+def follows_from_a_peer(error: BaseException | None) -> bool:
+    if isinstance(error, RunFailure):
+        return follows_from_a_peer(error.__cause__)
+    return isinstance(error, dist.DistError) or (
+        isinstance(error, RuntimeError) and bool(_LOST_PEER.search(str(error)))
+    )
+
+
+@dataclass(frozen=True)
+class Links:
+    """Makes and destroys process groups within `parallel.connect_minutes`. A lone rank has nobody to wait for."""
+
+    device: torch.device
+    activity: Activity
+    rendezvous: Rendezvous | None
+
+    def connect(self, doing: str, work: Callable[[], Value]) -> Value:
+        self.activity.begin(doing)
+        try:
+            with self.activity.timed("connect"):
+                return self.rendezvous.connect(self._on_device(work)) if self.rendezvous else work()
+        except RuntimeError as error:
+            if not follows_from_a_peer(error):
+                raise
+            raise RunFailure(f"{first_line(error).rstrip('.')}. {NETWORK_ADVICE}") from error
+
+    @contextmanager
+    def closing(self, close: Callable[[], None]) -> Iterator[None]:
+        """Calls `close` after the block, unless that failed among peers.
+
+        It could then wait on dead peers, and would have the living ones report a lost connection before the cause is
+        on record.
+        """
+        try:
+            yield
+        except Exception as error:
+            if not self.rendezvous:
+                close()
+            # These two are raised on all ranks alike, and the process may go on to another job.
+            elif isinstance(error, Refusal | Stopped):
+                self.rendezvous.clean_up(self._on_device(close))
+            raise
+        self.activity.begin("disconnecting the ranks")
+        with self.activity.timed("connect"):
+            self.rendezvous.disconnect(self._on_device(close)) if self.rendezvous else close()
+
+    def _on_device(self, work: Callable[[], Value]) -> Callable[[], Value]:
+        """Each thread has a current GPU of its own, which is GPU 0 at first."""
+
+        def run() -> Value:
+            if self.device.type == "cuda":
+                torch.cuda.set_device(self.device)
+            return work()
+
+        return run
+
+
+@dataclass(frozen=True)
+class World:
+    rank: int
+    size: int
+    device: torch.device
+    timeout_minutes: float
+    links: Links
+    _objects: dist.ProcessGroup
+    _preparation: dist.ProcessGroup
+
+    def share(self, value: Value) -> list[Value]:
+        """Every rank's `value`, in rank order."""
+        values: list[Any] = [None] * self.size
+        dist.all_gather_object(values, value, group=self._objects)
+        return values
+
+    def any(self, condition: bool) -> bool:
+        return any(self.share(condition))
+
+    def refuse_together(self, problem: str | None) -> None:
+        """If any rank has a problem, all raise the first."""
+        if first := next(filter(None, self.share(problem)), None):
+            raise self._refusal(Refusal(first))
+
+    def _refusal(self, shared: Refusal) -> Refusal:
+        shared.said_elsewhere = self.rank != 0
+        return shared
+
+    def from_rank_zero(self, compute: Callable[[], Value]) -> Value:
+        """Compute on rank 0 alone. Every rank gets its result, or its refusal."""
+        outcome: list[Any] = [None]
+        if self.rank == 0:
+            try:
+                outcome[0] = compute()
+            except Refusal as refusal:
+                outcome[0] = refusal
+        dist.broadcast_object_list(outcome, src=0, group=self._preparation)
+        if isinstance(outcome[0], Refusal):
+            raise self._refusal(outcome[0])
+        return cast(Value, outcome[0])
+
+    def from_callers_code(self, compute: Callable[[], Value]) -> Value:
+        """Like `from_rank_zero`. The caller may catch a failure and live on, so that reaches all ranks too."""
+        raised: list[Exception] = []
+
+        def guarded() -> tuple[Any, str | None]:
+            # compressed-tensors, for one, would share the loading of a model among all ranks.
+            with mock.patch.object(dist, "is_initialized", lambda: False):
+                try:
+                    return compute(), None
+                except Refusal:
+                    raise
+                except Exception as error:
+                    raised.append(error)
+                    return None, f"rank 0 failed with {type(error).__name__}: {first_line(error)}"
+
+        value, failure = self.from_rank_zero(guarded)
+        if failure:
+            raise raised[0] if raised else RunFailure(failure)
+        return cast(Value, value)
+
+
+def _join(device: torch.device, parallel: ParallelSection, activity: Activity) -> Links:
+    """Makes the default process group, unless the caller has one."""
+    activity.begin("connecting the ranks")
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    if dist.is_initialized():
+        return _join_callers_group(device, parallel, activity)
+    place = started_ranks()
+    if place and place.size > 1:
+        store = _store_of_ranks(place, parallel.connect_minutes)
+        rendezvous = Rendezvous(store, place.rank, place.size, parallel.connect_minutes)
+        _choose_gloo_interface(rendezvous)
+        # torchrun keeps its store over a restart, with the addresses of ranks that are gone.
+        store = dist.PrefixStore(f"groups-{rendezvous.meet()}", store)  # type: ignore[attr-defined]
+    else:
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+        store, rendezvous = dist.HashStore(), None  # type: ignore[attr-defined]
+    backend, timeout = "nccl" if device.type == "cuda" else "gloo", _backend_timeout(parallel)
+    rank, size = (place.rank, place.size) if place else (0, 1)
+    links = Links(device, activity, rendezvous)
+    links.connect(
+        "connecting the ranks",
+        lambda: dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout),
+    )
+    return links
+
+
+def _join_callers_group(device: torch.device, parallel: ParallelSection, activity: Activity) -> Links:
+    if dist.get_world_size() == 1:
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+        return Links(device, activity, None)
+    # gloo would take a GPU's tensor for host memory when it sends one.
+    if device.type == "cuda" and "nccl" not in dist.get_backend_config():
+        raise Refusal("this program's process group lacks NCCL. Make it with 'nccl', or set engine.device to cpu.")
+    store = dist.distributed_c10d._get_default_store()
+    rendezvous = Rendezvous(store, dist.get_rank(), dist.get_world_size(), parallel.connect_minutes)
+    # These ranks have connected before. One that is late now is still busy with the caller's own work.
+    rendezvous.meet(max(parallel.timeout_minutes, parallel.connect_minutes))
+    _choose_gloo_interface(rendezvous)
+    return Links(device, activity, rendezvous)
+
+
+def _store_of_ranks(place: StartedRanks, minutes: float) -> Any:
+    """torchrun's agent serves it. Among ranks that were started in another way, rank 0 does."""
+    host, port = os.environ.get("MASTER_ADDR"), os.environ.get("MASTER_PORT", "")
+    if not host or not port.isdecimal():
+        raise Refusal("RANK and WORLD_SIZE are set, so MASTER_ADDR and MASTER_PORT must say where the ranks meet.")
+    is_server = place.rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
+    # Each node counts its restarts for itself.
+    attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") if place.local_size == place.size else "0"
+    return open_store(host, int(port), is_server, minutes, f"attempt-{attempt}")
+
+
+def _choose_gloo_interface(rendezvous: Rendezvous) -> None:
+    if interface := rendezvous.gloo_interface(os.environ.get("MASTER_ADDR")):
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+
+
+def _backend_timeout(parallel: ParallelSection) -> timedelta:
+    return timedelta(minutes=parallel.timeout_minutes + _TIMEOUT_MARGIN_MINUTES)
+
+
+def join_for_good(device: torch.device, parallel: ParallelSection) -> None:
+    """For a program that goes on, and keeps the default process group from one job to the next."""
+    _join(device, parallel, Activity())
+
+
+@contextmanager
+def joined_world(device: torch.device, parallel: ParallelSection, activity: Activity) -> Iterator[World]:
+    """Join torchrun's ranks, or be the only one. A process group that the caller made is used and left."""
+    owned, timeout = not dist.is_initialized(), _backend_timeout(parallel)
+    links = _join(device, parallel, activity)
+    groups: list[Any] = links.connect(
+        "connecting the ranks",
+        lambda: [dist.new_group(backend="gloo", timeout=limit) for limit in (timeout, _PREPARATION_TIMEOUT)],
+    )
+
+    def leave() -> None:
+        for group in [None] if owned else groups:
+            dist.destroy_process_group(group)
+
+    with links.closing(leave):
+        yield World(dist.get_rank(), dist.get_world_size(), device, timeout / timedelta(minutes=1), links, *groups)
+
+
+class Position(NamedTuple):
+    shard: int
+    stage: int
+    replica: int
+
+
+class Mesh:
+    """The world as Megatron arranges it into tensor-, pipeline- and data-parallel groups."""
+
+    def __init__(self, world: World, layout: Layout) -> None:
+        self.world, self.layout, self.device = world, layout, world.device
+        parallel_state.initialize_model_parallel(
+            layout.tp,
+            layout.pp,
+            distributed_timeout_minutes=world.timeout_minutes,
+            create_gloo_process_groups=False,
+        )
+        self._shards = parallel_state.get_tensor_model_parallel_group()
+        self._stages = parallel_state.get_pipeline_model_parallel_group()
+        self._replicas = parallel_state.get_data_parallel_group()
+        self.position = Position(self._shards.rank(), self._stages.rank(), self._replicas.rank())
+        self.positions = world.share(self.position)
+        self._ranks = {position: rank for rank, position in enumerate(self.positions)}
+        self._shard_hosts = self._host_group_of_shards() if layout.tp > 1 else None
+
+    def warm_up(self) -> None:
+        """Runs each kind of exchange that the job will, between the same ranks, and checks what arrives.
+
+        NCCL connects on first use, for which a group's first call must involve all its ranks. It also takes its buffers
+        then, and memory is still free.
+        """
+        # NCCL connects each of its algorithms apart, and chooses among them by the operation and its size.
+        lengths = (1, 2**18, 2**24) if self.device.type == "cuda" else (1,)
+        for group in (None, self._stages, self._shards, self._replicas):
+            if (size := dist.get_world_size(group)) > 1:
+                for length in lengths:
+                    dist.all_reduce(ones := torch.ones(length, device=self.device), group=group)
+                    _check_arrived(ones[-1], size, f"a sum over {size} ranks")
+        for length in lengths:
+            self.broadcast(ones := torch.ones(length, device=self.device), 0)
+            self.broadcast_from_shard(ones, 0)
+            _check_arrived(self.gather_channels(ones[None])[0, -1], 1, "a broadcast")
+        replica = [rank for rank, position in enumerate(self.positions) if position.replica == self.position.replica]
+        place = replica.index(self.world.rank)
+        # In each round all ranks pair off, so no pair waits for another.
+        for distance in range(1, 2 ** (len(replica) - 1).bit_length()):
+            if place ^ distance < len(replica):
+                self._greet(replica[place ^ distance], None)
+        # Megatron's schedule sends over the pipeline group's own communicator.
+        for stage in (self.position.stage - 1, self.position.stage + 1):
+            if 0 <= stage < self.layout.pp:
+                self._greet(self.rank_at(self.position._replace(stage=stage)), self._stages)
+
+    def _greet(self, peer: int, group: Any) -> None:
+        sent, received = (torch.full((1,), self.world.rank, device=self.device) for _ in range(2))
+        turns = [(dist.isend, sent), (dist.irecv, received)]
+        for operation, tensor in turns if self.world.rank < peer else reversed(turns):
+            self._exchange(operation, tensor, peer, group)
+        _check_arrived(received, peer, f"a message from rank {peer}")
+
+    def _host_group_of_shards(self) -> Any:
+        firsts = [position for position in self.positions if position.shard == 0]
+        members = [[self.rank_at(first._replace(shard=shard)) for shard in range(self.layout.tp)] for first in firsts]
+        timeout = timedelta(minutes=self.world.timeout_minutes)
+        return dist.new_subgroups_by_enumeration(members, timeout, backend="gloo")[0]
+
+    def close(self) -> None:
+        for group in filter(None, [self._shard_hosts, *reversed(forget_groups())]):
+            dist.destroy_process_group(group)
+
+    def rank_at(self, position: Position) -> int:
+        return self._ranks[position]
+
+    def gather_channels(self, local: torch.Tensor) -> torch.Tensor:
+        """[tokens, channels / tp] on each shard -> [tokens, channels] on all."""
+        if self.layout.tp == 1:
+            return local
+        parts = [torch.empty_like(local, memory_format=torch.contiguous_format) for _ in range(self.layout.tp)]
+        dist.all_gather(parts, self._ready(local.contiguous()), group=self._shards)
+        return torch.cat(parts, dim=1)
+
+    def broadcast_from_shard(self, tensor: torch.Tensor, shard: int) -> None:
+        if self.layout.tp > 1:
+            source = self.rank_at(self.position._replace(shard=shard))
+            dist.broadcast(self._ready(tensor), src=source, group=self._shards)
+
+    def sum_over_shards(self, tensor: torch.Tensor) -> None:
+        if self.layout.tp > 1:
+            dist.all_reduce(self._ready(tensor), group=self._shards)
+
+    def any_shard(self, condition: bool) -> bool:
+        """Between the hosts, since it is asked for every batch and must not wait for the GPUs."""
+        if self._shard_hosts is None:
+            return condition
+        flag = torch.tensor([int(condition)])
+        dist.all_reduce(flag, op=dist.ReduceOp.MAX, group=self._shard_hosts)
+        return bool(flag)
+
+    def broadcast(self, tensor: torch.Tensor, rank: int) -> None:
+        if self.world.size > 1:
+            dist.broadcast(self._ready(tensor), src=rank)
+
+    def merge_replicas(self, tensor: torch.Tensor, operation: Literal["sum", "max"]) -> None:
+        if self.layout.dp > 1:
+            dist.all_reduce(self._ready(tensor), op=_REDUCTIONS[operation], group=self._replicas)
+
+    def merge_world(self, tensor: torch.Tensor, operation: Literal["sum", "max"]) -> None:
+        if self.world.size > 1:
+            dist.all_reduce(self._ready(tensor), op=_REDUCTIONS[operation])
+
+    def send(self, tensor: torch.Tensor, rank: int) -> None:
+        self._exchange(dist.isend, tensor, rank)
+
+    def receive(self, shape: tuple[int, ...], dtype: torch.dtype, rank: int) -> torch.Tensor:
+        tensor = torch.empty(shape, dtype=dtype, device=self.device)
+        self._exchange(dist.irecv, tensor, rank)
+        return tensor
+
+    def _exchange(self, operation: Callable[..., Any], tensor: torch.Tensor, rank: int, group: Any = None) -> None:
+        # As a batch it reuses the group's communicator; alone, NCCL would build one for each pair of ranks.
+        for request in dist.batch_isend_irecv([dist.P2POp(operation, self._ready(tensor), rank, group)]):
+            request.wait()
+
+    def _ready(self, tensor: torch.Tensor) -> torch.Tensor:
+        assert tensor.device == self.device and tensor.is_contiguous()
+        return tensor
+
+
+def _check_arrived(tensor: torch.Tensor, expected: int, what: str) -> None:
+    """Reading the value also waits for the GPU, so a connection that hangs does so here."""
+    if (value := tensor.item()) != expected:
+        raise RunFailure(f"{what} arrived as {value:g} and not as {expected}. {NETWORK_ADVICE}")
+
+
+@contextmanager
+def joined_mesh(world: World, layout: Layout) -> Iterator[Mesh]:
+    """Yields the ranks in their groups, all connected."""
+
+    def connect() -> Mesh:
+        (mesh := Mesh(world, layout)).warm_up()
+        return mesh
+
+    mesh = world.links.connect(f"connecting the {'GPUs' if world.device.type == 'cuda' else 'groups'}", connect)
+    with world.links.closing(mesh.close):
+        yield mesh
+
+
+def stop_together(world: World, activity: Activity) -> None:
+    if world.any(activity.stop.is_set()):
+        raise Stopped

@@ -1,0 +1,176 @@
+"""How ranks and layers are arranged: tensor, pipeline and data parallelism, and windows."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import accumulate, pairwise
+
+from quantrun.config.job import ParallelSection
+from quantrun.errors import Refusal
+from quantrun.models.architecture import Architecture
+
+
+@dataclass(frozen=True)
+class Layout:
+    tp: int
+    pp: int
+    dp: int
+
+    @property
+    def ranks(self) -> int:
+        return self.tp * self.pp * self.dp
+
+    def __str__(self) -> str:
+        return f"TP {self.tp} x PP {self.pp} x DP {self.dp}"
+
+
+@dataclass(frozen=True)
+class Window:
+    """Consecutive layers that are loaded together, as a range for each pipeline stage."""
+
+    stages: tuple[range, ...]
+
+    @property
+    def layers(self) -> range:
+        return range(self.stages[0].start, self.stages[-1].stop)
+
+    def stage_of(self, layer: int) -> int:
+        return next(stage for stage, layers in enumerate(self.stages) if layer in layers)
+
+
+def describe_layers(layers: range) -> str:
+    if not layers:
+        return "no layers"
+    return f"layer {layers[0]}" if len(layers) == 1 else f"layers {layers[0]}-{layers[-1]}"
+
+
+def check_split(parallel: ParallelSection, window: int | None, architecture: Architecture) -> None:
+    """Refuse what cannot work on any number of ranks."""
+    check_tp(parallel.tp or 1, architecture, "--tp")
+    pp, layers = parallel.pp or 1, architecture.layers
+    if pp > layers:
+        raise Refusal(f"--pp {pp} exceeds the model's {layers} layers. Use --pp {layers} or less.")
+    if window is not None and window < pp:
+        raise Refusal(
+            f"engine.window={window} leaves some of the {pp} pipeline stages without a layer. Use {pp} or more."
+        )
+    if has_stage_counts(parallel):
+        _stage_sizes(min(window or layers, layers), parallel)
+
+
+def check_tp(tp: int, architecture: Architecture, flag: str) -> None:
+    if problem := tp_problem(tp, architecture):
+        raise Refusal(
+            f"{flag} {tp} {problem}. This model takes {flag} {', '.join(map(str, possible_tps(architecture)))}."
+        )
+
+
+def possible_tps(architecture: Architecture) -> list[int]:
+    return [tp for tp in range(1, architecture.heads + 1) if not tp_problem(tp, architecture)]
+
+
+def tp_problem(tp: int, architecture: Architecture) -> str | None:
+    if architecture.family.is_generic and tp > 1:
+        return f"needs a family record, which the model type '{architecture.family.name}' lacks"
+    if architecture.heads % tp:
+        return f"does not divide the model's {architecture.heads} attention heads"
+    if architecture.kv_heads % tp and tp % architecture.kv_heads:
+        return f"neither divides nor is a multiple of the model's {architecture.kv_heads} KV heads"
+    for width in (architecture.intermediate, architecture.expert_width):
+        if width % tp:
+            return f"does not divide the model's MLP width of {width}"
+    return None
+
+
+def _filling(parallel: ParallelSection, ranks: int) -> Layout:
+    tp, pp = parallel.tp or 1, parallel.pp or 1
+    return Layout(tp, pp, parallel.dp or max(1, ranks // (tp * pp)))
+
+
+def layout_for_ranks(parallel: ParallelSection, ranks: int) -> Layout:
+    """The layout for ranks that are already running. Those beyond TP x PP become replicas."""
+    layout = _filling(parallel, ranks)
+    if layout.ranks != ranks:
+        needed = layout.ranks if parallel.dp else f"a multiple of {layout.tp * layout.pp}"
+        asked = layout if parallel.dp else f"TP {layout.tp} x PP {layout.pp}"
+        raise Refusal(
+            f"{asked} needs {needed} ranks, but the job was started with {ranks}. "
+            f"Start {layout.ranks} ranks, or change the layout."
+        )
+    return layout
+
+
+def layout_for_gpus(parallel: ParallelSection, gpus: int) -> Layout:
+    """The layout to start on this machine: as many replicas as its GPUs hold, or one on CPU."""
+    layout = _filling(parallel, gpus)
+    if 0 < gpus < layout.ranks:
+        raise Refusal(
+            f"{layout} needs {layout.ranks} ranks with a GPU each, but {gpus} can be seen. "
+            f"Keep tp x pp x dp at {gpus} or less, or use several nodes."
+        )
+    return layout
+
+
+def layout_for_nodes(parallel: ParallelSection, nodes: int, gpus_per_node: int) -> Layout:
+    """Every node starts equally many ranks: one for each GPU, or on CPU as few as the layout allows."""
+    if nodes == 1:
+        return layout_for_gpus(parallel, gpus_per_node)
+    least = _filling(parallel, 0)
+    layout = _filling(parallel, nodes * gpus_per_node or math.lcm(nodes, least.tp * least.pp))
+    if 0 < nodes * gpus_per_node < layout.ranks:
+        raise Refusal(
+            f"{layout} needs {layout.ranks} ranks with a GPU each, but {nodes} nodes have {nodes * gpus_per_node}."
+        )
+    if layout.ranks % nodes:
+        raise Refusal(
+            f"the {layout.ranks} ranks of {layout} cannot be spread evenly over {nodes} nodes. "
+            "Change the layout or the number of nodes."
+        )
+    return layout
+
+
+def has_stage_counts(parallel: ParallelSection) -> bool:
+    return parallel.first_stage_layers is not None or parallel.last_stage_layers is not None
+
+
+def plan_windows(layers: int, window: int, parallel: ParallelSection) -> list[Window]:
+    """Windows of `window` layers. A shorter last one is split evenly, and may leave stages idle."""
+    window = min(window, layers)
+    return [split_window(range(layers)[start : start + window], window, parallel) for start in range(0, layers, window)]
+
+
+def split_window(layers: range, full_size: int, parallel: ParallelSection) -> Window:
+    """Stage counts apply to a window of the full size."""
+    size = len(layers)
+    sizes = _stage_sizes(size, parallel) if size == full_size else even_split(size, parallel.pp or 1)
+    return Window(consecutive_ranges(sizes, layers.start))
+
+
+def even_split(total: int, parts: int) -> list[int]:
+    return [total // parts + (part < total % parts) for part in range(parts)]
+
+
+def consecutive_ranges(sizes: Sequence[int], start: int = 0) -> tuple[range, ...]:
+    return tuple(range(*bounds) for bounds in pairwise(accumulate(sizes, initial=start)))
+
+
+def _stage_sizes(layers: int, parallel: ParallelSection) -> list[int]:
+    first = [parallel.first_stage_layers] if parallel.first_stage_layers else []
+    last = [parallel.last_stage_layers] if parallel.last_stage_layers else []
+    pp = parallel.pp or 1
+    if not first + last:
+        return even_split(layers, pp)
+    if pp == 1:
+        raise Refusal("parallel.first_stage_layers and last_stage_layers need --pp 2 or more.")
+    fixed, other_stages = sum(first + last), pp - len(first + last)
+    if other_stages == 0 and fixed != layers:
+        raise Refusal(
+            f"parallel.first_stage_layers and last_stage_layers add up to {fixed}, "
+            f"but the two stages share {layers} layers. Make them add up to {layers}."
+        )
+    if layers - fixed < other_stages:
+        raise Refusal(
+            f"parallel.first_stage_layers and last_stage_layers take {fixed} of {layers} layers, which leaves "
+            f"a stage without one. Give them {layers - other_stages} at most."
+        )
+    return [*first, *even_split(layers - fixed, other_stages), *last]

@@ -1,1 +1,0 @@
-"""The window engine: Megatron forward passes that leave merged statistics."""

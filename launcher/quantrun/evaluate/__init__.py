@@ -1,0 +1,1 @@
+"""Measuring a quantized model against its source, and tuning a mix of schemes to a target."""

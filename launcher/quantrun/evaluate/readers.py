@@ -1,0 +1,185 @@
+"""Quantized models that read like a source: one from the journal, and one from a checkpoint of any format."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+import torch
+
+from quantrun.errors import Refusal
+from quantrun.formats.verify.checkpoint import open_checkpoint
+from quantrun.formats.verify.files import Findings, Unreadable
+from quantrun.formats.verify.views import Held, View
+from quantrun.models.source import Source
+from quantrun.models.weights import HOST, WeightReader
+from quantrun.quant.algorithms import KV_CACHE, Candidate, GroupId
+from quantrun.quant.grid import tensor_scale
+from quantrun.quant.tensors import Rounding, SolvedGroup
+from quantrun.store.journal import Journal
+
+_OF_THE_INPUT = ("input_scale", "input_multiplier")
+
+
+class JournalReader(WeightReader):
+    def __init__(
+        self,
+        source: Source,
+        journal: Journal,
+        candidate: Candidate,
+        device: torch.device,
+        sources: Mapping[GroupId, str] | None = None,
+        rounds_expert_inputs: bool = True,
+    ) -> None:
+        """For a mix, `sources` names the candidate that holds each entry. Weights are decoded on `device`."""
+        super().__init__(source)
+        self.candidate, self._journal, self._device, self._sources = candidate, journal, device, sources or {}
+        self._rounds_expert_inputs = rounds_expert_inputs
+        self._family = family = source.architecture.family
+        # The entry that holds a module's tensors, if any does. A norm is in that of the group which it feeds.
+        self._entries: dict[str, tuple[GroupId, str]] = {}
+        for entry in candidate.recipes:
+            group = family.group(entry.group)
+            norms = filter(None, [family.norm_before(group)])
+            self._entries |= {family.module_name(entry.layer, path): (entry, path) for path in (*group.linears, *norms)}
+        self._last: tuple[GroupId, SolvedGroup] | None = None
+        # All of an entry but its weights, so that none is read twice.
+        self._small: dict[GroupId, dict[str, torch.Tensor]] = {}
+
+    def read(self, name: str, part: tuple[slice, ...] = (), device: torch.device = HOST) -> torch.Tensor:
+        module, _, kind = name.rpartition(".")
+        if module not in self._entries:
+            return super().read(name, part, device)
+        entry, path = self._entries[module]
+        if kind == "weight" and self._family.group_of(path):
+            weight = self._solved(entry).linears[path].to(self._device).decode().to(device)
+            return weight[part].clone() if part and weight[part].shape != weight.shape else weight
+        changed = self._small_tensors(entry).get(f"{path}.{kind}")
+        return super().read(name, part, device) if changed is None else changed[part].to(device, copy=True)
+
+    def input_rounding(self, linear: str) -> Rounding | None:
+        entry, path = self._entries.get(linear, (None, ""))
+        if entry is None or not (inputs := self.candidate.recipes[entry].scheme.activations):
+            return None
+        if not self._rounds_expert_inputs and self._family.group(entry.group).expert is not None:
+            return None
+        scale, multiplier = (self._small_tensors(entry).get(f"{path}.{part}") for part in _OF_THE_INPUT)
+        return Rounding(inputs, None if scale is None else float(scale), multiplier)
+
+    def cache_roundings(self, layer: int) -> list[Rounding]:
+        if not self.candidate.kv_cache:
+            return []
+        scales = self._small_tensors(GroupId(layer, KV_CACHE))
+        return [Rounding(self.candidate.kv_cache, float(scales[f"{self._family.attention}.{k}_scale"])) for k in "kv"]
+
+    def _solved(self, entry: GroupId) -> SolvedGroup:
+        if self._last is None or self._last[0] != entry:
+            solved = self._journal.read(self._sources.get(entry, self.candidate.name), entry)
+            scales = {
+                f"{path}.{part}": getattr(own, part) for path, own in solved.linears.items() for part in _OF_THE_INPUT
+            }
+            self._small[entry] = {name: own for name, own in (solved.tensors | scales).items() if own is not None}
+            self._last = entry, solved
+        return self._last[1]
+
+    def _small_tensors(self, entry: GroupId) -> dict[str, torch.Tensor]:
+        if entry not in self._small:
+            self._solved(entry)
+        return self._small[entry]
+
+
+class CheckpointReader(WeightReader):
+    """What no view describes, such as a vision tower, has been found equal to the source's and is read there."""
+
+    def __init__(self, folder: Path, source: Source) -> None:
+        super().__init__(source)
+        self._views = _readable_views(folder, source)
+        self._matrices = defaultdict[str, list[Held]](list)
+        self._vectors: dict[str, tuple[View, str]] = {}
+        for view in self._views:
+            for name, held in view.matrices.items():
+                self._matrices[f"{name}.weight"].append(held)
+            self._vectors |= {f"{name}.weight": (view, stored) for name, (stored, _) in view.norms.items()}
+            self._vectors |= {name: (view, name) for name in view.norm_biases}
+        family = source.architecture.family
+        if source.embedding_tensor not in self._matrices and not family.is_generic:
+            self._matrices[source.embedding_tensor] = self._matrices[f"{family.embedding}.weight"]
+        for parts in self._matrices.values():
+            _check_can_round(parts[0])
+
+    def read(self, name: str, part: tuple[slice, ...] = (), device: torch.device = HOST) -> torch.Tensor:
+        if name in self._matrices:
+            rows = torch.arange(self.source.tensors[name].shape[0])[part[:1]]
+            return self.pick_rows(name, rows)[(slice(None), *part[1:])].contiguous().to(device)
+        if name in self._vectors:
+            view, stored = self._vectors[name]
+            return view.tensors.get(stored)[part].to(device, copy=True)
+        if name.endswith(".bias") and (parts := self._matrices.get(f"{name.removesuffix('bias')}weight")):
+            bias = super().read(name).float()
+            for held in parts:
+                if (own := held.module.get("bias")) is not None:
+                    bias[held.rows.start : held.rows.stop] = own[held.first_row :][: len(held.rows)]
+            return bias[part].to(device)
+        return super().read(name, part, device)
+
+    def pick_rows(self, name: str, rows: torch.Tensor) -> torch.Tensor:
+        return _decoded(self._matrices[name], rows) if name in self._matrices else super().pick_rows(name, rows)
+
+    def head_chunks(self) -> Iterator[torch.Tensor]:
+        """A checkpoint may have a head of its own where the source ties it."""
+        own = self._matrices.get(f"{self.source.architecture.family.head}.weight")
+        start = 0
+        for chunk in super().head_chunks():
+            yield _decoded(own, torch.arange(start, start + len(chunk))) if own else chunk
+            start += len(chunk)
+
+    def input_rounding(self, linear: str) -> Rounding | None:
+        parts = self._matrices[f"{linear}.weight"]
+        module, multiplier = parts[0].module, torch.ones(max(held.columns.stop for held in parts))
+        for held in parts:
+            if (own := held.module.get("pre_quant_scale")) is not None:
+                multiplier[held.columns.start : held.columns.stop] = own
+        smooths = bool((multiplier != 1).any())
+        if not module.encoding.inputs and not smooths:
+            return None
+        return Rounding(
+            module.encoding.inputs, module.encoding.input_scale(module.get), multiplier if smooths else None
+        )
+
+    def cache_roundings(self, layer: int) -> list[Rounding]:
+        view = next(view for view in self._views if layer in view.layers)
+        if not view.cache_format:
+            return []
+        count, scales = len(view.cache_scales) // len(view.layers), []
+        for names in view.cache_scales[view.layers.index(layer) * count :][:count]:
+            value = view.tensors.get(name := next(own for own in names if own in view.tensors.stored))
+            scales.append(tensor_scale(value, view.cache_format, torch.float32) if name.endswith("amax") else value)
+        return [Rounding(view.cache_format, float(scale)) for scale in (scales[0], scales[-1])]
+
+
+def _readable_views(folder: Path, source: Source) -> list[View]:
+    findings, views = Findings(), list[View]()
+    try:
+        views, _ = open_checkpoint(folder, source, findings)
+    except Unreadable as error:
+        findings.faults.append(error.fault)
+    if findings.faults or not views:
+        cause = findings.faults[0] if findings.faults else "it is of another family."
+        raise Refusal(f"{folder} cannot be evaluated against this model: {cause}")
+    return views
+
+
+def _check_can_round(held: Held) -> None:
+    static = held.module.encoding.activations
+    if static and not static.symmetric:
+        raise Refusal(f"{held.module.name} has static activations with a zero point, which cannot be evaluated.")
+
+
+def _decoded(parts: list[Held], rows: torch.Tensor) -> torch.Tensor:
+    """Put together from the serving ranks that hold them."""
+    matrix = torch.empty(len(rows), max(held.columns.stop for held in parts))
+    for held in parts:
+        places = ((rows >= held.rows.start) & (rows < held.rows.stop)).nonzero()[:, 0]
+        if len(places):
+            own = held.module.decode(rows[places] - held.rows.start + held.first_row)
+            matrix[places, held.columns.start : held.columns.stop] = own
+    return matrix

@@ -1,0 +1,79 @@
+"""How much each part of a layer, quantized alone, disturbs that layer's output on the source's own activations."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+
+from quantrun.data.samples import Samples
+from quantrun.evaluate.evaluator import Listener, Passes
+from quantrun.forward.generic_model import layer_output
+from quantrun.forward.stage import Stage
+from quantrun.models.families import Family
+from quantrun.models.weights import WeightReader
+from quantrun.plan.tuning import Unit
+
+
+def measure_sensitivity(
+    passes: Passes, source: WeightReader, quantized: WeightReader, units: Sequence[Unit], samples: Samples
+) -> dict[Unit, float]:
+    """The mean over tokens of ‖Δh‖² / ‖h‖². It counts rounded activations too. Both models' windows are loaded."""
+    probe = _Probe(passes, quantized, units)
+    with ExitStack() as held:
+        passes.through(source, samples, held, probe.watch)
+    own = {unit: float(total) for unit, total in probe.totals.items()} if passes.mesh.position.shard == 0 else {}
+    by_rank = passes.mesh.world.share(own)
+    return {unit: sum(of_rank.get(unit, 0) for of_rank in by_rank) / samples.tokens for unit in units}
+
+
+class _Probe:
+    def __init__(self, passes: Passes, quantized: WeightReader, units: Sequence[Unit]) -> None:
+        self.totals: dict[Unit, Any] = defaultdict(float)
+        self._passes, self._reader, self._units = passes, quantized, units
+        self._quantized = passes.stage(quantized)
+        self._real_rows: torch.Tensor | None = None
+        self._outputs: dict[Unit, torch.Tensor] = {}
+
+    def watch(self, stage: Stage, layers: range, held: ExitStack) -> Listener:
+        self._passes.load(self._quantized, self._reader, layers, held)
+        for index, layer in stage.layers.items():
+            held.enter_context(layer.register_forward_pre_hook(partial(self._run_variants, index), with_kwargs=True))
+            held.enter_context(layer.register_forward_hook(self._compare))
+        return partial(setattr, self, "_real_rows")
+
+    def _run_variants(self, index: int, layer: nn.Module, arguments: Any, options: dict[str, Any]) -> None:
+        family = self._reader.source.architecture.family
+        for unit in (unit for unit in self._units if unit[0].layer == index):
+            with _swapped(layer, self._quantized.layers[index], _paths(unit, family)):
+                # Copies, as a layer may add to its input in place.
+                given = [own.clone() if isinstance(own, torch.Tensor) else own for own in arguments]
+                self._outputs[unit] = layer_output(layer.forward(*given, **options))
+
+    def _compare(self, layer: nn.Module, arguments: Any, returned: Any) -> None:
+        expected = layer_output(returned).flatten(0, -2).float()
+        energy = expected.square().sum(1).clamp_(min=1e-30)
+        for unit, output in self._outputs.items():
+            shares = (output.flatten(0, -2) - expected).square_().sum(1) / energy
+            self.totals[unit] += (shares if self._real_rows is None else shares[self._real_rows]).sum()
+        self._outputs.clear()
+
+
+def _paths(unit: Unit, family: Family) -> set[str]:
+    """Smoothing leaves its scales in the norm before a group."""
+    groups = [family.group(group.group) for group in unit]
+    norms = set(filter(None, map(family.norm_before, groups)))
+    return norms | {path for group in groups for path in group.linears}
+
+
+@contextmanager
+def _swapped(layer: nn.Module, other: nn.Module, paths: set[str]) -> Iterator[None]:
+    own = {path: module for path, module in layer.named_modules() if path in paths}
+    for path in own:
+        layer.set_submodule(path, other.get_submodule(path))
+    yield
+    for path, module in own.items():
+        layer.set_submodule(path, module)

@@ -1,0 +1,202 @@
+"""Finding the mix of schemes that meets a job's target, from the candidates that the journal holds."""
+
+import heapq
+import logging
+import math
+import shutil
+from collections.abc import Callable, Mapping
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from quantrun.errors import RunFailure
+from quantrun.evaluate.evaluator import Evaluator
+from quantrun.evaluate.readers import JournalReader
+from quantrun.evaluate.sensitivity import measure_sensitivity
+from quantrun.export.publish import write_checkpoint
+from quantrun.formats.contents import Export
+from quantrun.formats.targets import plan_targets
+from quantrun.models.weights import WeightReader
+from quantrun.plan.plan import Plan
+from quantrun.plan.tuning import Mix, TuningSpace, Unit, trial_options
+from quantrun.report.accuracy import Accuracy
+from quantrun.store.journal import Journal
+
+log = logging.getLogger(__name__)
+
+# The caller's own figure for the model in a folder that `quantrun.load` takes. Higher is better.
+Metric = Callable[[Path], float]
+_PROBED_SAMPLES = 8
+# In standard errors of KL. A mix that only just meets a limit would miss it on every other text.
+_MARGIN = 2
+
+# For each rung, what each unit adds to the error there. One that is missing adds nothing.
+Sensitivity = Mapping[int, Mapping[Unit, float]]
+_UNMEASURABLE = 1e30
+
+
+@dataclass(frozen=True)
+class Trial:
+    mix: Mix
+    bits: float
+    accuracy: Accuracy
+    metric: float | None
+    # For each limit, the share of it that is used.
+    shares: dict[str, float]
+    # The largest of them, with a margin for other text.
+    demand: float
+
+    @property
+    def misses(self) -> list[str]:
+        return [limit for limit, share in self.shares.items() if share > 1]
+
+    def describe(self) -> str:
+        metric = "" if self.metric is None else f", metric {self.metric:.6g}"
+        return f"{len(self.mix)} parts widened, {self.bits:.3f} bits: {self.accuracy.describe()}{metric}"
+
+
+@dataclass(frozen=True)
+class Tuned:
+    chosen: Trial
+    # For the report.
+    summary: dict[str, Any]
+
+
+def tune(plan: Plan, evaluator: Evaluator, metric: Metric | None) -> Tuned:
+    """All ranks take the same trials. Rank 0 alone calls `metric`."""
+    passes, samples = evaluator.passes, evaluator.samples
+    ladder, job, world, source = plan.ladder, plan.job, passes.mesh.world, WeightReader(plan.source)
+    assert ladder
+    journal, trials = Journal(plan.output.journal), list[Trial]()
+
+    def measured(mix: Mix | None) -> float | None:
+        if metric is None:
+            return None
+        passes.activity.begin("calling eval_fn")
+        return world.from_callers_code(
+            lambda: metric(plan.source.folder) if mix is None else _of_mix(metric, plan, mix)
+        )
+
+    def attempt(mix: Mix) -> Trial:
+        reader = JournalReader(plan.source, journal, ladder.candidate(mix), world.device, ladder.sources(mix))
+        accuracy, value = evaluator.accuracy(reader), measured(mix)
+        of_loss = _share_of_loss(original, value, job.tune.tolerable_loss)
+        shares, wary = (accuracy.shares_of(job.evaluation, errors) | of_loss for errors in (0, _MARGIN))
+        trials.append(trial := Trial(mix, ladder.bits(mix), accuracy, value, shares, max(wary.values(), default=0)))
+        log.info("Trial %d: %s.", len(trials), trial.describe())
+        return trial
+
+    original, sensitivity = measured(None), {}
+    if original is not None and not math.isfinite(original):
+        raise RunFailure(f"eval_fn gives {original} for the original model.")
+    chosen = first = attempt({})
+    if first.misses or not first.shares:
+        probed = samples.only(range(len(samples.sequences))[:: math.ceil(len(samples.sequences) / _PROBED_SAMPLES)])
+        for rung, candidate in enumerate(ladder.candidates):
+            if units := [unit for unit, rungs in ladder.units.items() if rung in rungs and candidate.recipes]:
+                reader = JournalReader(plan.source, journal, replace(candidate, kv_cache=None), world.device)
+                sensitivity[rung] = measure_sensitivity(passes, source, reader, units, probed)
+        mixes, expected = zip(*widening_path(ladder, sensitivity, job.tune.target_bits), strict=True)
+        if first.shares:
+            place = search(list(expected), job.tune.trials, lambda n: (attempt(mixes[n]) if n else first).demand)
+            chosen = next(trial for trial in trials if trial.mix == mixes[place])
+            # Where none has the margin, any that is within the limits goes before one that is not.
+            passed = [trial for trial in trials if not trial.misses]
+            chosen = min(passed, key=lambda trial: trial.demand) if chosen.misses and passed else chosen
+        elif mixes[-1]:
+            chosen = min(first, attempt(mixes[-1]), key=lambda own: own.accuracy.distance)
+    return Tuned(chosen, _summary(ladder, trials, chosen, original, sensitivity.get(0, {})))
+
+
+def _of_mix(metric: Metric, plan: Plan, mix: Mix) -> float:
+    assert plan.ladder
+    journal, candidate, folder = Journal(plan.output.journal), plan.ladder.candidate(mix), plan.output.exports / "trial"
+    journal.adopt(candidate, plan.ladder.sources(mix))
+    options = trial_options(plan.job)
+    (target,) = plan_targets(options, [candidate], plan.source, in_subfolders=False).checkpoints
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir(parents=True)
+    try:
+        write_checkpoint(folder, Export(plan.source, journal, target, options))
+        return metric(folder)
+    finally:
+        shutil.rmtree(folder)
+
+
+def _share_of_loss(original: float | None, value: float | None, tolerable: float | None) -> dict[str, float]:
+    if original is None or value is None or tolerable is None:
+        return {}
+    allowed = max(tolerable * abs(original), 1e-300)
+    share = (original - value) / allowed if math.isfinite(value) else math.inf
+    return {f"the tolerable loss of {tolerable:g} from {original:.6g}": max(0, share)}
+
+
+def _summary(
+    ladder: TuningSpace, trials: list[Trial], chosen: Trial, original: float | None, sensitivity: dict[Any, float]
+) -> dict[str, Any]:
+    def finite(value: float | None) -> float | None:
+        return value if value is not None and math.isfinite(value) else None
+
+    listed = [
+        {
+            "widened": len(own.mix),
+            "bits": own.bits,
+            **asdict(own.accuracy),
+            "metric": finite(own.metric),
+            "misses": own.misses,
+        }
+        for own in trials
+    ]
+    widened = [
+        {"modules": ladder.patterns(unit), "to": ladder.candidates[rung].name, "sensitivity": finite(sensitivity[unit])}
+        for unit, rung in chosen.mix.items()
+    ]
+    return {"trials": listed, "chosen": trials.index(chosen), "source_metric": original, "widened": widened}
+
+
+def widening_path(ladder: TuningSpace, sensitivity: Sensitivity, most_bits: float | None) -> list[tuple[Mix, float]]:
+    """Ever wider mixes with their expected errors. Each step removes the most error for the bits that it adds."""
+
+    def error(unit: Unit, rung: int) -> float:
+        measured = sensitivity.get(rung, {}).get(unit, 0)
+        return measured if math.isfinite(measured) else _UNMEASURABLE
+
+    def steps_from(unit: Unit, rung: int) -> list[tuple[float, Unit, int, int]]:
+        added = {wider: ladder.unit_bits(unit, wider) - ladder.unit_bits(unit, rung) for wider in ladder.units[unit]}
+        gains = {wider: error(unit, rung) - error(unit, wider) for wider in added if wider > rung}
+        return [(-gain / max(1, added[wider]), unit, rung, wider) for wider, gain in gains.items() if gain > 0]
+
+    def expected(mix: Mix) -> float:
+        return sum(error(unit, mix.get(unit, 0)) for unit in ladder.units)
+
+    path: list[tuple[Mix, float]] = [({}, expected({}))]
+    steps = sorted(step for unit in ladder.units for step in steps_from(unit, 0))
+    while steps:
+        (_, unit, rung, wider), mix = heapq.heappop(steps), path[-1][0]
+        widened = {**mix, unit: wider}
+        quantizes = len(widened) < len(ladder.units) or any(ladder.rungs[own].settings for own in widened.values())
+        if mix.get(unit, 0) == rung and quantizes and (most_bits is None or ladder.bits(widened) <= most_bits):
+            path.append((widened, expected(widened)))
+            for step in steps_from(unit, wider):
+                heapq.heappush(steps, step)
+    return path
+
+
+def search(expected: list[float], trials: int, share_at: Callable[[int], float]) -> int:
+    """The first place on a path that is found to keep within the limits, or else the one that came nearest.
+
+    `share_at` tries a place, and gives the share of the limits that it uses. That is taken to be linear in `expected`.
+    """
+    shares, last = {0: share_at(0)}, len(expected) - 1
+    missed, met = (0, None) if shares[0] > 1 else (-1, 0)
+    while len(shares) < trials and missed + 1 < (last + 1 if met is None else met):
+        error, share = (0, 0) if met is None else (expected[met], shares[met])
+        # Each miss aims lower, lest the trials end before any has met the limits.
+        aim = 1 if met is not None else 1 - min(0.9, 0.02 * 2.5 ** (len(shares) - 1))
+        fraction = (aim - share) / (shares[missed] - share) if math.isfinite(shares[missed]) else 0.5
+        wanted, end = error + fraction * (expected[missed] - error), last if met is None else met - 1
+        place = next((own for own in range(missed + 1, end) if expected[own] <= wanted), end)
+        place = last if met is None and len(shares) == trials - 1 else place
+        shares[place] = share_at(place)
+        missed, met = (place, met) if shares[place] > 1 else (missed, place)
+    return min(shares, key=shares.__getitem__) if met is None else met

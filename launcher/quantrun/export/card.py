@@ -1,0 +1,135 @@
+"""A checkpoint's model card: the recipe, what was measured, and how to serve it."""
+
+import re
+import statistics
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from quantrun import __version__
+from quantrun.config.names import GPTQMODEL, OLD_TRTLLM, QUANTRUN_LOAD, SGLANG, TRANSFORMERS, TRTLLM, VLLM
+from quantrun.formats.contents import Export
+from quantrun.plan.generic_limits import generic_warnings
+from quantrun.report.accuracy import Accuracy, describe_samples, result_of
+from quantrun.units import counted, describe_bytes
+
+_LICENCE_KEYS = ("license", "license_name", "license_link")
+_FRONT_MATTER = re.compile(r"\s*---[ \t]*\n(.*?)\n---", re.DOTALL)
+_COMMANDS = {
+    VLLM: "vllm serve . --tensor-parallel-size {tp} --pipeline-parallel-size {pp}{kv}",
+    TRTLLM: "trtllm-serve . --tp_size {tp} --pp_size {pp}",
+    OLD_TRTLLM: "trtllm-build --checkpoint_dir . --output_dir engine\n"
+    "trtllm-serve engine --backend trt --tokenizer . --tp_size {tp} --pp_size {pp}",
+    SGLANG: "python -m sglang.launch_server --model-path . --tp-size {tp} --pp-size {pp}",
+    QUANTRUN_LOAD: """python -c 'import quantrun; quantrun.load(".")'""",
+    TRANSFORMERS: """python -c 'import transformers; transformers.{loader}.from_pretrained(".")'""",
+    GPTQMODEL: """python -c 'import gptqmodel; gptqmodel.GPTQModel.load(".")'""",
+}
+
+
+def model_card(export: Export, report: dict[str, Any], entry: dict[str, Any], source_card: str | None) -> str:
+    """`entry` is the checkpoint's in the report. With no time or local path, equal runs give equal cards."""
+    source, target = export.source, export.target
+    hub_name = report["job"]["model"]["source"] if source.commit else None
+    metadata = {
+        **_licence(export, source_card),
+        **({"base_model": hub_name, "base_model_relation": "quantized"} if hub_name else {}),
+        "tags": ["quantrun", target.candidate.name],
+    }
+    origin = _code(hub_name or source.folder.name) + (f" at commit {source.commit}" if source.commit else "")
+    lines = [
+        f"---\n{yaml.safe_dump(metadata, sort_keys=False)}---\n",
+        f"# {_code(hub_name or source.folder.name)} in {target.candidate.name}\n",
+        f"Made from {origin} by quantrun {__version__}, in the {target.format} format. The source's licence applies.",
+        *([f"Its own card is [{source_card}]({source_card})."] if source_card else []),
+        "\n| | |\n|---|---|",
+        *(f"| {name} | {value} |" for name, value in [*_recipe(export, report), *_figures(export, report, entry)]),
+        "\n## Serving\n",
+        *_serving(export),
+    ]
+    return "\n".join(lines) + "\n"
+
+
+def _code(text: str) -> str:
+    """A code span that no character of `text` can end."""
+    text = "".join(character if character.isprintable() else " " for character in text)
+    fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
+    return f"{fence} {text} {fence}" if "`" in text else f"`{text}`"
+
+
+def _licence(export: Export, source_card: str | None) -> dict[str, Any]:
+    if not source_card:
+        return {}
+    original = export.source.side_files()[Path(source_card.replace("SOURCE_", ""))]
+    with original.open(encoding="utf-8-sig", errors="replace") as file:
+        found = _FRONT_MATTER.match(file.read(2**16))
+    try:
+        metadata = yaml.load(found[1], yaml.BaseLoader) if found else {}
+    except (yaml.YAMLError, RecursionError):
+        return {}
+    return {key: metadata[key] for key in _LICENCE_KEYS if isinstance(metadata, dict) and key in metadata}
+
+
+def _recipe(export: Export, report: dict[str, Any]) -> list[tuple[str, str]]:
+    candidate, family, data = export.candidate, export.source.architecture.family, report["data"]
+    recipes = (recipe for group, recipe in candidate.recipes.items() for _ in family.stored_names(group))
+    counts = Counter(f"{recipe.scheme}, by {recipe.method}" for recipe in recipes)
+    rows = [(f"{count} linears", recipe) for recipe, count in counts.items()]
+    left = len(export.unquantized_linears())
+    others = (", vision tower" if family.vision else "") + (f", {left} linears" if left else "")
+    rows.append((f"Left in {export.source.dtype}", f"embedding, norms, head{others}"))
+    rows.append(("KV cache", str(candidate.kv_cache or "unquantized")))
+    rows.append(
+        (
+            "Calibration",
+            f"{counted(data['samples'], 'sample')}, {data['tokens']} tokens" if candidate.needs_data else "none",
+        )
+    )
+    return rows
+
+
+def _figures(export: Export, report: dict[str, Any], entry: dict[str, Any]) -> list[tuple[str, str]]:
+    rows = [
+        ("Weights", f"{describe_bytes(entry['weight_bytes'])}, from {describe_bytes(entry['source_weight_bytes'])}")
+    ]
+    if result := result_of(report, export.candidate.name):
+        figures = Accuracy.from_result(result).describe()
+        rows.append((f"On {describe_samples(report['evaluation'])}", figures))
+        rows += [("Published although it misses", limit) for limit in result["misses"]]
+    else:
+        rows.append(("Accuracy", "not measured"))
+    own = [layer for layer in report["layers"] if layer["algorithm"] == export.candidate.name]
+    if errors := [layer["relative_error"] for layer in own if layer["relative_error"] is not None]:
+        summary = f"median {statistics.median(errors):.3f}, largest {max(errors):.3f}"
+        rows.append(("Relative error of a linear's output on the calibration data", summary))
+    if (error := (entry["verification"] or {}).get("largest_error")) is not None:
+        rows.append(("Relative error of a weight, on sampled rows", f"largest {error:.3f}"))
+    if fallbacks := sum(bool(layer["fallbacks"]) for layer in own):
+        rows.append(("Fallbacks", f"in {fallbacks} linears"))
+    return [*rows, *(("Cast", cast) for cast in entry["casts"])]
+
+
+def _serving(export: Export) -> list[str]:
+    target, options = export.target, export.options
+    sizes = "It can be served at"
+    if target.format == "trtllm":
+        sizes = f"These files are for TP {options.inference_tp} x PP {options.inference_pp}. It can be exported for"
+    lines = [
+        f"Engines that take this layout: {', '.join(target.engines)}.",
+        *target.objections,
+        *(warning[0].upper() + warning[1:] for warning in generic_warnings(export.source.architecture)),
+        f"{sizes} TP {', '.join(map(str, target.serving_tps))}.",
+    ]
+    named = [engine for engine in target.engines if engine in options.named_engines]
+    engines = [VLLM] if target.legacy_kv_scale else named or target.engines
+    if command := next((command for engine, command in _COMMANDS.items() if engine in engines), None):
+        kv = " --kv-cache-dtype fp8" if export.candidate.kv_cache else ""
+        task = "ImageTextToText" if export.source.takes_images else "CausalLM"
+        family = export.source.architecture.family
+        loader = f"AutoModelFor{task}" if family.kind == "decoder" else family.architecture
+        loader = loader if loader.isidentifier() else "AutoModel"
+        command = command.format(tp=options.inference_tp, pp=options.inference_pp, kv=kv, loader=loader)
+        lines.append(f"In this folder:\n\n```sh\n{command}\n```")
+    return lines

@@ -1,0 +1,226 @@
+"""Where a checkpoint is put together, so that it appears whole and a stopped export can go on."""
+
+import errno
+import hashlib
+import json
+import logging
+import shutil
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from quantrun import __version__
+from quantrun.errors import Refusal, RunFailure
+from quantrun.export.card import model_card
+from quantrun.formats.contents import Contents, Export
+from quantrun.formats.registry import writer_of
+from quantrun.formats.verify.checkpoint import verify_checkpoint
+from quantrun.models.source import Source
+from quantrun.process.activity import Activity
+from quantrun.process.logs import progress
+from quantrun.store.files import whole_file, write_json, write_text
+from quantrun.store.folder import OutputFolder
+from quantrun.store.inventory import CARD, with_inventory
+from quantrun.units import describe_bytes
+
+log = logging.getLogger(__name__)
+
+# Of the record. A folder that was begun without one may hold any of the source's files, and is not continued.
+_VERSION = 2
+_WEIGHT_FILES = ("*.safetensors", "weights/*.distcp")
+_FULL_DISK = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+
+
+@dataclass(frozen=True)
+class Staging:
+    output: OutputFolder
+    # The checkpoint's path within the output folder.
+    name: str
+    # Of all that decides its bytes. Files that were written under another stamp are not reused.
+    stamp: str
+
+    @property
+    def destination(self) -> Path:
+        return self.output.place(self.name)
+
+    @property
+    def folder(self) -> Path:
+        return self.output.exports / f"{self.name.replace('/', '.')}.partial"
+
+    @property
+    def _record(self) -> Path:
+        return self.folder.with_suffix(".json")
+
+    def _recorded(self) -> dict[str, Any]:
+        try:
+            record = json.loads(self._record.read_bytes())
+        except (OSError, ValueError):
+            return {}
+        return record if isinstance(record, dict) and record.get("stamp") == self.stamp else {}
+
+    def published(self) -> dict[str, Any] | None:
+        """The report's entry, if this very checkpoint is in place."""
+        return self._recorded().get("entry") if self.destination.exists() and not self.folder.exists() else None
+
+    def open(self) -> Path:
+        if self._recorded().get("version") != _VERSION:
+            self.discard()
+        self.folder.mkdir(parents=True, exist_ok=True)
+        write_json(self._record, {"version": _VERSION, "stamp": self.stamp})
+        return self.folder
+
+    def discard(self) -> None:
+        if self.folder.exists():
+            shutil.rmtree(self.folder)
+
+    def publish(self, entry: dict[str, Any]) -> None:
+        write_json(self._record, {"version": _VERSION, "stamp": self.stamp, "entry": entry})
+        self.output.put_in_place(self.name, self.folder)
+
+
+def staging_of(export: Export, output: OutputFolder) -> Staging:
+    options = export.options.model_dump(include={"inference_tp", "inference_pp", "shard_size", "nemo_tp"})
+    decisive = [__version__, export.journal.stamp(export.candidate.name), options, export.target.legacy_kv_scale]
+    return Staging(output, export.target.name, hashlib.sha256(json.dumps(decisive).encode()).hexdigest())
+
+
+def publish_all(
+    exports: list[Export], output: OutputFolder, report: dict[str, Any], activity: Activity, again: bool = False
+) -> Iterator[dict[str, Any]]:
+    """Yields each checkpoint's entry for the report once it is in place. `again` also writes those that already are."""
+    # An earlier job's checkpoints stay until all of this one's are whole. Otherwise each is published at once.
+    waits_for_all, whole = bool(output.superseded), []
+    for export in exports:
+        staging = staging_of(export, output)
+        if not again and (entry := staging.published()):
+            log.info("%s is there already.", staging.destination)
+            yield entry
+        else:
+            whole.append((staging, _stage(export, staging, report, activity)))
+        while whole and (export is exports[-1] or not waits_for_all):
+            staging, entry = whole.pop(0)
+            try:
+                staging.publish(entry)
+            except Refusal as refusal:  # Work has been done, so this is no refusal any more.
+                raise RunFailure(f"{refusal} Then 'quantrun export' finishes the job.") from None
+            _announce(entry)
+            yield entry
+
+
+def _stage(export: Export, staging: Staging, report: dict[str, Any], activity: Activity) -> dict[str, Any]:
+    """Makes the checkpoint whole in its staging folder, ready to be published. Returns its entry for the report."""
+    name = export.target.name
+    activity.begin(f"exporting {name}")
+    try:
+        with activity.timed("export"):
+            contents = writer_of(export.target.format)(export).contents()
+            folder = staging.open()
+            source_card = _write(folder, export, contents)
+        entry = _entry(export, contents, folder, staging.destination)
+        if export.options.verify:
+            activity.begin(f"verifying {name}")
+            with activity.timed("verify"):
+                entry["verification"] = _verified(export, staging)
+        export.source.check_unchanged()
+        write_text(folder / CARD, with_inventory(model_card(export, report, entry, source_card), folder))
+    except OSError as error:
+        if error.errno not in _FULL_DISK:
+            raise
+        raise RunFailure(
+            f"cannot write {staging.destination}: {error.strerror}. Make room and run the same command again, "
+            "which keeps what is written."
+        ) from error
+    return entry
+
+
+def write_checkpoint(folder: Path, export: Export) -> None:
+    """For a trial: without verification or a card."""
+    _write(folder, export, writer_of(export.target.format)(export).contents())
+
+
+def _write(folder: Path, export: Export, contents: Contents) -> str | None:
+    """config.json or io.json comes last, so that no loader takes a folder that is not whole."""
+    written = 0
+    with progress(f"Exporting {export.target.name}", sum(shard.bytes for shard in contents.shards), shown=True) as show:
+
+        def advance(count: int) -> None:
+            nonlocal written
+            written += count
+            show(written)
+
+        for shard in contents.shards:
+            shard.write(folder, export.options.shard_size, advance)
+    source_card = copy_side_files(export.source, contents, folder)
+    for name, document in contents.documents.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (write_text if isinstance(document, str) else write_json)(folder / name, document)
+    return source_card
+
+
+def _verified(export: Export, staging: Staging) -> dict[str, Any]:
+    findings = verify_checkpoint(staging.folder, export.source, every_row=False)
+    if faults := findings.faults:
+        for fault in faults:
+            log.debug("%s", fault)
+        staging.discard()
+        more = f" The log lists {len(faults) - 1} more." if len(faults) > 1 else ""
+        raise RunFailure(
+            f"{export.target.name} failed verification and was not published: {faults[0]}{more} The journal is kept, "
+            "and --set output.verify=false writes the checkpoint for a closer look."
+        )
+    return {"tensors": findings.tensors, "largest_error": findings.largest_error, "warnings": findings.warnings}
+
+
+def _entry(export: Export, contents: Contents, folder: Path, destination: Path) -> dict[str, Any]:
+    target, accounting = export.target, contents.accounting
+    return {
+        "algorithm": target.candidate.name,
+        "format": target.format,
+        "path": str(destination),
+        "weight_bytes": sum(file.stat().st_size for pattern in _WEIGHT_FILES for file in folder.glob(pattern)),
+        "source_weight_bytes": sum(file.stat().st_size for file in export.source.weight_files),
+        "source_tensors": {
+            "quantized": len(accounting.quantized),
+            "smoothed": len(accounting.smoothed),
+            "copied": len(accounting.copied),
+            "tied": accounting.tied,
+            "dropped": accounting.dropped,
+        },
+        "left_behind": export.source.left_behind(),
+        "engines": list(target.engines),
+        "serving_tps": list(target.serving_tps),
+        "inference_tp": export.options.inference_tp,
+        "inference_pp": export.options.inference_pp,
+        "casts": contents.casts,
+        "verification": None,
+    }
+
+
+def _announce(entry: dict[str, Any]) -> None:
+    said = [f"{cast}." for cast in entry["casts"]] + (entry["verification"] or {}).get("warnings", [])
+    if dropped := entry["source_tensors"]["dropped"]:
+        said.append(
+            f"{len(dropped)} of the source's tensors are no parameters and were left out, such as {dropped[0]}."
+        )
+    for sentence in said:
+        log.warning("%s: %s", entry["format"], sentence)
+    sizes = describe_bytes(entry["weight_bytes"]), describe_bytes(entry["source_weight_bytes"])
+    log.info(
+        "Wrote %s (%s, from %s; %s).", entry["path"], *sizes, "verified" if entry["verification"] else "not verified"
+    )
+
+
+def copy_side_files(source: Source, contents: Contents, folder: Path) -> str | None:
+    """Returns the name that the source's model card has in `folder`, where it makes way for the checkpoint's own."""
+    files, card = {contents.place_side_file(name): file for name, file in source.side_files().items()}, None
+    for name, file in (files | contents.copies).items():
+        target = name
+        if str(name).lower() == "readme.md":
+            while target in files:
+                target = Path(f"SOURCE_{target}")
+            card = str(target)
+        (folder / target).parent.mkdir(parents=True, exist_ok=True)
+        with file.open("rb") as original, whole_file(folder / target) as copy:
+            shutil.copyfileobj(original, copy)
+    return card

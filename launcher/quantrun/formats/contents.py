@@ -1,0 +1,114 @@
+"""What a format's writer is given and what it gives back, with the account of each source tensor."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, Protocol
+
+import torch
+
+from quantrun.config.job import OutputSection
+from quantrun.formats.targets import Target
+from quantrun.models.source import Source
+from quantrun.models.weights import WeightReader
+from quantrun.quant.algorithms import KV_CACHE, Candidate, GroupId
+from quantrun.store.journal import Journal
+
+
+@dataclass(frozen=True)
+class Export:
+    source: Source
+    journal: Journal
+    target: Target
+    options: OutputSection
+
+    @property
+    def candidate(self) -> Candidate:
+        return self.target.candidate
+
+    def cache_scales(self, layer: int) -> list[torch.Tensor]:
+        """Of K and V."""
+        scales = self.journal.read(self.candidate.name, GroupId(layer, KV_CACHE)).tensors
+        return [scales[f"{self.source.architecture.family.attention}.{kind}_scale"] for kind in "kv"]
+
+    def quantized_linears(self) -> list[str]:
+        family = self.source.architecture.family
+        return [name for group in self.candidate.recipes for name in family.linear_names(group)]
+
+    def unquantized_groups(self) -> list[GroupId]:
+        return [group for group in self.source.architecture.group_ids() if group not in self.candidate.recipes]
+
+    def unquantized_linears(self) -> list[str]:
+        """Of the decoder layers, so with routers and without the head."""
+        architecture = self.source.architecture
+        left = [name for group in self.unquantized_groups() for name in architecture.family.stored_names(group)]
+        return [*left, *architecture.routers()]
+
+
+@dataclass(frozen=True)
+class Accounting:
+    """What became of each of the source's tensors."""
+
+    quantized: list[str]
+    # Norms and biases that took smoothing's scales.
+    smoothed: list[str]
+    copied: list[str]
+    # Stored copies of a tied matrix, which the checkpoint holds once.
+    tied: list[str]
+    # Tensors that are no parameter of the model, and for which the format has no place.
+    dropped: list[str] = field(default_factory=list)
+
+
+class Weights(Protocol):
+    @property
+    def bytes(self) -> int: ...
+
+    def write(self, folder: Path, save_bytes: int, on_done: Callable[[int], None], /) -> None:
+        """Write what `folder` lacks of them, and keep the progress every `save_bytes`."""
+
+
+@dataclass(frozen=True)
+class Contents:
+    shards: Sequence[Weights]
+    # Text and JSON files by name, written after the shards and in this order.
+    documents: dict[str, Any]
+    accounting: Accounting
+    # Sentences on values that the format could not hold exactly.
+    casts: list[str] = field(default_factory=list)
+    place_side_file: Callable[[Path], Path] = lambda name: name
+    # Further files to copy, by their paths in the checkpoint.
+    copies: dict[Path, Path] = field(default_factory=dict)
+
+
+class Writer(Protocol):
+    """A format's writer. It is made from an `Export`."""
+
+    def contents(self) -> Contents: ...
+
+
+def account_for_tensors(export: Export, reader: WeightReader) -> Accounting:
+    source, family = export.source, export.source.architecture.family
+    quantized = {f"{name}.weight" for name in export.quantized_linears()}
+    smoothed = {
+        family.module_name(group.layer, path)
+        for group in export.candidate.recipes
+        for path in export.journal.tensor_shapes(export.candidate.name, group)
+    }
+    head = f"{family.head}.weight"
+    tied = []
+    if source.architecture.tied and head in source.tensors and head != source.embedding_tensor:
+        # transformers keeps a head that differs, whatever the config says.
+        pairs = zip(reader.row_chunks(head), reader.row_chunks(source.embedding_tensor), strict=False)
+        tied = [head] if all(torch.equal(*pair) for pair in pairs) else []
+    copied = source.tensors.keys() - quantized - smoothed - {*tied} - source.surplus
+    return Accounting(sorted(quantized), sorted(smoothed), sorted(copied), tied, sorted(source.surplus))
+
+
+def has_own_head(source: Source, accounting: Accounting) -> bool:
+    return source.head_tensor in accounting.copied and source.head_tensor != source.embedding_tensor
+
+
+def without_unused(accounting: Accounting, used: set[str]) -> Accounting:
+    """For a format that has a place only for the model's parameters."""
+    copied = set(accounting.copied)
+    return replace(accounting, copied=sorted(copied & used), dropped=sorted({*accounting.dropped, *(copied - used)}))

@@ -1,0 +1,70 @@
+"""Engines load routed experts with layers of their own, which know fewer schemes than their linears do."""
+
+from quantrun.config.names import SGLANG, TRANSFORMERS, VLLM
+from quantrun.formats.hf.spec import is_packed
+from quantrun.models.architecture import Architecture
+from quantrun.quant.algorithms import Candidate, GroupId
+from quantrun.quant.schemes import Scheme, scheme_name
+
+# The schemes of experts that transformers can dequantize as it stacks them, if they have no zero points.
+_STACKED_SCHEMES = ("fp8", "fp8_dynamic", "int8", "int8_dynamic", "int8_weight", "int4", "w4a8", "mxfp4")
+_WITHOUT_A_LAYER = {
+    (VLLM, "hf"): ("int8", "block_fp8"),
+    (VLLM, "modelopt"): ("fp8_dynamic", "block_fp8"),
+    (SGLANG, "hf"): ("int8", "int8_dynamic", "mxfp4"),
+}
+
+
+def expert_schemes(candidate: Candidate, architecture: Architecture) -> set[Scheme | None]:
+    """Those of the layers' routed experts. None stands for a layer whose experts are unquantized."""
+    recipes = (candidate.recipes.get(GroupId(layer, "expert0_down")) for layer in architecture.expert_layers)
+    return {recipe.scheme if recipe else None for recipe in recipes}
+
+
+def objection_to_experts(engine: str, format_name: str, candidate: Candidate, architecture: Architecture) -> str | None:
+    """Completes 'the engine ...'."""
+    if engine == TRANSFORMERS:
+        return _stacking_objection(candidate, architecture)
+    names = {scheme_name(scheme) for scheme in expert_schemes(candidate, architecture) if scheme}
+    if unknown := names & {*_WITHOUT_A_LAYER.get((engine, format_name), ())}:
+        return f"has no layer for experts in {min(unknown)}"
+    queries = (recipe.scheme.weights for group, recipe in candidate.recipes.items() if group.group == "qkv")
+    reorders = engine in (VLLM, SGLANG) and architecture.family.name.startswith("llama4")
+    if reorders and any(not weights.symmetric or weights.granularity == "block" for weights in queries):
+        return "reorders the rows of Llama 4's q_proj and k_proj, and cannot do so with zero points or block scales"
+    return None
+
+
+def rounds_inputs_of_stacked_experts(candidate: Candidate, architecture: Architecture) -> bool:
+    """Whether the candidate rounds inputs that transformers leaves as they are, and that serving engines round."""
+    kind, schemes = architecture.family.experts, filter(None, expert_schemes(candidate, architecture))
+    return bool(kind and not kind.is_transposed) and any(scheme.activations for scheme in schemes)
+
+
+def has_inputs_that_transformers_leaves(candidate: Candidate, architecture: Architecture) -> bool:
+    """Whether rounding the experts' inputs, which transformers does not do, is most of what the scheme loses."""
+    kind, schemes = architecture.family.experts, filter(None, expert_schemes(candidate, architecture))
+    return bool(kind and not kind.is_transposed) and any(scheme_name(own) in ("int8", "mxfp4") for own in schemes)
+
+
+def leaves_stacked_experts(candidate: Candidate, architecture: Architecture) -> bool:
+    """Loaders take Llama 4's experts one by one from a quantized checkpoint, and stacked from any other."""
+    kind = architecture.family.experts
+    quantized = all(GroupId(layer, "expert0_down") in candidate.recipes for layer in architecture.expert_layers)
+    return kind is not None and kind.is_transposed and not quantized and bool(candidate.recipes or candidate.kv_cache)
+
+
+def _stacking_objection(candidate: Candidate, architecture: Architecture) -> str | None:
+    """transformers expands these experts into one tensor as it loads them, and knows few of the ways to store them."""
+    kind = architecture.family.experts
+    if kind is None or kind.is_transposed or not candidate.recipes:
+        return None
+    schemes = expert_schemes(candidate, architecture)
+    for scheme in filter(None, schemes):
+        if not scheme.weights.symmetric:
+            return "misreads this family's experts if they have zero points"
+        if (name := scheme_name(scheme)) not in _STACKED_SCHEMES:
+            return f"misreads this family's experts in {name}"
+        if is_packed(scheme) and len(schemes) > 1:
+            return f"misreads this family's experts if only some are in {name}"
+    return None

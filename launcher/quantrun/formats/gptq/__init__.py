@@ -1,0 +1,1 @@
+"""The `gptq` format: AutoGPTQ's layout."""

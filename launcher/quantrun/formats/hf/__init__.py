@@ -1,0 +1,1 @@
+"""The `hf` format: compressed-tensors' layout, for transformers, vLLM and SGLang."""

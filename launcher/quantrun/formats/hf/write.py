@@ -1,0 +1,180 @@
+"""The `hf` format: compressed-tensors' names, packing and config, for transformers and vLLM."""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from quantrun.formats.experts import expert_schemes
+from quantrun.formats.hf.spec import is_packed
+from quantrun.formats.hub_style import HubStyle
+from quantrun.models.headers import TensorSpec
+from quantrun.quant.schemes import NumberFormat, Scheme
+from quantrun.quant.tensors import QuantizedLinear, pack_fp4, pack_words, word_count
+
+# The release of compressed-tensors whose layout this is. Writing it does not need the library.
+_FORMAT_VERSION = "0.20.1"
+_FP4_STORAGE = {"e4m3": "nvfp4-pack-quantized", "e8m0": "mxfp4-pack-quantized"}
+# Of a group without members.
+_FP8_WEIGHTS = Scheme(NumberFormat("float", 8, "tensor"))
+_SCALE_DTYPES = {"e4m3": "float8_e4m3fn", "e8m0": "uint8"}
+
+
+class Hf(HubStyle):
+    def linear_specs(self, path: str, scheme: Scheme) -> dict[str, TensorSpec]:
+        return linear_specs(self.architecture.stored_shape(path), scheme, self.source.dtype)
+
+    def group_tensors(
+        self, linears: dict[str, QuantizedLinear], scheme: Scheme
+    ) -> Iterator[tuple[str, dict[str, torch.Tensor]]]:
+        return ((path, linear_tensors(linear, scheme)) for path, linear in linears.items())
+
+    def cache_tensors(self, key_scale: torch.Tensor, value_scale: torch.Tensor) -> dict[str, torch.Tensor]:
+        if self.export.target.legacy_kv_scale:
+            attention = self.family.cache_owner
+            return {f"{attention}.kv_scale": torch.maximum(key_scale, value_scale).float()[0]}
+        return super().cache_tensors(key_scale, value_scale)
+
+    def documents(self, config: dict[str, Any]) -> dict[str, Any]:
+        if self.export.target.legacy_kv_scale:
+            config["kv_cache_dtype"] = "float8_e4m3fn"
+        elif self.candidate.recipes or self.candidate.kv_cache:
+            ignored = [
+                *map(self._pattern, self.export.unquantized_linears()),
+                *self.family.both_names(self.family.head),
+            ]
+            ignored += [rf"re:(.*\.)?{module.rpartition('.')[2]}\..*" for module in self.family.vision]
+            if self.family.is_generic:
+                ignored.append(rf"re:(?!(.*\.)?{self.family.parts.layers}\.\d+\.)")
+            linears = {scheme: list(map(self._pattern, names)) for scheme, names in self.linears_by_scheme().items()}
+            groups = [(scheme, names if len(linears) > 1 else ["Linear"]) for scheme, names in linears.items()]
+            groups = [*self._group_for_experts(), *groups]
+            config["quantization_config"] = quantization_config(groups, ignored, self.candidate.kv_cache)
+        return {"config.json": config}
+
+    def _group_for_experts(self) -> list[tuple[Scheme, list[str]]]:
+        """A group without members that makes transformers read experts which are unquantized or in int8, if any are.
+
+        It expands all experts by the first group with a pattern that names them. Under an FP8 group, it multiplies a
+        `weight` by its scale, if it has one. Under any other it reads only `weight_packed`.
+        """
+        kind, schemes = self.family.experts, expert_schemes(self.candidate, self.architecture)
+        if not kind or kind.is_transposed or not self.candidate.recipes or any(map(is_packed, filter(None, schemes))):
+            return []
+        are_fp8 = all(scheme and scheme.weights.kind == "float" for scheme in schemes)
+        return [] if are_fp8 else [(_FP8_WEIGHTS, ["re:no_experts_are_in_this_group$"])]
+
+    def _pattern(self, linear: str) -> str:
+        """Where transformers and vLLM each have their own name for a module, a pattern takes in both."""
+        if self.family.is_generic:
+            return rf"re:(.*\.)?{re.escape(linear.removeprefix(self.family.root).lstrip('.'))}$"
+        names = self.family.both_names(linear)
+        # transformers finds the experts' scheme only by a pattern.
+        if len(names) == 1 and not (".experts." in linear and self.candidate.schemes[1:]):
+            return linear
+        endings = dict.fromkeys(re.escape(name[name.index(".layers.") :]) for name in names)
+        return f"re:.*({'|'.join(endings)})$"
+
+
+def quantization_config(
+    groups: list[tuple[Scheme, list[str]]], ignored: list[str], kv_cache: NumberFormat | None
+) -> dict[str, Any]:
+    """`groups` are schemes with their targets."""
+    # transformers fails on a config without groups, and vLLM on a group without weights. So with KV scales
+    # alone there is a group, of which the ignore list leaves no member.
+    groups = groups or [(_FP8_WEIGHTS, ["Linear"])]
+    storages = {_storage(scheme) for scheme, _ in groups if scheme != _FP8_WEIGHTS} or {_storage(_FP8_WEIGHTS)}
+    return {
+        "quant_method": "compressed-tensors",
+        "version": _FORMAT_VERSION,
+        "format": storages.pop() if len(storages) == 1 else "mixed-precision",
+        "quantization_status": "compressed",
+        "ignore": ignored,
+        "kv_cache_scheme": _arguments(kv_cache, False) if kv_cache else None,
+        "config_groups": {
+            f"group_{index}": {
+                "targets": targets,
+                "format": _storage(scheme),
+                "weights": _arguments(scheme.weights, False),
+                "input_activations": _activation_arguments(scheme.activations) if scheme.activations else None,
+                "output_activations": None,
+            }
+            for index, (scheme, targets) in enumerate(groups)
+        },
+    }
+
+
+def linear_specs(shape: tuple[int, int], scheme: Scheme, dtype: str) -> dict[str, TensorSpec]:
+    (outputs, inputs), weights = shape, scheme.weights
+    scale_shape = (1,) if weights.granularity == "tensor" else weights.scale_shape(outputs, inputs)
+    specs = {"weight_scale": TensorSpec(_SCALE_DTYPES.get(weights.scale_format, dtype), scale_shape)}
+    if _storage(scheme) == "pack-quantized":
+        specs["weight_packed"] = TensorSpec("int32", (outputs, word_count(inputs, weights.bits)))
+        specs["weight_shape"] = TensorSpec("int64", (2,))
+    elif weights.bits == 4:
+        specs["weight_packed"] = TensorSpec("uint8", (outputs, inputs // 2))
+    else:
+        specs["weight"] = TensorSpec("int8" if weights.kind == "int" else "float8_e4m3fn", (outputs, inputs))
+    if not weights.symmetric:
+        specs["weight_zero_point"] = TensorSpec("int32", (word_count(outputs, weights.bits), scale_shape[-1]))
+    if weights.scale_format == "e4m3":
+        specs["weight_global_scale"] = TensorSpec("float32", (1,))
+    if scheme.has_input_scale:
+        specs[_input_scale_name(scheme)] = specs.get("weight_global_scale", TensorSpec(dtype, (1,)))
+    return specs
+
+
+def _storage(scheme: Scheme) -> str:
+    weights = scheme.weights
+    if weights.kind == "float":
+        return _FP4_STORAGE.get(weights.scale_format, "float-quantized")
+    return "pack-quantized" if is_packed(scheme) else "int-quantized"
+
+
+def _input_scale_name(scheme: Scheme) -> str:
+    return "input_global_scale" if scheme.weights.scale_format == "e4m3" else "input_scale"
+
+
+def linear_tensors(linear: QuantizedLinear, scheme: Scheme) -> dict[str, torch.Tensor]:
+    weights, scale = scheme.weights, linear.scale
+    if weights.scale_format == "e8m0":  # A power of two's exponent field.
+        scale = (scale.float().view(torch.int32) >> 23).to(torch.uint8)
+    tensors = {"weight_scale": scale.view(1) if weights.granularity == "tensor" else scale}
+    if _storage(scheme) == "pack-quantized":
+        tensors["weight_packed"] = pack_words(linear.codes, weights.bits)
+        tensors["weight_shape"] = torch.tensor(linear.codes.shape)
+    elif weights.bits == 4:
+        tensors["weight_packed"] = pack_fp4(linear.codes)
+    else:
+        tensors["weight"] = linear.codes
+    if linear.zero_point is not None:
+        tensors["weight_zero_point"] = pack_words(linear.zero_point.T.contiguous(), weights.bits).T
+    # This format divides by its global scales.
+    if linear.global_scale is not None:
+        tensors["weight_global_scale"] = 1 / linear.global_scale
+    if linear.input_scale is not None:
+        tensors[_input_scale_name(scheme)] = (
+            linear.input_scale if linear.global_scale is None else 1 / linear.input_scale
+        )
+    return tensors
+
+
+def _activation_arguments(activations: NumberFormat) -> dict[str, Any]:
+    return _arguments(activations, "local" if activations.scale_format == "e4m3" else not activations.has_tensor_scale)
+
+
+def _arguments(number_format: NumberFormat, dynamic: bool | str) -> dict[str, Any]:
+    is_block = number_format.granularity == "block"
+    arguments = {
+        "num_bits": number_format.bits,
+        "type": number_format.kind,
+        "strategy": "tensor_group" if number_format.scale_format == "e4m3" else number_format.granularity,
+        "group_size": None if is_block else number_format.group_size,
+        "block_structure": [number_format.group_size] * 2 if is_block else None,
+        "symmetric": number_format.symmetric,
+        "dynamic": dynamic,
+    }
+    if number_format.scale_format in _SCALE_DTYPES:
+        arguments["scale_dtype"] = f"torch.{_SCALE_DTYPES[number_format.scale_format]}"
+    return arguments

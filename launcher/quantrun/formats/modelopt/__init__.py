@@ -1,0 +1,1 @@
+"""The `modelopt` format: NVIDIA's unified Hugging Face checkpoint."""

@@ -1,0 +1,87 @@
+"""The tensors and settings that NVIDIA's two formats have in common, under the names that `modelopt` gives them."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from quantrun.models.headers import TensorSpec
+from quantrun.quant.grid import storable_scale
+from quantrun.quant.schemes import FP8_MAX, NumberFormat, Scheme, kv_cache_name, scheme_name
+from quantrun.quant.tensors import QuantizedLinear, as_blocks, pack_fp4, pack_row_pairs
+
+_QUANT_ALGOS = {
+    "fp8": "FP8",
+    "fp8_dynamic": "FP8_PER_CHANNEL_PER_TOKEN",
+    "block_fp8": "FP8_PB_WO",
+    "int8": "W8A8_SQ_PER_CHANNEL",
+    "int4": "W4A16_AWQ",
+    "w4a8": "W4A8_AWQ",
+    "nvfp4": "NVFP4",
+    "nvfp4_weight": "W4A16_NVFP4",
+}
+_SCALAR = TensorSpec("float32", ())
+
+
+def is_int4(scheme: Scheme) -> bool:
+    return (scheme.weights.kind, scheme.weights.bits) == ("int", 4)
+
+
+def settings(scheme: Scheme, has_pre_quant_scale: bool) -> dict[str, Any]:
+    described: dict[str, Any] = {"quant_algo": _QUANT_ALGOS[scheme_name(scheme)]}
+    if scheme.weights.group_size:
+        described["group_size"] = scheme.weights.group_size
+    if is_int4(scheme):
+        described |= {"has_zero_point": False, "pre_quant_scale": has_pre_quant_scale}
+    return described
+
+
+def kv_cache_algo(kv_cache: NumberFormat | None) -> str | None:
+    return kv_cache_name(kv_cache).upper() if kv_cache else None
+
+
+def linear_specs(shape: tuple[int, int], scheme: Scheme) -> dict[str, TensorSpec]:
+    (outputs, inputs), weights = shape, scheme.weights
+    if weights.bits == 8:
+        weight = TensorSpec("int8" if weights.kind == "int" else "float8_e4m3fn", shape)
+    else:
+        weight = TensorSpec("uint8", (outputs // 2, inputs) if is_int4(scheme) else (outputs, inputs // 2))
+    scale_dtype = "float8_e4m3fn" if weights.scale_format == "e4m3" else "float32"
+    specs = {"weight": weight, "weight_scale": TensorSpec(scale_dtype, _scale_shape(shape, weights))}
+    if scheme_name(scheme) == "w4a8" or weights.scale_format == "e4m3":
+        specs["weight_scale_2"] = _SCALAR
+    if scheme.has_input_scale:
+        specs["input_scale"] = _SCALAR
+    return specs
+
+
+def _scale_shape(shape: tuple[int, ...], weights: NumberFormat) -> tuple[int, ...]:
+    rows, columns = weights.scale_shape(*shape)
+    shapes = {"tensor": (), "channel": (rows,), "block": (rows, 1, columns, 1)}
+    return shapes.get(weights.granularity, (rows, columns))
+
+
+def group_tensors(linears: dict[str, QuantizedLinear], scheme: Scheme) -> Iterator[tuple[str, dict[str, torch.Tensor]]]:
+    weights = scheme.weights
+    shared = _fp8_scale_of_group(linears) if scheme_name(scheme) == "w4a8" else None
+    for path, linear in linears.items():
+        codes = linear.codes
+        scale = linear.scale if weights.scale_format == "e4m3" else linear.scale.float()
+        tensors = {
+            "weight": codes if weights.bits == 8 else pack_row_pairs(codes) if is_int4(scheme) else pack_fp4(codes),
+            "weight_scale": scale.view(_scale_shape(codes.shape, weights)),
+        }
+        scalars = {
+            "weight_scale_2": linear.global_scale if shared is None else shared,
+            "input_scale": linear.input_scale,
+        }
+        yield path, tensors | {part: value.float().view(()) for part, value in scalars.items() if value is not None}
+
+
+def _fp8_scale_of_group(linears: dict[str, QuantizedLinear]) -> torch.Tensor:
+    """W4A8 kernels turn the decoded weights into FP8 under this scale. It is no factor of the weight."""
+    largest = [
+        (as_blocks(linear.codes.abs(), linear.scale.shape).amax(dim=(1, 3)) * linear.step).max()
+        for linear in linears.values()
+    ]
+    return storable_scale(torch.stack(largest).max() / FP8_MAX, torch.float32)

@@ -1,0 +1,89 @@
+"""The `modelopt` format: NVIDIA's unified Hugging Face checkpoint, for TensorRT-LLM's PyTorch backend and vLLM."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from quantrun import __version__
+from quantrun.formats.hub_style import HubStyle
+from quantrun.formats.modelopt import nvidia
+from quantrun.models.headers import TensorSpec
+from quantrun.models.weights import torch_dtype
+from quantrun.quant.schemes import NumberFormat, Scheme
+from quantrun.quant.tensors import QuantizedLinear
+
+# Readers go by this name to tell the format, so it names that and not the writer.
+_PRODUCER = {"name": "modelopt", "version": "0.49.0", "written_by": f"quantrun {__version__}"}
+
+
+class Modelopt(HubStyle):
+    def linear_specs(self, path: str, scheme: Scheme) -> dict[str, TensorSpec]:
+        shape = self.architecture.stored_shape(path)
+        specs = nvidia.linear_specs(shape, scheme)
+        if self._has_pre_quant_scale(path, scheme):
+            specs["pre_quant_scale"] = TensorSpec(self.source.dtype, (shape[1],))
+        return specs
+
+    def group_tensors(
+        self, linears: dict[str, QuantizedLinear], scheme: Scheme
+    ) -> Iterator[tuple[str, dict[str, torch.Tensor]]]:
+        for path, tensors in nvidia.group_tensors(linears, scheme):
+            if self._has_pre_quant_scale(path, scheme):
+                tensors["pre_quant_scale"] = torch.ones(
+                    linears[path].codes.shape[1], dtype=torch_dtype(self.source.dtype)
+                )
+            yield path, tensors
+
+    def _has_pre_quant_scale(self, path: str, scheme: Scheme) -> bool:
+        """TensorRT-LLM reads one for each INT4 linear that is not fused. Ours are ones, as smoothing is folded."""
+        group = self.family.group_of(path)
+        return nvidia.is_int4(scheme) and group is not None and len(group.linears) == 1
+
+    def cache_tensors(self, key_scale: torch.Tensor, value_scale: torch.Tensor) -> dict[str, torch.Tensor]:
+        key, value = (self.family.served_attention or path for path in self.family.kv_linears)
+        return {f"{key}.k_scale": key_scale.float()[0], f"{value}.v_scale": value_scale.float()[0]}
+
+    def documents(self, config: dict[str, Any]) -> dict[str, Any]:
+        linears, kv_cache = self.linears_by_scheme(), self.candidate.kv_cache
+        if not linears and not kv_cache:
+            return {"config.json": config}
+        by_scheme = {scheme: nvidia.settings(scheme, has_pre_quant_scale=True) for scheme in linears}
+        weights: dict[str, Any]
+        if len(linears) > 1:
+            layers = {name: by_scheme[scheme] for scheme, names in linears.items() for name in names}
+            weights = {"quant_algo": "MIXED_PRECISION", "quantized_layers": layers}
+        else:
+            weights = next(iter(by_scheme.values()), {"quant_algo": None})
+        towers = [f"{name}*" for module in self.family.vision for name in self.family.both_names(module)]
+        head = self.family.both_names(self.family.head)
+        excluded = [*head, *towers, *self.export.unquantized_linears()] if linears else []
+        config["quantization_config"] = {
+            "quant_method": "modelopt",
+            "producer": _PRODUCER,
+            **weights,
+            "ignore": excluded,
+            "config_groups": {
+                f"group_{index}": _config_group(scheme, names if len(linears) > 1 else ["Linear"])
+                for index, (scheme, names) in enumerate(linears.items())
+            },
+            **({"kv_cache_scheme": _arguments(kv_cache)} if kv_cache else {}),
+        }
+        quantization = {**weights, "kv_cache_quant_algo": nvidia.kv_cache_algo(kv_cache), "exclude_modules": excluded}
+        return {"hf_quant_config.json": {"producer": _PRODUCER, "quantization": quantization}, "config.json": config}
+
+
+def _config_group(scheme: Scheme, targets: list[str]) -> dict[str, Any]:
+    activations = {"input_activations": _arguments(scheme.activations)} if scheme.activations else {}
+    return {**activations, "weights": _arguments(scheme.weights), "targets": targets}
+
+
+def _arguments(number_format: NumberFormat) -> dict[str, Any]:
+    granularity, size = number_format.granularity, number_format.group_size
+    shapes: dict[str, dict[str, Any]] = {
+        "tensor": {},
+        "group": {"group_size": size},
+        "block": {"strategy": "block", "block_structure": [size, size]},
+    }
+    element = {"dynamic": granularity == "token", "num_bits": number_format.bits, "type": number_format.kind}
+    return element | shapes.get(granularity, {"strategy": granularity})

@@ -1,0 +1,159 @@
+"""Writing a PyTorch distributed checkpoint from one process, a chunk at a time.
+
+torch's and Megatron's writers want every tensor in memory and a process group, and cannot continue.
+"""
+
+import io
+import json
+import pickle
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+from quantrun.formats.shards import Bundle, fill_files
+from quantrun.models.headers import TensorSpec
+from quantrun.models.weights import torch_dtype
+from quantrun.store.files import whole_file, write_json
+
+_BACKENDS = {
+    "sharded_backend": "torch_dist",
+    "sharded_backend_version": 1,
+    "common_backend": "torch",
+    "common_backend_version": 1,
+}
+_OBJECTS = "objects.distcp"
+
+
+class Written(NamedTuple):
+    """A run of a tensor's rows. The tensor's name is that of its bundle's specs."""
+
+    name: str
+    shape: list[int]
+    file: str
+    offset: int
+    length: int
+
+
+class Placement(NamedTuple):
+    """Where an index shows a written tensor: under which key, and from where on in a tensor of which shape."""
+
+    key: str
+    shape: tuple[int, ...]
+    origin: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class IndexPlan:
+    # Within the checkpoint.
+    folder: str
+    placements: dict[str, Placement]
+    objects: dict[str, Any]
+    # Subfolders that are checkpoints of their own, with nothing but this unsharded state.
+    common_states: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class DistributedWeights:
+    """The tensors are written once, into the folder of the first index. The others refer to them there."""
+
+    bundles: list[Bundle]
+    indexes: list[IndexPlan]
+
+    @property
+    def bytes(self) -> int:
+        return sum(bundle.bytes for bundle in self.bundles)
+
+    def write(self, checkpoint: Path, file_bytes: int, on_done: Callable[[int], None]) -> None:
+        folder = checkpoint / self.indexes[0].folder
+        folder.mkdir(exist_ok=True)
+        if (folder / "metadata.json").exists():
+            on_done(self.bytes)
+        else:
+            written = []
+            for number, bundles in enumerate(fill_files(self.bundles, file_bytes)):
+                written += _write_file(folder / f"__0_{number}.distcp", bundles, on_done)
+            specs = {name: spec for bundle in self.bundles for name, spec in bundle.specs.items()}
+            for index in reversed(self.indexes):
+                lead = "" if index is self.indexes[0] else f"../{folder.name}/"
+                _write_index(checkpoint / index.folder, index, written, specs, lead)
+        for contents in folder.glob(".*.chunks"):
+            contents.unlink()
+
+
+def _write_file(path: Path, bundles: list[Bundle], on_done: Callable[[int], None]) -> list[Written]:
+    """Its table of contents waits beside it until the index is written."""
+    contents = path.with_name(f".{path.name}.chunks")
+    if path.exists() and contents.exists():
+        on_done(sum(bundle.bytes for bundle in bundles))
+        return [Written(*row) for row in json.loads(contents.read_bytes())]
+    written = []
+    with whole_file(path) as file:
+        for bundle in bundles:
+            for name, values, _ in bundle.produce():
+                start = file.tell()
+                # A view would bring its whole storage along.
+                is_own = values.is_contiguous() and values.untyped_storage().nbytes() == values.nbytes
+                torch.save(values if is_own else values.clone(memory_format=torch.contiguous_format), file)
+                written.append(Written(name, list(values.shape), path.name, start, file.tell() - start))
+            on_done(bundle.bytes)
+    write_json(contents, written)
+    return written
+
+
+def saved(value: Any) -> bytes:
+    buffer = io.BytesIO()
+    torch.save(value, buffer)
+    return buffer.getvalue()
+
+
+def _write_index(
+    folder: Path, plan: IndexPlan, written: list[Written], specs: dict[str, TensorSpec], lead: str
+) -> None:
+    # It takes a second to import, which the other formats need not wait for.
+    from torch.distributed.checkpoint import metadata as dcp
+    from torch.distributed.checkpoint.filesystem import _StorageInfo
+
+    entries: dict[str, Any] = {}
+    storage = {}
+    for chunk, (key, shape, origin) in _placed(written, plan.placements):
+        # A pickle shows which strings are one object, and that must not depend on where an export was stopped.
+        properties = dcp.TensorProperties(torch_dtype(specs[chunk.name].dtype))
+        entry = entries.setdefault(key, dcp.TensorStorageMetadata(properties, torch.Size(shape), []))
+        storage[dcp.MetadataIndex(key, origin)] = _StorageInfo(
+            sys.intern(lead + chunk.file), chunk.offset, chunk.length
+        )
+        entry.chunks.append(dcp.ChunkStorageMetadata(torch.Size(origin), torch.Size(chunk.shape)))
+    folder.mkdir(exist_ok=True)
+    with whole_file(folder / _OBJECTS) as file:
+        for key, value in plan.objects.items():
+            # Megatron keeps each object in a list.
+            start, length = file.tell(), file.write(saved([value]))
+            entries[key], storage[dcp.MetadataIndex(key)] = (
+                dcp.BytesStorageMetadata(),
+                _StorageInfo(_OBJECTS, start, length),
+            )
+    for name, state in plan.common_states.items():
+        _finish(folder / name, dcp.Metadata({}, storage_data={}), state)
+    _finish(folder, dcp.Metadata(entries, storage_data=storage), {})
+
+
+def _placed(written: Iterable[Written], placements: dict[str, Placement]) -> Iterator[tuple[Written, Placement]]:
+    """A tensor that came in several runs of rows has them one below the other. Stacked ones come whole."""
+    rows: dict[str, int] = {}
+    for chunk in written:
+        place, above = placements[chunk.name], rows.get(chunk.name, 0)
+        rows[chunk.name] = above + chunk.shape[0]
+        yield chunk, place._replace(origin=(place.origin[0] + above, *place.origin[1:]))
+
+
+def _finish(folder: Path, metadata: Any, common_state: Any) -> None:
+    """megatron-core 0.15 needs common.pt, which later releases no longer write."""
+    folder.mkdir(exist_ok=True)
+    for name, content in {".metadata": pickle.dumps(metadata, 4), "common.pt": saved(common_state)}.items():
+        with whole_file(folder / name) as file:
+            file.write(content)
+    write_json(folder / "metadata.json", _BACKENDS)

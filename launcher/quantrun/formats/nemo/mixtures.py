@@ -1,0 +1,117 @@
+"""The settings that Mixtral and Llama 4 add to those of a dense model, in both directions."""
+
+from typing import Any
+
+from quantrun.errors import Refusal
+from quantrun.formats.nemo.graph import UNSET, Required, Settings
+from quantrun.models.architecture import MAX_EXPERTS, Architecture, text_config
+
+_PLAIN_ROUTING: Required = {
+    # Sinkhorn's also decides the routing of a model that is served.
+    "moe_router_load_balancing_type": ("aux_loss", "seq_aux_loss", "global_aux_loss", "none"),
+    **dict.fromkeys(
+        (
+            "moe_router_pre_softmax",
+            "moe_router_enable_expert_bias",
+            "moe_router_topk_scaling_factor",
+            "moe_router_group_topk",
+            "add_bias_linear",
+            "add_qkv_bias",
+            "qk_layernorm",
+            "window_size",
+        ),
+        UNSET,
+    ),
+}
+REQUIRED_OF_MIXTURES: dict[str, Required] = {
+    "mixtral": {
+        **_PLAIN_ROUTING,
+        "moe_router_score_function": ("softmax",),
+        "moe_layer_freq": (1,),
+        **dict.fromkeys(
+            ("moe_apply_probs_on_input", "moe_shared_expert_intermediate_size", "rotary_interleaved", "qk_l2_norm"),
+            UNSET,
+        ),
+    },
+    "llama4_text": {
+        **_PLAIN_ROUTING,
+        "moe_router_score_function": ("sigmoid",),
+        "moe_router_topk": (1,),
+        "moe_apply_probs_on_input": (True,),
+        "rotary_interleaved": (True,),
+    },
+}
+
+
+def _every(step: int, layers: int) -> list[int]:
+    return [int((layer + 1) % step == 0) for layer in range(layers)]
+
+
+def _step_of(pattern: list[Any]) -> int | None:
+    """The n for which every n-th layer is marked, and no other."""
+    step = pattern.index(1) + 1 if 1 in pattern else len(pattern) + 1
+    return step if pattern == _every(step, len(pattern)) else None
+
+
+def hub_mixture(family: str, settings: Settings) -> dict[str, Any]:
+    layers, width = (
+        settings.count("num_layers"),
+        settings.count("moe_ffn_hidden_size", settings.count("ffn_hidden_size")),
+    )
+    own: dict[str, Any] = {
+        "num_local_experts": settings.count("num_moe_experts"),
+        "num_experts_per_tok": settings.count("moe_router_topk"),
+        "intermediate_size": width,
+    }
+    if family == "mixtral":
+        return own | {"sliding_window": None}
+    pattern = settings.values["moe_layer_freq"]
+    step = 1 if pattern == 1 else _step_of(pattern) if isinstance(pattern, list) and len(pattern) == layers else None
+    if step is None or layers > MAX_EXPERTS:
+        raise Refusal(f"{settings.path}: 'moe_layer_freq' must give experts to every n-th of {layers} layers.")
+    if settings.count("moe_shared_expert_intermediate_size") != width:
+        raise Refusal(f"{settings.path} has a shared expert of another width than the rest, which Llama 4 has not.")
+    without_rope = _every(settings.count("nope_layer_interval", layers + 1), layers)
+    return own | {
+        "intermediate_size_mlp": settings.count("ffn_hidden_size"),
+        "interleave_moe_layer_step": step,
+        # Despite its name, it marks the layers that have RoPE.
+        "no_rope_layers": [1 - lacks for lacks in without_rope],
+        "use_qk_norm": bool(settings.values["qk_l2_norm"]),
+        "attention_chunk_size": settings.count("attention_chunk_size"),
+    }
+
+
+def _expert_pattern(architecture: Architecture) -> list[int]:
+    return [int(layer in architecture.expert_layers) for layer in range(architecture.layers)]
+
+
+def _nope_interval(text: dict[str, Any]) -> int | None:
+    listed = text.get("no_rope_layers")
+    return _step_of([int(not has) for has in listed]) if listed else text.get("no_rope_layer_interval", 4)
+
+
+def mixture_objection(config: dict[str, Any], architecture: Architecture) -> str | None:
+    """Completes 'the format ...'."""
+    if architecture.family.name == "mixtral":
+        return "routes a Mixtral's token to two experts or more" if architecture.experts_per_token == 1 else None
+    if architecture.experts_per_token > 1:
+        return "routes a Llama 4's token to one expert"
+    if not _step_of(_expert_pattern(architecture)) or not _nope_interval(text_config(config)):
+        return "has experts, and no RoPE, only in every n-th layer"
+    return None
+
+
+def nemo_mixture(config: dict[str, Any], architecture: Architecture) -> dict[str, Any]:
+    text, pattern = text_config(config), _expert_pattern(architecture)
+    own = {"num_moe_experts": architecture.experts, "moe_router_topk": architecture.experts_per_token}
+    if architecture.family.name == "mixtral":
+        return own
+    return own | {
+        "moe_ffn_hidden_size": architecture.expert_width,
+        "moe_shared_expert_intermediate_size": architecture.expert_width,
+        "moe_layer_freq": 1 if all(pattern) else pattern,
+        "nope_layer_interval": _nope_interval(text),
+        "qk_l2_norm": text.get("use_qk_norm", True),
+        "attention_chunk_size": text.get("attention_chunk_size", 8192) or architecture.max_positions or 8192,
+    }

@@ -1,0 +1,91 @@
+"""What NeMo's quantizers can hold.
+
+NeMo keeps decoded weights, and rounds them again in every forward pass. That changes nothing as long as it has the
+same scales. But modelopt 0.37 stores the row scales of `linear_fc1` in the order of the ranks that saved them, and at
+another TP gives them to the wrong rows without an error. So unless the job names one TP, that linear is left to take
+its scales from its own weights, which is right if the largest weight under each scale is the largest positive code.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from quantrun.config.job import OutputSection
+from quantrun.config.names import NEMO
+from quantrun.formats.base import LLAMA_LIKE, Format, Takes, any_variant, split_problem
+from quantrun.formats.nemo.names import is_gated
+from quantrun.formats.nemo.settings import as_nemo_keeps, nemo_objection
+from quantrun.models.source import ModelConfig
+from quantrun.quant.algorithms import Candidate, GroupId, Recipe
+
+_LOST_ROPE = "NeMo keeps only the factor of Llama 4's RoPE scaling, also when it imports the source itself"
+
+
+def has_scales_in_rank_order(group: GroupId, recipe: Recipe) -> bool:
+    return is_gated(group.group) and not recipe.scheme.weights.has_tensor_scale
+
+
+def _weights_imply_scales(recipe: Recipe) -> bool:
+    return not recipe.uses_gptq and (recipe.narrow or not recipe.scale_search)
+
+
+def fitted_to_nemo(candidates: tuple[Candidate, ...], options: OutputSection) -> tuple[Candidate, ...]:
+    """A scale search clips, which would put some weights on the one code that has no positive twin."""
+
+    def fitted(group: GroupId, recipe: Recipe) -> Recipe:
+        clips = recipe.scale_search and not recipe.uses_gptq
+        return replace(recipe, narrow=True) if clips and has_scales_in_rank_order(group, recipe) else recipe
+
+    if "nemo" not in options.formats or options.nemo_tp:
+        return candidates
+    return tuple(replace(c, recipes={group: fitted(group, r) for group, r in c.recipes.items()}) for c in candidates)
+
+
+def _problem(candidate: Candidate, options: OutputSection, model: ModelConfig) -> str | None:
+    if objection := nemo_objection(model.config, model.architecture):
+        return objection
+    if options.nemo_tp and (problem := split_problem(candidate, model.architecture, options.nemo_tp)):
+        return f"cannot be restored at output.nemo_tp={options.nemo_tp}, which {problem}"
+    for group, recipe in candidate.recipes.items():
+        weights, head = recipe.scheme.weights, model.architecture.head_dim
+        if weights.scale_format == "e4m3" and (recipe.uses_gptq or recipe.scale_search):
+            return "derives NVFP4's block scales from the weights, so it takes them only plainly rounded"
+        if weights.granularity == "block" and group.group == "qkv" and head % (weights.group_size or 1):
+            return f"interleaves attention heads of {head} rows, which the group size must divide"
+        if has_scales_in_rank_order(group, recipe) and not options.nemo_tp and not _weights_imply_scales(recipe):
+            return (
+                "can keep these scales only for one TP, since NeMo would misplace them at another. "
+                "Name the TP at which it will be restored, as in --set output.nemo_tp=1"
+            )
+    return None
+
+
+def _notes(candidates: Sequence[Candidate], options: OutputSection, model: ModelConfig) -> list[str]:
+    notes = []
+    if any(recipe.narrow for candidate in candidates for recipe in candidate.distinct_recipes):
+        notes.append(
+            "gate_proj and up_proj leave out the lowest code, so that NeMo restores them at any TP. "
+            "output.nemo_tp names one TP instead."
+        )
+    if options.nemo_tp:
+        notes.append(f"Restore the nemo checkpoint at TP {options.nemo_tp}. At another, NeMo 2.7 can misplace scales.")
+    if loss := _loss(model):
+        notes.append(f"{loss}. Make other formats from this source, and not from that checkpoint.")
+    return notes
+
+
+def _loss(model: ModelConfig) -> str | None:
+    return _LOST_ROPE if as_nemo_keeps(model.config) != model.config else None
+
+
+SPEC = Format(
+    schemes={scheme: any_variant(NEMO) for scheme in ("none", "fp8", "block_fp8", "int8", "int4", "w4a8", "nvfp4")},
+    kv_caches={"fp8": (NEMO,), "nvfp4": (NEMO,)},
+    mixes=(),
+    families=(*LLAMA_LIKE, "mixtral", "llama4", "llama4_text"),
+    holds={"int4": Takes(asymmetric_bits=())},
+    is_always_causal=True,
+    holds_any_experts=True,
+    problem=_problem,
+    notes=_notes,
+    loss=_loss,
+)

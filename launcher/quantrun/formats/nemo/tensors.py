@@ -1,0 +1,206 @@
+"""A distributed checkpoint's tensors under their Hugging Face names, each as the chunks that hold it."""
+
+import copy
+import re
+from collections import defaultdict
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from quantrun.errors import Refusal
+from quantrun.formats.nemo import names
+from quantrun.formats.nemo.index import Chunk, Index, check_whole
+from quantrun.formats.nemo.names import Rows
+from quantrun.formats.nemo.tower import LANGUAGE, TOWER, tower_tensors
+from quantrun.models.architecture import Architecture
+from quantrun.models.families import LinearGroup
+from quantrun.models.headers import DTYPES, ScatteredTensor
+
+if TYPE_CHECKING:
+    import torch
+
+_EMBEDDING_KEY = re.compile(rf"((?:module\.|model\.)*(?:{re.escape(LANGUAGE)})?){re.escape(names.EMBEDDING)}\.weight")
+# Training state, and the scaling history that Transformer Engine keeps for training in FP8.
+_NO_PARAMETER = re.compile(r"^(chained_\d+\.)?(optimizer|rng_state|rerun_state_machine)|_extra_state")
+_KEYS_SHOWN = 3
+
+
+@dataclass(frozen=True)
+class ChunkedTensor(ScatteredTensor):
+    chunks: tuple[Chunk, ...]
+    rows: Rows
+    # On the first axes, where layers or experts are stacked under one key.
+    places: tuple[int, ...]
+
+    @property
+    def files(self) -> set[Path]:
+        return {self.file, *(chunk.span.file for chunk in self.chunks)}
+
+    def read_rows(self, rows: "torch.Tensor", columns: slice = slice(None)) -> "torch.Tensor":
+        from quantrun.formats.nemo.chunks import read_rows
+
+        return read_rows(self, rows, columns)
+
+
+class TensorFinder:
+    """Remembers which keys were asked for."""
+
+    def __init__(self, index: Index) -> None:
+        self.index, self._used = index, dict[str, None]()
+        self.prefix = next((found[1] for key in index.tensors if (found := _EMBEDDING_KEY.fullmatch(key))), "module.")
+        # By key, and then by place on the stacking axes. Chunks that span several places are under None.
+        self._stacks: dict[str, dict[tuple[int, ...] | None, list[Chunk]]] = {}
+
+    def beside_the_decoder(self, prefix: str) -> "TensorFinder":
+        other = copy.copy(self)
+        other.prefix = self.prefix.removesuffix(LANGUAGE) + prefix
+        return other
+
+    def key(self, path: str, layer: int | None = None) -> str:
+        return self.prefix + (path if layer is None else f"{names.LAYERS}.{layer}.{path}")
+
+    def shape(self, path: str, layer: int | None = None) -> tuple[int, ...] | None:
+        found = self._find(path, layer)
+        return self.index.tensors[found[0]].shape[found[1] is not None :] if found else None
+
+    def _find(self, path: str, layer: int | None) -> tuple[str, int | None] | None:
+        if (own := self.key(path, layer)) in self.index.tensors:
+            return own, None
+        stacked = self.index.tensors.get(key := self.key(f"{names.LAYERS}.{path}"))
+        return (key, layer) if layer is not None and stacked and stacked.shape[:1] > (layer,) else None
+
+    def take(
+        self, path: str, layer: int | None, stored: tuple[int, ...], length: int, rows: Rows, at: tuple[int, ...] = ()
+    ) -> ChunkedTensor:
+        """`length` of the rows of a tensor that must have the shape `stored`, and is first indexed by `at`."""
+        if not (found := self._find(path, layer)):
+            raise Refusal(f"the model's config calls for {self.key(path, layer)}, which {self.index.folder} lacks.")
+        (key, place), shape = found, self.shape(path, layer) or ()
+        if shape != stored:
+            raise Refusal(
+                f"{key} in {self.index.folder} has the shape {list(shape)}, but the config calls for {list(stored)}."
+            )
+        tensor = self.index.tensors[key]
+        if key not in self._used:
+            check_whole(self.index, [key])
+            self._used[key] = None
+        if tensor.dtype not in DTYPES:
+            raise Refusal(f"{key} in {self.index.folder} has the unsupported dtype {tensor.dtype:.40}.")
+        places = at if place is None else (place, *at)
+        chunks = self._chunks_at(key, places)
+        shape = (length, *stored[len(at) + 1 :])
+        return ChunkedTensor(tensor.dtype, shape, chunks[0].span.file, chunks, rows, places)
+
+    def _chunks_at(self, key: str, places: tuple[int, ...]) -> tuple[Chunk, ...]:
+        if key not in self._stacks:
+            self._stacks[key], lead = defaultdict(list), len(places)
+            for chunk in self.index.tensors[key].chunks:
+                self._stacks[key][chunk.origin[:lead] if {*chunk.shape[:lead]} <= {1} else None].append(chunk)
+        spanning = (
+            chunk
+            for chunk in self._stacks[key][None]
+            if all(0 <= place - chunk.origin[axis] < chunk.shape[axis] for axis, place in enumerate(places))
+        )
+        return (*self._stacks[key][places], *spanning)
+
+    def unused(self) -> list[str]:
+        return sorted(key for key in self.index.tensors if key not in self._used and not _NO_PARAMETER.search(key))
+
+
+def model_tensors(finder: TensorFinder, architecture: Architecture, config: dict[str, Any]) -> dict[str, ChunkedTensor]:
+    family, hidden, tensors = architecture.family, architecture.hidden, {}
+    for name, path in {family.embedding: names.EMBEDDING, family.head: names.HEAD}.items():
+        if name == family.embedding or not architecture.tied:
+            # Megatron pads the vocabulary until its ranks divide it.
+            padded = max((finder.shape(f"{path}.weight") or (0,))[0], architecture.vocabulary)
+            tensors[f"{name}.weight"] = finder.take(
+                f"{path}.weight", None, (padded, hidden), architecture.vocabulary, Rows()
+            )
+    tensors[f"{family.final_norm}.weight"] = finder.take(f"{names.FINAL_NORM}.weight", None, (hidden,), hidden, Rows())
+    for layer in range(architecture.layers):
+        tensors |= {family.module_name(layer, path): t for path, t in _layer(finder, architecture, layer).items()}
+    for key, tensor in finder.index.tensors.items():
+        is_stacked = key == finder.key(f"{names.LAYERS}.{names.LINEARS['o']}.weight")
+        if key.startswith(finder.key("", architecture.layers)) or (
+            is_stacked and tensor.shape[0] > architecture.layers
+        ):
+            raise Refusal(f"the model's config has {architecture.layers} layers, but {finder.index.folder} holds more.")
+    return tensors | (_tower(finder, config["vision_config"], hidden) if family.vision else {})
+
+
+def _tower(finder: TensorFinder, vision_config: dict[str, Any], hidden: int) -> dict[str, ChunkedTensor]:
+    tensors, whole, layers = {}, finder.beside_the_decoder(""), finder.beside_the_decoder(TOWER)
+    for key, layer, shape, own, turns in tower_tensors(vision_config, hidden):
+        # The class token is a vector under two axes of length 1.
+        at = (0, 0) if len(shape) == 3 else ()
+        length = shape[len(at)] // len(own)
+        for name, rows in names.interleaved(dict.fromkeys(own, length), turns).items():
+            tensors[name] = (whole if layer is None else layers).take(key, layer, shape, length, rows, at)
+    return tensors
+
+
+def _layer(finder: TensorFinder, architecture: Architecture, layer: int) -> dict[str, ChunkedTensor]:
+    tensors = {}
+    for path, width in architecture.norm_widths().items():
+        keys = names.NORM_WEIGHTS[path]
+        key = next((key for key in keys if finder.shape(key, layer)), keys[0])
+        tensors[f"{path}.weight"] = finder.take(key, layer, (width,), width, Rows())
+    if (kind := architecture.family.experts) and layer in architecture.expert_layers:
+        shape = architecture.experts, architecture.hidden
+        router = finder.take(f"{names.ROUTER}.weight", layer, shape, shape[0], Rows())
+        tensors[f"{kind.block}.{kind.router}.weight"] = router
+    for group in architecture.groups_of(layer):
+        tensors |= _group(finder, architecture, layer, group)
+    return tensors
+
+
+def _group(
+    finder: TensorFinder, architecture: Architecture, layer: int, group: LinearGroup
+) -> dict[str, ChunkedTensor]:
+    lengths = {path: architecture.linear_shapes()[path][0] for path in group.linears}
+    placed, tensors = names.interleaved(lengths, names.turns_of(group, architecture)), {}
+    for path, half in zip(group.linears, "wvv", strict=False):
+        for part in ("weight", "bias") if path in architecture.biased else ("weight",):
+            own, stacked = (f"{linear}.{part}" for linear in (names.numbered_linear(group), names.LINEARS[group.kind]))
+            shape, length = architecture.group_shape(group)[: 1 + (part == "weight")], lengths[path]
+            # Newer Megatron can keep the gate and the up projection apart, and then also the experts.
+            if finder.shape(f"{own}_{half}", layer):
+                tensor = finder.take(f"{own}_{half}", layer, (length, *shape[1:]), length, Rows())
+            elif group.expert is None or finder.shape(own, layer):
+                tensor = finder.take(own, layer, shape, length, placed[path])
+            else:
+                stack = (architecture.experts, *shape)
+                tensor = finder.take(stacked, layer, stack, length, placed[path], (group.expert,))
+            tensors[f"{path}.{part}"] = tensor
+    return tensors
+
+
+def adapter_refusal(folder: object) -> Refusal:
+    return Refusal(
+        f"{folder} holds a LoRA adapter that is not merged. Merge it into its base model first, with NeMo's "
+        "llm.peft.merge_lora or PEFT's merge_and_unload, and give the result."
+    )
+
+
+def check_not_adapted(index: Index) -> None:
+    """These would change what the weights compute, so no setting lets them be dropped."""
+    if any(".adapter." in key.replace(f"{TOWER}adapter.", "") for key in index.tensors):
+        raise adapter_refusal(index.folder)
+    if key := next((key for key in index.tensors if key.endswith("._pre_quant_scale")), None):
+        raise Refusal(f"{index.folder} is already quantized and smoothed: it holds {key}. Give the original model.")
+
+
+def mismatch_warning(finder: TensorFinder, legacy: bool) -> str | None:
+    """Of keys that the model has no place for."""
+    if not (unused := finder.unused()):
+        return None
+    folder = finder.index.folder
+    if legacy:
+        return f"{len(unused)} tensors in {folder} have no place in the model, and are left out: {', '.join(unused)}."
+    advice = "--legacy_ckpt, or --set model.legacy_ckpt=true, leaves them out."
+    if all("_quantizer." in key for key in unused):
+        raise Refusal(f"{folder} is already quantized. Give the original model. To discard its scales: {advice}")
+    raise Refusal(
+        f"{folder} holds {len(unused)} tensors that the model has no place for, such as "
+        f"{', '.join(unused[:_KEYS_SHOWN])}. {advice}"
+    )

@@ -1,0 +1,98 @@
+"""The formats by name, each with its spec, its writer and its reader.
+
+Writers and readers need torch, so they are imported on use. The engines' limits in the specs come from their sources:
+vLLM 0.33, SGLang 1.0.1, gptqmodel 7.7, and TensorRT-LLM with and without its engine backend. docs/formats.md says which
+of them have been run.
+"""
+
+from collections.abc import Callable, Collection
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from quantrun.config.names import ENGINES
+from quantrun.errors import Refusal
+from quantrun.formats.gptq import spec as gptq
+from quantrun.formats.hf import spec as hf
+from quantrun.formats.modelopt import spec as modelopt
+from quantrun.formats.nemo import spec as nemo
+from quantrun.formats.torchao import spec as torchao
+from quantrun.formats.trtllm import spec as trtllm
+
+if TYPE_CHECKING:
+    from quantrun.formats.contents import Export, Writer
+    from quantrun.formats.verify.encoding import ConfigReader
+
+FORMATS = {
+    "hf": hf.SPEC,
+    "modelopt": modelopt.SPEC,
+    "trtllm": trtllm.SPEC,
+    "gptq": gptq.SPEC,
+    "nemo": nemo.SPEC,
+    "torchao": torchao.SPEC,
+}
+
+
+def writer_of(format_name: str) -> Callable[["Export"], "Writer"]:
+    """The class that lays out a journal's result in this format."""
+    from quantrun.formats.gptq.write import Gptq
+    from quantrun.formats.hf.write import Hf
+    from quantrun.formats.modelopt.write import Modelopt
+    from quantrun.formats.nemo.write import Nemo
+    from quantrun.formats.torchao.write import Torchao
+    from quantrun.formats.trtllm.write import Trtllm
+
+    writers: dict[str, Callable[[Export], Writer]] = {
+        "hf": Hf,
+        "modelopt": Modelopt,
+        "trtllm": Trtllm,
+        "gptq": Gptq,
+        "nemo": Nemo,
+        "torchao": Torchao,
+    }
+    return writers[format_name]
+
+
+def config_reader_of(format_name: str) -> "ConfigReader":
+    """The function that reads the config of a Hugging Face style format. `trtllm` and `nemo` are opened otherwise."""
+    from quantrun.formats.gptq.read import declared_by_gptq
+    from quantrun.formats.hf.read import declared_by_hf
+    from quantrun.formats.modelopt.read import declared_by_modelopt
+    from quantrun.formats.torchao.read import declared_by_torchao
+
+    readers = {
+        "hf": declared_by_hf,
+        "modelopt": declared_by_modelopt,
+        "gptq": declared_by_gptq,
+        "torchao": declared_by_torchao,
+    }
+    return readers[format_name]
+
+
+def detect_format(folder: Path, config: dict[str, Any]) -> str:
+    """The name of the format that a checkpoint with this config.json is in."""
+    quantization = config.get("quantization_config")
+    method = str(quantization.get("quant_method")).lower() if isinstance(quantization, dict) else None
+    if "model_type" not in config and "architecture" in config:
+        return "trtllm"
+    if (folder / "hf_quant_config.json").exists() or (method or "").startswith("modelopt"):
+        return "modelopt"
+    if method == "gptq" or (method is None and (folder / "quantize_config.json").exists()):
+        return "gptq"
+    if method == "torchao":
+        return method
+    if method not in (None, "compressed-tensors"):
+        raise Refusal(
+            f"{folder} is quantized by the method {method!r:.40}, which is none of hf, modelopt, gptq and torchao."
+        )
+    return "hf"
+
+
+def has_engine(format_name: str, engine: str) -> bool:
+    """Whether this value of --engine takes any checkpoint of the format."""
+    return any(name in takers for name in ENGINES[engine] for takers in FORMATS[format_name].schemes.values())
+
+
+def served_dtype(model_dtype: str, format_names: Collection[str]) -> str:
+    """The narrowest dtype that checkpoints in these formats declare."""
+    is_narrowed = model_dtype == "float32" and any(FORMATS[name].narrows_float32 for name in format_names)
+    return "float16" if is_narrowed else model_dtype

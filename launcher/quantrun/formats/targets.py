@@ -1,0 +1,233 @@
+"""The checkpoints that a job asks for, each held against the table of formats and the serving layout."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+
+from quantrun.config.job import OutputSection
+from quantrun.config.names import ENGINES, QUANTRUN_LOAD, SGLANG, TRANSFORMERS, TRTLLM, VLLM
+from quantrun.errors import Refusal
+from quantrun.formats.base import Format, Takes, serving_tps, split_problem
+from quantrun.formats.experts import has_inputs_that_transformers_leaves, leaves_stacked_experts, objection_to_experts
+from quantrun.formats.hf.spec import is_packed
+from quantrun.formats.registry import FORMATS
+from quantrun.models.families import Family
+from quantrun.models.source import ModelConfig
+from quantrun.quant.algorithms import Candidate
+from quantrun.quant.schemes import SCHEMES, kv_cache_name, scheme_name
+
+# The families for which SGLang loads KV scales. It drops those of the others, and quantizes their cache all the same.
+_SGLANG_CACHES = ("llama", "mistral", "phi3", "gemma2", "gemma3", "gemma3_text", "gpt2")
+_UNTRIED = "has not been tried with this model type"
+
+
+@dataclass(frozen=True)
+class Target:
+    # Its path within the output folder.
+    name: str
+    candidate: Candidate
+    format: str
+    engines: tuple[str, ...]
+    # Sentences on engines that load the format, but not this checkpoint.
+    objections: tuple[str, ...]
+    serving_tps: tuple[int, ...]
+    legacy_kv_scale: bool
+
+    @property
+    def keeps_transformers_out(self) -> bool:
+        """Whether transformers must be made to fail on it, since it might load a wrong model without an error."""
+        is_quantized = bool(self.candidate.recipes or self.candidate.kv_cache) and not self.legacy_kv_scale
+        return is_quantized and FORMATS[self.format].opens_in_transformers and TRANSFORMERS not in self.engines
+
+
+@dataclass(frozen=True)
+class Targets:
+    checkpoints: tuple[Target, ...]
+    notes: tuple[str, ...]
+    warnings: tuple[str, ...]
+
+
+def plan_targets(
+    options: OutputSection, candidates: Sequence[Candidate], model: ModelConfig, in_subfolders: bool
+) -> Targets:
+    if options.inference_pp > model.architecture.layers:
+        raise Refusal(f"--inference-pp {options.inference_pp} exceeds the model's {model.architecture.layers} layers.")
+    targets = [
+        _target(f"{candidate.name}/{name}" if in_subfolders else name, candidate, name, options, model)
+        for candidate in candidates
+        for name in options.formats
+    ]
+    notes = [note for name in options.formats for note in FORMATS[name].notes(candidates, options, model)]
+    warnings = []
+    for engine in options.engine if model.architecture.family.is_generic else ():
+        if TRANSFORMERS not in ENGINES[engine]:
+            warnings.append(f"{ENGINES[engine][0]} {_UNTRIED}. --engine goes by the scheme alone.")
+    for target in targets:
+        if target.objections:
+            notes.append(f"{target.name} is for {', '.join(target.engines)}. {' '.join(target.objections)}")
+    return Targets(tuple(targets), tuple(notes), tuple(warnings))
+
+
+def check_options_have_effect(options: OutputSection, targets: Sequence[Target], keys: Collection[str]) -> None:
+    if "decoder_type" in keys and options.decoder_type and "trtllm" not in options.formats:
+        raise Refusal("output.decoder_type has no effect without --format trtllm. Leave it out.")
+    if "nemo_tp" in keys and options.nemo_tp and "nemo" not in options.formats:
+        raise Refusal("output.nemo_tp has no effect without --format nemo. Leave it out.")
+    if "prompt" in keys and options.prompt and not options.generate_sample:
+        raise Refusal("output.prompt has no effect without output.generate_sample=true. Leave it out.")
+    if options.checkpoint_dir and (len(targets) > 1 or targets[0].name != options.formats[0]):
+        raise Refusal("output.checkpoint_dir takes a job with one algorithm and one format.")
+    if "legacy_kv_scale" in keys and options.legacy_kv_scale and not any(t.legacy_kv_scale for t in targets):
+        raise Refusal("output.legacy_kv_scale has an effect only on kv_fp8 with --format hf. Leave it out.")
+
+
+def _target(name: str, candidate: Candidate, format_name: str, options: OutputSection, model: ModelConfig) -> Target:
+    if problem := _problem(format_name, candidate, options, model):
+        working = [other for other in FORMATS if not _problem(other, candidate, options, model)]
+        advice = f" Formats that work: {', '.join(working)}." if working else ""
+        raise Refusal(f"--format {format_name} cannot hold {candidate.name}: it {problem}.{advice}")
+    tps = serving_tps(candidate, model.architecture)
+    if problem := split_problem(candidate, model.architecture, options.inference_tp):
+        working_tps = ", ".join(map(str, tps))
+        raise Refusal(
+            f"--inference-tp {options.inference_tp} {problem}. {candidate.name} is served at TP {working_tps}."
+        )
+    only_fp8_cache = not candidate.recipes and kv_cache_name(candidate.kv_cache) == "fp8"
+    if format_name == "nemo" and options.nemo_tp:
+        tps = (options.nemo_tp,)
+    if options.legacy_kv_scale and format_name == "hf" and only_fp8_cache:
+        if options.engine and "vllm" not in options.engine:
+            raise Refusal(f"output.legacy_kv_scale is for early releases of {VLLM}, not --engine {options.engine[0]}.")
+        return Target(name, candidate, format_name, (f"early releases of {VLLM}",), (), tps, legacy_kv_scale=True)
+    objections = _objections(format_name, candidate, model, options.named_engines)
+    _check_engine(name, objections, candidate, format_name, options, model)
+    return Target(
+        name,
+        candidate,
+        format_name,
+        engines=tuple(engine for engine, objection in objections.items() if not objection),
+        objections=tuple(f"{engine} {objection}." for engine, objection in objections.items() if objection),
+        serving_tps=tps,
+        legacy_kv_scale=False,
+    )
+
+
+def _objections(
+    format_name: str, candidate: Candidate, model: ModelConfig, named: Collection[str]
+) -> dict[str, str | None]:
+    """For each engine that loads the format, why it does not take this checkpoint. The `named` may be untried."""
+    family, objections = model.architecture.family, {}
+    for engine, to_schemes in _verdicts(FORMATS[format_name], candidate).items():
+        is_untried = family.is_generic and engine not in (TRANSFORMERS, QUANTRUN_LOAD, *named)
+        objections[engine] = (
+            _objection_to_family(engine, format_name, candidate, family)
+            or to_schemes
+            or objection_to_experts(engine, format_name, candidate, model.architecture)
+            or (_UNTRIED if is_untried else None)
+        )
+    return objections
+
+
+def _check_engine(
+    name: str,
+    objections: dict[str, str | None],
+    candidate: Candidate,
+    format_name: str,
+    options: OutputSection,
+    model: ModelConfig,
+) -> None:
+    """Refuses a checkpoint that no named engine takes. If none is named, `hf` is for transformers."""
+
+    def takers(of: dict[str, str | None]) -> list[str]:
+        """As values of --engine."""
+        taking = {engine for engine, objection in of.items() if objection in (None, _UNTRIED)}
+        return [key for key, engines in ENGINES.items() if taking & {*engines[: 1 if key == "quantrun" else None]}]
+
+    if named := options.named_engines:
+        if any(objections.get(engine, "") is None for engine in named):
+            return
+        reasons = [f"{engine} {objections[engine]}" for engine in named if engine in objections]
+        problem = reasons[0] if reasons else f"{named[0]} does not load {candidate.name} in this format"
+        problem = f"--engine {','.join(options.engine)} does not take {name}: {problem}."
+    elif format_name == "hf" and (objection := objections[TRANSFORMERS]):
+        problem = f"transformers cannot serve {name}: it {objection}."
+    elif format_name == "hf" and has_inputs_that_transformers_leaves(candidate, model.architecture):
+        problem = f"transformers would not round the inputs of the experts in {name}, and so not run what is measured."
+    elif loss := FORMATS[format_name].loss(model):
+        problem = f"{loss}, so it would not run what is measured."
+    elif all(objections.values()):
+        reasons = [f"{engine} {objection}" for engine, objection in objections.items()]
+        problem = f"no engine is known to load {name}: {'; '.join(reasons)}."
+    else:
+        return
+    if working := takers(objections):
+        raise Refusal(f"{problem} Say what will load it: --engine {' or '.join(working)}.")
+    others = (other for other in FORMATS if not _problem(other, candidate, options, model))
+    elsewhere = {other: takers(_objections(other, candidate, model, ())) for other in others}
+    choices = [f"--format {other} --engine {' or '.join(keys)}" for other, keys in elsewhere.items() if keys]
+    advice = f"These would work: {'; '.join(choices)}." if choices else "Choose another algorithm or group size."
+    raise Refusal(f"{problem} No --engine takes it. {advice}")
+
+
+def _objection_to_family(engine: str, format_name: str, candidate: Candidate, family: Family) -> str | None:
+    packs = format_name == "hf" and any(map(is_packed, candidate.schemes))
+    if engine == TRANSFORMERS and family.needs_unpacked_weights and packs:
+        return "runs this model's code only on weights that are not packed: fp8, fp8_dynamic, int8 and int8_dynamic"
+    per_token = SCHEMES["int8_dynamic"] in candidate.schemes
+    if engine == TRANSFORMERS and family.flattens_inputs and per_token and format_name == "hf":
+        return "rounds some of this model's inputs with one scale for the batch, where int8_dynamic has one for a token"
+    if (family.is_transposed and engine == TRTLLM) or (family.name == "idefics3" and engine == SGLANG):
+        return "is not known to have this family"
+    if engine == SGLANG and candidate.kv_cache and family.name not in _SGLANG_CACHES:
+        return "drops this family's KV scales"
+    if family.is_transposed and engine == TRANSFORMERS and (candidate.recipes or candidate.kv_cache):
+        return "skips the scales of Conv1D layers" if format_name == "hf" else "fails on this family's quantized layers"
+    return None
+
+
+def _problem(format_name: str, candidate: Candidate, options: OutputSection, model: ModelConfig) -> str | None:
+    """Completes 'the format ...'."""
+    table, schemes = FORMATS[format_name], candidate.schemes
+    if model.architecture.family.name not in table.families and not (
+        model.architecture.family.is_generic and table.takes_generic_models
+    ):
+        return f"has no layout for {model.architecture.family.name} models"
+    if not table.holds_any_experts and leaves_stacked_experts(candidate, model.architecture):
+        return "has a layout for this family's experts only if all of them are quantized, or nothing is"
+    if not schemes and "none" not in table.schemes:
+        return "has no layout for unquantized weights"
+    for scheme in schemes:
+        if (name := scheme_name(scheme)) not in table.schemes:
+            return f"has no layout that an engine loads for the scheme {name}"
+        if objection := table.holds.get(name, Takes()).objection(scheme.weights):
+            return objection
+    if not table.holds_input_multipliers and any(recipe.caps_outliers for recipe in candidate.distinct_recipes):
+        return "has no place for the vectors that scale down this encoder's outliers"
+    if len(schemes) > 1 and not table.mixes:
+        return "takes one scheme for the whole model"
+    if candidate.kv_cache and kv_cache_name(candidate.kv_cache) not in table.kv_caches:
+        return f"has no {kv_cache_name(candidate.kv_cache)} KV cache scales"
+    looks_ahead = model.architecture.family.looks_ahead or model.text_config.get("is_causal") is False
+    if looks_ahead and table.is_always_causal:
+        return "cannot state that this model's attention is not causal"
+    return table.problem(candidate, options, model)
+
+
+def _verdicts(table: Format, candidate: Candidate) -> dict[str, str | None]:
+    """For each engine that loads one of the candidate's schemes, its objection to the whole, if it has one."""
+    by_scheme = {scheme: table.schemes[scheme_name(scheme)] for scheme in candidate.schemes}
+
+    def objection(engine: str) -> str | None:
+        for scheme, engines in by_scheme.items():
+            if engine not in engines:
+                return f"does not load {scheme_name(scheme)} in this format"
+            if found := engines[engine].objection(scheme.weights):
+                return found
+        if len(by_scheme) > 1 and engine not in table.mixes:
+            return "takes one scheme for the whole model in this format"
+        if candidate.kv_cache and engine not in table.kv_caches[kv_cache_name(candidate.kv_cache)]:
+            return f"takes no {kv_cache_name(candidate.kv_cache)} KV cache"
+        return None
+
+    return {
+        engine: objection(engine) for engines in by_scheme.values() or [table.schemes["none"]] for engine in engines
+    }

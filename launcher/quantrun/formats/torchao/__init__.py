@@ -1,0 +1,1 @@
+"""The `torchao` format: int8 weights as torchao's tensors."""

@@ -1,0 +1,93 @@
+"""Reading the `trtllm` format as TensorRT-LLM does: the model that its config describes, and each rank's file."""
+
+from pathlib import Path
+from typing import Any
+
+from quantrun.distributed.layout import tp_problem
+from quantrun.formats.modelopt.read import nvidia_cache_format, nvidia_encodings
+from quantrun.formats.trtllm.spec import TRTLLM_DECODERS, TRTLLM_LINEARS, TRTLLM_NORMS, TRTLLM_PARTS
+from quantrun.formats.verify.encoding import Encoding
+from quantrun.formats.verify.files import Tensors, Unreadable, open_files
+from quantrun.formats.verify.views import Held, Module, View
+from quantrun.models.architecture import Architecture
+from quantrun.models.families import FAMILIES
+
+
+def trtllm_as_hub_config(config: dict[str, Any]) -> dict[str, Any]:
+    """The model that TensorRT-LLM would build, with its defaults, in the words of a Hugging Face config."""
+    by_class = {family.architecture: name for name, family in FAMILIES.items()}
+    family = by_class.get(config["architecture"], config["architecture"])
+    return {
+        **config,
+        "model_type": family,
+        "head_dim": config.get("head_size"),
+        "attention_bias": config.get("attn_bias", TRTLLM_DECODERS.get(family) == "qwen"),
+        "rope_theta": config.get("rotary_base"),
+        "rope_scaling": config.get("rotary_scaling"),
+        "rms_norm_eps": config.get("norm_epsilon", 1e-5),
+        "max_position_embeddings": config.get("max_position_embeddings") or 1,
+    }
+
+
+def open_ranks(folder: Path, config: dict[str, Any]) -> list[Tensors]:
+    mapping = config.get("mapping") or {}
+    ranks = mapping.get("tp_size", 1) * mapping.get("pp_size", 1)
+    if mapping.get("world_size", 1) != ranks or (folder / f"rank{ranks}.safetensors").exists():
+        raise Unreadable("config.json", "has a mapping that does not fit the rank files")
+    return [open_files([file], file.name) for file in (folder / f"rank{rank}.safetensors" for rank in range(ranks))]
+
+
+def trtllm_views(ranks: list[Tensors], config: dict[str, Any], architecture: Architecture) -> list[View]:
+    tp = (config.get("mapping") or {}).get("tp_size", 1)
+    pp, family = len(ranks) // tp, architecture.family
+    if problem := tp_problem(tp, architecture):
+        raise Unreadable("config.json", f"has a tp_size that {problem}")
+    if architecture.layers % pp:
+        raise Unreadable("config.json", f"has a pp_size that does not divide its {architecture.layers} layers")
+    quantization = config.get("quantization") or {}
+    encoding, depth = nvidia_encodings(quantization, for_engine=True), architecture.layers // pp
+
+    def view(tensors: Tensors, stage: int, rank: int) -> View:
+        def table(name: str, own: Encoding, is_split: bool) -> Held:
+            share = -(-architecture.vocabulary // (tp if is_split else 1))
+            module = Module(tensors, name, own, (share, architecture.hidden), renamed=TRTLLM_PARTS)
+            return Held(
+                module, range(architecture.vocabulary)[rank * share * is_split :][:share], range(module.shape[1])
+            )
+
+        layers = range(stage * depth, (stage + 1) * depth)
+        matrices, norms, caches = {}, {}, []
+        if stage == 0:
+            is_split = bool(config.get("use_parallel_embedding"))
+            matrices[family.embedding] = table("transformer.vocab_embedding", Encoding(), is_split)
+        if stage == pp - 1:
+            norms[family.final_norm] = "transformer.ln_f.weight", architecture.hidden
+            if not config.get("share_embedding_table"):
+                matrices[family.head] = table("lm_head", encoding("lm_head"), is_split=True)
+        for local, layer in enumerate(layers):
+            prefix = f"transformer.layers.{local}."
+            for path, width in architecture.norm_widths().items():
+                norms[family.module_name(layer, path)] = f"{prefix}{TRTLLM_NORMS[path]}.weight", width
+            for name, paths in TRTLLM_LINEARS.items():
+                slices = [architecture.rank_slice(path, tp, rank) for path in paths]
+                shape = sum(len(rows) for rows, _ in slices), len(slices[0][1])
+                has_bias = paths[0] in architecture.biased
+                module = Module(tensors, prefix + name, encoding(prefix + name), shape, has_bias, TRTLLM_PARTS)
+                first_row = 0
+                for path, (rows, columns) in zip(paths, slices, strict=True):
+                    matrices[family.module_name(layer, path)] = Held(module, rows, columns, first_row)
+                    first_row += len(rows)
+            if nvidia_cache_format(quantization):
+                caches.append(f"{prefix}attention.kv_cache_scaling_factor")
+        separate = frozenset(name.replace(".kv_cache", f".{kind}_cache") for name in caches for kind in "kv")
+        return View(
+            tensors,
+            layers,
+            matrices,
+            norms,
+            [(name,) for name in caches],
+            separate,
+            cache_format=nvidia_cache_format(quantization),
+        )
+
+    return [view(tensors, *divmod(number, tp)) for number, tensors in enumerate(ranks)]

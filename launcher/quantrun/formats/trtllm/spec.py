@@ -1,0 +1,92 @@
+"""What the `trtllm` format holds, and what TensorRT-LLM's engine backend calls the parts of a model."""
+
+from collections.abc import Sequence
+
+from quantrun.config.job import OutputSection
+from quantrun.config.names import OLD_TRTLLM
+from quantrun.formats.base import GROUPS_OF_128, NVIDIA_INT4, TRTLLM_INT4, Format, any_variant
+from quantrun.models.architecture import read_numerics, sliding_window
+from quantrun.models.source import ModelConfig
+from quantrun.quant.algorithms import Candidate, GroupId
+
+# Its model code for each family.
+TRTLLM_DECODERS = {"llama": "llama", "mistral": "llama", "qwen2": "qwen", "qwen3": "qwen"}
+
+# Each linear, and the source's linears that it stacks. `fc` is the gate, and `gate` is the up projection.
+TRTLLM_LINEARS = {
+    "attention.qkv": ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"),
+    "attention.dense": ("self_attn.o_proj",),
+    "mlp.fc": ("mlp.gate_proj",),
+    "mlp.gate": ("mlp.up_proj",),
+    "mlp.proj": ("mlp.down_proj",),
+}
+TRTLLM_NORMS = {
+    "input_layernorm": "input_layernorm",
+    "post_attention_layernorm": "post_layernorm",
+    "self_attn.q_norm": "attention.q_layernorm",
+    "self_attn.k_norm": "attention.k_layernorm",
+}
+# A linear's tensors, by their names in the `modelopt` format.
+TRTLLM_PARTS = {
+    "weight": "weight",
+    "bias": "bias",
+    "weight_scale": "weights_scaling_factor",
+    "weight_scale_2": "weights_scaling_factor_2",
+    "input_scale": "activation_scaling_factor",
+    "pre_quant_scale": "prequant_scaling_factor",
+}
+
+# The kinds of RoPE scaling that TensorRT-LLM's engines apply to these families.
+_ENGINE_ROPE_TYPES = ("linear", "dynamic", "llama3")
+
+
+def _problem(candidate: Candidate, options: OutputSection, model: ModelConfig) -> str | None:
+    architecture, pp = model.architecture, options.inference_pp
+    family, decoder = architecture.family.name, TRTLLM_DECODERS[architecture.family.name]
+    if options.decoder_type not in (None, decoder, family):
+        return f"runs {family} models with the decoder type {decoder}, not {options.decoder_type}"
+    if decoder == "qwen" and "self_attn.o_proj" in architecture.biased:
+        return "has no bias on a Qwen model's o_proj"
+    if (scaling := read_numerics(model.config).rope_scaling) and scaling["rope_type"] not in _ENGINE_ROPE_TYPES:
+        return f"has no RoPE scaling of the type {scaling['rope_type']!r:.40}"
+    if scaling and sliding_window(model.config):
+        return "cannot state a sliding window, nor keep a model with RoPE scaling within it"
+    if architecture.layers % pp:
+        fitting = ", ".join(str(size) for size in range(1, architecture.layers + 1) if architecture.layers % size == 0)
+        return f"needs equal stages, so {architecture.layers} layers take --inference-pp {fitting}"
+    # Its exclusion list counts layers from the start of each stage.
+    for layer, group in architecture.group_ids():
+        twin = GroupId(layer % (architecture.layers // pp), group)
+        if (GroupId(layer, group) in candidate.recipes) != (twin in candidate.recipes):
+            return "leaves the same linears unquantized in every stage, so this ignore list needs --inference-pp 1"
+    return None
+
+
+def _notes(candidates: Sequence[Candidate], options: OutputSection, model: ModelConfig) -> list[str]:
+    notes = [f"The trtllm format serves {OLD_TRTLLM}. Later versions read --format modelopt."]
+    if window := sliding_window(model.config):
+        notes.append(
+            f"A trtllm checkpoint cannot state the model's sliding window, so it allows only {window} tokens. For "
+            f"more, raise its max_position_embeddings, and give the engine a max_attention_window of {window}."
+        )
+    return notes
+
+
+SPEC = Format(
+    schemes={
+        "none": any_variant(OLD_TRTLLM),
+        "fp8": any_variant(OLD_TRTLLM),
+        "int8": any_variant(OLD_TRTLLM),
+        "int4": {OLD_TRTLLM: TRTLLM_INT4},
+        "w4a8": {OLD_TRTLLM: GROUPS_OF_128},
+        "nvfp4": any_variant(OLD_TRTLLM),
+    },
+    kv_caches={"fp8": (OLD_TRTLLM,), "int8": (OLD_TRTLLM,)},
+    mixes=(),
+    families=tuple(TRTLLM_DECODERS),
+    holds=NVIDIA_INT4,
+    is_always_causal=True,
+    narrows_float32=True,
+    problem=_problem,
+    notes=_notes,
+)

@@ -1,0 +1,140 @@
+"""Checks that need no source: the config against the tensors, and the scales."""
+
+import math
+import re
+from collections.abc import Container
+
+import torch
+
+from quantrun.formats.verify.encoding import FLOATS, TensorRule
+from quantrun.formats.verify.files import Findings, Tensors
+from quantrun.formats.verify.views import Module, View
+from quantrun.models.architecture import Architecture
+from quantrun.models.weights import all_finite
+
+_SCALE_NAME = re.compile(r"(scales?|scale_2|scaling_factor(_2)?)$")
+# Parts that only a quantized linear has.
+_QUANTIZED_PARTS = ("weight_scale", "weight_packed", "qweight", "_weight_qdata")
+# Tools that skip calibration write a scale of 1, which in NVFP4 covers this much.
+_UNCALIBRATED_RANGE = 2700.0
+# Far beyond the largest activations that have been seen in trained models.
+_LARGEST_ACTIVATION = 1e7
+
+
+def check_scales(tensors: Tensors, of_the_source: Container[str], findings: Findings) -> None:
+    """Some tools write zero or negative block scales, with codes to match. A lone scale has to be positive."""
+    for name in (name for name in tensors.stored if _SCALE_NAME.search(name) and name not in of_the_source):
+        scale = tensors.get(name)
+        if scale.dtype == torch.float8_e4m3fn:
+            is_finite = (scale.view(torch.uint8) & 127).max() < 127
+        else:
+            is_finite = scale.max() < 255 if scale.dtype == torch.uint8 else all_finite(scale)
+        if not is_finite:
+            findings.fault(tensors.subject(name), "holds NaN or infinite values")
+        elif scale.numel() == 1 and scale.float() <= 0:
+            findings.fault(tensors.subject(name), f"is {float(scale):g}, and a scale must be positive")
+
+
+def check_tensors(view: View, findings: Findings) -> set[str]:
+    """Names, dtypes and shapes. Returns the stored names that the model has no place for."""
+    tensors, explained = view.tensors, set()
+    expected: dict[str, TensorRule] = {}
+    for module in {held.module.name: held.module for held in view.matrices.values()}.values():
+        if _is_listed_rightly(module, findings):
+            parts = module.encoding.parts(*module.shape)
+            parts |= {"bias": TensorRule(FLOATS, (module.shape[:1],))} if module.has_bias else {}
+            expected |= {module.tensor_name(name): part for name, part in parts.items()}
+        else:
+            explained |= {name for name in tensors.stored if name.startswith(f"{module.name}.")}
+    expected |= {
+        name: TensorRule(FLOATS, ((width,),)) for name, width in (*view.norms.values(), *view.norm_biases.items())
+    }
+    for names in view.cache_scales:
+        expected[next((name for name in names if name in tensors.stored), names[0])] = TensorRule(FLOATS, ((), (1,)))
+    for name, part in expected.items():
+        if (stored := tensors.stored.get(name)) is None:
+            if not part.optional:
+                findings.fault(tensors.subject(name), "is missing")
+        elif stored.dtype not in part.dtypes:
+            findings.fault(tensors.subject(name), f"is {stored.dtype}, but the config calls for {part.dtypes[0]}")
+        elif stored.shape not in part.shapes:
+            shapes = list(stored.shape), list(part.shapes[0])
+            findings.fault(tensors.subject(name), "has the shape {}, but the config calls for {}".format(*shapes))
+    # transformers rebuilds RoPE's frequencies, and servers pass over them.
+    return {
+        name for name in tensors.stored.keys() - expected.keys() - explained - view.optional if "rotary_emb" not in name
+    }
+
+
+def _is_listed_rightly(module: Module, findings: Findings) -> bool:
+    stored, subject = module.tensors.stored, module.tensors.subject(module.name)
+    is_quantized = any(module.tensor_name(part) in stored for part in _QUANTIZED_PARTS)
+    weight = stored.get(module.tensor_name("weight"))
+    if module.encoding.rounds_late:
+        return True
+    if is_quantized and not module.encoding.weights:
+        findings.fault(subject, "is stored quantized, but the config's ignore list or targets leave it out")
+    elif module.encoding.weights and not is_quantized and weight and weight.dtype in FLOATS:
+        findings.fault(subject, "is stored unquantized, but the config's ignore list does not name it")
+    else:
+        return True
+    return False
+
+
+def check_groups(view: View, architecture: Architecture, findings: Findings) -> None:
+    """What a server assumes when it fuses linears. The tensors must have passed `check_tensors`."""
+    family = architecture.family
+    for layer in view.layers:
+        for group in architecture.groups_of(layer):
+            modules = [view.matrices[family.module_name(layer, path)].module for path in group.linears]
+            # A bias is not bounded by the norm's weight.
+            norm = None if view.norm_biases else view.norms.get(family.module_name(layer, group.fed_by))
+            for module in modules:
+                _check_input_scale(
+                    module, view.tensors.get(norm[0]).float() + family.norm_offset if norm else None, findings
+                )
+                _check_layout_vectors(module, findings)
+                if module is not modules[0]:
+                    _check_fused(modules[0], module, findings)
+
+
+def _check_fused(first: Module, module: Module, findings: Findings) -> None:
+    if module.encoding != first.encoding:
+        findings.fault(
+            module.tensors.subject(module.name), f"has another scheme than {first.name}, and servers fuse them"
+        )
+        return
+    for part, is_fatal in module.encoding.shared_parts().items():
+        own, other = module.get(part), first.get(part)
+        if own is None or other is None or torch.equal(own.float(), other.float()):
+            continue
+        difference = f"differs from {first.tensor_name(part)}, and servers keep one for both"
+        if is_fatal:
+            findings.fault(module.subject(part), difference)
+        else:
+            findings.warnings.append(f"{module.subject(part)} {difference}, at some loss of accuracy.")
+
+
+def _check_input_scale(module: Module, norm: torch.Tensor | None, findings: Findings) -> None:
+    """Catches one that is stored as its reciprocal. A norm's output cannot exceed √width times its weight."""
+    if (found := module.encoding.input_range(module.get)) is None:
+        return
+    (part, covered), limit = found, _LARGEST_ACTIVATION
+    if norm is not None:
+        factor = module.get("pre_quant_scale")
+        gain = (norm.float() if factor is None else norm.float() * factor).abs().max()
+        limit = max(_UNCALIBRATED_RANGE, 4 * math.sqrt(len(norm)) * float(gain))
+    if covered > limit:
+        findings.fault(module.subject(part), f"is made for inputs of up to {covered:.3g}, which this linear never gets")
+
+
+def _check_layout_vectors(module: Module, findings: Findings) -> None:
+    if (shape := module.get("weight_shape")) is not None and tuple(shape.tolist()) != module.shape:
+        findings.fault(
+            module.subject("weight_shape"), f"is {shape.tolist()}, but the config calls for {list(module.shape)}"
+        )
+    for part in ("g_idx", "weight_g_idx"):
+        if (order := module.get(part)) is not None and module.encoding.weights and order.max() >= 0:
+            plain = torch.arange(len(order)) // (module.encoding.weights.group_size or len(order))
+            if not torch.equal(order.sort().values if module.encoding.reads_order else order, plain.int()):
+                findings.fault(module.subject(part), "does not assign the columns to groups as the config says")

@@ -1,0 +1,1 @@
+"""Running the model's forward pass a few layers at a time, on any layout."""

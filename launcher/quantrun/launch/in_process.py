@@ -1,0 +1,128 @@
+"""Running a job within a caller's program, whose process it neither ends nor takes the signals of."""
+
+import os
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from quantrun.config.job import Job
+from quantrun.distributed.layout import layout_for_ranks
+from quantrun.errors import AccuracyMissed, QuantrunError, Refusal, RunFailure, Stopped
+from quantrun.launch.rank import device_of, explaining_failures
+from quantrun.plan.plan import make_plan
+from quantrun.process.activity import Activity
+from quantrun.process.environment import StartedRanks, srun_task, started_ranks
+from quantrun.store.files import read_json_object
+from quantrun.store.folder import OutputFolder
+from quantrun.store.run_folder import VARIABLE, RunFolder
+
+if TYPE_CHECKING:
+    from quantrun.distributed.collectives import World
+
+ALONE = StartedRanks(rank=0, size=1, local_rank=0, local_size=1)
+
+
+def check_not_among_tasks() -> None:
+    """For what must run in the caller's process. Each of srun's tasks would do the whole of it alone."""
+    if not started_ranks() and (task := srun_task()):
+        raise Refusal(
+            f"srun started {task.count} copies of this program, which cannot share what they hold in memory. "
+            "Start it with torchrun, on each node."
+        )
+
+
+@contextmanager
+def callers_world(job: Job) -> Iterator["World"]:
+    """torchrun's ranks, or this process alone."""
+    from quantrun.distributed.collectives import join_for_good, joined_world
+
+    check_not_among_tasks()
+    place = started_ranks()
+    device = device_of(job, place or ALONE)
+    if place:
+        join_for_good(device, job.parallel)
+    with joined_world(device, job.parallel, Activity()) as world:
+        yield world
+
+
+def call(job: Job, metric: Callable[[Path], float] | None = None) -> None:
+    """Under torchrun every rank calls it. Otherwise the ranks are a child's, unless there is a metric to call."""
+    if started_ranks() or metric:
+        _run_as_a_rank(job, started_ranks() or ALONE, metric)
+    else:
+        make_plan(job, "queue", will_download=True)
+        _run_in_a_child(job)
+
+
+def _run_as_a_rank(job: Job, place: StartedRanks, metric: Callable[[Path], float] | None) -> None:
+    from quantrun.distributed.collectives import follows_from_a_peer
+    from quantrun.distributed.megatron import callers_groups_set_aside
+    from quantrun.distributed.rendezvous import Overdue
+    from quantrun.pipeline import run_rank
+
+    layout_for_ranks(job.parallel, place.size)
+    activity, failure = Activity(), None
+    with _callers_gpu_restored(), callers_world(job) as world:
+        try:
+            with callers_groups_set_aside(), explaining_failures(job, place, activity):
+                run_rank(job, world.device, activity, metric)
+        except RunFailure as error:
+            # They are in other collectives or gone, and end with this process.
+            if activity.has_peers or isinstance(error.__cause__, Overdue) or follows_from_a_peer(error):
+                raise
+            failure = error
+        # Rank 0 exports alone, and no rank may return before the checkpoint is there.
+        of_rank_zero = world.from_rank_zero(lambda: failure)
+    if failure := failure or of_rank_zero:
+        raise failure
+
+
+@contextmanager
+def _callers_gpu_restored() -> Iterator[None]:
+    """Afterwards the caller has its current GPU again, and the memory that the job left in torch's cache."""
+    import torch
+
+    is_alone = not started_ranks()
+    with ExitStack() as restore:
+        if is_alone:
+            restore.callback(torch.cuda.empty_cache)
+        if is_alone and torch.cuda.is_initialized():
+            restore.callback(torch.cuda.set_device, torch.cuda.current_device())
+        yield
+    # Not after a failure among peers: freeing would wait for a collective that never ends.
+    torch.cuda.empty_cache()
+
+
+def _run_in_a_child(job: Job) -> None:
+    if torch := sys.modules.get("torch"):
+        # What the caller's own passes left in the cache would be lost to the ranks.
+        torch.cuda.empty_cache()
+    with tempfile.TemporaryDirectory(prefix="quantrun-") as scratch:
+        folder, job_file = RunFolder(Path(scratch)), Path(scratch, "job.json")
+        job_file.write_text(job.model_dump_json(), encoding="utf-8")
+        command = [sys.executable, "-P", "-m", "quantrun", "run", str(job_file)]
+        earlier = _missed_at(job)
+        with subprocess.Popen(command, env={**os.environ, VARIABLE: scratch}) as child:
+            try:
+                code = child.wait()
+            except KeyboardInterrupt:
+                folder.request_stop()
+                child.wait()
+                raise
+        if code:
+            ending = folder.current().ending()
+            kinds: dict[int, type[QuantrunError]] = {kind.exit_code: kind for kind in (Refusal, Stopped)}
+            kind = kinds.get(code) or (AccuracyMissed if _missed_at(job) not in (None, earlier) else RunFailure)
+            raise kind(ending.message if ending else f"the job ended with the code {code}.")
+
+
+def _missed_at(job: Job) -> int | None:
+    """When the output folder's result was found to miss its limits."""
+    draft = OutputFolder.of(job).report_draft
+    evaluation = read_json_object(draft).get("evaluation") if draft.exists() else None
+    has_missed = evaluation and any(result["misses"] for result in evaluation["results"].values())
+    return draft.stat().st_mtime_ns if has_missed else None

@@ -1,0 +1,135 @@
+"""Being one rank: running a command, and turning whatever stops it into one message."""
+
+import os
+import socket
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from quantrun.config.job import Job
+from quantrun.errors import AccuracyMissed, QuantrunError, Refusal, RunFailure, Stopped, first_line
+from quantrun.launch.watchdog import Watchdog
+from quantrun.plan.plan import make_plan, plan_evaluation
+from quantrun.process.activity import Activity
+from quantrun.process.environment import StartedRanks, allocator_variables, first_gpu, usable_gpus, without_collecting
+from quantrun.store.folder import OutputFolder
+from quantrun.store.run_folder import RunFolder
+from quantrun.units import counted
+
+if TYPE_CHECKING:
+    import torch
+
+# By the first word of what the rank was doing.
+_MEMORY_ADVICE = {
+    "loading": "Lower engine.window, or raise --tp",
+    "running": "Lower --batch-size or engine.window, or raise --tp",
+    "embedding": "Lower engine.boundary_memory",
+    "restoring": "Lower engine.boundary_memory",
+    "evaluating": "Lower --batch-size or engine.window, or pass --no-eval",
+    "preparing": "Lower --samples",
+    "exporting": "Finish with quantrun export, which needs less",
+    "verifying": "Finish with quantrun export, which needs less",
+}
+
+
+class RunCommand:
+    """To run the job."""
+
+    def check(self, job: Job) -> None:
+        """Rank 0 plans again. Doing it first refuses a bad job before anything slow is imported."""
+        # Under the batch script the download is left to rank 0, which hears a request to stop.
+        make_plan(job, "queue" if RunFolder.of_launcher() else "run")
+
+    def arguments(self, job_file: Path) -> list[str]:
+        return ["run", str(job_file)]
+
+    def run(self, job: Job, device: "torch.device", activity: Activity) -> None:
+        from quantrun.pipeline import run_rank
+
+        run_rank(job, device, activity)
+
+
+@dataclass(frozen=True)
+class EvalCommand(RunCommand):
+    """To hold a checkpoint against the job's model, on the job's data."""
+
+    checkpoint: Path
+    as_json: bool
+
+    def check(self, job: Job) -> None:
+        plan_evaluation(job)
+
+    def arguments(self, job_file: Path) -> list[str]:
+        return ["eval", str(self.checkpoint), f"--job={job_file}", *["--json"] * self.as_json]
+
+    def run(self, job: Job, device: "torch.device", activity: Activity) -> None:
+        from quantrun.evaluate.command import evaluate_checkpoint
+
+        evaluate_checkpoint(self.checkpoint, self.as_json, job, device, activity)
+
+
+def memory_advice(doing: str) -> str:
+    return _MEMORY_ADVICE.get(doing.partition(" ")[0], "Lower engine.window")
+
+
+def work(job: Job, errand: RunCommand, place: StartedRanks) -> None:
+    os.environ.update(allocator_variables())
+    activity = Activity(RunFolder.of_launcher())
+    watch = Watchdog(activity, place, job.parallel.timeout_minutes)
+    watch.start()
+    try:
+        _run(job, errand, place, activity, watch)
+    except QuantrunError as error:
+        watch.end(error)
+    watch.finish()
+
+
+def _run(job: Job, errand: RunCommand, place: StartedRanks, activity: Activity, watch: Watchdog) -> None:
+    with without_collecting():
+        device = device_of(job, place)
+        watch.on_gpu = device.type == "cuda"
+        # Every rank builds a model, for which transformers would import this later.
+        import transformers.modeling_utils  # noqa: F401
+
+        from quantrun.distributed.collectives import follows_from_a_peer
+
+    try:
+        with explaining_failures(job, place, activity):
+            errand.run(job, device, activity)
+    except RunFailure as failure:
+        if follows_from_a_peer(failure):
+            watch.end_with_the_cause(failure)
+        raise
+
+
+def device_of(job: Job, place: StartedRanks) -> "torch.device":
+    gpus = usable_gpus(job.engine.device)
+    if 0 < gpus < place.local_size:
+        raise Refusal(
+            f"{place.local_size} ranks were started on {socket.gethostname()}, which shows {counted(gpus, 'GPU')}. "
+            f"Each rank needs its own: use --nproc-per-node {gpus}."
+        )
+    import torch
+
+    return torch.device("cuda", first_gpu() + place.local_rank) if gpus else torch.device("cpu")
+
+
+@contextmanager
+def explaining_failures(job: Job, place: StartedRanks, activity: Activity) -> Iterator[None]:
+    import torch
+
+    try:
+        yield
+    except (AccuracyMissed, Refusal, Stopped):
+        raise
+    except Exception as error:
+        failed = f"rank {place.rank} on {socket.gethostname()} failed while {activity.current}"
+        if isinstance(error, RunFailure):
+            raise RunFailure(f"{failed}: {error}") from error
+        if isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error):
+            raise RunFailure(f"{failed}: out of memory. {memory_advice(activity.current)}.") from error
+        log_file = OutputFolder.of(job).logs / f"rank{place.rank}.log"
+        details = f" (see {log_file})" if log_file.exists() else ""
+        raise RunFailure(f"{failed}: {type(error).__name__}: {first_line(error)}{details}") from error

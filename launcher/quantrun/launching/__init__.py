@@ -1,1 +1,0 @@
-"""Starting ranks and reporting how they ended. Imports torch only to start them."""

@@ -1,0 +1,1 @@
+"""The source model as data: its family, shapes, files and weights."""

@@ -1,0 +1,248 @@
+"""A model on disk: its files, its config and its tensors, checked as far as their headers allow."""
+
+import hashlib
+import json
+import math
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from quantrun.config.job import ModelSection
+from quantrun.errors import Refusal, RunFailure
+from quantrun.models import hub
+from quantrun.models.aliases import BlockScaledTensor, expanded, under_hub_names
+from quantrun.models.architecture import Architecture, text_config
+from quantrun.models.headers import ScatteredTensor, StoredTensor, entry_point, read_headers
+from quantrun.models.side_files import has_vocabulary, is_tokenizer_file, prepares_inputs, side_files_in
+
+_HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
+_PLAIN_DTYPES = ("bfloat16", "float16", "float32", "float64")
+_INTEGER_BUFFERS = ("position_ids", "token_type_ids", ".bias")
+_OF_A_QUANTIZER = re.compile(r"\.(weight|input|output|[qkv]|kv)_(global_)?(scale|zero_point)|quant|absmax|\.scales$")
+_POSITION_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len")
+
+MODEL_DTYPES = ("bfloat16", "float16", "float32")
+
+
+@dataclass(frozen=True)
+class ModelFiles:
+    """A model of any family whose config is at hand. Its weights may still be on the hub."""
+
+    folder: Path
+    commit: str | None
+    config: dict[str, Any]
+    # The `formats.nemo.index.Index` of a NeMo or Megatron-Bridge checkpoint. A `Source` has no more need of it.
+    index: Any = field(default=None, kw_only=True)
+    # The folder in which a NeMo checkpoint describes its model.
+    nemo_context: Path | None = field(default=None, kw_only=True)
+    # Of a release in block FP8. Its config here is that of the expanded model.
+    fp8_blocks: tuple[int, int] | None = field(default=None, kw_only=True)
+    # Whether its config.json has a quantization_config over plain tensors. The config here lacks that.
+    has_stale_quantization: bool = field(default=False, kw_only=True)
+    # Where the tokenizer is not beside config.json.
+    separate_tokenizer: Path | None = field(default=None, kw_only=True)
+    # Of a checkpoint that is no Hugging Face folder, by the names that they would have in one.
+    own_side_files: dict[Path, Path] | None = field(default=None, kw_only=True)
+    # Whether transformers may run the model's own code. One with a family record has no need of it.
+    trusts_code: bool = field(default=False, kw_only=True)
+
+    @property
+    def takes_images(self) -> bool:
+        return "vision_config" in self.config
+
+    @property
+    def text_config(self) -> dict[str, Any]:
+        return text_config(self.config)
+
+    @property
+    def max_positions(self) -> int | None:
+        limit = next((self.text_config[key] for key in _POSITION_KEYS if key in self.text_config), None)
+        # RoBERTa's positions start after its padding's.
+        unused = 2 * str(self.config.get("model_type")).endswith("roberta")
+        return limit - unused if type(limit) is int and limit > 1 + unused else None
+
+    @property
+    def tokenizer_folder(self) -> Path:
+        return self.separate_tokenizer or self.folder
+
+    def side_files(self) -> dict[Path, Path]:
+        """The files that travel with the model, by their names in a Hugging Face folder."""
+        own = side_files_in(self.folder) if self.own_side_files is None else self.own_side_files
+        if self.separate_tokenizer is None:
+            return own
+        others = {name: file for name, file in own.items() if not is_tokenizer_file(name)}
+        theirs = side_files_in(self.separate_tokenizer)
+        # The card, licence and data of another folder are not this model's.
+        is_own = self.separate_tokenizer.is_relative_to(self.folder)
+        return {name: file for name, file in theirs.items() if is_own or prepares_inputs(name)} | others
+
+
+def is_hub_name(source: str) -> bool:
+    return bool(_HUB_NAME.fullmatch(source))
+
+
+def has_plain_tensors(model: ModelSection, folder: Path, commit: str | None) -> bool:
+    """Without file headers it cannot be told, and the config's word counts."""
+    if commit and not hub.is_cached(folder):
+        tensors = hub.fetch_headers(model, commit, folder)
+    else:
+        tensors = read_headers(folder) if entry_point(folder) else None
+    return tensors is not None and are_plain(tensors)
+
+
+def are_plain(tensors: dict[str, StoredTensor]) -> bool:
+    """Whether no tensor is quantized or a quantizer's, as after merging a QLoRA."""
+    return not any(
+        _OF_A_QUANTIZER.search(name) or (tensor.dtype not in _PLAIN_DTYPES and not name.endswith(_INTEGER_BUFFERS))
+        for name, tensor in tensors.items()
+    )
+
+
+def fetch_side_files(model: ModelSection, found: ModelFiles) -> None:
+    if found.commit:
+        hub.fetch_files(model, found.commit, found.folder, with_weights=False)
+
+
+def given_tokenizer(model: ModelSection) -> Path | None:
+    if model.tokenizer is None:
+        return None
+    folder = Path(model.tokenizer).expanduser().absolute()
+    if not folder.exists() and is_hub_name(model.tokenizer):
+        folder = hub.fetch_tokenizer(model.tokenizer, model)
+    if not has_vocabulary(folder):
+        raise Refusal(f"model.tokenizer is {model.tokenizer}, which is no folder or hub model with a tokenizer.")
+    return folder
+
+
+@dataclass(frozen=True)
+class ModelConfig(ModelFiles):
+    architecture: Architecture
+
+
+@dataclass(frozen=True)
+class Source(ModelConfig):
+    tensors: dict[str, StoredTensor]
+    # The dtype of the result's unquantized tensors and scales.
+    dtype: str
+    warning: str | None
+    # Tensors for which the model that transformers builds has no place. The trial finds them.
+    surplus: frozenset[str] = field(default=frozenset(), kw_only=True)
+    # The size and modification time that each of its files had when it was opened.
+    file_states: dict[Path, tuple[int, int] | None] = field(default_factory=dict, kw_only=True, compare=False)
+
+    def note_files(self) -> None:
+        """Takes the files as they are now, and as this node sees them, for the model."""
+        for_inputs = (file for name, file in self.side_files().items() if prepares_inputs(name) or name.suffix == ".py")
+        files = (*self.weight_files, self.folder / "config.json", *for_inputs)
+        self.file_states.update({file: self._state_of(file) for file in files})
+
+    def check_unchanged(self, files: Iterable[Path] | None = None) -> None:
+        """Fails if any of these files, by default all, is not as it was noted. A training run may save over them."""
+        for file in self.file_states if files is None else self.file_states.keys() & files:
+            if self._state_of(file) != self.file_states[file]:
+                raise RunFailure(
+                    f"the source changed while the job ran: {file} is not the file that it began with. Put that back "
+                    "to continue, or pass --overwrite to start again, best from a copy that nothing writes to."
+                )
+
+    def _state_of(self, file: Path) -> tuple[int, int] | None:
+        """A hub commit's file is the same whenever it was downloaded."""
+        try:
+            status = file.stat()
+        except FileNotFoundError:
+            return None
+        return status.st_size, 0 if self.commit and file.is_relative_to(self.folder) else status.st_mtime_ns
+
+    def left_behind(self) -> list[str]:
+        """The names in the model's folder of which nothing reaches a checkpoint."""
+        used = [*self.weight_files, self.folder / "config.json", entry_point(self.folder), *self.side_files().values()]
+        kept = {path for file in used if file for path in (file, *file.parents)} | {self.nemo_context}
+        return sorted(path.name + "/" * path.is_dir() for path in self.folder.iterdir() if path not in kept)
+
+    @property
+    def weight_files(self) -> list[Path]:
+        return sorted({file for tensor in self.tensors.values() for file in files_of(tensor)})
+
+    @property
+    def embedding_tensor(self) -> str:
+        """A tied model may store its shared matrix under either name."""
+        family = self.architecture.family
+        own, head = f"{family.embedding}.weight", f"{family.head}.weight"
+        return head if self.architecture.tied and own not in self.tensors and head in self.tensors else own
+
+    @property
+    def head_tensor(self) -> str:
+        own = f"{self.architecture.family.head}.weight"
+        return own if own in self.tensors else self.embedding_tensor
+
+    def tokenizer_digest(self) -> str:
+        files = sorted(item for item in self.side_files().items() if is_tokenizer_file(item[0]))
+        return hashlib.sha256(b"".join(hashlib.sha256(file.read_bytes()).digest() for _, file in files)).hexdigest()
+
+    def fingerprint(self) -> str:
+        """Changes when the model does, without reading the weights."""
+        subfolder = str(self.folder).rpartition(self.commit)[2] if self.commit else ""
+        states = {file: self.file_states.get(file) or (0, 0) for file in self.weight_files}
+        files = [(subfolder, file.name, size, self.commit or time) for file, (size, time) in states.items()]
+        code = [file.read_bytes().hex() for file in sorted(self.folder.glob("*.py")) if self.trusts_code]
+        return hashlib.sha256(json.dumps([self.config, files, *code], sort_keys=True).encode()).hexdigest()
+
+
+def files_of(tensor: StoredTensor) -> set[Path]:
+    """Those that reading the tensor touches."""
+    if isinstance(tensor, ScatteredTensor):
+        return tensor.files
+    return {tensor.file, tensor.scale.file} if isinstance(tensor, BlockScaledTensor) else {tensor.file}
+
+
+def unchecked_source(
+    model: ModelSection, found: ModelConfig, tensors: dict[str, StoredTensor], warning: str | None
+) -> Source:
+    architecture = found.architecture
+    if tower := [tensor for name, tensor in tensors.items() if architecture.family.is_of_vision(name)]:
+        architecture = replace(architecture, other_parameters=sum(math.prod(tensor.shape) for tensor in tower))
+    known = vars(replace(found, index=None, architecture=architecture))
+    source = Source(**known, tensors=tensors, dtype=model_dtype(model, found, tensors), warning=warning)
+    source.note_files()
+    return source
+
+
+def checked_source(
+    model: ModelSection, found: ModelConfig, tensors: dict[str, StoredTensor], warning: str | None
+) -> Source:
+    architecture = found.architecture
+    tensors = under_hub_names(expanded(tensors, found.fp8_blocks) if found.fp8_blocks else tensors, architecture)
+    for layer in range(architecture.layers):
+        for linear, shape in architecture.linears_of(layer).items():
+            name = architecture.family.module_name(layer, f"{linear}.weight")
+            if name not in tensors and (group := architecture.family.group_of(linear)) and group.joined_as:
+                name = name.replace(linear, group.joined_as)
+            require_tensor(tensors, name, shape)
+    surplus = f"{architecture.family.layers}.{architecture.layers}"
+    if any(name.startswith(f"{surplus}.") for name in tensors):
+        raise Refusal(f"the model's config has {architecture.layers} layers, but its weight files hold {surplus}.")
+    return unchecked_source(model, found, tensors, warning)
+
+
+def require_tensor(tensors: dict[str, StoredTensor], name: str, shape: tuple[int, ...]) -> None:
+    if name not in tensors:
+        raise Refusal(f"the model's config calls for the tensor {name}, which its weight files lack.")
+    stored = tensors[name]
+    if stored.shape != shape:
+        raise Refusal(
+            f"{name} in {stored.file} has the shape {list(stored.shape)}, but the config calls for {list(shape)}."
+        )
+    if stored.dtype not in (*MODEL_DTYPES, "float64"):
+        raise Refusal(f"{name} in {stored.file} is {stored.dtype}. Give the original, unquantized model.")
+
+
+def model_dtype(model: ModelSection, found: ModelConfig, tensors: dict[str, StoredTensor] | None = None) -> str:
+    if model.dtype != "auto":
+        return model.dtype
+    # As in transformers, the config's word counts before that of the files.
+    declared = found.config.get("dtype") or found.config.get("torch_dtype")
+    family = found.architecture.family
+    stored = tensors[family.module_name(0, f"{family.groups[0].linears[0]}.weight")].dtype if tensors else "bfloat16"
+    return next((str(dtype) for dtype in (declared, stored) if dtype in MODEL_DTYPES), "float32")

@@ -1,0 +1,262 @@
+"""Estimates of a rank's memory and of a job's time, from counts of bytes and operations.
+
+`scripts/benchmark plan` holds them against real runs.
+"""
+
+import math
+from dataclasses import dataclass
+from itertools import pairwise
+
+from quantrun.config.job import EngineSection
+from quantrun.distributed.layout import Layout
+from quantrun.models.headers import DTYPES
+from quantrun.plan.workload import Group, Machine, Workload
+from quantrun.quant.algorithms import Recipe
+
+# What torch, Megatron and transformers take of a process before it does anything.
+IMPORT_BYTES = 500 * 10**6
+# What CUDA, cuBLAS and NCCL add to that in a rank on a GPU.
+CUDA_HOST_BYTES = 2500 * 10**6
+# NCCL's buffers on a GPU for each other that it sends to. Those for other nodes are small.
+_PEER_BYTES, _MOST_PEERS = 475 * 10**6, 7
+# Of a rank's free host memory. Windows take at most 70%, which matters when they are on CPU too.
+_BOUNDARY_SHARE = 0.25
+# The rest is left to allocator slack and communication buffers.
+_USABLE_SHARE = 0.7
+# A deeper stage saves under 5% in boundary traffic, and puts more unsaved work at risk.
+_USEFUL_LAYERS_PER_STAGE = 8
+# More panels of H skip more of the lower triangle; narrower ones multiply less efficiently.
+_MOST_PANELS = 16
+_NARROWEST_PANEL = {"cpu": 96, "cuda": 1024}
+_PANEL_ALIGNMENT = 8
+# Whose logits an evaluation holds at once.
+SCORED_POSITIONS = 128
+
+START_SECONDS = 30
+# Bytes a second: a node's storage, host to GPU, between a node's GPUs, between nodes, and of an export's output.
+_STORAGE, _UPLOAD, _WITHIN_NODE, _BETWEEN_NODES, EXPORT_RATE = 2e9, 10e9, 150e9, 25e9, 0.25e9
+# A search for scales tries about this many grids.
+_SEARCH_PASSES = 10
+
+
+@dataclass(frozen=True)
+class MemoryNeed:
+    """Estimated bytes on one rank's device."""
+
+    # For each layer of its stage.
+    weights: int
+    grams: int
+    forward: int
+    # For the largest group, which one rank solves whole on any layout.
+    solving: int
+    # The merged statistics of the largest group.
+    largest_gram: int
+    replicas: int
+    # A vision tower, which is unloaded before the first layer comes.
+    tower: int = 0
+    # For the evaluation, which takes one layer at a time and then the head.
+    evaluating: int = 0
+    # NCCL's buffers for sends between shards and stages, which last the whole job.
+    connections: int = 0
+
+    def peak(self, depth: int) -> int:
+        """With `depth` layers on each stage. Their weights are unloaded before the statistics are merged."""
+        running = depth * (self.weights + self.grams) + self.forward
+        merging = depth * self.grams + self.largest_gram
+        waiting_to_be_solved = max(0, depth * self.grams // self.replicas - self.largest_gram)
+        solving = waiting_to_be_solved + self.solving
+        return self.connections + max(self.tower, self.evaluating, running, merging, solving)
+
+
+def gram_panels(width: int, tp: int, device_type: str) -> list[range]:
+    """The bands of rows in which H's upper block triangle is kept, an even number for each shard. Some may be empty."""
+    count = 2 * tp * max(1, min(_MOST_PANELS, width // _NARROWEST_PANEL[device_type]) // (2 * tp))
+    edges = [width * index // count // _PANEL_ALIGNMENT * _PANEL_ALIGNMENT for index in range(count)]
+    return [range(start, stop) for start, stop in pairwise([*edges, width])]
+
+
+def gram_elements(group: Group, workload: Workload, tp: int) -> int:
+    """How much of a group's H all shards hold together. An expert's is on a single one."""
+    panels = gram_panels(group.inputs, tp if group.copies == 1 else 1, "cuda" if workload.on_gpu else "cpu")
+    return workload.with_gram * sum(len(rows) * (group.inputs - rows.start) for rows in panels)
+
+
+def memory_need(workload: Workload, layout: Layout) -> MemoryNeed:
+    groups, tp, element = workload.groups, layout.tp, workload.element_bytes
+    solving = max(_solving_bytes(group, workload) for group in groups)
+    evaluating = _evaluating_bytes(workload, layout)
+    connections = workload.on_gpu * _PEER_BYTES * min(_MOST_PEERS, tp * layout.pp - 1)
+    if not workload.samples:
+        return MemoryNeed(0, 0, 0, solving, 0, layout.dp, evaluating=evaluating, connections=connections)
+    grams = [4 * gram_elements(group, workload, tp) for group in groups]
+    widest = max(group.inputs for group in groups)
+    architecture = workload.architecture
+    # A shard has room for each of a token's experts, as it does not wait to learn which are its own.
+    routed = min(architecture.experts_per_token, math.ceil(architecture.experts / tp))
+    mlp = max(3 * widest // tp, 3 * routed * (architecture.hidden + architecture.expert_width))
+    # The residual stream and attention, the MLP's three widths, and an input that is gathered for its H.
+    widths = 8 * architecture.hidden + mlp + 2 * widest * (workload.with_gram and tp > 1)
+    # Attention without a fused kernel holds each token's scores, in several copies and partly in float32.
+    is_eager = architecture.family.attention_kernel == "eager"
+    scores = 10 * architecture.heads // tp * workload.seq_len * is_eager
+    return MemoryNeed(
+        weights=workload.layer_weights * element // tp,
+        grams=sum(size * group.copies for size, group in zip(grams, groups, strict=True)) // tp,
+        forward=workload.batch_tokens(layout.dp) * (element * widths + scores),
+        solving=solving,
+        largest_gram=max(grams),
+        replicas=layout.dp,
+        tower=architecture.other_parameters * element,
+        evaluating=evaluating,
+        connections=connections,
+    )
+
+
+def _evaluating_bytes(workload: Workload, layout: Layout) -> int:
+    if not workload.evaluated:
+        return 0
+    need, architecture = memory_need(workload.evaluation, layout), workload.architecture
+    decoding = 9 * max(group.weights for group in workload.groups) // 2
+    # A checkpoint brings a head of its own, and tuning holds a layer of two models at once.
+    heads, models = 1 if workload.candidates else 2, 1 + workload.tunes
+    # Two models' logits and their logarithms, in float32.
+    head = architecture.vocabulary * (heads * architecture.hidden * workload.element_bytes + 16 * SCORED_POSITIONS)
+    return max(need.tower, models * need.weights + max(need.forward, decoding), head)
+
+
+def _solving_bytes(group: Group, workload: Workload) -> int:
+    gram, weight = 4 * group.inputs**2 * workload.with_gram, 4 * group.weights
+    recipes = [recipe for candidate in workload.candidates for recipe in candidate.distinct_recipes]
+    smoothed_gram = gram * any(recipe.uses_gptq and recipe.smoothing for recipe in recipes)
+    # NVFP4's search has the most scales to try.
+    copies = 5.75 if any(own.scale_search and own.scheme.weights.scale_format == "e4m3" for own in recipes) else 4.5
+    # While H is factorized, while codes are chosen, and while the error is taken.
+    return smoothed_gram + int(
+        max(3 * gram + 2 * weight, 2 * gram + 3.5 * weight, gram + copies * weight * workload.with_gram)
+    )
+
+
+def boundary_budget(engine: EngineSection, host_bytes: int) -> int:
+    """What a rank may keep of the activations between windows, given its share of the host's memory."""
+    return int(host_bytes * _BOUNDARY_SHARE) if engine.boundary_memory is None else engine.boundary_memory
+
+
+def boundary_bytes(workload: Workload, layout: Layout, window: int) -> int:
+    """What a rank keeps of the activations between windows: a window's input, and on a lone stage its output."""
+    both = layout.pp == 1 and window < workload.architecture.layers
+    return (1 + both) * workload.activation_bytes // (layout.tp * layout.dp)
+
+
+def choose_window(need: MemoryNeed, free_bytes: int, layers: int, layout: Layout) -> int:
+    """The window that free memory allows, evened out so that the last one is not a sliver."""
+    # With a layer for each rank of a stage, all have an equal amount to solve.
+    useful = min(layers, max(_USEFUL_LAYERS_PER_STAGE, layout.tp * layout.dp))
+    room = max(free_bytes * _USABLE_SHARE, need.peak(1))
+    depth = max(depth for depth in range(1, useful + 1) if need.peak(depth) <= room)
+    windows = math.ceil(layers / (depth * layout.pp))
+    return min(layers, math.ceil(layers / (windows * layout.pp)) * layout.pp)
+
+
+@dataclass(frozen=True)
+class Rates:
+    """Of one rank."""
+
+    forward_flops: float
+    float32_flops: float
+    rounded_weights: float
+    gptq_columns: float
+    within_node: float
+
+
+# An H100 at about 40% of its data sheet, never measured; and one AVX2 core, as measured.
+_GPU = Rates(400e12, 30e12, 30e9, 50e3, _WITHIN_NODE)
+
+_CORE = Rates(45e9, 45e9, 0.1e9, 20e3, 1e9)
+
+
+def describe_rates(machine: Machine) -> str:
+    storage = f"storage at {_STORAGE / 1e9:g} GB/s a node, export at {EXPORT_RATE / 1e9:g} GB/s written"
+    if not machine.gpus:
+        return f"{_CORE.forward_flops / 1e9:g} GFLOP/s a core, {storage}"
+    return (
+        f"{_GPU.forward_flops / 1e12:g} TFLOP/s in 16 bits and {_GPU.float32_flops / 1e12:g} in float32 on each GPU, "
+        f"links of {_WITHIN_NODE / 1e9:g} GB/s within a node and {_BETWEEN_NODES / 1e9:g} between nodes, {storage}"
+    )
+
+
+def window_seconds(workload: Workload, machine: Machine, layout: Layout, layers: int) -> dict[str, float]:
+    """By phase, for a window of so many layers."""
+    per_node = max(1, layout.ranks // machine.nodes)
+    rates = _rates(workload, machine, per_node)
+    depth, need = math.ceil(layers / layout.pp), memory_need(workload, layout)
+    stored = workload.layer_weights * DTYPES[workload.stored_dtype].bytes
+    solves = [_solve_seconds(workload, group, rates) for group in workload.groups]
+    all_solves = layers * sum(seconds * group.copies for seconds, group in zip(solves, workload.groups, strict=True))
+    # Solvers read their weights again, and write about a quarter as much.
+    solve = max(all_solves / layout.ranks, *solves) + 1.25 * layers * stored / machine.nodes / _STORAGE
+    if not workload.samples:
+        return {"load": 0, "forward": 0, "merge": 0, "solve": solve}
+
+    def link(span: int) -> float:
+        return rates.within_node if span <= per_node else min(rates.within_node, _BETWEEN_NODES)
+
+    # Megatron numbers shards first, then replicas, then stages.
+    stage_ranks = layout.tp * layout.dp
+    read = min(layers, depth * math.ceil(per_node / stage_ranks)) * stored * min(1, per_node / layout.tp)
+    batches = math.ceil(workload.samples / layout.dp / workload.batch_size)
+    token = _token_flops(workload) / layout.tp / rates.forward_flops
+    token += _token_traffic(workload) * (layout.tp - 1) / layout.tp / link(layout.tp)
+    passes = (batches + layout.pp - 1) * depth * workload.batch_tokens(layout.dp) * (1 + workload.propagate)
+    return {
+        "load": read / _STORAGE + depth * need.weights / _UPLOAD,
+        "forward": passes * token + 2 * workload.activation_bytes / stage_ranks / _UPLOAD,
+        "merge": depth * need.grams * (2 - 1 / layout.dp) / link(stage_ranks),
+        "solve": solve,
+    }
+
+
+def evaluation_seconds(workload: Workload, machine: Machine, layout: Layout) -> float:
+    own, architecture = workload.evaluation, workload.architecture
+    window = window_seconds(own, machine, layout, layout.pp)
+    load, forward = (math.ceil(architecture.layers / layout.pp) * window[phase] for phase in ("load", "forward"))
+    bits = max((scheme.weights.bits for own in workload.candidates for scheme in own.schemes), default=16)
+    # The source's pass rides along with the calibration. The others read the journal.
+    loads = (not workload.samples) + (workload.evaluation_passes - 1) * bits / 8 / DTYPES[workload.stored_dtype].bytes
+    head = 2 * own.samples * own.seq_len * architecture.vocabulary * architecture.hidden / (layout.tp * layout.dp)
+    rates = _rates(own, machine, max(1, layout.ranks // machine.nodes))
+    return loads * load + workload.evaluation_passes * (forward + head / rates.forward_flops)
+
+
+def _rates(workload: Workload, machine: Machine, per_node: int) -> Rates:
+    if machine.gpus:
+        return Rates(**{**vars(_GPU), "forward_flops": _GPU.float32_flops}) if workload.element_bytes == 4 else _GPU
+    cores = machine.cores / per_node
+    scaled = (rate * cores for rate in (_CORE.forward_flops, _CORE.float32_flops, _CORE.rounded_weights))
+    forward, float32, rounded = scaled
+    return Rates(forward, float32, rounded, _CORE.gptq_columns, _CORE.within_node)
+
+
+def _token_flops(workload: Workload) -> float:
+    architecture = workload.architecture
+    linears = sum(2 * group.passes * (group.weights + gram_elements(group, workload, 1)) for group in workload.groups)
+    return linears + 2 * workload.seq_len * architecture.heads * architecture.head_dim
+
+
+def _token_traffic(workload: Workload) -> int:
+    """Two all-reduces of float32 in a layer, and for H the inputs of its row-parallel linears."""
+    hidden, intermediate = workload.architecture.hidden, workload.architecture.intermediate
+    return 4 * 4 * hidden + workload.element_bytes * workload.with_gram * (hidden + intermediate)
+
+
+def _solve_seconds(workload: Workload, group: Group, rates: Rates) -> float:
+    def of(recipe: Recipe) -> float:
+        seconds = group.weights * (1 + _SEARCH_PASSES * recipe.scale_search) / rates.rounded_weights
+        flops = 2 * group.weights * group.inputs * recipe.needs_gram
+        if recipe.smoothing == "awq":
+            flops += 2000 * group.inputs**2
+        if recipe.uses_gptq:
+            flops += group.inputs**3 // 3 + group.weights * group.inputs
+            seconds += group.inputs / rates.gptq_columns
+        return seconds + flops / rates.float32_flops
+
+    return sum(max(map(of, candidate.distinct_recipes), default=0) for candidate in workload.candidates)

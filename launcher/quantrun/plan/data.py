@@ -1,0 +1,77 @@
+"""What can be known of a job's data without a tokenizer."""
+
+from pathlib import Path
+from typing import Any
+
+from quantrun.config.job import DataSection, DataSource, Job
+from quantrun.data.hub_datasets import hub_commit, parse_split
+from quantrun.data.locations import is_bundled, is_local, local_path, local_root, locate, sources_of
+from quantrun.data.read import SourceReader
+from quantrun.errors import Refusal
+from quantrun.models.architecture import read_numerics, text_config
+from quantrun.models.source import ModelFiles
+
+DEFAULT_SEQ_LEN, DEFAULT_SEQ_LEN_WITH_IMAGES = 512, 2048
+
+
+def resolve_seq_len(requested: int | None, model: ModelFiles) -> int:
+    limit, usual = model.max_positions, DEFAULT_SEQ_LEN_WITH_IMAGES if model.takes_images else DEFAULT_SEQ_LEN
+    if requested and limit and requested > limit:
+        raise Refusal(f"--seq-len {requested} exceeds the model's {limit} positions. Use {limit} or less.")
+    return requested or min(usual, limit or usual)
+
+
+def check_batches_keep_rope(config: dict[str, Any], seq_len: int, batch_size: int) -> None:
+    """LongRoPE changes its frequencies for a whole batch once one sample is long."""
+    scaling, key = read_numerics(config).rope_scaling or {}, "original_max_position_embeddings"
+    short = text_config(config).get(key) or scaling.get(key) or 4096
+    if scaling.get("rope_type") in ("longrope", "su") and batch_size > 1 and type(short) is int and seq_len > short:
+        raise Refusal(
+            f"past {short} tokens this model's RoPE depends on the longest sample of a batch. "
+            f"Use --batch-size 1, or --seq-len {short} or less."
+        )
+
+
+def local_inputs(data: DataSection) -> list[Path]:
+    """The files and folders in which the data lies, or will."""
+    sources = (str(settings.source) for settings in sources_of(data))
+    return [local_root(source) for source in sources if is_local(source) and not is_bundled(source)]
+
+
+def with_absolute_sources(job: Job) -> dict[str, Any]:
+    """As overrides of job keys."""
+
+    def absolute(source: str | None) -> str | None:
+        return str(local_path(source)) if source and is_local(source) and not is_bundled(source) else source
+
+    mix = [part.model_dump() | {"source": absolute(part.source)} for part in job.data.mix]
+    sources = {"data.source": job.data.source, "evaluation.source": job.evaluation.source}
+    return {"data.mix": mix, **{key: absolute(source) for key, source in sources.items()}}
+
+
+def check_evaluation(job: Job) -> None:
+    section = job.evaluation
+    if section.enabled is False and (section.has_gate or job.tune.is_on):
+        raise Refusal("limits on accuracy and tuning need the evaluation. Leave out --no-eval, or those.")
+    of_a_source = section.model_dump(include=set(DataSource.model_fields), exclude_none=True)
+    if of_a_source and not section.source:
+        raise Refusal(f"evaluation.{min(of_a_source)} has no effect without --eval-data. Leave it out.")
+
+
+def check_data(data: DataSection, seq_len: int, takes_images: bool, asks_the_hub: bool) -> dict[str, Any]:
+    """Reads the first records of local files. Returns the keys that pin a hub dataset to its commit."""
+
+    def pinned(settings: DataSource) -> dict[str, Any]:
+        location = locate(settings)
+        parse_split(location.settings.split)
+        if location.kind == "files":
+            next(SourceReader(location, seq_len, takes_images).examples())
+        is_pinned = location.kind == "hub" and asks_the_hub
+        return {"source": settings.source, "revision": hub_commit(location.settings)} if is_pinned else {}
+
+    changes = [pinned(settings) for settings in sources_of(data, takes_images)]
+    return (
+        {"mix": [part.model_dump() | own for part, own in zip(data.mix, changes, strict=True)]}
+        if data.mix
+        else changes[0]
+    )

@@ -1,0 +1,202 @@
+"""Checking a job against its model, data and output folder, and filling in what it leaves open."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Literal
+
+from quantrun.config.file import build_job
+from quantrun.config.job import DataSection, Job, OutputSection
+from quantrun.data.held_out import evaluated_samples, evaluates_on_data
+from quantrun.data.locations import sources_of
+from quantrun.data.stored import stored_samples
+from quantrun.distributed.layout import check_split, check_tp, has_stage_counts
+from quantrun.errors import Refusal, describe_os_error
+from quantrun.formats.nemo.spec import fitted_to_nemo
+from quantrun.formats.registry import served_dtype
+from quantrun.formats.sources import find_model, open_source, survey_source
+from quantrun.formats.targets import Target, check_options_have_effect, plan_targets
+from quantrun.models.architecture import read_numerics
+from quantrun.models.source import ModelConfig, Source, model_dtype
+from quantrun.plan.data import (
+    check_batches_keep_rope,
+    check_data,
+    check_evaluation,
+    local_inputs,
+    resolve_seq_len,
+    with_absolute_sources,
+)
+from quantrun.plan.generic_limits import check_can_evaluate, check_generic_limits, fitted_to_encoders, generic_warnings
+from quantrun.plan.recipes import resolve_quantization
+from quantrun.plan.tuning import TuningSpace, plan_tuning
+from quantrun.quant.algorithms import Candidate
+from quantrun.store.folder import OutputFolder
+
+# "estimate" needs neither weights, data nor an output folder. "queue" checks all three, and downloads no weights.
+Purpose = Literal["estimate", "queue", "prefetch", "run"]
+
+
+@dataclass(frozen=True)
+class Plan:
+    # With absolute paths, the hub commit and every default that can change the result.
+    job: Job
+    source: Source
+    candidates: tuple[Candidate, ...]
+    targets: tuple[Target, ...]
+    seq_len: int
+    # Choices made for the user, who should hear of them.
+    notes: tuple[str, ...]
+    warnings: tuple[str, ...]
+    # Of a job that tunes. `candidates` are then its rungs, and `targets` are of the first.
+    ladder: TuningSpace | None = None
+
+    @property
+    def output(self) -> OutputFolder:
+        return OutputFolder.of(self.job)
+
+    @property
+    def spill_dir(self) -> Path:
+        return Path(self.job.engine.spill_dir or self.output.work)
+
+    @property
+    def needs_data(self) -> bool:
+        return any(candidate.needs_data for candidate in self.candidates)
+
+    @property
+    def evaluated_samples(self) -> int:
+        return evaluated_samples(self.job, self.seq_len, self.needs_data)
+
+    @property
+    def data_sections(self) -> list[DataSection]:
+        """The data that the job reads: for calibration, for evaluation, both or neither."""
+        return list(_data_sections(self.job, self.needs_data).values())
+
+    @property
+    def served_dtype(self) -> str:
+        """The dtype that the checkpoints declare and are evaluated in."""
+        return served_dtype(self.source.dtype, self.job.output.formats)
+
+
+def make_plan(job: Job, purpose: Purpose = "run", will_download: bool = False) -> Plan:
+    """With `will_download`, any purpose fetches the weights of a model of which nothing can be known without them."""
+    try:
+        return _plan(job, purpose, will_download or purpose in ("run", "prefetch"))
+    except OSError as error:
+        raise Refusal(describe_os_error(error)) from None
+
+
+def _plan(job: Job, purpose: Purpose, may_download: bool) -> Plan:
+    """Refuses in order of cost: a hub model's weights are fetched last."""
+    check_evaluation(job)
+    model = find_model(job.model, may_download)
+    check_split(job.parallel, None if job.quantization.propagate else job.engine.window, model.architecture)
+    if job.quantization.propagate and (job.engine.window not in (None, 1) or has_stage_counts(job.parallel)):
+        raise Refusal("quantization.propagate takes one layer at a time. Leave out engine.window and the stage counts.")
+    check_tp(job.output.inference_tp, model.architecture, "--inference-tp")
+    quantization = resolve_quantization(job.quantization, model.architecture, job.output.inference_tp)
+    candidates = fitted_to_nemo(quantization.candidates, job.output)
+    candidates, of_encoders = fitted_to_encoders(candidates, job, model.architecture)
+    check_generic_limits(job, candidates, model)
+    targets = plan_targets(job.output, candidates, model, in_subfolders=len(candidates) > 1)
+    check_options_have_effect(job.output, targets.checkpoints, OutputSection.model_fields)
+    seq_len = resolve_seq_len(job.data.seq_len, model)
+    check_batches_keep_rope(model.config, seq_len, job.data.batch_size)
+    job = with_absolute_paths(job, model_is_folder=not model.commit)
+    notes, inputs = [*quantization.notes, *targets.notes], [model.folder, model.tokenizer_folder]
+    if model.has_stale_quantization:
+        notes.append("The source's config has a quantization_config, but its tensors are not quantized. It is ignored.")
+    if model.fp8_blocks:
+        notes.append("The source is in block FP8, which is expanded as it is read. Its rounding stays in the result.")
+    if model.index and model.architecture.family.name.startswith("llama4") and read_numerics(model.config).rope_scaling:
+        notes.append(
+            "NeMo keeps only the factor of Llama 4's RoPE scaling. The rest is taken from Llama 3, as it does."
+        )
+    if model.index and model.folder != Path(job.model.source, job.model.subfolder or ""):
+        notes.append(f"Using the checkpoint {model.folder}.")
+    job = job.changed(model=_pinned(model), quantization=quantization.settled, data={"seq_len": seq_len})
+    if ladder := plan_tuning(job.changed(model={"dtype": model_dtype(job.model, model)}), candidates, model):
+        candidates = ladder.candidates
+        notes.append(ladder.describe())
+    output = OutputFolder.of(job)
+    is_calibrated = any(candidate.needs_data for candidate in candidates)
+    sections = _data_sections(job, is_calibrated)
+    if job.evaluation.enabled is False:
+        notes.append("The job skips the evaluation, so its result is not measured.")
+    if "data" not in sections and (job.data.source or job.data.mix):
+        notes.append(f"Nothing in this job is calibrated, so {job.data.source or 'data.mix'} is not read.")
+    if not stored_samples(output.samples, job, is_calibrated):
+        if "data" in sections and not job.data.source and not job.data.mix:
+            default = sources_of(job.data, model.takes_images)[0].source
+            notes.append(f"Calibrating on {default}, as the job names no data.")
+        for name, data in sections.items():
+            inputs += local_inputs(data)
+            job = job.changed(**{name: check_data(data, seq_len, model.takes_images, purpose != "estimate")})
+    if job.quantization.propagate and (job.parallel.pp or 1) > 1:
+        notes.append("With propagate, one layer runs at a time, so the pipeline's ranks serve as replicas.")
+    if purpose != "estimate":
+        output.check(job.output.overwrite)
+        if ladder:
+            output.check_can_tune()
+        output.check_spares(inputs, [target.name for target in targets.checkpoints])
+        output.check_replaceable(target.name for target in targets.checkpoints if job.output.overwrite)
+    # It is often on a node's own disk, which a login node lacks.
+    if purpose == "run" and job.engine.spill_dir and not Path(job.engine.spill_dir).is_dir():
+        raise Refusal(f"engine.spill_dir is {job.engine.spill_dir}, which is not a folder.")
+    if purpose in ("run", "prefetch"):
+        source = open_source(job.model, model)
+    else:
+        source = survey_source(job.model, model, may_lack_weights=purpose == "estimate")
+    warnings = (
+        *generic_warnings(model.architecture),
+        *of_encoders,
+        *quantization.warnings,
+        *targets.warnings,
+        *filter(None, [source.warning]),
+    )
+    resolved = job.changed(model={"dtype": source.dtype}) if source.tensors else job
+    ladder = ladder and replace(ladder, job=job.changed(model={"dtype": source.dtype}), model=source)
+    return Plan(resolved, source, candidates, targets.checkpoints, seq_len, tuple(notes), warnings, ladder)
+
+
+def _data_sections(job: Job, is_calibrated: bool) -> dict[str, DataSection]:
+    """What the job reads, by the name of the section that says so."""
+    sections = {"data": job.data} if is_calibrated or evaluates_on_data(job, is_calibrated) else {}
+    if job.evaluation_data and job.evaluation.enabled is not False:
+        sections["evaluation"] = job.evaluation_data
+    return sections
+
+
+def _pinned(model: ModelConfig) -> dict[str, str | None]:
+    """A branch moves on, and so does a training run."""
+    pinned = {"source": str(model.folder), "subfolder": None} if model.index else {"revision": model.commit}
+    if not model.tokenizer_folder.is_relative_to(model.folder):
+        pinned["tokenizer"] = str(model.tokenizer_folder)
+    return pinned
+
+
+def with_absolute_paths(job: Job, model_is_folder: bool) -> Job:
+    """The working directory becomes part of them, and is held to the same rules."""
+    paths = {
+        "model.source": job.model.source if model_is_folder else None,
+        "model.cache_dir": job.model.cache_dir,
+        "model.tokenizer": job.model.tokenizer if Path(job.model.tokenizer or "").expanduser().exists() else None,
+        "data.image_cache": job.data.image_cache,
+        "engine.spill_dir": job.engine.spill_dir,
+        "output.dir": job.output.dir,
+        "output.checkpoint_dir": job.output.checkpoint_dir,
+    }
+    absolute = {key: str(Path(path).expanduser().absolute()) for key, path in paths.items() if path}
+    return build_job(job.model_dump(), absolute | with_absolute_sources(job))
+
+
+def plan_evaluation(job: Job) -> tuple[Source, int]:
+    """With the longest sample's length."""
+    try:
+        model = find_model(job.model)
+        check_can_evaluate(job, model, in_windows=True)
+        check_split(job.parallel, None, model.architecture)
+        seq_len = resolve_seq_len(job.data.seq_len, model)
+        check_batches_keep_rope(model.config, seq_len, job.data.batch_size)
+        check_data(job.data, seq_len, model.takes_images, asks_the_hub=False)
+        return open_source(job.model, model), seq_len
+    except OSError as error:
+        raise Refusal(describe_os_error(error)) from None

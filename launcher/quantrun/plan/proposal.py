@@ -1,0 +1,125 @@
+"""Choosing the layout and the window: the fastest that fits. `plan`, `submit` and `run` all come here."""
+
+import math
+from dataclasses import dataclass, replace
+
+from quantrun.config.job import Job
+from quantrun.distributed.layout import Layout, Window, has_stage_counts, layout_for_ranks, plan_windows, possible_tps
+from quantrun.errors import Refusal
+from quantrun.plan.cost import START_SECONDS, MemoryNeed, choose_window, evaluation_seconds, memory_need, window_seconds
+from quantrun.plan.workload import Machine, Workload
+from quantrun.units import describe_bytes
+
+# The estimates are rough, so a layout with fewer shards and stages wins unless another is faster by this much.
+_CLEARLY_FASTER = 1.1
+
+
+@dataclass(frozen=True)
+class Proposal:
+    layout: Layout
+    # The most layers that are loaded at once.
+    window: int
+    windows: list[Window]
+    need: MemoryNeed
+    # Of calibrating, by phase.
+    seconds: dict[str, float]
+
+    @property
+    def total_seconds(self) -> float:
+        return sum(self.seconds.values())
+
+    @property
+    def depth(self) -> int:
+        return max(map(len, self.windows[0].stages))
+
+    @property
+    def seconds_per_depth(self) -> float:
+        """What each layer on a stage adds to a window's time."""
+        depths = sum(max(map(len, window.stages)) for window in self.windows)
+        return (self.total_seconds - self.seconds["start"] - self.seconds.get("evaluate", 0)) / depths
+
+
+def propose(job: Job, workload: Workload, machine: Machine, ranks: int, free_bytes: int) -> Proposal:
+    """`free_bytes` is what the device of each rank has for the job."""
+    layouts = _layouts(job, workload, ranks)
+    # A job that sets its window knows better than these estimates.
+    fitting = [layout for layout in layouts if memory_need(workload, layout).peak(1) <= free_bytes]
+    if not fitting and not job.engine.window:
+        raise Refusal(_shortage(job, workload, layouts, free_bytes))
+    proposals = [_proposal(job, workload, machine, layout, free_bytes) for layout in fitting or layouts[:1]]
+    fastest = min(proposal.total_seconds for proposal in proposals)
+    return next(proposal for proposal in proposals if proposal.total_seconds <= _CLEARLY_FASTER * fastest)
+
+
+def _layouts(job: Job, workload: Workload, ranks: int) -> list[Layout]:
+    """The simplest first."""
+    if not job.parallel.is_open:
+        layout = layout_for_ranks(job.parallel, ranks)
+        return [Layout(layout.tp, 1, layout.pp * layout.dp) if workload.propagate else layout]
+    architecture = workload.architecture
+    most_stages = 1 if workload.propagate else min(job.engine.window or ranks, architecture.layers)
+    splits = [(tp, pp) for tp in possible_tps(architecture) for pp in range(1, most_stages + 1)]
+    layouts = [Layout(tp, pp, ranks // (tp * pp)) for tp, pp in splits if ranks % (tp * pp) == 0]
+    return sorted(layouts, key=lambda layout: (-layout.dp, layout.tp))
+
+
+def _proposal(job: Job, workload: Workload, machine: Machine, layout: Layout, free_bytes: int) -> Proposal:
+    layers, need = workload.architecture.layers, memory_need(workload, layout)
+    window = _window(job, workload, layout, need, free_bytes)
+    parallel = job.parallel.model_copy(update={"pp": layout.pp})
+    if not job.engine.window and not has_stage_counts(parallel):
+        per_depth = sum(window_seconds(workload, machine, layout, window).values()) / math.ceil(window / layout.pp)
+        window = min(window, layout.pp * max(1, int(job.engine.save_seconds / max(per_depth, 1e-9))))
+    windows = plan_windows(layers, window, parallel)
+    seconds = {"start": float(START_SECONDS)}
+    for size in {len(each.layers) for each in windows}:
+        count = sum(len(each.layers) == size for each in windows)
+        for phase, spent in window_seconds(workload, machine, layout, size).items():
+            seconds[phase] = seconds.get(phase, 0) + count * spent
+    if workload.evaluated:
+        seconds["evaluate"] = evaluation_seconds(workload, machine, layout)
+    return Proposal(layout, min(window, layers), windows, need, seconds)
+
+
+def _window(job: Job, workload: Workload, layout: Layout, need: MemoryNeed, free_bytes: int) -> int:
+    layers = workload.architecture.layers
+    if job.engine.window or not workload.samples:
+        return job.engine.window or layers
+    if workload.propagate:
+        return 1
+    fitting = choose_window(need, free_bytes, layers, layout)
+    if not has_stage_counts(job.parallel):
+        return fitting
+    (whole,) = plan_windows(layers, layers, job.parallel)
+    if need.peak(max(map(len, whole.stages))) > free_bytes:
+        raise Refusal(
+            "with stage counts all layers are loaded at once, and they do not fit in memory. "
+            f"Leave the counts out, or give them for a window that fits, such as engine.window={fitting}."
+        )
+    return layers
+
+
+def _shortage(job: Job, workload: Workload, layouts: list[Layout], free_bytes: int) -> str:
+    def needed(layout: Layout, changed: Workload = workload) -> int:
+        return memory_need(changed, layout).peak(1)
+
+    least = min(layouts, key=needed)
+    remedies = [f"{describe_bytes(needed(least))} free for each rank"]
+    wider = [Layout(tp, 1, max(1, least.ranks // tp)) for tp in possible_tps(workload.architecture) if tp > least.tp]
+    if helps := next((layout for layout in wider if needed(layout) <= free_bytes), None):
+        remedies.append(f"--tp {helps.tp}" + (f" on {helps.tp} ranks" if helps.tp > least.ranks else ""))
+    for size in (2**power for power in reversed(range(workload.batch_size.bit_length()))):
+        if needed(least, replace(workload, batch_size=size)) <= free_bytes:
+            remedies.append(f"--batch-size {size}")
+            break
+    if workload.with_gram and needed(least, replace(workload, candidates=())) <= free_bytes:
+        remedies.append("an algorithm without GPTQ or AWQ, such as fp8")
+    if workload.evaluated and needed(least, replace(workload, evaluated=0)) <= free_bytes:
+        remedies.append("--no-eval")
+    solving = memory_need(workload, least).solving
+    why = f" Solving takes {describe_bytes(solving)} of one rank on any layout." if solving > free_bytes else ""
+    return (
+        f"one layer needs about {describe_bytes(needed(least))} on each rank with {least}, but "
+        f"{describe_bytes(free_bytes)} is free.{why} What would help: {'; or '.join(remedies)}. "
+        f"A job that sets engine.window={job.parallel.pp or 1} is not checked."
+    )

@@ -1,0 +1,321 @@
+"""From a job's quantization section to a recipe for every fused group of every algorithm."""
+
+import fnmatch
+import re
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from quantrun.config.job import QuantizationSection, RecipeSettings
+from quantrun.distributed.layout import possible_tps
+from quantrun.errors import Refusal
+from quantrun.formats.base import blocked_lengths
+from quantrun.models.architecture import Architecture
+from quantrun.quant.algorithms import ALGORITHMS, DEFAULT_ALGORITHM, METHODS, Algorithm, Candidate, GroupId, Recipe
+from quantrun.quant.schemes import KV_CACHE_FORMATS, SCHEMES, NumberFormat
+
+DEFAULT_GROUP_SIZES = (128, 64, 32)
+
+
+@dataclass(frozen=True)
+class Quantization:
+    candidates: tuple[Candidate, ...]
+    # Job keys with the defaults that were taken, where one value holds for the whole job.
+    settled: dict[str, Any]
+    notes: tuple[str, ...]
+    warnings: tuple[str, ...]
+
+
+def resolve_quantization(section: QuantizationSection, architecture: Architecture, serving_tp: int = 1) -> Quantization:
+    algorithms = _named_algorithms(section, section.algorithm, "quantization") or {
+        DEFAULT_ALGORITHM: ALGORITHMS[DEFAULT_ALGORITHM]
+    }
+    _check_options(section, algorithms, "quantization")
+    owners, warnings = _owners(section, architecture)
+    candidates, notes = [], []
+    at_tp = f" at the serving TP {serving_tp}" if serving_tp > 1 else ""
+    taken: dict[str, set[Any]] = {}
+    for name, algorithm in algorithms.items():
+        recipes: dict[GroupId, Recipe] = {}
+        for owner, groups in owners.items():
+            own, options = _choice(section, algorithms, algorithm, owner)
+            linears = {path: None for group in groups for path in architecture.family.group(group.group).linears}
+            if not groups or not (recipe := resolve_recipe(own, options, architecture, list(linears), serving_tp)):
+                continue
+            recipes |= dict.fromkeys(groups, recipe)
+            for option in set(effective_options(own)) - options.keys():
+                taken.setdefault(option, set()).add(option_value(recipe, option))
+                if option == "group_size":
+                    where = name if owner is None else f"{_override_key(owner)} of {name}"
+                    notes.append(
+                        f"Using group size {option_value(recipe, option)} for {where}, "
+                        f"the largest of 128, 64 and 32 that fits every layer{at_tp}."
+                    )
+        candidates.append(
+            Candidate(name, dict(sorted(recipes.items())), KV_CACHE_FORMATS[_kv_cache(section, algorithm)])
+        )
+        if architecture.experts and any(recipe.smoothing for recipe in recipes.values()):
+            notes.append(f"In {name}, the experts' inputs are not smoothed, since their norm also feeds the router.")
+        elif unfed := _unsmoothed_linears(recipes, architecture):
+            notes.append(f"In {name}, {unfed[0]} is not smoothed, since no scale passes the activation before it.")
+        if algorithm.scheme != "none" and not recipes:
+            raise Refusal(f"the ignore patterns and overrides leave {name} nothing to quantize.")
+    if section.propagate and (len(candidates) > 1 or not candidates[0].needs_gram):
+        raise Refusal("quantization.propagate takes a single algorithm that uses GPTQ or AWQ.")
+
+    usable = {option for algorithm in algorithms.values() for option in effective_options(algorithm)}
+    settled = {
+        option: next(iter(values))
+        for option, values in taken.items()
+        if len(values) == 1 and option in usable and getattr(section, option) is None
+    }
+    if section.scheme is None:
+        settled["algorithm"] = tuple(algorithms)
+    return Quantization(tuple(candidates), settled, tuple(notes), tuple(warnings))
+
+
+def _unsmoothed_linears(recipes: dict[GroupId, Recipe], architecture: Architecture) -> list[str]:
+    groups = (architecture.family.group(group.group) for group, recipe in recipes.items() if recipe.smoothing)
+    return [group.linears[0] for group in groups if not group.fed_by]
+
+
+def _named_algorithms(settings: RecipeSettings, names: tuple[str, ...] | None, key: str) -> dict[str, Algorithm]:
+    if settings.method and not settings.scheme:
+        raise Refusal(f"{key}.method needs {key}.scheme beside it.")
+    if settings.scheme and names:
+        raise Refusal(f"{key} gives both an algorithm and a scheme. An algorithm names its scheme: leave one out.")
+    if settings.scheme:
+        method = settings.method or "round"
+        return {f"{settings.scheme}_{method}": Algorithm(settings.scheme, method)}
+    return {name: ALGORITHMS[name] for name in names or ()}
+
+
+def _options(settings: RecipeSettings) -> dict[str, Any]:
+    return settings.model_dump(include=set(OPTIONS), exclude_none=True)
+
+
+def _check_options(settings: RecipeSettings, algorithms: dict[str, Algorithm], key: str) -> None:
+    for option in _options(settings):
+        if not any(option in effective_options(algorithm) for algorithm in algorithms.values()):
+            raise Refusal(f"{key}.{option} has no effect on {' or '.join(algorithms)}. Leave it out.")
+
+
+def _override_key(index: int) -> str:
+    return f"quantization.overrides[{index}]"
+
+
+def _choice(
+    section: QuantizationSection, algorithms: dict[str, Algorithm], algorithm: Algorithm, owner: int | None
+) -> tuple[Algorithm, dict[str, Any]]:
+    """An override that names an algorithm or a scheme starts afresh. Any other adjusts the job's options."""
+    if owner is None:
+        return algorithm, _options(section)
+    override, key = section.overrides[owner], _override_key(owner)
+    own = _named_algorithms(override, (override.algorithm,) if override.algorithm else None, key)
+    _check_options(override, own or algorithms, key)
+    if not own:
+        return algorithm, _options(section) | _options(override)
+    (chosen,) = own.values()
+    if chosen.kv_cache != "none":
+        raise Refusal(f"{key} names {override.algorithm}, but the KV cache has one format. Pass --kv-cache.")
+    return chosen, _options(override)
+
+
+def _owners(
+    section: QuantizationSection, architecture: Architecture
+) -> tuple[dict[int | None, list[GroupId]], list[str]]:
+    """The groups that each override decides, with None for the job's own algorithm. The last match wins."""
+    family = architecture.family
+    outside = (
+        *family.both_names(family.head),
+        *architecture.tables(),
+        *family.vision,
+        *map(family.in_model, family.vision),
+        *architecture.routers(),
+    )
+    ignored = select(section.ignore, architecture, "quantization.ignore")
+    warnings = [
+        f"the ignore pattern '{pattern}' matches no linear."
+        for pattern in ignored.idle
+        if not any(matches(pattern, module) for module in outside)
+    ]
+    owner: dict[GroupId, int | None] = dict.fromkeys(architecture.group_ids())
+    for index, override in enumerate(section.overrides):
+        selection = select(override.match, architecture, _override_key(index))
+        for pattern in selection.idle:
+            if module := next((module for module in outside if matches(pattern, module)), None):
+                raise Refusal(
+                    f"{_override_key(index)} selects {module}, but only the linears of decoder layers can be quantized."
+                )
+            warnings.append(f"the pattern '{pattern}' of {_override_key(index)} matches no linear.")
+        owner |= dict.fromkeys(selection.groups, index)
+    _check_experts_are_alike(
+        {group: -1 if group in ignored.groups else key for group, key in owner.items()}, architecture
+    )
+    owners: dict[int | None, list[GroupId]] = {key: [] for key in (None, *range(len(section.overrides)))}
+    for group, key in owner.items():
+        if group not in ignored.groups:
+            owners[key].append(group)
+    warnings += [
+        f"{_override_key(key)} decides no linear, so it has no effect."
+        for key, groups in owners.items()
+        if key is not None and not groups
+    ]
+    return owners, warnings
+
+
+def _check_experts_are_alike(choices: dict[GroupId, int | None], architecture: Architecture) -> None:
+    firsts: dict[int, GroupId] = {}
+    for group, choice in choices.items():
+        if architecture.family.group(group.group).expert is not None:
+            first = firsts.setdefault(group.layer, group)
+            if choices[first] != choice:
+                one, other = (architecture.family.linear_names(own)[0] for own in (first, group))
+                raise Refusal(
+                    f"the ignore patterns and overrides set {one} apart from {other}. Servers fuse a layer's experts, "
+                    "so they need one scheme: select all of them or none."
+                )
+
+
+def _kv_cache(section: QuantizationSection, algorithm: Algorithm) -> str:
+    if algorithm.kv_cache != "none" and section.kv_cache not in (None, algorithm.kv_cache):
+        raise Refusal(f"kv_fp8 contradicts --kv-cache {section.kv_cache}. Use --algorithm no_quant with that flag.")
+    return section.kv_cache or algorithm.kv_cache
+
+
+# When each option has an effect, given the recipe as its algorithm defines it.
+_APPLIES: dict[str, Callable[[Recipe], bool]] = {
+    "bits": lambda recipe: recipe.scheme == SCHEMES["int4"],
+    "symmetric": lambda recipe: recipe.scheme == SCHEMES["int4"],
+    "group_size": lambda recipe: _has_free_group_size(recipe.scheme.weights),
+    "scale_search": lambda recipe: recipe.scheme.weights.kind == "int" or recipe.scheme.weights.bits == 4,
+    "damping": lambda recipe: recipe.uses_gptq,
+    "activation_order": lambda recipe: recipe.uses_gptq,
+    "alpha": lambda recipe: recipe.smoothing == "smoothquant",
+}
+
+OPTIONS = tuple(_APPLIES)
+
+
+def _has_free_group_size(weights: NumberFormat) -> bool:
+    return weights.granularity in ("group", "block") and weights.group_size is None
+
+
+def _plain_recipe(algorithm: Algorithm) -> Recipe | None:
+    scheme, method = SCHEMES[algorithm.scheme], METHODS[algorithm.method]
+    if scheme is None:
+        if algorithm.method != "round":
+            raise Refusal(f"the method {algorithm.method} needs a scheme other than 'none'.")
+        return None
+    recipe = Recipe(scheme, algorithm.method)
+    # Where H is gathered anyway, the search is nearly free.
+    return replace(recipe, scale_search=(method.gptq or method.smoothing == "awq") and _APPLIES["scale_search"](recipe))
+
+
+def effective_options(algorithm: Algorithm) -> list[str]:
+    recipe = _plain_recipe(algorithm)
+    return [option for option, applies in _APPLIES.items() if recipe and applies(recipe)]
+
+
+def option_value(recipe: Recipe, option: str) -> Any:
+    """What a job would set to get this recipe."""
+    weights = recipe.scheme.weights
+    if option == "group_size" and weights.granularity == "channel":
+        return "channel"
+    return getattr(weights if hasattr(weights, option) else recipe, option)
+
+
+def resolve_recipe(
+    algorithm: Algorithm,
+    options: dict[str, Any],
+    architecture: Architecture,
+    linears: Sequence[str],
+    serving_tp: int = 1,
+) -> Recipe | None:
+    """The recipe for `linears`, with those of the `options` that have an effect on it."""
+    recipe = _plain_recipe(algorithm)
+    if recipe is None:
+        return None
+    options = {option: options[option] for option in effective_options(algorithm) if option in options}
+    requested = options.pop("group_size", None)
+    weights = replace(
+        recipe.scheme.weights, **{key: options.pop(key) for key in ("bits", "symmetric") if key in options}
+    )
+    if requested == "channel":
+        if weights.granularity == "block":
+            raise Refusal("block_fp8 takes a number as its group size. For a scale per channel, use fp8_dynamic.")
+        weights = replace(weights, granularity="channel")
+    elif weights.granularity in ("group", "block"):
+        size = _group_size(weights, requested, architecture, linears, serving_tp)
+        weights = replace(weights, group_size=size)
+    return replace(recipe, scheme=replace(recipe.scheme, weights=weights), **options)
+
+
+def _group_size(
+    weights: NumberFormat, requested: int | None, architecture: Architecture, linears: Sequence[str], serving_tp: int
+) -> int:
+    def misfit(size: int, tp: int = serving_tp) -> str | None:
+        lengths = blocked_lengths(weights, linears, architecture, tp)
+        return next((place for place, length in lengths.items() if length % size), None)
+
+    given = weights.group_size or requested
+    for size in (given,) if given else DEFAULT_GROUP_SIZES:
+        if not misfit(size):
+            return size
+    tps = [str(tp) for tp in possible_tps(architecture) if not misfit(size, tp)]
+    other_tp = f", or use --inference-tp {' or '.join(tps)}" if tps else ""
+    if weights.group_size:
+        raise Refusal(
+            f"the scheme's groups of {size} do not divide the {misfit(size)}. Pass --ignore for it{other_tp}."
+        )
+    usual = [size for size in DEFAULT_GROUP_SIZES if not misfit(size)]
+    working = usual or [max(size for size in range(1, DEFAULT_GROUP_SIZES[0]) if not misfit(size))]
+    subject = f"--group-size {requested} does not divide" if requested else "no usual group size divides"
+    raise Refusal(f"{subject} the {misfit(size)}. Use --group-size {' or '.join(map(str, working))}{other_tp}.")
+
+
+@dataclass(frozen=True)
+class Selection:
+    groups: set[GroupId]
+    # Patterns that match no linear of a decoder layer.
+    idle: list[str]
+
+
+def matches(pattern: str, module: str) -> bool:
+    """A pattern selects a module by its name, by its weight's name on disk, or by a module that contains it."""
+    if pattern.startswith("re:"):
+        return any(re.match(pattern.removeprefix("re:"), name) for name in (module, f"{module}.weight"))
+    return any(fnmatch.fnmatchcase(f"{module}.weight", glob) for glob in (pattern, f"{pattern}.*"))
+
+
+def select(patterns: Iterable[str], architecture: Architecture, setting: str) -> Selection:
+    members = {group: architecture.family.linear_names(group) for group in architecture.group_ids()}
+    family = architecture.family
+    joined = {
+        name: family.stored_names(group)
+        for group, names in members.items()
+        for name in names
+        if family.group(group.group).joined_as
+    }
+    found = {
+        pattern: {
+            name
+            for names in members.values()
+            for name in names
+            if any(matches(pattern, own) for own in (name, family.in_model(name), *joined.get(name, ())))
+        }
+        for pattern in patterns
+    }
+    selected = set().union(*found.values())
+    for names in members.values():
+        left_out = [name for name in names if name not in selected]
+        if left_out and len(left_out) < len(names):
+            taken = next(name for name in names if name in selected)
+            raise Refusal(
+                f"{setting} selects {taken} but not {left_out[0]}. Servers fuse them, so they need one scheme: "
+                "select all of the group or none."
+            )
+    return Selection(
+        {group_id for group_id, names in members.items() if names[0] in selected},
+        [pattern for pattern, names in found.items() if not names],
+    )

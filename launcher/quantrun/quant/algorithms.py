@@ -1,0 +1,147 @@
+"""Methods, and the table of algorithms from which validation, help and docs derive."""
+
+from dataclasses import asdict, dataclass
+from functools import cached_property
+from typing import Any, Literal, NamedTuple
+
+from quantrun.quant.schemes import NarrowFormat, NumberFormat, Scheme
+
+# Stands where a group's name would, for what belongs to a layer's KV cache.
+KV_CACHE = "kv"
+DEFAULT_ALGORITHM = "fp8"
+
+
+class GroupId(NamedTuple):
+    layer: int
+    group: str
+
+
+class Method(NamedTuple):
+    smoothing: Literal["smoothquant", "awq"] | None
+    gptq: bool
+
+
+METHODS = {
+    "round": Method(None, gptq=False),
+    "smoothquant": Method("smoothquant", gptq=False),
+    "awq": Method("awq", gptq=False),
+    "gptq": Method(None, gptq=True),
+    "smoothquant_gptq": Method("smoothquant", gptq=True),
+    "awq_gptq": Method("awq", gptq=True),
+}
+
+
+class Algorithm(NamedTuple):
+    scheme: str
+    method: str = "round"
+    kv_cache: str = "none"
+
+
+ALGORITHMS = {
+    "no_quant": Algorithm("none"),
+    "kv_fp8": Algorithm("none", kv_cache="fp8"),
+    "fp8": Algorithm("fp8"),
+    "fp8_dynamic": Algorithm("fp8_dynamic"),
+    "block_fp8": Algorithm("block_fp8"),
+    "int8": Algorithm("int8"),
+    "int8_sq": Algorithm("int8", "smoothquant"),
+    "int8_dynamic": Algorithm("int8_dynamic"),
+    "int8_gptq": Algorithm("int8_dynamic", "smoothquant_gptq"),
+    "int8_weight": Algorithm("int8_weight"),
+    "int4": Algorithm("int4"),
+    "int4_awq": Algorithm("int4", "awq"),
+    "int4_gptq": Algorithm("int4", "gptq"),
+    "w4a8_awq": Algorithm("w4a8", "awq"),
+    "nvfp4": Algorithm("nvfp4"),
+    "nvfp4_gptq": Algorithm("nvfp4", "gptq"),
+    "nvfp4_weight": Algorithm("nvfp4_weight"),
+    "mxfp4": Algorithm("mxfp4"),
+}
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """All that a solver is told: a number format, and how to choose its scales and codes."""
+
+    scheme: Scheme
+    method: str
+    scale_search: bool = False
+    damping: float = 0.1
+    activation_order: bool = True
+    alpha: float = 0.5
+    narrow: bool = False
+    # Whether outlier channels are scaled down by a stored vector, where there is nothing to fold that into.
+    caps_outliers: bool = False
+
+    @property
+    def weight_format(self) -> NumberFormat:
+        """The codes that the solver may choose from."""
+        return NarrowFormat(**vars(self.scheme.weights)) if self.narrow else self.scheme.weights
+
+    @property
+    def smoothing(self) -> str | None:
+        return METHODS[self.method].smoothing
+
+    @property
+    def uses_gptq(self) -> bool:
+        return METHODS[self.method].gptq
+
+    @property
+    def needs_gram(self) -> bool:
+        return self.uses_gptq or self.smoothing == "awq" or self.scale_search
+
+    @property
+    def needs_data(self) -> bool:
+        return self.needs_gram or self.smoothing is not None or self.scheme.has_input_scale
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """One quantized model that a job makes."""
+
+    name: str
+    # Groups that are not here stay as they are.
+    recipes: dict[GroupId, Recipe]
+    kv_cache: NumberFormat | None
+
+    def entries(self, layers: int) -> list[GroupId]:
+        """All that the journal holds of it, once it is finished."""
+        caches = [GroupId(layer, KV_CACHE) for layer in range(layers) if self.kv_cache]
+        return sorted([*self.recipes, *caches])
+
+    def describe(self) -> dict[str, Any]:
+        """As the journal's manifest holds it."""
+        groups: dict[Recipe, list[str]] = {}
+        for group, recipe in self.recipes.items():
+            groups.setdefault(recipe, []).append(f"{group.layer}.{group.group}")
+        return {
+            "kv_cache": asdict(self.kv_cache) if self.kv_cache else None,
+            "recipes": [{**asdict(recipe), "groups": names} for recipe, names in groups.items()],
+        }
+
+    @classmethod
+    def from_description(cls, name: str, description: dict[str, Any]) -> "Candidate":
+        recipes = {}
+        for stored in description["recipes"]:
+            scheme = Scheme(**{part: fields and NumberFormat(**fields) for part, fields in stored["scheme"].items()})
+            recipe = Recipe(scheme, **{key: value for key, value in stored.items() if key not in ("scheme", "groups")})
+            for layer, group in (group.split(".") for group in stored["groups"]):
+                recipes[GroupId(int(layer), group)] = recipe
+        kv_cache = description["kv_cache"]
+        return cls(name, dict(sorted(recipes.items())), NumberFormat(**kv_cache) if kv_cache else None)
+
+    @cached_property
+    def distinct_recipes(self) -> list[Recipe]:
+        return list(dict.fromkeys(self.recipes.values()))
+
+    @property
+    def schemes(self) -> list[Scheme]:
+        return list(dict.fromkeys(recipe.scheme for recipe in self.distinct_recipes))
+
+    @property
+    def needs_data(self) -> bool:
+        return self.kv_cache is not None or any(recipe.needs_data for recipe in self.distinct_recipes)
+
+    @property
+    def needs_gram(self) -> bool:
+        return any(recipe.needs_gram for recipe in self.distinct_recipes)

@@ -1,0 +1,180 @@
+"""Grids: choosing scales and zero points, and rounding weights and activations to them.
+
+Each scale is rounded to what checkpoints store before any code is chosen.
+"""
+
+from collections.abc import Callable
+
+import torch
+
+from quantrun.quant.schemes import FP8_MAX, NumberFormat
+from quantrun.quant.tensors import Grid, as_blocks, per_block
+
+# Keeps 1 / scale far from overflowing, also where a block is all zeros.
+_SMALLEST_SCALE = 2.0**-64
+# The search makes many passes over its weights, so on CPU it takes as many as stay in cache.
+_CPU_SEARCH_ELEMENTS = 2**17
+
+
+def code_dtype(number_format: NumberFormat) -> torch.dtype:
+    return torch.int8 if number_format.kind == "int" else torch.float8_e4m3fn
+
+
+def round_in_place(scaled: torch.Tensor, number_format: NumberFormat) -> torch.Tensor:
+    """Move float32 values, in units of their scale, to the nearest code. Ties go to the even one."""
+    scaled.clamp_(*number_format.code_range)
+    if number_format.kind == "int":
+        return scaled.round_()
+    if number_format.bits == 8:
+        return scaled.copy_(scaled.to(torch.float8_e4m3fn))
+    # E2M1 has steps of 0.5 up to 2, of 1 up to 4, and of 2 beyond.
+    step = scaled.abs().mul_(0.5).floor_().clamp_(0.5, 2)
+    return scaled.div_(step).round_().mul_(step)
+
+
+def nearest_codes(weight: torch.Tensor, grid: Grid, number_format: NumberFormat) -> torch.Tensor:
+    scaled = as_blocks(weight, grid.scale.shape) / per_block(grid.step)
+    if grid.zero_point is not None:
+        scaled += per_block(grid.zero_point)
+    return round_in_place(scaled, number_format).view(weight.shape).to(code_dtype(number_format))
+
+
+def storable_scale(exact: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """The nearest finite, positive value of `dtype`."""
+    limits = torch.finfo(dtype)
+    subnormal_step = limits.tiny * limits.eps
+    exact = exact.clamp(max(_SMALLEST_SCALE, subnormal_step), limits.max)
+    nearest = exact.to(dtype).float()
+    # Subnormals are so coarse that the one below could clip badly.
+    clips = (nearest < limits.tiny) & (nearest < 0.99 * exact)
+    return torch.where(clips, nearest + subnormal_step, nearest).to(dtype)
+
+
+def tensor_scale(largest: torch.Tensor, number_format: NumberFormat, dtype: torch.dtype) -> torch.Tensor:
+    """[1]: the one scale of a tensor whose values reach ±`largest`, or the global scale above its FP8 ones."""
+    return tensor_scales(largest.view(1), number_format, dtype)
+
+
+def tensor_scales(largest: torch.Tensor, number_format: NumberFormat, dtype: torch.dtype) -> torch.Tensor:
+    """`tensor_scale` for each element of `largest`."""
+    exact = largest.float() / number_format.code_range[1]
+    if number_format.scale_format == "e4m3":
+        return storable_scale(exact / FP8_MAX, torch.float32)
+    return storable_scale(exact, dtype)
+
+
+def fit_grid(
+    weight: torch.Tensor, number_format: NumberFormat, dtype: torch.dtype, importance: torch.Tensor | None = None
+) -> Grid:
+    """The grid that covers each block, or, given `importance` [inputs], that has the least weighted error."""
+    blocks = as_blocks(weight, number_format.scale_shape(*weight.shape))
+    low, high = blocks.amin(dim=(1, 3)).clamp_(max=0), blocks.amax(dim=(1, 3)).clamp_(min=0)
+    global_scale = None
+    if number_format.scale_format == "e4m3":
+        global_scale = tensor_scale(torch.maximum(-low.min(), high.max()), number_format, dtype)
+    if importance is None:
+        return _spanning(low, high, number_format, dtype, global_scale)
+
+    fractions = _searched_fractions(number_format).to(weight.device)[:, None, None]
+    options = _spanning(low * fractions, high * fractions, number_format, dtype, global_scale)
+    best = _losses(blocks, options, number_format, importance).min(dim=0, keepdim=True).indices
+    return Grid(
+        scale=options.scale.float().gather(0, best)[0].to(options.scale.dtype),
+        zero_point=None if options.zero_point is None else options.zero_point.gather(0, best)[0],
+        global_scale=global_scale,
+    )
+
+
+def _spanning(
+    low: torch.Tensor,
+    high: torch.Tensor,
+    number_format: NumberFormat,
+    dtype: torch.dtype,
+    global_scale: torch.Tensor | None,
+) -> Grid:
+    lowest, highest = number_format.code_range
+    if not number_format.symmetric:
+        # The lowest code is never the zero point, which GPTQ checkpoints could not store.
+        levels = highest - lowest
+        exact = torch.maximum(high / levels - low / levels, high / (levels - 1))
+        # Rounded up: over 255 levels, the bfloat16 value below would clip a whole step.
+        scale = storable_scale(exact * (1 + torch.finfo(dtype).eps / 2), dtype)
+        return Grid(scale=scale, zero_point=(lowest - low / scale).round().clamp(lowest + 1, highest).to(torch.int8))
+    exact = torch.maximum(-low, high) / highest
+    if global_scale is not None:
+        return Grid(scale=storable_scale(exact / global_scale, torch.float8_e4m3fn), global_scale=global_scale)
+    if number_format.scale_format == "e8m0":
+        return Grid(scale=storable_scale(exact, torch.float32).log2().ceil().exp2())
+    return Grid(scale=storable_scale(exact, dtype))
+
+
+def _searched_fractions(number_format: NumberFormat) -> torch.Tensor:
+    """Of the range that covers a block. Below 1 they clip its extremes to resolve the rest better."""
+    if number_format.scale_format == "e8m0":
+        return torch.tensor([1.0, 0.5])
+    if number_format.kind == "float":
+        # Above 1, the extreme lands on 4 rather than 6, clear of FP4's widest step.
+        return torch.tensor([1.0, 1.5, 1.4, 1.3, 1.15, 1.07, 0.93, 0.86])
+    if number_format.bits == 8:
+        return torch.linspace(1, 0.85, 4)
+    least = {2: 0.25, 3: 0.45, 4: 0.65}[number_format.bits]
+    if number_format.granularity == "channel":
+        least *= 0.6
+    return torch.linspace(1, least, round((1 - least) / 0.05) + 1)
+
+
+def _losses(blocks: torch.Tensor, options: Grid, number_format: NumberFormat, importance: torch.Tensor) -> torch.Tensor:
+    """[options, rows, groups]: the weighted squared error of plain rounding."""
+    steps = options.step
+    weighting = importance.view(blocks.shape[2:])
+    losses = torch.empty_like(steps)
+    rows = max(1, _CPU_SEARCH_ELEMENTS // importance.numel()) if blocks.is_cpu else len(blocks)
+    for start in range(0, len(blocks), rows):
+        part = slice(start, start + rows)
+        chunk = blocks[part]
+        error = torch.empty_like(chunk)
+        for option, step in enumerate(map(per_block, steps[:, part])):
+            torch.div(chunk, step, out=error)
+            if options.zero_point is None:
+                round_in_place(error, number_format)
+            else:
+                zero = per_block(options.zero_point[option, part])
+                round_in_place(error.add_(zero), number_format).sub_(zero)
+            torch.addcmul(chunk, error, step, value=-1, out=error)
+            losses[option, part] = error.square_().mul_(weighting).sum(dim=(1, 3))
+    return losses
+
+
+def rounded_activations(
+    number_format: NumberFormat, scale: float | torch.Tensor | None
+) -> Callable[[torch.Tensor], torch.Tensor]:
+    """`scale` is the calibrated one, or one for each row. Finer scales follow from each token's own values."""
+
+    def rounded(values: torch.Tensor) -> torch.Tensor:
+        rows = values.flatten(0, -2).float()
+        if isinstance(scale, torch.Tensor):
+            static: torch.Tensor | None = scale[:, None]
+        else:
+            static = None if scale is None else rows.new_full((1, 1), scale)
+        if static is None and number_format.kind == "int" and number_format.symmetric:
+            # compressed-tensors and torchao spread the values over both ends of the range.
+            largest = as_blocks(rows.abs(), number_format.scale_shape(*rows.shape)).amax(dim=(1, 3))
+            grid = Grid(scale=storable_scale(largest / (number_format.code_range[1] + 0.5), torch.float32))
+        elif static is None:
+            grid = fit_grid(rows, number_format, torch.float32)
+        elif number_format.granularity == "tensor":
+            grid = Grid(scale=static)
+        else:
+            largest = as_blocks(rows.abs(), number_format.scale_shape(*rows.shape)).amax(dim=(1, 3))
+            exact = largest / number_format.code_range[1] / static
+            grid = Grid(scale=storable_scale(exact, torch.float8_e4m3fn), global_scale=static)
+        step, offset = per_block(grid.step), None if grid.zero_point is None else per_block(grid.zero_point)
+        scaled = as_blocks(rows, grid.scale.shape) / step
+        codes = (
+            round_in_place(scaled, number_format)
+            if offset is None
+            else round_in_place(scaled.add_(offset), number_format).sub_(offset)
+        )
+        return codes.mul_(step).reshape(values.shape).to(values.dtype)
+
+    return rounded

@@ -1,0 +1,78 @@
+"""Choosing s, by which a group's input is divided and its weight's columns are multiplied.
+
+SmoothQuant is Xiao et al., arXiv:2211.10438; AWQ is Lin et al., arXiv:2306.00978.
+"""
+
+import torch
+
+from quantrun.quant.algorithms import Recipe
+from quantrun.quant.grid import fit_grid, nearest_codes
+from quantrun.quant.statistics import InputStatistics, channel_importance, output_energy
+
+_LIMIT = 1e4
+# Rounding noise is least, in theory, at 0.5. With 0 among them, smoothing is never worse than none.
+_AWQ_EXPONENTS = (0.0, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7)
+# Rows are rounded independently, so a sample of them ranks the exponents as all would.
+_AWQ_ROWS = 256
+
+
+def choose_smoothing(
+    weight: torch.Tensor, statistics: InputStatistics, recipe: Recipe, feeders: torch.Tensor, dtype: torch.dtype
+) -> torch.Tensor:
+    """s for each channel of what precedes the group. `feeders` [inputs] says which of them feeds each input."""
+    if recipe.smoothing == "awq":
+        return _awq(weight, statistics, recipe, feeders, dtype)
+    activations = _by_feeder(statistics.channel_max, feeders).amax(dim=1)
+    weights = _by_feeder(weight.abs().amax(dim=0), feeders).amax(dim=1)
+    smoothing = (activations**recipe.alpha / weights ** (1 - recipe.alpha)).clamp(1 / _LIMIT, _LIMIT)
+    return torch.where((activations > 0) & (weights > 0), smoothing, 1)
+
+
+def _by_feeder(values: torch.Tensor, feeders: torch.Tensor) -> torch.Tensor:
+    """[inputs] -> [feeding channels, inputs that each feeds]."""
+    return values[feeders.argsort(stable=True)].view(int(feeders.max()) + 1, -1)
+
+
+def _awq(
+    weight: torch.Tensor, statistics: InputStatistics, recipe: Recipe, feeders: torch.Tensor, dtype: torch.dtype
+) -> torch.Tensor:
+    """s = (RMS of the input / RMS of the weight column)^a, with the a that leaves the least output error on H."""
+    gram, number_format = statistics.gram, recipe.weight_format
+    assert gram is not None
+    input_power, weight_power = (
+        _floored(_by_feeder(power, feeders).mean(dim=1)) for power in (gram.diagonal(), weight.square().mean(dim=0))
+    )
+    ratio = (input_power / weight_power).sqrt()
+    ratio /= ratio.log().mean().exp()
+    sample = weight if number_format.granularity == "block" else weight[:: max(1, len(weight) // _AWQ_ROWS)]
+    options = [(ratio**exponent).clamp(1 / _LIMIT, _LIMIT) for exponent in _AWQ_EXPONENTS]
+    losses = []
+    for option in options:
+        smoothing = option[feeders]
+        smoothed = sample * smoothing
+        importance = channel_importance(gram.diagonal() / smoothing**2) if recipe.scale_search else None
+        grid = fit_grid(smoothed, number_format, dtype, importance)
+        error = grid.values(nearest_codes(smoothed, grid, number_format)).div_(smoothing).sub_(sample)
+        losses.append(output_energy(error, gram).sum())
+    return options[int(torch.stack(losses).nan_to_num(nan=torch.inf).argmin())]
+
+
+def _floored(power: torch.Tensor) -> torch.Tensor:
+    """Relative to the typical channel. One that is silent in calibration must not be scaled out of existence."""
+    return (power / power.median()).nan_to_num(nan=1, posinf=1).clamp(1e-2, 1e12)
+
+
+def outlier_caps(channel_max: torch.Tensor) -> torch.Tensor:
+    """The s that brings every channel down to twice the median one, and leaves all others as they are."""
+    return (channel_max / (2 * channel_max.median())).nan_to_num(nan=1, posinf=1).clamp(1, _LIMIT)
+
+
+def fit_to_norm(smoothing: torch.Tensor, norm: torch.Tensor, offset: float = 0) -> tuple[torch.Tensor, torch.Tensor]:
+    """The norm's weight divided by s, in its dtype, and the s for which that rounded weight is exact.
+
+    The norm multiplies by its weight plus `offset`.
+    """
+    folded = ((norm.float() + offset) / smoothing - offset).to(norm.dtype)
+    exact = (norm.float() + offset) / (folded.float() + offset)
+    usable = exact.isfinite() & (exact > 0)
+    return torch.where(usable, folded, norm), torch.where(usable, exact, 1)

@@ -1,0 +1,1 @@
+"""The job's report: its typed content, the limits on accuracy, and its page."""

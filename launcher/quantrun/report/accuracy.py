@@ -1,0 +1,87 @@
+"""How far a quantized model is from its source, and whether that is within a job's limits."""
+
+from dataclasses import dataclass, fields
+from typing import Any
+
+from quantrun.config.job import EvaluationSection
+
+# Of KL, or of the output's relative error, for a job without --max-kl. Beyond it a model is of little use.
+DEFAULT_LIMIT = 0.5
+
+
+@dataclass(frozen=True)
+class Accuracy:
+    """A figure is None if it is not finite, or if the model's output has no such measure."""
+
+    # KL(source ‖ quantized), in nats per position, and its standard error over the samples.
+    kl: float | None
+    kl_error: float | None
+    # The share of positions at which both prefer the same token or class.
+    top1_agreement: float | None
+    perplexity: float | None
+    source_perplexity: float | None
+    positions: int
+    is_finite: bool = True
+    # ‖quantized - source‖ / ‖source‖, of an output that is no choice among classes.
+    output_error: float | None = None
+
+    @classmethod
+    def from_result(cls, result: dict[str, Any]) -> "Accuracy":
+        return cls(**{own.name: result[own.name] for own in fields(cls)})
+
+    @property
+    def distance(self) -> float:
+        return next((own for own in (self.kl, self.output_error) if own is not None), float("inf"))
+
+    def describe(self) -> str:
+        if not self.is_finite:
+            return "the output holds NaN or infinite values"
+        if self.kl is None:
+            return f"relative error of the output {self.output_error:.3g}"
+        parts = [f"KL {self.kl:.4g}" + (f" ± {self.kl_error:.2g}" if self.kl_error else "")]
+        if self.perplexity and self.source_perplexity:
+            change = self.perplexity / self.source_perplexity - 1
+            parts.append(f"perplexity {self.source_perplexity:.5g} -> {self.perplexity:.5g} ({change:+.2%})")
+        return ", ".join([*parts, f"top-1 agreement {self.top1_agreement:.1%}"])
+
+    def shares_of(self, limits: EvaluationSection, errors: float = 0) -> dict[str, float]:
+        """For each limit, in words, the share of it that is used. Above 1, it is missed.
+
+        KL is taken to be so many standard `errors` higher, but a fifth at most.
+        """
+        shares, unknown = {}, float("inf")
+        if limits.max_kl is not None:
+            shares[f"--max-kl {limits.max_kl:g}"] = (
+                unknown
+                if self.kl is None
+                else (self.kl + min(errors * (self.kl_error or 0), self.kl / 5)) / limits.max_kl
+            )
+        if allowed := limits.max_perplexity_increase:
+            share = unknown
+            if self.perplexity and self.source_perplexity:
+                unit = self.source_perplexity / 100 if allowed.endswith("%") else 1
+                share = (self.perplexity - self.source_perplexity) / (float(allowed.removesuffix("%")) * unit)
+            shares[f"--max-perplexity-increase {allowed}"] = share
+        return shares
+
+    def misses(self, limits: EvaluationSection) -> list[str]:
+        return [limit for limit, share in self.shares_of(limits).items() if share > 1]
+
+    def default_misses(self, max_kl: float | None) -> list[str]:
+        """The limit that holds without --max-kl, if it is missed."""
+        if max_kl is not None or self.distance <= DEFAULT_LIMIT:
+            return []
+        return [f"the default limit of {DEFAULT_LIMIT:g} on {'KL' if self.output_error is None else 'the error'}"]
+
+
+def result_of(report: dict[str, Any], algorithm: str) -> dict[str, Any] | None:
+    """None if the job did not evaluate."""
+    results: dict[str, dict[str, Any]] = (report.get("evaluation") or {}).get("results", {})
+    return results.get(algorithm)
+
+
+def describe_samples(evaluation: dict[str, Any]) -> str:
+    """What a report's `evaluation` section was measured on, as in '4096 tokens of held-out data, in bfloat16'."""
+    sources = evaluation.get("sources") or [{"source": "held-out data", "tokens": evaluation["tokens"]}]
+    dtype = f", in {evaluation['dtype']}" if "dtype" in evaluation else ""
+    return " and ".join(f"{source['tokens']} tokens of {source['source']}" for source in sources) + dtype

@@ -1,0 +1,156 @@
+"""report.html: one page, made from the report alone, that needs no script and no other file."""
+
+import math
+import re
+import statistics
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
+from importlib.resources import files
+from typing import Any, NamedTuple
+
+from jinja2 import Environment, StrictUndefined
+from markupsafe import Markup
+
+from quantrun.errors import printable
+from quantrun.report.accuracy import Accuracy, describe_samples, result_of
+from quantrun.store.files import write_json
+from quantrun.store.folder import OutputFolder
+from quantrun.units import describe_bytes
+
+_WORST_SHOWN = 8
+
+WIDTH, HEIGHT = 860, 260
+_LEFT, _RIGHT, _TOP, _BOTTOM = 56, 12, 10, 36
+_LAYER_TICKS = 16
+
+
+class Verdict(NamedTuple):
+    # "good", "bad" or "open".
+    kind: str
+    headline: str
+    detail: str
+
+
+def render_page(report: dict[str, Any]) -> str:
+    environment = Environment(
+        autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True, finalize=_shown
+    )
+    environment.filters |= {"bytes": describe_bytes, "figure": _figure, "median": statistics.median}
+    template = environment.from_string(files("quantrun.report").joinpath("report.html.j2").read_text(encoding="utf-8"))
+    return template.render(
+        report=report,
+        algorithms=[_algorithm(report, name) for name in report["algorithms"]],
+        fallbacks=[own for own in (*report["layers"], *report["kv_cache"]) if own["fallbacks"]],
+        phases=list(dict.fromkeys(phase for rank in report["ranks"] for phase in rank["seconds"] if phase != "total")),
+    )
+
+
+def _shown(value: Any) -> Any:
+    """Text from files must not reorder what is around it, as a right-to-left mark would."""
+    return printable(value) if isinstance(value, str) and not isinstance(value, Markup) else value
+
+
+def _figure(value: float | None, form: str = ".4g") -> str:
+    return "-" if value is None else format(value, form)
+
+
+def _verdict(report: dict[str, Any], name: str) -> Verdict:
+    if (result := result_of(report, name)) is None:
+        return Verdict("open", "was not measured", "Nothing here says how good it is. quantrun eval measures that.")
+    figures = Accuracy.from_result(result).describe()
+    detail = f"On {describe_samples(report['evaluation'])}: {figures}."
+    if not result["is_finite"]:
+        return Verdict("bad", "is broken", detail)
+    if result["misses"]:
+        fate = "It was published all the same, with --accept." if result["accepted"] else "No checkpoint was published."
+        return Verdict("bad", f"misses {' and '.join(result['misses'])}", f"{detail} {fate}")
+    job = report["job"]
+    limits = [job["evaluation"]["max_kl"], job["evaluation"]["max_perplexity_increase"], job["tune"]["tolerable_loss"]]
+    if any(limit is not None for limit in limits):
+        return Verdict("good", "is within the job's limits", detail)
+    if result["kl"] is None:
+        return Verdict("open", f"changes the output by {result['output_error']:.2%}", detail)
+    headline = f"makes its source's first choice {result['top1_agreement']:.1%} of the time"
+    return Verdict("open", headline, f"{detail} The job set no limit of its own, such as --max-kl.")
+
+
+def _projection(entry: dict[str, Any]) -> str:
+    """A layer's experts share a line."""
+    return re.sub(r"\.\d+\.", ".*.", entry["linear"]) if "experts" in entry["linear"] else str(entry["linear"])
+
+
+def _algorithm(report: dict[str, Any], name: str) -> dict[str, Any]:
+    layers = [entry for entry in report["layers"] if entry["algorithm"] == name]
+    with_gram = [entry for entry in layers if entry["relative_error"] is not None]
+    measure = "relative_error" if 2 * len(with_gram) >= len(layers) else "weight_error"
+    # The linears of a fused group have one input.
+    inputs = defaultdict[tuple[Any, ...], list[dict[str, Any]]](list)
+    for entry in layers:
+        if entry["input_median"]:
+            inputs[entry["layer"], entry["input_max"], entry["input_median"]].append(entry)
+    outliers = [{**first, "ratio": first["input_max"] / first["input_median"]} for first, *_ in inputs.values()]
+    return {
+        "name": name,
+        "verdict": _verdict(report, name),
+        "result": result_of(report, name),
+        "checkpoints": [entry for entry in report["checkpoints"] if entry["algorithm"] == name],
+        "measure": measure,
+        "errors": plot_by_layer((_projection(entry), entry["layer"], entry[measure]) for entry in layers),
+        "outliers": plot_by_layer((_projection(entry), entry["layer"], entry["ratio"]) for entry in outliers),
+        "worst_outliers": sorted(outliers, key=lambda entry: -entry["ratio"])[:_WORST_SHOWN],
+    }
+
+
+@dataclass(frozen=True)
+class Point:
+    x: float
+    y: float
+    layer: int
+    value: float
+
+
+@dataclass(frozen=True)
+class Plot:
+    lines: dict[str, list[Point]]
+    # Each tick's place and label.
+    x_ticks: list[tuple[float, int]]
+    y_ticks: list[tuple[float, str]]
+    left: float = _LEFT
+    right: float = WIDTH - _RIGHT
+    width: int = WIDTH
+    height: int = HEIGHT
+
+
+def plot_by_layer(values: Iterable[tuple[str, int, float | None]]) -> Plot | None:
+    """From (line, layer, value), on a logarithmic axis. Of several values for one point, the largest is shown."""
+    largest = defaultdict[str, dict[int, float]](dict)
+    for line, layer, value in values:
+        if value:
+            largest[line][layer] = max(value, largest[line].get(layer, 0))
+    if not largest:
+        return None
+    shown = [value for line in largest.values() for value in line.values()]
+    low, high, last = min(shown) / 1.2, max(shown) * 1.2, max(max(line) for line in largest.values())
+
+    def x(layer: int) -> float:
+        return round(_LEFT + (WIDTH - _LEFT - _RIGHT) * (layer + 0.5) / (last + 1), 1)
+
+    def y(value: float) -> float:
+        return round(_TOP + (HEIGHT - _TOP - _BOTTOM) * math.log(high / value) / math.log(high / low), 1)
+
+    steps = (1,) if high / low > 1000 else (1, 2, 5) if high / low > 6 else (1, 1.2, 1.5, 2, 2.5, 3, 4, 5, 6, 7, 8)
+    powers = range(math.floor(math.log10(low)), math.ceil(math.log10(high)))
+    ticks = [tick for power in powers for step in steps if low <= (tick := step * 10.0**power) <= high]
+    return Plot(
+        {name: [Point(x(n), y(own), n, own) for n, own in sorted(line.items())] for name, line in largest.items()},
+        [(x(layer), layer) for layer in range(0, last + 1, last // _LAYER_TICKS + 1)],
+        [(y(tick), f"{tick:g}") for tick in ticks],
+    )
+
+
+def save_report(report: dict[str, Any], output: OutputFolder, is_finished: bool) -> None:
+    write_json(output.report_draft, report)
+    output.write(output.page, render_page(report))
+    if is_finished:
+        output.finish(report)

@@ -1,1 +1,0 @@
-"""One rank's whole run: prepare, calibrate, export, report."""

@@ -1,1 +1,0 @@
-"""Finding a model and reading its files. Only `weights` and `nemo.chunks` import torch."""

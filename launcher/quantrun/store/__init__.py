@@ -1,0 +1,1 @@
+"""The output folder, and the files that a job keeps in it."""
