@@ -5,6 +5,7 @@ import json
 import os
 import subprocess
 import sys
+from unittest import mock
 
 import datasets
 import pytest
@@ -13,7 +14,9 @@ import transformers
 from torch.utils.data import DataLoader, TensorDataset
 
 import quantrun
+from quantrun.data.held_out import job_samples
 from quantrun.launch import in_process
+from quantrun.plan.recipes import resolve_quantization
 from tests.support.encoders import SENTENCES, build_encoder, encoder_tokenizer
 from tests.support.jobs import job_file, make_job, torchrun
 from tests.support.models import build_model, load_model, tokenizer
@@ -30,7 +33,7 @@ TOKENIZED = datasets.Dataset.from_dict({"input_ids": ROWS, "url": ["not a tensor
 def in_this_process(monkeypatch):
     """A child would take longer to start than the job takes."""
     monkeypatch.setattr(
-        in_process, "_run_in_a_child", lambda job: in_process._run_as_a_rank(job, in_process.ALONE, None)
+        in_process, "_run_in_a_child", lambda job, plan: in_process._run_as_a_rank(job, in_process.ALONE, None, plan)
     )
 
 
@@ -82,6 +85,14 @@ def test_text_goes_through_the_tokenizer(data, tmp_path, in_this_process):
     assert transformers.AutoTokenizer.from_pretrained(result.checkpoint)("the") == encoder_tokenizer()("the")
 
 
+def test_one_call_plans_once_and_chooses_its_samples_once(tmp_path, in_this_process):
+    planned = mock.patch("quantrun.plan.plan.resolve_quantization", wraps=resolve_quantization)
+    chosen = mock.patch("quantrun.calibrate.prepare.job_samples", wraps=job_samples)
+    with planned as plans, chosen as choices:
+        quantrun.quantize(build_model(), ROWS, output=tmp_path, algorithm="int8")
+    assert (plans.call_count, choices.call_count) == (1, 1)
+
+
 def test_a_job_in_any_form(saved_model, tmp_path, in_this_process):
     job = make_job(saved_model(), "unused", algorithm="int4")
     forms = job, job.model_dump(), job_file(tmp_path, saved_model(), algorithm="int4"), saved_model()
@@ -96,7 +107,7 @@ def test_a_child_runs_the_job_and_a_miss_can_be_continued(saved_model, tmp_path,
         quantrun.quantize(model, SENTENCES, output=tmp_path, samples=8, max_kl=1e-9)
     assert dict(os.environ) == environment
     monkeypatch.setattr(
-        in_process, "_run_in_a_child", lambda job: in_process._run_as_a_rank(job, in_process.ALONE, None)
+        in_process, "_run_in_a_child", lambda job, plan: in_process._run_as_a_rank(job, in_process.ALONE, None, plan)
     )
     assert (
         quantrun.quantize(model, SENTENCES, output=tmp_path, samples=8, max_kl=1).report["ranks"][0]["groups_solved"]
@@ -155,7 +166,7 @@ def test_a_failing_metric_leaves_the_process_usable(tmp_path, in_this_process):
         ({"data": ROWS, "formats": "gptq"}, "cannot hold fp8"),
     ],
 )
-def test_a_refusal_leaves_nothing(options, message, tmp_path):
+def test_a_refusal_leaves_nothing(options, message, tmp_path, in_this_process):
     with pytest.raises(quantrun.Refusal, match=message):
         quantrun.quantize(**{"model": build_model(), "tokenizer": tokenizer(), "output": tmp_path / "out", **options})
     assert not (tmp_path / "out").exists()

@@ -4,6 +4,7 @@ The model and data that they name are small local ones. A job's layout is checke
 process runs it; `submit` stops at its script. Real ranks and a real Slurm have tests of their own.
 """
 
+import copy
 import re
 import shlex
 import shutil
@@ -46,14 +47,14 @@ def pages_with(language):
     return pytest.mark.parametrize("page", [name for name, text in PAGES.items() if blocks(language, text)])
 
 
-def run_on_this_rank(job, errand=None, ranks=None):
-    errand = errand or RunCommand()
+def run_on_this_rank(job, command=None, ranks=None):
+    command = command or RunCommand()
     if ranks:
         layout_for_ranks(job.parallel, ranks)
     # Pages show alternatives, which write to one folder.
     job = job.changed(output={"overwrite": True}, data=_SMALL)
-    errand.check(job)
-    errand.run(job.changed(parallel=dict.fromkeys(("tp", "pp", "dp"), 1)), torch.device("cpu"), Activity())
+    copy.copy(command).check(job)
+    command.run(job.changed(parallel=dict.fromkeys(("tp", "pp", "dp"), 1)), torch.device("cpu"), Activity())
 
 
 @pytest.fixture(scope="module")
@@ -83,8 +84,8 @@ def here(files, tmp_path, monkeypatch):
     return tmp_path / "here"
 
 
-def call_here(job, metric=None):
-    return call(job, metric) if metric else run_on_this_rank(job)
+def call_here(job, metric=None, plan=None):
+    return call(job, metric, plan) if metric else run_on_this_rank(job)
 
 
 def run_quantrun(arguments, here, ranks=None):
@@ -93,8 +94,8 @@ def run_quantrun(arguments, here, ranks=None):
     if arguments[0] == "submit":
         arguments = [*arguments, "--dry-run", "--overwrite"]
 
-    def start(job, errand=None):
-        run_on_this_rank(job, errand, ranks)
+    def start(job, command=None):
+        run_on_this_rank(job, command, ranks)
 
     with (
         mock.patch("quantrun.cli.starting.start", start),

@@ -1,4 +1,4 @@
-"""The project's own rules: which way imports point, and that the docs and examples match the code."""
+"""The project's own rules: its names, and that the docs and examples match the code."""
 
 import ast
 import re
@@ -6,7 +6,9 @@ import re
 import pytest
 
 from quantrun.config.job import QuantizationSection, job_keys
-from quantrun.formats.registry import FORMATS
+from quantrun.config.names import DECODER_TYPES, FORMAT_NAMES
+from quantrun.formats.registry import FORMATS, writer_of
+from quantrun.formats.trtllm.spec import TRTLLM_DECODERS
 from quantrun.models.architecture import Architecture
 from quantrun.models.families import FAMILIES
 from quantrun.plan.recipes import resolve_quantization
@@ -16,20 +18,6 @@ from tests.support.models import ROOT
 
 PACKAGE = ROOT / "launcher" / "quantrun"
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-# A module may import from its own line and from those below.
-LEVELS = [
-    "__main__ __init__ cli",
-    "api nemo",
-    "launching slurm",
-    "run",
-    "engine exporters verification page",
-    "planning solvers",
-    "sources data journal output output_paths staging inventory snapshot",
-    "job job_file job_values algorithms schemes formats trtllm_names families quantized packing "
-    "accuracy activity atomic errors environment redaction run_folder units versions job_schema json_object "
-    "hub_errors",
-]
-LEVEL_OF = {name: level for level, names in enumerate(LEVELS) for name in names.split()}
 
 
 def imports(file):
@@ -40,23 +28,23 @@ def imports(file):
             yield from (alias.name for alias in node.names)
 
 
-def test_imports_point_one_way():
+def test_torchs_process_groups_are_touched_in_few_places():
+    """import-linter holds the package's layers, and cannot tell one part of torch from another."""
+    files = PACKAGE.rglob("*.py")
+    users = {file.name for file in files if any(name.startswith("torch.distributed") for name in imports(file))}
+    assert users == {"collectives.py", "rendezvous.py", "agent.py", "distcp.py"}
+
+
+def test_no_variable_is_called_own():
     for file in PACKAGE.rglob("*.py"):
-        own = LEVEL_OF[file.relative_to(PACKAGE).parts[0].removesuffix(".py")]
-        used = [name.split(".")[1] for name in imports(file) if name.startswith("quantrun.")]
-        assert all(LEVEL_OF[name] >= own for name in used), (file, used)
+        nodes = ast.walk(ast.parse(file.read_text()))
+        names = {getattr(node, field, None) for node in nodes for field in ("id", "arg", "attr")}
+        assert not names & {"own", "_own"}, file
 
 
-@pytest.mark.parametrize(
-    ("library", "owners"),
-    [
-        ("megatron", {"megatron.py"}),
-        ("torch.distributed", {"collectives.py", "rendezvous.py", "local.py", "distcp.py"}),
-    ],
-)
-def test_a_librarys_internals_are_touched_in_one_place(library, owners):
-    users = {file.name for file in PACKAGE.rglob("*.py") if any(name.startswith(library) for name in imports(file))}
-    assert users == owners
+def test_every_format_that_a_job_can_name_has_a_spec_and_a_writer():
+    assert tuple(FORMATS) == FORMAT_NAMES and all(map(writer_of, FORMAT_NAMES))
+    assert {*DECODER_TYPES} == {*TRTLLM_DECODERS, *TRTLLM_DECODERS.values()}
 
 
 def test_every_key_is_documented():

@@ -77,7 +77,7 @@ def compare_gptq(outputs: int, inputs: int, device: torch.device, check: Check) 
     # Without correlated channels, GPTQ would be plain rounding.
     rows += rows.roll(1, dims=1)
     gram, number_format = rows.T @ rows, NumberFormat("int", 4, "group", 128)
-    grid, recipe = fit_grid(weight, number_format, torch.bfloat16), Recipe(Scheme(number_format), "gptq")
+    grid, recipe = fit_grid(weight, number_format, torch.bfloat16), Recipe(Scheme("any", number_format), "gptq")
     errors = {}
     for name, rounding in {"kernel": FUSED, "plain": STEPWISE}.items():
         seconds, (codes, _) = _quickest(partial(gptq_codes, weight, gram, grid, recipe, rounding), device)

@@ -31,6 +31,15 @@ class Refusal(QuantrunError):
     exit_code = 2
 
 
+class FormatRefusal(Refusal):
+    """A checkpoint cannot be written or served as asked. Callers with other flags give their own advice."""
+
+    def __init__(self, problem: str, advice: str = "", working_formats: list[str] | None = None) -> None:
+        """`working_formats` would hold the result. It is None where the format does, and no engine takes it."""
+        super().__init__(f"{problem} {advice}".strip())
+        self.problem, self.working_formats = problem, working_formats
+
+
 class RunFailure(QuantrunError):
     """The job started and could not finish. Finished layers are in the journal."""
 

@@ -1,10 +1,14 @@
-"""The whole job, from start to end, as each rank runs it."""
+"""The whole job, from start to end, as each rank runs it. Start reading here.
+
+    prepare -> calibrate -> evaluate -> report -> export
+
+All ranks take the first three steps together. Rank 0 takes the rest alone, once the process groups are gone.
+"""
 
 import logging
 import time
 from contextlib import ExitStack
 from dataclasses import replace
-from typing import Any
 
 import torch
 
@@ -15,14 +19,14 @@ from quantrun.calibrate.summary import build_report, rank_entry
 from quantrun.calibrate.window import SourcePass
 from quantrun.config.job import Job
 from quantrun.data.stored import changed_data
-from quantrun.distributed.collectives import Mesh, joined_mesh, joined_world
+from quantrun.distributed.collectives import Mesh, World, joined_mesh, joined_world
 from quantrun.errors import Refusal, RunFailure
 from quantrun.evaluate.generate import generate_samples
 from quantrun.evaluate.results import Evaluated, evaluate_candidates, evaluator_of, with_mix
 from quantrun.evaluate.tune import Metric
 from quantrun.export.publish import publish_all
 from quantrun.formats.contents import Export
-from quantrun.plan.plan import Plan
+from quantrun.plan.plan import Plan, make_plan
 from quantrun.process import heap
 from quantrun.process.activity import Activity
 from quantrun.process.compute import rank_settings
@@ -30,6 +34,7 @@ from quantrun.process.host import peak_host_memory
 from quantrun.process.logs import logged_to, progress
 from quantrun.report.gate import apply_limits, check_gate
 from quantrun.report.html import save_report
+from quantrun.report.model import RankEntry, Report
 from quantrun.store.files import write_json
 from quantrun.store.journal import Journal
 from quantrun.store.run_folder import SECONDS_BETWEEN_BEATS, Ending, Progress
@@ -39,77 +44,82 @@ log = logging.getLogger(__name__)
 _FALLBACKS_SHOWN = 5
 
 
-def run_rank(job: Job, device: torch.device, activity: Activity, metric: Metric | None = None) -> None:
+def run_rank(
+    job: Job, device: torch.device, activity: Activity, metric: Metric | None = None, plan: Plan | None = None
+) -> None:
+    """Run the job as one of its ranks.
+
+    `metric` is the caller's measure of a checkpoint, for tuning. Without a `plan`, rank 0 makes one.
+    """
     if (metric is None) != (job.tune.tolerable_loss is None):
         raise Refusal("tune.tolerable_loss and an eval_fn go together, in a call of quantrun.quantize.")
     started, import_bytes = time.perf_counter(), peak_host_memory()
-    with ExitStack() as held:
-        held.enter_context(rank_settings(device))
+    with rank_settings(device), ExitStack() as lock_and_log:
         with joined_world(device, job.parallel, activity) as world:
-            activity.begin("preparing the job")
-            activity.has_peers = world.size > 1
-            with activity.timed("prepare"):
-                check_same_job(job, world)
-                room = free_memory(job, world)
-                prepared = world.from_rank_zero(lambda: prepare(job, room.machine, world.size, room.device_bytes, held))
-                check_same_files(prepared, world)
-                if activity.folder:
-                    activity.folder.move_to(prepared.folder)
-                activity.folder = prepared.folder
-                held.enter_context(logged_to(prepared.plan.output.logs / f"rank{world.rank}.log", world.rank == 0))
-                _announce(prepared, device)
-            with joined_mesh(world, prepared.proposal.layout) as mesh, ExitStack() as evaluating:
+            prepared, boundary_budget = _prepare(job, plan, world, activity, lock_and_log)
+            with joined_mesh(world, prepared.proposal.layout) as mesh, ExitStack() as activations:
                 activity.calibrating = True
-                runs_experts = _runs_experts(prepared.plan)
-                kernels = try_kernels(prepared.plan.candidates, runs_experts, prepared.compute_dtype, world, activity)
-                evaluator = evaluator_of(prepared, mesh, activity, room.boundary_budget, evaluating)
-                work = _calibrate(prepared, mesh, activity, room.boundary_budget, evaluator)
-                assessment = evaluate_candidates(prepared.plan, evaluator, metric) if evaluator else Evaluated()
+                kernels = try_kernels(
+                    prepared.plan.candidates, _runs_experts(prepared.plan), prepared.compute_dtype, world, activity
+                )
+                evaluator = evaluator_of(prepared, mesh, activity, boundary_budget, activations)
+                work = _calibrate(prepared, mesh, activity, boundary_budget, evaluator)
+                evaluated = evaluate_candidates(prepared.plan, evaluator, metric) if evaluator else Evaluated()
                 activity.calibrating = False
-                solved = world.share(work.records)
-                activity.seconds["total"] = time.perf_counter() - started
-                ranks = world.share(rank_entry(mesh, work, kernels, activity, import_bytes))
+
+                def this_rank() -> RankEntry:
+                    activity.seconds["total"] = time.perf_counter() - started
+                    return rank_entry(mesh, work, kernels, activity, import_bytes)
+
+                records = {name: record for of_rank in world.share(work.records) for name, record in of_rank.items()}
+                ranks = world.share(this_rank())
             activity.has_peers = False
         # The groups are gone, so no rank waits on the export and none can time out during it.
         if world.rank != 0:
             return
+
         activity.begin("writing the report")
-        if assessment.mix is not None:
-            prepared = replace(prepared, plan=with_mix(prepared.plan, assessment.mix))
-        prepared.plan.source.check_unchanged()
-        if changed := changed_data(prepared.data_digests, prepared.plan.job):
-            raise RunFailure(
-                f"the data changed while the job ran: {changed} is not what it began with. Put that back to continue, "
-                "or pass --overwrite to start again."
-            )
-        records = {name: record for of_rank in solved for name, record in of_rank.items()}
-        report, output = build_report(prepared, assessment, ranks, work.windows, records), prepared.plan.output
-        _warn_of_fallbacks(report)
-        apply_limits(report, report["algorithms"], job.evaluation.accept)
-        save_report(report, output, is_finished=False)
-        check_gate(report, report["algorithms"], output)
+        if evaluated.mix is not None:
+            prepared = replace(prepared, plan=with_mix(prepared.plan, evaluated.mix))
+        _check_inputs_are_unchanged(prepared)
+        report = build_report(prepared, evaluated.mix, ranks, work.windows, records)
+        report.evaluation, report.tuning = evaluated.evaluation, evaluated.tuning
+        _hold_to_limits(report, prepared.plan)
         if job.output.export:
             _export(prepared.plan, report, activity)
         if job.output.generate_sample:
-            report["sample"] = generate_samples(prepared.plan, prepared.samples, device, activity)
-        activity.seconds["total"] = time.perf_counter() - started
-        report["ranks"][0] = rank_entry(mesh, work, kernels, activity, import_bytes)
-        with activity.last_word:
-            save_report(report, output, is_finished=job.output.export)
-            if not job.output.export:
-                log.info("Calibrated. 'quantrun export' on %s writes the checkpoints.", output.root)
-            log.info("Report: %s", output.page)
-            prepared.folder.note_ending(Ending(0, ""))
+            report.sample = generate_samples(prepared.plan, prepared.samples, device, activity)
+        report.ranks[0] = this_rank()
+        _finish(report, prepared, activity)
 
 
-def _runs_experts(plan: Plan) -> bool:
-    runs_the_model = plan.needs_data or plan.evaluated_samples > 0 or plan.job.output.generate_sample
-    return runs_the_model and plan.source.architecture.experts > 0
+def _prepare(job: Job, plan: Plan | None, world: World, activity: Activity, held: ExitStack) -> tuple[Prepared, int]:
+    """Have rank 0 choose the samples and the layout and claim the output folder, and check that all ranks agree.
+
+    Also returns the bytes of host memory that this rank may fill with activations. The folder's lock and this rank's
+    log stay open until `held` closes.
+    """
+    activity.begin("preparing the job", "Lower --samples")
+    activity.has_peers = world.size > 1
+    with activity.timed("prepare"):
+        check_same_job(job, world)
+        free = free_memory(job, world)
+        prepared = world.from_rank_zero(
+            lambda: prepare(job, plan or make_plan(job), free.machine, world.size, free.device_bytes, held)
+        )
+        check_same_files(prepared, world)
+        if activity.folder:
+            activity.folder.move_to(prepared.folder)
+        activity.folder = prepared.folder
+        held.enter_context(logged_to(prepared.plan.output.logs / f"rank{world.rank}.log", world.rank == 0))
+        _announce(prepared, world.device)
+    return prepared, free.boundary_budget
 
 
 def _calibrate(
     prepared: Prepared, mesh: Mesh, activity: Activity, boundary_budget: int, rider: SourcePass | None
 ) -> RankWork:
+    """Take the model through its windows until the journal holds every layer, and show the progress."""
     layers, is_first = prepared.plan.source.architecture.layers, mesh.world.rank == 0
     noted_at, noted_layers = 0.0, -1
     with progress("Quantizing", layers, is_first) as advance, heap.kept_level(mesh.device):
@@ -124,6 +134,54 @@ def _calibrate(
         work = Calibration(prepared, mesh, activity, on_progress, rider).run(boundary_budget)
         on_progress(layers, layers)
     return work
+
+
+def _check_inputs_are_unchanged(prepared: Prepared) -> None:
+    prepared.plan.source.check_unchanged()
+    if changed := changed_data(prepared.data_digests, prepared.plan.job):
+        raise RunFailure(
+            f"the data changed while the job ran: {changed} is not what it began with. Put that back to continue, "
+            "or pass --overwrite to start again."
+        )
+
+
+def _hold_to_limits(report: Report, plan: Plan) -> None:
+    """Save the report as a draft, and raise AccuracyMissed if a result may not be published."""
+    fallbacks = [
+        f"{entry.name} ({entry.algorithm}): {text}" for entry in report.with_fallbacks for text in entry.fallbacks
+    ]
+    for fallback in fallbacks[:_FALLBACKS_SHOWN]:
+        log.warning("%s.", fallback)
+    if len(fallbacks) > _FALLBACKS_SHOWN:
+        log.warning("%d more fallbacks are listed in the report.", len(fallbacks) - _FALLBACKS_SHOWN)
+    apply_limits(report, report.algorithms, plan.job.evaluation.accept)
+    save_report(report, plan.output, is_finished=False)
+    check_gate(report, report.algorithms, plan.output)
+
+
+def _export(plan: Plan, report: Report, activity: Activity) -> None:
+    """Publish each checkpoint and add it to the draft, from which `quantrun export` can finish a stopped job."""
+    output = plan.output
+    exports = [Export(plan.source, Journal(output.journal), target, plan.job.output) for target in plan.targets]
+    for entry in publish_all(exports, output, report, activity):
+        report.checkpoints.append(entry)
+        write_json(output.report_draft, report.as_json())
+
+
+def _finish(report: Report, prepared: Prepared, activity: Activity) -> None:
+    """Write the final report and record the run's success. No stop comes between the two."""
+    output, has_exported = prepared.plan.output, prepared.plan.job.output.export
+    with activity.last_word:
+        save_report(report, output, is_finished=has_exported)
+        if not has_exported:
+            log.info("Calibrated. 'quantrun export' on %s writes the checkpoints.", output.root)
+        log.info("Report: %s", output.page)
+        prepared.folder.note_ending(Ending(0, ""))
+
+
+def _runs_experts(plan: Plan) -> bool:
+    runs_the_model = plan.needs_data or plan.evaluated_samples > 0 or plan.job.output.generate_sample
+    return runs_the_model and plan.source.architecture.experts > 0
 
 
 def _announce(prepared: Prepared, device: torch.device) -> None:
@@ -149,22 +207,3 @@ def _announce(prepared: Prepared, device: torch.device) -> None:
         )
     for warning in prepared.warnings:
         log.warning("%s", warning)
-
-
-def _export(plan: Plan, report: dict[str, Any], activity: Activity) -> None:
-    """The draft lets `quantrun export` finish the job, should this be stopped."""
-    output = plan.output
-    exports = [Export(plan.source, Journal(output.journal), target, plan.job.output) for target in plan.targets]
-    write_json(output.report_draft, report)
-    for entry in publish_all(exports, output, report, activity):
-        report["checkpoints"].append(entry)
-        write_json(output.report_draft, report)
-
-
-def _warn_of_fallbacks(report: dict[str, Any]) -> None:
-    entries = [*report["layers"], *report["kv_cache"]]
-    fallbacks = [f"{entry['name']} ({entry['algorithm']}): {text}" for entry in entries for text in entry["fallbacks"]]
-    for fallback in fallbacks[:_FALLBACKS_SHOWN]:
-        log.warning("%s.", fallback)
-    if len(fallbacks) > _FALLBACKS_SHOWN:
-        log.warning("%d more fallbacks are listed in the report.", len(fallbacks) - _FALLBACKS_SHOWN)

@@ -49,9 +49,8 @@ def test_encoding_and_line_ends_do_not_matter(choose, name, encoding):
 @pytest.mark.parametrize("suffix", COMPRESSORS)
 def test_compression_does_not_matter(choose, name, suffix):
     content = FORMS[name].encode() if name in FORMS else as_parquet(RECORDS)
-    assert (
-        choose(COMPRESSORS[suffix](content), name + suffix) == choose(content, name) == choose(content, name + suffix)
-    )
+    packed, plain = COMPRESSORS[suffix](content), choose(content, name)
+    assert choose(packed, name + suffix) == choose(packed, name) == plain == choose(content, f"{name}.gz")
 
 
 SAME_RECORDS = {
@@ -140,7 +139,7 @@ def test_folders_globs_and_slices(choose, tmp_path):
         ('[{"text": "a"},\n{"text": "a", "b":' + "[" * 64 + "]" * 64 + "}]", "a.json", "line 2: .* nested 64 levels"),
         ('{"text": ""}', "a.jsonl", "is empty"),
         ("\n", "a.csv", "is empty"),
-        (("plain\n" * 5000 + "café").encode("cp1252"), "a.txt", "line 5001, is not utf-8 .*data.encoding=cp1252"),
+        (("plain\n" * 5000 + "café").encode("cp1252"), "a.txt", "not utf-8 .* byte 0xe9 .*encoding=cp1252"),
         (b"binary \0\0 data", "a.txt", "binary data"),
         (b"PK\x03\x04", "a.xlsx", "a spreadsheet"),
         ("version https://git-lfs.github.com/spec/v1", "a.jsonl", "git lfs pull"),

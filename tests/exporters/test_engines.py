@@ -152,7 +152,7 @@ def test_an_export_is_checked_too_and_keeps_the_jobs_engine_where_that_applies(t
     run_here(make_job(source, out, "output.formats=nemo", "output.engine=nemo", algorithm="nvfp4"))
     with pytest.raises(Refusal, match=r"transformers cannot serve hf.*--engine vllm"):
         export_later(out, {"output.formats": "hf"})
-    assert export_later(out, {"output.formats": "modelopt"})[0]["engines"] == ["TensorRT-LLM", "vLLM", "SGLang"]
+    assert export_later(out, {"output.formats": "modelopt"})[0].engines == ["TensorRT-LLM", "vLLM", "SGLang"]
     assert export_later(out, {"output.formats": "hf", "output.engine": "vllm"})
 
 

@@ -97,7 +97,7 @@ def test_every_source_tensor_is_accounted_for(tmp_path):
         "dropped": sorted(extras),
     }
     (later,) = export_later(tmp_path / "out", {"output.formats": "gptq"})
-    assert later["source_tensors"]["dropped"] == sorted(extras) and not later["verification"]["warnings"]
+    assert later.source_tensors.dropped == sorted(extras) and not later.verification.warnings
 
 
 def test_fused_linears_share_their_per_tensor_scales(model, tmp_path):

@@ -55,9 +55,7 @@ def test_ranks_that_hang_in_a_step_are_named(stuck, message):
 
 def test_a_store_that_does_not_answer_means_that_rank_0_is_missing():
     """In a process of its own, as the attempt that is left behind goes on."""
-    program = (
-        f"import quantrun.distributed.rendezvous as r; r.open_store('127.0.0.1', {free_port()}, False, 0.01, 'job')"
-    )
+    program = f"from {open_store.__module__} import *; open_store('127.0.0.1', {free_port()}, False, 0.01, 'job')"
     said = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, timeout=120).stderr
     assert "rank 0 is missing after 0.01 minutes: nothing answers at 127.0.0.1:" in said
 

@@ -111,7 +111,7 @@ def among_tasks(monkeypatch):
 def test_a_task_that_slurm_gave_one_gpu_takes_it(binding, among_tasks, monkeypatch):
     launched, job = [], make_job("/m", "/out")
     monkeypatch.setattr("quantrun.launch.start.usable_gpus", lambda device: 1)
-    monkeypatch.setattr("quantrun.launch.start.launch", lambda job, errand, ranks, task: launched.append(ranks))
+    monkeypatch.setattr("quantrun.launch.start.launch", lambda job, command, ranks, task: launched.append(ranks))
     with pytest.raises(Refusal, match="shows 1 GPU\\."):
         start(job)
     monkeypatch.setenv(binding, "1")

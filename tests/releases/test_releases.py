@@ -12,6 +12,7 @@ from quantrun.config.file import build_job, read_settings
 from quantrun.errors import Refusal
 from quantrun.export.command import export_later
 from quantrun.report.html import render_page
+from quantrun.report.model import read_report as typed_report
 from quantrun.slurm.profile import read_profile
 from tests.releases.store import PLACE, digest, replace_text, settle
 from tests.support.jobs import read_report, run_here
@@ -56,9 +57,9 @@ def test_a_stopped_job_continues(file, release):
 
 def test_a_finished_job_exports_what_it_did_then(release):
     before = read_report(release / "finished")
-    assert "int4_awq" in render_page(before)
+    assert "int4_awq" in render_page(typed_report(release / "finished/report.json"))
     entries = export_later(release / "finished", {})
-    assert [digest(Path(entry["path"])) for entry in entries] == (release / "digests.txt").read_text().split()
+    assert [digest(Path(entry.path)) for entry in entries] == (release / "digests.txt").read_text().split()
     assert holds(read_report(release / "finished"), {key: own for key, own in before.items() if key != "checkpoints"})
 
 

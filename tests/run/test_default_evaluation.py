@@ -139,7 +139,7 @@ def test_a_later_export_does_not_cast_to_a_dtype_that_was_not_measured(saved_mod
     run_here(make_job(saved_model(), tmp_path, DEFAULT, "evaluation.samples=2", algorithm="fp8"))
     with pytest.raises(Refusal, match="measured in float32, and a trtllm checkpoint is cast to float16"):
         export_later(tmp_path, {"output.formats": "trtllm"})
-    assert export_later(tmp_path, {"output.formats": "trtllm", "evaluation.accept": True})[0]["casts"]
+    assert export_later(tmp_path, {"output.formats": "trtllm", "evaluation.accept": True})[0].casts
 
 
 def test_a_bfloat16_model_is_measured_as_transformers_runs_it(tmp_path):

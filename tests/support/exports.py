@@ -20,7 +20,7 @@ def export(output, format_name, *assignments, algorithm=None):
     """The checkpoint's folder. It replaces an earlier one."""
     overrides = {"output.formats": format_name, "output.overwrite": True, **parse_assignments(assignments)}
     (entry,) = export_later(output, overrides | ({"quantization.algorithm": algorithm} if algorithm else {}))
-    return Path(entry["path"])
+    return Path(entry.path)
 
 
 def export_copy(output, format_name, destination, *assignments, algorithm=None):

@@ -8,6 +8,7 @@ import re
 import shutil
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -17,14 +18,14 @@ import torch
 import transformers
 from torch.utils.data import DataLoader, IterableDataset
 
-from quantrun.calibrate.prepare import tried_with_samples
 from quantrun.config.job import Job
 from quantrun.data.held_out import evaluates_on_data, evaluation_size, share_to_hold_out
 from quantrun.data.model_inputs import as_data_section, kept_pixels, pixels_of, sequences_of
 from quantrun.data.samples import Samples
 from quantrun.errors import QuantrunError, Refusal, RunFailure, first_line
 from quantrun.models.side_files import has_vocabulary
-from quantrun.plan.plan import Plan, make_plan
+from quantrun.models.source import ModelFiles
+from quantrun.plan.plan import Plan, make_plan, plan_model
 from quantrun.store.folder import OutputFolder
 from quantrun.store.inventory import content_digest
 
@@ -55,26 +56,48 @@ class Given(NamedTuple):
     calibration_fn: Any
 
 
-def stored(job: Job, given: Given) -> Job:
-    """A failure leaves nothing of it behind."""
+class Stored(NamedTuple):
+    """A job whose inputs are all files."""
+
+    job: Job
+    plan: Plan
+    # What the output folder held before they were written, or None if it did not exist.
+    before: set[Path] | None
+
+
+def store_inputs(job: Job, given: Given) -> Stored:
+    """Write what is given in memory to the output folder, and plan the job on it. A failure leaves nothing behind."""
     _check(given)
     output = OutputFolder.of(job)
     output.check(job.output.overwrite)
     before = set(output.root.iterdir()) if output.root.exists() else None
     with output.locked():
         try:
-            return _stored(job, given, output.root)
+            return Stored(*_stored(job, given, output.root), before)
         except Exception as error:
-            # The caller's own code has run, and may have written here too.
-            for made in set(output.root.iterdir()) - (before or set()):
-                if _STORED.fullmatch(made.name) or made == output.work:
-                    shutil.rmtree(made) if made.is_dir() else made.unlink()
-            if before is None and not any(output.root.iterdir()):
-                output.root.rmdir()
+            _remove_inputs(output, before)
             if isinstance(error, QuantrunError):
                 raise
             cause = f"{type(error).__name__}: {first_line(error)}"
             raise RunFailure(f"taking the model and the data failed with {cause}") from error
+
+
+def take_back(stored: Stored) -> None:
+    """Remove the inputs of a job that its ranks have refused, unless another job has taken the folder since."""
+    with suppress(Refusal), stored.plan.output.locked():
+        _remove_inputs(stored.plan.output, stored.before)
+
+
+def _remove_inputs(output: OutputFolder, before: set[Path] | None) -> None:
+    made = set(output.root.iterdir()) - (before or set())
+    if output.job_file in made:
+        return
+    # The caller's code has run, and may have written here too.
+    for path in made:
+        if _STORED.fullmatch(path.name) or path == output.work:
+            shutil.rmtree(path) if path.is_dir() else path.unlink()
+    if before is None and not any(output.root.iterdir()):
+        output.root.rmdir()
 
 
 def _check(given: Given) -> None:
@@ -88,23 +111,19 @@ def _check(given: Given) -> None:
         raise Refusal("a collator has no effect without a dataset in memory. Leave it out.")
 
 
-def _stored(job: Job, given: Given, root: Path) -> Job:
+def _stored(job: Job, given: Given, root: Path) -> tuple[Job, Plan]:
     if given.model is not None:
         tokenizer = given.tokenizer or (None if job.model.tokenizer else _own_tokenizer(given.model, job))
         job = job.changed(model={"source": _saved(root, "source", _twin(given.model), tokenizer)})
     elif given.tokenizer is not None:
         job = job.changed(model={"tokenizer": _saved(root, "tokenizer", given.tokenizer)})
-    brings_data = given.data is not None or given.calibration_fn
-    plan = make_plan(job.changed(data={"source": None}) if brings_data else job, "estimate", will_download=True)
-    if not brings_data or not (plan.needs_data or evaluates_on_data(job.changed(data={"source": str(root)}), False)):
-        return job
-    if given.calibration_fn:
-        job = job.changed(data=record_calls(given.calibration_fn, _twin(given.model), job, plan, root))
-    else:
-        job = job.changed(data=data_section(given.data, given.collator, job, plan, root))
-    # The job's own refusals would come too late to take the files back.
-    tried_with_samples(make_plan(job, "prefetch"))
-    return job
+    of_model = plan_model(job)
+    reads_data = of_model.needs_data or evaluates_on_data(job.changed(data={"source": str(root)}), False)
+    if reads_data and given.calibration_fn:
+        job = job.changed(data=record_calls(given.calibration_fn, _twin(given.model), job, of_model.model, root))
+    elif reads_data and given.data is not None:
+        job = job.changed(data=data_section(given.data, given.collator, job, of_model.model, root))
+    return job, make_plan(job, "run", of_model)
 
 
 def _twin(model: Any) -> Any:
@@ -143,8 +162,8 @@ def _saved(root: Path, name: str, *parts: Any) -> str:
 
 
 class _Collector:
-    def __init__(self, job: Job, plan: Plan, root: Path) -> None:
-        self.samples, self._job, self._plan, self._root = Samples([]), job, plan, root
+    def __init__(self, job: Job, source: ModelFiles, root: Path) -> None:
+        self.samples, self._job, self._source, self._root = Samples([]), job, source, root
 
     def add(self, inputs: Mapping[str, Any]) -> None:
         given = {name: torch.as_tensor(inputs[name]) for name in _MODEL_INPUTS[:3] if inputs.get(name) is not None}
@@ -154,7 +173,7 @@ class _Collector:
         positions = given.get("position_ids")
         positions = positions if positions is not None and positions.dim() <= 2 else None
         sequences = list(sequences_of(given.get("input_ids"), positions, given.get("attention_mask")))
-        if pixels := pixels_of(dict(inputs), self._plan.source.takes_images, len(sequences)):
+        if pixels := pixels_of(dict(inputs), self._source.takes_images, len(sequences)):
             self.samples.pictures[len(self.samples.sequences)] = kept_pixels(pixels, self._root / "pixels")
         self.samples.sequences.extend(sequences)
 
@@ -164,16 +183,16 @@ class _Collector:
             raise Refusal("the calibration gave the model no tokens.")
         job, section = self._job, as_data_section(self.samples, self._root)
         spare = 0 if job.evaluation.source else share_to_hold_out(evaluation_size(job)[0], count)
-        seq_len = job.data.seq_len or min(section["seq_len"], self._plan.source.max_positions or section["seq_len"])
+        seq_len = job.data.seq_len or min(section["seq_len"], self._source.max_positions or section["seq_len"])
         return {**section, "samples": min(most, count - spare), "seq_len": seq_len}
 
 
 def record_calls(
-    calibration_fn: Callable[[Any], object], model: Any, job: Job, plan: Plan, root: Path
+    calibration_fn: Callable[[Any], object], model: Any, job: Job, source: ModelFiles, root: Path
 ) -> dict[str, Any]:
     """`model` is a twin of the caller's, and really runs. Of a generation, only the prompt counts."""
     collector, forward, modes = (
-        _Collector(job, plan, root),
+        _Collector(job, source, root),
         model.forward,
         {own: own.training for own in model.modules()},
     )
@@ -195,7 +214,7 @@ def record_calls(
     return collector.section(job.data.samples)
 
 
-def data_section(data: Any, collator: Any, job: Job, plan: Plan, root: Path) -> dict[str, Any]:
+def data_section(data: Any, collator: Any, job: Job, source: ModelFiles, root: Path) -> dict[str, Any]:
     if isinstance(data, Mapping) or not (isinstance(data, Iterable) or hasattr(data, "__getitem__")):
         parts = f" Give one of its parts: {', '.join(map(str, data))}." if isinstance(data, Mapping) else ""
         raise Refusal(f"data is a {type(data).__name__}, not a dataset, a list or a loader.{parts}")
@@ -210,8 +229,8 @@ def data_section(data: Any, collator: Any, job: Job, plan: Plan, root: Path) -> 
         is_slow = isinstance(first, Mapping) and any(hasattr(value, "getbands") for value in first.values())
         return {"source": _saved_records(islice(items, wanted * (2 if is_slow else _RECORDS_PER_SAMPLE)), root)}
     if collator:
-        items = _collated(items, collator, 1 if plan.source.takes_images else job.data.batch_size, is_raw)
-    collector = _Collector(job, plan, root)
+        items = _collated(items, collator, 1 if source.takes_images else job.data.batch_size, is_raw)
+    collector = _Collector(job, source, root)
     for item in items:
         try:
             collector.add(_as_inputs(item))

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -11,12 +12,17 @@ from quantrun.config.job import Job
 from quantrun.errors import Refusal, RunFailure, describe_os_error
 from quantrun.launch.in_process import call, callers_world, check_not_among_tasks
 from quantrun.process.environment import started_ranks
-from quantrun.report.accuracy import Accuracy, result_of
-from quantrun.store.files import read_json_object
+from quantrun.report.accuracy import Accuracy
+from quantrun.report.model import (
+    Report,
+    read_report,
+)
 from quantrun.store.folder import OutputFolder
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
+
+    from quantrun.api.inputs import Stored
 
 PathLike = str | os.PathLike[str]
 _USUAL_LOSS = 0.01
@@ -25,8 +31,12 @@ _USUAL_LOSS = 0.01
 @dataclass(frozen=True)
 class Result:
     output: Path
-    # The content of report.json.
-    report: dict[str, Any] = field(repr=False)
+    _report: Report = field(repr=False)
+
+    @cached_property
+    def report(self) -> dict[str, Any]:
+        """The content of report.json."""
+        return self._report.as_json()
 
     @property
     def page(self) -> Path:
@@ -35,7 +45,7 @@ class Result:
     @property
     def checkpoints(self) -> list[Path]:
         """By algorithm and then by format, in the job's order."""
-        return [Path(entry["path"]) for entry in self.report["checkpoints"]]
+        return [Path(entry.path) for entry in self._report.checkpoints]
 
     @property
     def checkpoint(self) -> Path:
@@ -46,9 +56,8 @@ class Result:
 
     @property
     def accuracy(self) -> Accuracy | None:
-        """Of the first algorithm. None if the job did not evaluate."""
-        result = result_of(self.report, self.report["algorithms"][0])
-        return Accuracy.from_result(result) if result else None
+        """The first algorithm's accuracy, or None if the job did not evaluate."""
+        return self._report.result_of(self._report.algorithms[0])
 
 
 def quantize(
@@ -113,24 +122,37 @@ def quantize(
         None if has_named_tokenizer else tokenizer,
         None if has_named_data else data,
     )
+    is_first_rank = not ((place := started_ranks()) and place.rank)
+    stored = None
     try:
-        if any(own is not None for own in (*in_memory, collator, calibration_fn)):
-            from quantrun.api.inputs import Given, stored
+        if any(part is not None for part in (*in_memory, collator, calibration_fn)):
+            stored = _store(job, *in_memory, collator, calibration_fn)
+            job = stored.job
+        metric = _metric(eval_fn, job, None if is_named else model) if eval_fn else None
+        call(job, metric, stored.plan if stored else None)
+    except Refusal:
+        if stored and is_first_rank:
+            from quantrun.api.inputs import take_back
 
-            own = Given(*in_memory, collator, calibration_fn)
-            if started_ranks():
-                with callers_world(job) as world:
-                    job = world.from_callers_code(lambda: stored(job, own))
-            else:
-                check_not_among_tasks()
-                job = stored(job, own)
-        call(job, _metric(eval_fn, job, None if is_named else model) if eval_fn else None)
+            take_back(stored)
+        raise
     except OSError as error:
         raise RunFailure(describe_os_error(error)) from error
     folder = OutputFolder.of(job)
-    if not is_named and not ((place := started_ranks()) and place.rank):
+    if not is_named and is_first_rank:
         folder.remove_other_copies(Path(job.model.source))
-    return Result(folder.root, read_json_object(folder.report if job.output.export else folder.report_draft))
+    return Result(folder.root, read_report(folder.report if job.output.export else folder.report_draft))
+
+
+def _store(job: Job, *in_memory: Any) -> "Stored":
+    """Write the inputs that are in memory to the output folder. Under torchrun, rank 0 does so for all."""
+    from quantrun.api.inputs import Given, store_inputs
+
+    if not started_ranks():
+        check_not_among_tasks()
+        return store_inputs(job, Given(*in_memory))
+    with callers_world(job) as world:
+        return world.from_callers_code(lambda: store_inputs(job, Given(*in_memory)))
 
 
 def _settings_of(named: Any) -> dict[str, Any]:

@@ -25,6 +25,7 @@ from quantrun.process.activity import Activity
 from quantrun.process.host import free_host_memory, usable_cores
 from quantrun.quant.algorithms import Candidate
 from quantrun.quant.gptq import gptq_kernel_failure
+from quantrun.report.model import KernelEntry
 from quantrun.store.journal import Journal
 from quantrun.units import describe_ranks
 
@@ -122,26 +123,21 @@ def free_memory(job: Job, world: World) -> FreeMemory:
     return FreeMemory(machine, device_bytes, boundary_budget(job.engine, max(0, host_bytes - CUDA_HOST_BYTES * on_gpu)))
 
 
-class Kernel(NamedTuple):
-    """What a rank uses for one task: "triton", or "torch" on a CPU and after a failed trial."""
-
-    used: str
-    failure: str | None = None
-
-
 def try_kernels(
     candidates: tuple[Candidate, ...], runs_experts: bool, compute_dtype: str, world: World, activity: Activity
-) -> dict[str, Kernel]:
+) -> dict[str, KernelEntry]:
     """Returns this rank's kernels by their task, and warns of those that failed on any rank. All ranks call it."""
-    device, kernels = world.device, dict[str, Kernel]()
+    device, kernels = world.device, dict[str, KernelEntry]()
     activity.begin("trying the kernels")
     with activity.timed("prepare"):
         if any(recipe.uses_gptq for candidate in candidates for recipe in candidate.distinct_recipes):
-            kernels["gptq"] = _after_trial(gptq_kernel_failure(device)) if device.type == "cuda" else Kernel("torch")
+            kernels["gptq"] = (
+                _after_trial(gptq_kernel_failure(device)) if device.type == "cuda" else KernelEntry("torch")
+            )
         if runs_experts:
             dtype = torch_dtype(compute_dtype)
             kernels["experts"] = (
-                Kernel("torch") if device == HOST else _after_trial(expert_kernels_failure(device, dtype))
+                KernelEntry("torch") if device == HOST else _after_trial(expert_kernels_failure(device, dtype))
             )
     failed = defaultdict[tuple[str, str], list[int]](list)
     for rank, of_rank in enumerate(world.share(kernels)):
@@ -155,5 +151,5 @@ def try_kernels(
     return kernels
 
 
-def _after_trial(failure: str | None) -> Kernel:
-    return Kernel("torch" if failure else "triton", failure)
+def _after_trial(failure: str | None) -> KernelEntry:
+    return KernelEntry("torch" if failure else "triton", failure)

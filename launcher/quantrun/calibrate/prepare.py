@@ -20,7 +20,7 @@ from quantrun.forward.trial import tried_model
 from quantrun.models.auto import load_preprocessor, load_text_preprocessor
 from quantrun.models.headers import DTYPES
 from quantrun.plan.forecast import disk_warnings
-from quantrun.plan.plan import Plan, make_plan
+from quantrun.plan.plan import Plan
 from quantrun.plan.proposal import Proposal, propose
 from quantrun.plan.workload import Machine, Workload
 from quantrun.store.folder import OutputFolder
@@ -53,9 +53,8 @@ class Prepared:
     data_digests: dict[str, str]
 
 
-def prepare(job: Job, machine: Machine, ranks: int, free_bytes: int, held: ExitStack) -> Prepared:
+def prepare(job: Job, plan: Plan, machine: Machine, ranks: int, free_bytes: int, held: ExitStack) -> Prepared:
     """`free_bytes` is the least that any rank's device has. The folder stays locked until `held` closes."""
-    plan = make_plan(job)
     digests = data_digests(plan.data_sections, plan.job)
     plan, samples = tried_with_samples(plan)
     digests = samples.all_image_files | digests

@@ -18,6 +18,8 @@ from quantrun.store.snapshot import DamagedSnapshot, Index, Snapshot
 
 log = logging.getLogger(__name__)
 
+_IF_OUT_OF_MEMORY = "Lower engine.boundary_memory"
+
 
 class Survey(NamedTuple):
     # The same on all ranks: for each entry that is still to be made, the candidates that lack it.
@@ -64,14 +66,14 @@ class Saver:
         """From the latest intact snapshot that is not past the layer `first_needed`, or else from the tokens."""
         snapshot = self._world.from_rank_zero(lambda: Snapshot.latest(self._root, first_needed))
         if snapshot:
-            self._activity.begin(f"restoring the input of layer {snapshot.layer}")
+            self._activity.begin(f"restoring the input of layer {snapshot.layer}", _IF_OUT_OF_MEMORY)
             if not self._world.any(not self._restored(snapshot)):
                 log.info("Starting at layer %d, from its saved input.", snapshot.layer)
                 self._saved_layer = snapshot.layer
                 return
             log.warning("the saved input of layer %d is damaged, so it is computed again.", snapshot.layer)
         self.discard()
-        self._activity.begin("embedding the samples")
+        self._activity.begin("embedding the samples", _IF_OUT_OF_MEMORY)
         self._stream.embed(self._activity)
 
     def save(self) -> None:

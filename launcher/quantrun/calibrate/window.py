@@ -22,6 +22,7 @@ from quantrun.process.activity import Activity
 from quantrun.quant.algorithms import KV_CACHE, GroupId
 from quantrun.quant.statistics import CacheStatistics
 
+_IF_OUT_OF_MEMORY = "Lower --batch-size or engine.window, or raise --tp"
 # What to measure, and for each whether H is wanted.
 Needs = dict[GroupId, bool]
 # What a pass leaves: the layers, to run them again; their output, to go on; or nothing.
@@ -91,7 +92,7 @@ class WindowEngine:
             meter.begin_batch(self.stream.real_rows(index))
             on_progress(index / len(self.stream.batches))
 
-        activity.begin(f"running {describe_layers(layers or window.layers)}")
+        activity.begin(f"running {describe_layers(layers or window.layers)}", _IF_OUT_OF_MEMORY)
         with activity.timed("forward"), heap.reusing_freed_tensors():
             self.stream.run(before_batch, keep == "output", activity.stop.is_set)
             meter.detach()
@@ -122,7 +123,7 @@ class WindowEngine:
     def propagate(self, window: Window, own_tensors: dict[str, torch.Tensor]) -> None:
         """Advance through a one-layer window with its quantized tensors, of which each rank brings some."""
         mesh, layer = self._mesh, window.layers.start
-        self._activity.begin(f"running the quantized layer {layer}")
+        self._activity.begin(f"running the quantized layer {layer}", _IF_OUT_OF_MEMORY)
         with self._activity.timed("forward"):
             for rank, shapes in enumerate(mesh.world.share({path: t.shape for path, t in own_tensors.items()})):
                 for path, shape in shapes.items():

@@ -11,7 +11,7 @@ from quantrun.launch.exiting import ending_on_errors
 from quantrun.launch.start import start
 from quantrun.nemo.configs import ExportConfig, QuantizationConfig, Request
 from quantrun.nemo.translation import in_nemos_words, job_of
-from quantrun.plan.plan import make_plan
+from quantrun.plan.plan import make_plan, plan_model
 from quantrun.process.environment import is_first_process
 
 
@@ -94,5 +94,5 @@ def ptq(
         with in_nemos_words():
             job = job_of(request, parse_assignments(assignments or ()))
             if is_first_process():
-                make_plan(job, "queue", will_download=True)
+                make_plan(job, "queue", plan_model(job))
             start(job)

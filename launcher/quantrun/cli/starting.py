@@ -11,6 +11,7 @@ from quantrun.cli.flags import AsJson, flag, job_from, with_job_flags
 from quantrun.errors import Refusal
 from quantrun.formats.sources import locate_model
 from quantrun.launch.exiting import ending_on_errors
+from quantrun.launch.rank import RunCommand
 from quantrun.launch.start import start
 from quantrun.models.source import fetch_side_files
 from quantrun.plan.data import check_data, resolve_seq_len
@@ -31,13 +32,19 @@ def _say(text: str) -> None:
 
 
 @with_job_flags
-def run(context: typer.Context, job_file: JobFile = None, **flags: Any) -> None:
+def run(
+    context: typer.Context,
+    job_file: JobFile = None,
+    # How a launcher hands its plan to the processes that it starts.
+    planned: Annotated[Path | None, typer.Option(hidden=True)] = None,
+    **flags: Any,
+) -> None:
     """Calibrate, quantize and export a model.
 
     Starts as many ranks as the layout needs, or joins those that torchrun or srun started.
     """
     with ending_on_errors():
-        start(job_from(job_file, context))
+        start(job_from(job_file, context), RunCommand.handed_over(planned))
 
 
 @with_job_flags

@@ -9,6 +9,7 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 import requests
+import tenacity
 import urllib3
 
 from quantrun import __version__
@@ -21,7 +22,7 @@ _MAX_REDIRECTS = 5
 _PAUSE_SECONDS = 0.5
 
 
-class _Passing(Unusable):
+class _Transient(Unusable):
     """Another attempt may succeed."""
 
 
@@ -54,11 +55,13 @@ class Downloader:
     def get(self, url: str) -> bytes:
         with suppress(OSError):
             return self._cached(url).read_bytes()
-        for attempt in range(1, ATTEMPTS):
-            with suppress(_Passing):
-                return self._fetch(url)
-            time.sleep(_PAUSE_SECONDS * attempt)
-        return self._fetch(url)
+        retrying = tenacity.Retrying(
+            retry=tenacity.retry_if_exception_type(_Transient),
+            wait=tenacity.wait_incrementing(_PAUSE_SECONDS, _PAUSE_SECONDS),
+            stop=tenacity.stop_after_attempt(ATTEMPTS),
+            reraise=True,
+        )
+        return retrying(self._fetch, url)
 
     def keep(self, url: str, content: bytes) -> None:
         """Only once it has proved to be an image. A cache that cannot be written costs another download."""
@@ -68,7 +71,7 @@ class Downloader:
                 write_unsynced(self._cached(url), content)
 
     def _fetch(self, url: str) -> bytes:
-        deadline, late = time.monotonic() + self.seconds, _Passing(f"did not arrive within {self.seconds:g} s")
+        deadline, late = time.monotonic() + self.seconds, _Transient(f"did not arrive within {self.seconds:g} s")
         try:
             with requests.Session() as session:
                 session.headers["User-Agent"], session.max_redirects = f"quantrun/{__version__}", _MAX_REDIRECTS
@@ -76,7 +79,9 @@ class Downloader:
                 session.hooks["response"] = [lambda response, **_: response.close() if response.is_redirect else None]
                 with session.get(url, stream=True, timeout=self.seconds) as response:
                     if (status := response.status_code) != 200:
-                        raise (_Passing if status in (408, 429) or status >= 500 else Unusable)(f"gives HTTP {status}")
+                        raise (_Transient if status in (408, 429) or status >= 500 else Unusable)(
+                            f"gives HTTP {status}"
+                        )
                     announced, content = response.headers.get("Content-Length", ""), bytearray()
                     if announced.isdecimal() and int(announced) > MAX_IMAGE_BYTES:
                         raise too_large()
@@ -95,4 +100,4 @@ class Downloader:
         except ValueError:
             raise Unusable("is not a valid URL") from None
         except (requests.RequestException, urllib3.exceptions.HTTPError) as error:
-            raise _Passing(f"cannot be fetched ({type(error).__name__})") from None
+            raise _Transient(f"cannot be fetched ({type(error).__name__})") from None

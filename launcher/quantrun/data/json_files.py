@@ -1,4 +1,7 @@
-"""The records of a JSON file, a few at a time: JSON Lines, one array, or objects that follow each other."""
+"""The records of a JSON file, a few at a time: JSON Lines, one array, or objects that follow each other.
+
+`datasets` would load an array whole, name no line in an error, and give all records the keys of the others.
+"""
 
 import json
 import re

@@ -6,7 +6,9 @@ from array import array
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field, replace
 from itertools import groupby
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
+
+from pydantic import Field, with_config
 
 Tokens = list[int]
 # Samples by their number, which is the same on any layout.
@@ -24,9 +26,12 @@ class Pictures(NamedTuple):
     pixel_file: str | None = None
 
 
+@with_config(ser_json_bytes="base64", val_json_bytes="base64")
 @dataclass(frozen=True)
 class Samples:
-    sequences: list[Tokens]
+    """The token ids that a job calibrates or evaluates on, with their images."""
+
+    sequences: Annotated[list[Tokens], Field(alias="ids")]
     # By the sample's number. They travel with the tokens, so no other rank reads or downloads anything.
     pictures: dict[int, Pictures] = field(default_factory=dict)
     # For the report: what came from each source.

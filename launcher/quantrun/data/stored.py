@@ -1,20 +1,22 @@
 """Samples that are kept for later runs, and the digests that show whether their data has changed since."""
 
-import base64
 import hashlib
 import json
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from pydantic import TypeAdapter
+
 from quantrun.config.job import DataSection, DataSource, Job
 from quantrun.data.held_out import evaluates_on_data, evaluation_size
 from quantrun.data.locations import is_bundled, is_local, local_root, locate, sources_of, sources_of_job
-from quantrun.data.samples import Pictures, Samples
+from quantrun.data.samples import Samples
 from quantrun.errors import Refusal
 from quantrun.models.side_files import tokenizer_files
 from quantrun.store.files import write_text
 
+_SAMPLES = TypeAdapter(Samples)
 # They change neither the choice nor the tokens.
 _WITHOUT_EFFECT = {"batch_size", "image_cache", "download_seconds"}
 
@@ -23,54 +25,28 @@ _HASHED_BYTES = 256 * 2**20
 
 
 def store_samples(file: Path, job: Job, samples: Samples) -> None:
-    """`job` is resolved."""
-    write_text(
-        file,
-        json.dumps(
-            {"chosen_by": _chosen_by(job, bool(samples.sequences)), "files": _data_stamps(job), **_as_json(samples)}
-        ),
-    )
+    """Write the samples, with all that decided their choice. `job` is the plan's, with its paths made absolute."""
+    origin = {"chosen_by": _chosen_by(job, bool(samples.sequences)), "files": _data_stamps(job)}
+    content = _SAMPLES.dump_python(samples, mode="json", by_alias=True) | {"digest": samples.digest}
+    if samples.held_out:
+        content["held_out"]["digest"] = samples.held_out.digest
+    write_text(file, json.dumps(origin | content))
 
 
 def stored_samples(file: Path, job: Job, is_calibrated: bool = True) -> Samples | None:
-    """None if they are damaged or were chosen otherwise, or if a data file is at hand and has changed."""
+    """The samples in `file`. None if they are damaged or were chosen otherwise, or if their data has changed."""
     try:
         stored = json.loads(file.read_bytes())
         is_current = stored["chosen_by"] == _chosen_by(job, is_calibrated)
         is_current = is_current and _data_stamps(job).items() <= stored["files"].items()
         if not is_current or bool(stored["ids"]) != is_calibrated:
             return None
-        samples = _from_json(stored)
-        return None if changed_data(samples.all_image_files, job) else samples
+        samples = _SAMPLES.validate_python(stored)
+        is_intact = samples.digest == stored["digest"]
+        is_intact = is_intact and (not samples.held_out or samples.held_out.digest == stored["held_out"]["digest"])
+        return samples if is_intact and not changed_data(samples.all_image_files, job) else None
     except (OSError, ValueError, KeyError, TypeError, AttributeError, OverflowError):
         return None
-
-
-def _as_json(samples: Samples) -> dict[str, Any]:
-    pictures = {
-        n: [[base64.b64encode(f).decode() for f in files], *own] for n, (files, *own) in samples.pictures.items()
-    }
-    found: dict[str, Any] = {
-        "ids": samples.sequences,
-        "pictures": pictures,
-        "sources": samples.sources,
-        "warnings": samples.warnings,
-    }
-    found["image_files"] = samples.image_files
-    return {"digest": samples.digest, **found, "held_out": samples.held_out and _as_json(samples.held_out)}
-
-
-def _from_json(stored: dict[str, Any]) -> Samples:
-    pictures = {
-        int(n): Pictures(tuple(map(base64.b64decode, files)), *own) for n, (files, *own) in stored["pictures"].items()
-    }
-    held_out = stored["held_out"] and _from_json(stored["held_out"])
-    samples = Samples(
-        stored["ids"], pictures, stored["sources"], stored["warnings"], held_out, stored.get("image_files", {})
-    )
-    if samples.digest != stored["digest"]:
-        raise ValueError("the samples are damaged")
-    return samples
 
 
 def _chosen_by(job: Job, is_calibrated: bool) -> dict[str, Any]:

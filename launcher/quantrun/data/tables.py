@@ -1,4 +1,8 @@
-"""The rows of a CSV, TSV or Parquet file."""
+"""The rows of a CSV, TSV or Parquet file.
+
+`csv` and pyarrow parse them. What is added here no loader has: finding the header below a title by the names of the
+columns that hold samples, and finding rows that a stray quotation mark has joined.
+"""
 
 import csv
 import json

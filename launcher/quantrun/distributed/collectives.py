@@ -21,7 +21,7 @@ from quantrun.distributed.layout import Layout
 from quantrun.distributed.megatron import forget_groups, parallel_state
 from quantrun.distributed.rendezvous import NETWORK_ADVICE, Rendezvous, open_store
 from quantrun.errors import Refusal, RunFailure, Stopped, first_line
-from quantrun.process.activity import Activity
+from quantrun.process.activity import Activity, waiting_for_ranks
 from quantrun.process.environment import StartedRanks, started_ranks
 
 Value = TypeVar("Value")
@@ -50,6 +50,7 @@ class Links:
     activity: Activity
     rendezvous: Rendezvous | None
 
+    @waiting_for_ranks()
     def connect(self, doing: str, work: Callable[[], Value]) -> Value:
         self.activity.begin(doing)
         try:
@@ -77,7 +78,7 @@ class Links:
                 self.rendezvous.clean_up(self._on_device(close))
             raise
         self.activity.begin("disconnecting the ranks")
-        with self.activity.timed("connect"):
+        with self.activity.timed("connect"), waiting_for_ranks():
             self.rendezvous.disconnect(self._on_device(close)) if self.rendezvous else close()
 
     def _on_device(self, work: Callable[[], Value]) -> Callable[[], Value]:
@@ -101,6 +102,7 @@ class World:
     _objects: dist.ProcessGroup
     _preparation: dist.ProcessGroup
 
+    @waiting_for_ranks()
     def share(self, value: Value) -> list[Value]:
         """Every rank's `value`, in rank order."""
         values: list[Any] = [None] * self.size
@@ -127,7 +129,8 @@ class World:
                 outcome[0] = compute()
             except Refusal as refusal:
                 outcome[0] = refusal
-        dist.broadcast_object_list(outcome, src=0, group=self._preparation)
+        with waiting_for_ranks():
+            dist.broadcast_object_list(outcome, src=0, group=self._preparation)
         if isinstance(outcome[0], Refusal):
             raise self._refusal(outcome[0])
         return cast(Value, outcome[0])
@@ -311,6 +314,7 @@ class Mesh:
     def rank_at(self, position: Position) -> int:
         return self._ranks[position]
 
+    @waiting_for_ranks()
     def gather_channels(self, local: torch.Tensor) -> torch.Tensor:
         """[tokens, channels / tp] on each shard -> [tokens, channels] on all."""
         if self.layout.tp == 1:
@@ -319,15 +323,18 @@ class Mesh:
         dist.all_gather(parts, self._ready(local.contiguous()), group=self._shards)
         return torch.cat(parts, dim=1)
 
+    @waiting_for_ranks()
     def broadcast_from_shard(self, tensor: torch.Tensor, shard: int) -> None:
         if self.layout.tp > 1:
             source = self.rank_at(self.position._replace(shard=shard))
             dist.broadcast(self._ready(tensor), src=source, group=self._shards)
 
+    @waiting_for_ranks()
     def sum_over_shards(self, tensor: torch.Tensor) -> None:
         if self.layout.tp > 1:
             dist.all_reduce(self._ready(tensor), group=self._shards)
 
+    @waiting_for_ranks()
     def any_shard(self, condition: bool) -> bool:
         """Between the hosts, since it is asked for every batch and must not wait for the GPUs."""
         if self._shard_hosts is None:
@@ -336,14 +343,17 @@ class Mesh:
         dist.all_reduce(flag, op=dist.ReduceOp.MAX, group=self._shard_hosts)
         return bool(flag)
 
+    @waiting_for_ranks()
     def broadcast(self, tensor: torch.Tensor, rank: int) -> None:
         if self.world.size > 1:
             dist.broadcast(self._ready(tensor), src=rank)
 
+    @waiting_for_ranks()
     def merge_replicas(self, tensor: torch.Tensor, operation: Literal["sum", "max"]) -> None:
         if self.layout.dp > 1:
             dist.all_reduce(self._ready(tensor), op=_REDUCTIONS[operation], group=self._replicas)
 
+    @waiting_for_ranks()
     def merge_world(self, tensor: torch.Tensor, operation: Literal["sum", "max"]) -> None:
         if self.world.size > 1:
             dist.all_reduce(self._ready(tensor), op=_REDUCTIONS[operation])
@@ -356,6 +366,7 @@ class Mesh:
         self._exchange(dist.irecv, tensor, rank)
         return tensor
 
+    @waiting_for_ranks()
     def _exchange(self, operation: Callable[..., Any], tensor: torch.Tensor, rank: int, group: Any = None) -> None:
         # As a batch it reuses the group's communicator; alone, NCCL would build one for each pair of ranks.
         for request in dist.batch_isend_irecv([dist.P2POp(operation, self._ready(tensor), rank, group)]):

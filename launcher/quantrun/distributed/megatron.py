@@ -11,6 +11,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from quantrun.distributed.layout import Layout
+from quantrun.process.activity import waiting_for_ranks
 from quantrun.process.compute import product_in_float32
 
 
@@ -111,6 +112,12 @@ def transformer_config(layout: Layout, dtype: torch.dtype) -> Any:
     )
 
 
+class _RowLinear(RowParallelLinear):  # type: ignore[misc]
+    """Marks the all-reduce in its forward pass as a wait."""
+
+    forward = waiting_for_ranks()(RowParallelLinear.forward)
+
+
 def parallel_linear(split: str, weight: torch.Tensor, bias: torch.Tensor | None, config: Any) -> torch.nn.Module:
     """Megatron's linear around this rank's shard, called like the `nn.Linear` that it replaces."""
     outputs, inputs = weight.shape
@@ -122,9 +129,9 @@ def parallel_linear(split: str, weight: torch.Tensor, bias: torch.Tensor | None,
         if split == "column":
             linear = ColumnParallelLinear(inputs, outputs * tp, gather_output=False, skip_bias_add=False, **shared)
         else:
-            linear = RowParallelLinear(inputs * tp, outputs, input_is_parallel=True, skip_bias_add=True, **shared)
+            linear = _RowLinear(inputs * tp, outputs, input_is_parallel=True, skip_bias_add=True, **shared)
             if tp > 1:
-                vars(linear)["_forward_impl"] = _partial_sum
+                linear.__dict__["_forward_impl"] = _partial_sum
     linear.weight = torch.nn.Parameter(weight, requires_grad=False)
     if bias is not None:
         linear.bias = torch.nn.Parameter(bias, requires_grad=False)
@@ -132,6 +139,7 @@ def parallel_linear(split: str, weight: torch.Tensor, bias: torch.Tensor | None,
     return linear
 
 
+@waiting_for_ranks(False)
 def _partial_sum(input: torch.Tensor, weight: torch.Tensor, **_: Any) -> torch.Tensor:
     """One rank rounds a product to 16 bits once. Shards that each rounded their part would come to another result."""
     return product_in_float32(input.flatten(0, -2), weight.T).view(*input.shape[:-1], -1)
@@ -156,6 +164,7 @@ class Scheduled(torch.nn.Module):
 
 
 @_quietly()
+@waiting_for_ranks()
 def run_schedule(
     config: Any,
     batches: Iterable[Batch],
@@ -166,6 +175,7 @@ def run_schedule(
     if count == 0:  # Without a pipeline, the schedule runs one batch whatever it is told.
         return
 
+    @waiting_for_ranks(False)
     def step(iterator: Iterator[Batch], model: Scheduled) -> tuple[torch.Tensor, Callable[..., None]]:
         # The schedule keeps what this function returns on the last stage, so give it nothing.
         return forward(next(iterator), model.received), lambda output, non_loss_data: None

@@ -35,7 +35,7 @@ from quantrun.units import counted
 def evaluate_checkpoint(checkpoint: Path, as_json: bool, job: Job, device: torch.device, activity: Activity) -> None:
     """The samples are those of the job's `data` section. Nothing is written."""
     with rank_settings(device), joined_world(device, job.parallel, activity) as world:
-        activity.begin("preparing the evaluation")
+        activity.begin("preparing the evaluation", "Lower --samples")
         activity.has_peers = world.size > 1
         check_same_job(job, world)
         room = free_memory(job, world)
@@ -52,7 +52,10 @@ def evaluate_checkpoint(checkpoint: Path, as_json: bool, job: Job, device: torch
         activity.has_peers = False
     if world.rank != 0:
         return
-    misses, counts = accuracy.misses(job.evaluation), {"samples": len(samples.sequences), "tokens": samples.tokens}
+    misses, counts = (
+        accuracy.missed_limits(job.evaluation),
+        {"samples": len(samples.sequences), "tokens": samples.tokens},
+    )
     figures = {**asdict(accuracy), "misses": misses, **counts, "digest": samples.digest}
     words = f"On {counted(counts['samples'], 'sample')} ({samples.tokens} tokens): {accuracy.describe()}."
     print(json.dumps(figures, indent=2) if as_json else words, flush=True)

@@ -37,6 +37,7 @@ from quantrun.process.activity import Activity
 from quantrun.process.compute import like_tensor_cores
 from quantrun.report.accuracy import Accuracy
 
+_IF_OUT_OF_MEMORY = "Lower --batch-size or engine.window, or pass --no-eval"
 # Is told which rows of each batch are tokens.
 Listener = Callable[[torch.Tensor | None], None]
 # Is called once a stage has loaded its layers of a window.
@@ -87,7 +88,9 @@ class Passes:
         """Through a window that is loaded. If any rank is told to stop, all raise Stopped."""
         mesh, activity = self.mesh, self.activity
         stop_together(mesh.world, activity)
-        activity.begin(f"evaluating {describe_layers(window.stages[mesh.position.stage] or window.layers)}")
+        activity.begin(
+            f"evaluating {describe_layers(window.stages[mesh.position.stage] or window.layers)}", _IF_OUT_OF_MEMORY
+        )
         with heap.reusing_freed_tensors(), like_tensor_cores(mesh.device, self.dtype):
             stream.run(partial(_begin_batch, stream, stage, listener), True, activity.stop.is_set)
         route_only(stage.layers.values(), None)
@@ -138,7 +141,7 @@ class Evaluator:
             self._expected = passes.through(self._source, self.samples, self._held)
         with ExitStack() as held, torch.no_grad():
             stream = passes.through(quantized, self.samples, held)
-            passes.activity.begin("evaluating the head")
+            passes.activity.begin("evaluating the head", _IF_OUT_OF_MEMORY)
             heads: list[Head] = []
             for expected, got in zip(self._expected.resting(), stream.resting(), strict=True):
                 readers = [self._source, *[quantized] * has_own_head]
@@ -212,7 +215,7 @@ class WholeModelEvaluator(Evaluator):
     def _outputs(self, reader: WeightReader) -> Iterator[torch.Tensor]:
         """Each sample's, as [positions, classes]. An encoder-decoder model has the sample on both of its sides."""
         device, activity = self.passes.mesh.device, self.passes.activity
-        activity.begin("evaluating the whole model, which --no-eval skips")
+        activity.begin("evaluating the whole model, which --no-eval skips", _IF_OUT_OF_MEMORY)
         model = _loaded(reader, device, self.passes.dtype)
         for ids in self.samples.sequences:
             if activity.stop.is_set():

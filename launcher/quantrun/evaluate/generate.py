@@ -1,7 +1,6 @@
 """`output.generate_sample`: what the source and each quantized model make of one prompt."""
 
 import logging
-from typing import Any
 
 import torch
 
@@ -17,6 +16,7 @@ from quantrun.models.weights import WeightReader, torch_dtype
 from quantrun.plan.plan import Plan
 from quantrun.plan.workload import compute_dtype_of
 from quantrun.process.activity import Activity
+from quantrun.report.model import SampleEntry
 from quantrun.store.journal import Journal
 
 log = logging.getLogger(__name__)
@@ -25,7 +25,7 @@ DEFAULT_PROMPT = "The three largest cities of Japan are"
 _PROMPT_TOKENS, _NEW_TOKENS = 2048, 30
 
 
-def generate_samples(plan: Plan, samples: Samples, device: torch.device, activity: Activity) -> dict[str, Any]:
+def generate_samples(plan: Plan, samples: Samples, device: torch.device, activity: Activity) -> SampleEntry:
     """For the report. The checkpoints are published by now, and no failure here takes them back."""
     job, source = plan.job, plan.source
     image = next((own.files[0] for own in samples.pictures.values() if own.files), None)
@@ -51,5 +51,5 @@ def generate_samples(plan: Plan, samples: Samples, device: torch.device, activit
     except Exception as error:
         log.debug("generating a sample failed", exc_info=True)
         log.warning("no sample could be generated, which leaves the checkpoint as it is: %s", first_line(error))
-        return {"prompt": prompt, "answers": answers, "error": first_line(error)}
-    return {"prompt": prompt, "answers": answers, "error": None}
+        return SampleEntry(prompt=prompt, answers=answers, error=first_line(error))
+    return SampleEntry(prompt=prompt, answers=answers)

@@ -28,12 +28,12 @@ class JournalReader(WeightReader):
         candidate: Candidate,
         device: torch.device,
         sources: Mapping[GroupId, str] | None = None,
-        rounds_expert_inputs: bool = True,
     ) -> None:
         """For a mix, `sources` names the candidate that holds each entry. Weights are decoded on `device`."""
         super().__init__(source)
         self.candidate, self._journal, self._device, self._sources = candidate, journal, device, sources or {}
-        self._rounds_expert_inputs = rounds_expert_inputs
+        # Servers do. transformers does not, for experts that it stacks.
+        self.rounds_expert_inputs = True
         self._family = family = source.architecture.family
         # The entry that holds a module's tensors, if any does. A norm is in that of the group which it feeds.
         self._entries: dict[str, tuple[GroupId, str]] = {}
@@ -60,7 +60,7 @@ class JournalReader(WeightReader):
         entry, path = self._entries.get(linear, (None, ""))
         if entry is None or not (inputs := self.candidate.recipes[entry].scheme.activations):
             return None
-        if not self._rounds_expert_inputs and self._family.group(entry.group).expert is not None:
+        if not self.rounds_expert_inputs and self._family.group(entry.group).expert is not None:
             return None
         scale, multiplier = (self._small_tensors(entry).get(f"{path}.{part}") for part in _OF_THE_INPUT)
         return Rounding(inputs, None if scale is None else float(scale), multiplier)

@@ -2,29 +2,30 @@
 
 import json
 import logging
-from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Any
 
 from quantrun.calibrate.preflight import check_journal_is_seen
 from quantrun.calibrate.prepare import Prepared
 from quantrun.config.file import job_to_yaml
-from quantrun.config.names import TRANSFORMERS
 from quantrun.data.samples import Samples
 from quantrun.distributed.collectives import Mesh
 from quantrun.evaluate.evaluator import Evaluator, Passes, WholeModelEvaluator
 from quantrun.evaluate.readers import JournalReader
 from quantrun.evaluate.tune import Metric, tune
-from quantrun.formats.experts import rounds_inputs_of_stacked_experts
-from quantrun.formats.targets import plan_targets
+from quantrun.formats.targets import differs_in_transformers, plan_targets
 from quantrun.models.weights import WeightReader
 from quantrun.plan.plan import Plan
 from quantrun.plan.tuning import Mix
 from quantrun.process.activity import Activity
-from quantrun.quant.algorithms import Candidate, GroupId
-from quantrun.report.accuracy import Accuracy, describe_samples
+from quantrun.report.accuracy import Accuracy
+from quantrun.report.model import (
+    EvaluationEntry,
+    ResultEntry,
+    TokensFrom,
+    TuningEntry,
+)
 from quantrun.store.files import write_text
 from quantrun.store.journal import Journal
 
@@ -33,9 +34,10 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Evaluated:
-    # The report's sections.
-    evaluation: dict[str, Any] | None = None
-    tuning: dict[str, Any] | None = None
+    """The report's sections on evaluation and tuning, and the mix that tuning chose."""
+
+    evaluation: EvaluationEntry | None = None
+    tuning: TuningEntry | None = None
     mix: Mix | None = None
 
 
@@ -50,47 +52,31 @@ def evaluator_of(prepared: Prepared, mesh: Mesh, activity: Activity, budget: int
 
 
 def evaluate_candidates(plan: Plan, evaluator: Evaluator, metric: Metric | None) -> Evaluated:
-    job, journal, samples, mesh = plan.job, Journal(plan.output.journal), evaluator.samples, evaluator.passes.mesh
-    section = {
-        "samples": len(samples.sequences),
-        "tokens": samples.tokens,
-        "digest": samples.digest,
-        "sources": samples.sources,
-        "dtype": str(evaluator.passes.dtype).removeprefix("torch."),
-    }
-    log.info("Evaluating on %s.", describe_samples(section))
+    """Measure each candidate in the journal or, if the job tunes, find the mix of them that meets its target."""
+    journal, samples, mesh = Journal(plan.output.journal), evaluator.samples, evaluator.passes.mesh
+    entry = EvaluationEntry(
+        samples=len(samples.sequences),
+        tokens=samples.tokens,
+        digest=samples.digest,
+        sources=[TokensFrom(**source) for source in samples.sources],
+        dtype=str(evaluator.passes.dtype).removeprefix("torch."),
+    )
+    log.info("Evaluating on %s.", entry.describe_samples())
     with evaluator.passes.activity.timed("evaluate"):
         check_journal_is_seen(plan, mesh.world)
         if mesh.world.rank == 0:
             _keep_tokens(samples, plan.output.held_out)
         if plan.ladder:
             tuned = tune(plan, evaluator, metric)
-            name, chosen = plan.ladder.candidate({}).name, tuned.chosen
-            results = {name: _result(name, chosen.accuracy, chosen.misses)}
-            mix = plan.ladder.candidate(chosen.mix), plan.ladder.sources(chosen.mix)
-            results[name] |= _in_transformers(plan, evaluator, *mix)
-            return Evaluated(section | {"results": results}, tuned.summary, chosen.mix)
-        results = {}
+            chosen, mixed = tuned.chosen, plan.ladder.candidate(tuned.chosen.mix)
+            reader = JournalReader(plan.source, journal, mixed, mesh.device, plan.ladder.sources(chosen.mix))
+            entry.results[mixed.name] = _result(plan, evaluator, reader, chosen.accuracy, chosen.misses)
+            return Evaluated(entry, tuned.summary, chosen.mix)
         for candidate in plan.candidates:
-            accuracy = evaluator.accuracy(JournalReader(plan.source, journal, candidate, mesh.device))
-            results[candidate.name] = _result(candidate.name, accuracy, accuracy.misses(job.evaluation))
-            results[candidate.name] |= _in_transformers(plan, evaluator, candidate)
-        return Evaluated(section | {"results": results})
-
-
-def _in_transformers(
-    plan: Plan, evaluator: Evaluator, candidate: Candidate, sources: Mapping[GroupId, str] | None = None
-) -> dict[str, float | None]:
-    """A second KL for a checkpoint that transformers may load, if that computes with more precision than a server."""
-    output = plan.job.output
-    may_load = "hf" in output.formats and (not output.engine or TRANSFORMERS in output.named_engines)
-    if not may_load or not rounds_inputs_of_stacked_experts(candidate, plan.source.architecture):
-        return {}
-    journal, device = Journal(plan.output.journal), evaluator.passes.mesh.device
-    reader = JournalReader(plan.source, journal, candidate, device, sources, rounds_expert_inputs=False)
-    accuracy = evaluator.accuracy(reader)
-    log.info("%s in transformers, which does not round experts' inputs: %s.", candidate.name, accuracy.describe())
-    return {"kl_in_transformers": accuracy.kl}
+            accuracy = evaluator.accuracy(reader := JournalReader(plan.source, journal, candidate, mesh.device))
+            misses = accuracy.missed_limits(plan.job.evaluation)
+            entry.results[candidate.name] = _result(plan, evaluator, reader, accuracy, misses)
+        return Evaluated(entry)
 
 
 def with_mix(plan: Plan, mix: Mix) -> Plan:
@@ -107,9 +93,18 @@ def with_mix(plan: Plan, mix: Mix) -> Plan:
     return replace(plan, candidates=(candidate,), targets=targets)
 
 
-def _result(name: str, accuracy: Accuracy, misses: list[str]) -> dict[str, Any]:
-    log.log(logging.INFO if accuracy.is_finite else logging.WARNING, "%s: %s.", name, accuracy.describe())
-    return {**asdict(accuracy), "misses": misses, "accepted": False}
+def _result(
+    plan: Plan, evaluator: Evaluator, reader: JournalReader, accuracy: Accuracy, misses: list[str]
+) -> ResultEntry:
+    """The candidate's entry in the report. If transformers runs it otherwise than a server, that is measured too."""
+    candidate, kl_in_transformers = reader.candidate, None
+    log.log(logging.INFO if accuracy.is_finite else logging.WARNING, "%s: %s.", candidate.name, accuracy.describe())
+    if differs_in_transformers(plan.job.output, candidate, plan.source):
+        reader.rounds_expert_inputs = False
+        unrounded = evaluator.accuracy(reader)
+        log.info("%s in transformers, which does not round experts' inputs: %s.", candidate.name, unrounded.describe())
+        kl_in_transformers = unrounded.kl
+    return ResultEntry(**asdict(accuracy), misses=misses, kl_in_transformers=kl_in_transformers)
 
 
 def _keep_tokens(samples: Samples, file: Path) -> None:

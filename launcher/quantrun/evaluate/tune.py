@@ -20,6 +20,7 @@ from quantrun.models.weights import WeightReader
 from quantrun.plan.plan import Plan
 from quantrun.plan.tuning import Mix, TuningSpace, Unit, trial_options
 from quantrun.report.accuracy import Accuracy
+from quantrun.report.model import TrialEntry, TuningEntry, WidenedEntry
 from quantrun.store.journal import Journal
 
 log = logging.getLogger(__name__)
@@ -59,7 +60,7 @@ class Trial:
 class Tuned:
     chosen: Trial
     # For the report.
-    summary: dict[str, Any]
+    summary: TuningEntry
 
 
 def tune(plan: Plan, evaluator: Evaluator, metric: Metric | None) -> Tuned:
@@ -133,25 +134,27 @@ def _share_of_loss(original: float | None, value: float | None, tolerable: float
 
 def _summary(
     ladder: TuningSpace, trials: list[Trial], chosen: Trial, original: float | None, sensitivity: dict[Any, float]
-) -> dict[str, Any]:
+) -> TuningEntry:
     def finite(value: float | None) -> float | None:
         return value if value is not None and math.isfinite(value) else None
 
     listed = [
-        {
-            "widened": len(own.mix),
-            "bits": own.bits,
-            **asdict(own.accuracy),
-            "metric": finite(own.metric),
-            "misses": own.misses,
-        }
-        for own in trials
+        TrialEntry(
+            **asdict(trial.accuracy),
+            widened=len(trial.mix),
+            bits=trial.bits,
+            metric=finite(trial.metric),
+            misses=trial.misses,
+        )
+        for trial in trials
     ]
     widened = [
-        {"modules": ladder.patterns(unit), "to": ladder.candidates[rung].name, "sensitivity": finite(sensitivity[unit])}
+        WidenedEntry(
+            modules=ladder.patterns(unit), to=ladder.candidates[rung].name, sensitivity=finite(sensitivity[unit])
+        )
         for unit, rung in chosen.mix.items()
     ]
-    return {"trials": listed, "chosen": trials.index(chosen), "source_metric": original, "widened": widened}
+    return TuningEntry(trials=listed, chosen=trials.index(chosen), source_metric=original, widened=widened)
 
 
 def widening_path(ladder: TuningSpace, sensitivity: Sensitivity, most_bits: float | None) -> list[tuple[Mix, float]]:

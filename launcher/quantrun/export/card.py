@@ -1,22 +1,28 @@
 """A checkpoint's model card: the recipe, what was measured, and how to serve it."""
 
+import logging
 import re
 import statistics
 from collections import Counter
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import yaml
+from huggingface_hub import ModelCardData
+from huggingface_hub.repocard import RepoCard
 
 from quantrun import __version__
 from quantrun.config.names import GPTQMODEL, OLD_TRTLLM, QUANTRUN_LOAD, SGLANG, TRANSFORMERS, TRTLLM, VLLM
 from quantrun.formats.contents import Export
 from quantrun.plan.generic_limits import generic_warnings
-from quantrun.report.accuracy import Accuracy, describe_samples, result_of
+from quantrun.report.model import (
+    CheckpointEntry,
+    Report,
+)
 from quantrun.units import counted, describe_bytes
 
 _LICENCE_KEYS = ("license", "license_name", "license_link")
-_FRONT_MATTER = re.compile(r"\s*---[ \t]*\n(.*?)\n---", re.DOTALL)
 _COMMANDS = {
     VLLM: "vllm serve . --tensor-parallel-size {tp} --pipeline-parallel-size {pp}{kv}",
     TRTLLM: "trtllm-serve . --tp_size {tp} --pp_size {pp}",
@@ -29,18 +35,19 @@ _COMMANDS = {
 }
 
 
-def model_card(export: Export, report: dict[str, Any], entry: dict[str, Any], source_card: str | None) -> str:
+def model_card(export: Export, report: Report, entry: CheckpointEntry, source_card: str | None) -> str:
     """`entry` is the checkpoint's in the report. With no time or local path, equal runs give equal cards."""
     source, target = export.source, export.target
-    hub_name = report["job"]["model"]["source"] if source.commit else None
-    metadata = {
+    hub_name = report.job.model.source if source.commit else None
+    metadata = ModelCardData(
         **_licence(export, source_card),
-        **({"base_model": hub_name, "base_model_relation": "quantized"} if hub_name else {}),
-        "tags": ["quantrun", target.candidate.name],
-    }
+        base_model=hub_name,
+        base_model_relation="quantized" if hub_name else None,
+        tags=["quantrun", target.candidate.name],
+    )
     origin = _code(hub_name or source.folder.name) + (f" at commit {source.commit}" if source.commit else "")
     lines = [
-        f"---\n{yaml.safe_dump(metadata, sort_keys=False)}---\n",
+        f"---\n{metadata.to_yaml()}\n---\n",
         f"# {_code(hub_name or source.folder.name)} in {target.candidate.name}\n",
         f"Made from {origin} by quantrun {__version__}, in the {target.format} format. The source's licence applies.",
         *([f"Its own card is [{source_card}]({source_card})."] if source_card else []),
@@ -60,20 +67,21 @@ def _code(text: str) -> str:
 
 
 def _licence(export: Export, source_card: str | None) -> dict[str, Any]:
+    """The licence keys in the metadata of the source's card."""
     if not source_card:
         return {}
     original = export.source.side_files()[Path(source_card.replace("SOURCE_", ""))]
-    with original.open(encoding="utf-8-sig", errors="replace") as file:
-        found = _FRONT_MATTER.match(file.read(2**16))
     try:
-        metadata = yaml.load(found[1], yaml.BaseLoader) if found else {}
-    except (yaml.YAMLError, RecursionError):
+        # It would warn of a card without metadata.
+        with mock.patch.object(logging.getLogger("huggingface_hub.repocard"), "disabled", True):
+            metadata = RepoCard(original.read_text("utf-8-sig", "replace")).data.to_dict()
+    except (yaml.YAMLError, ValueError, TypeError, RecursionError):  # A card that the hub could not read either.
         return {}
-    return {key: metadata[key] for key in _LICENCE_KEYS if isinstance(metadata, dict) and key in metadata}
+    return {key: metadata[key] for key in _LICENCE_KEYS if key in metadata}
 
 
-def _recipe(export: Export, report: dict[str, Any]) -> list[tuple[str, str]]:
-    candidate, family, data = export.candidate, export.source.architecture.family, report["data"]
+def _recipe(export: Export, report: Report) -> list[tuple[str, str]]:
+    candidate, family, data = export.candidate, export.source.architecture.family, report.data
     recipes = (recipe for group, recipe in candidate.recipes.items() for _ in family.stored_names(group))
     counts = Counter(f"{recipe.scheme}, by {recipe.method}" for recipe in recipes)
     rows = [(f"{count} linears", recipe) for recipe, count in counts.items()]
@@ -84,31 +92,32 @@ def _recipe(export: Export, report: dict[str, Any]) -> list[tuple[str, str]]:
     rows.append(
         (
             "Calibration",
-            f"{counted(data['samples'], 'sample')}, {data['tokens']} tokens" if candidate.needs_data else "none",
+            f"{counted(data.samples, 'sample')}, {data.tokens} tokens" if candidate.needs_data else "none",
         )
     )
     return rows
 
 
-def _figures(export: Export, report: dict[str, Any], entry: dict[str, Any]) -> list[tuple[str, str]]:
-    rows = [
-        ("Weights", f"{describe_bytes(entry['weight_bytes'])}, from {describe_bytes(entry['source_weight_bytes'])}")
-    ]
-    if result := result_of(report, export.candidate.name):
-        figures = Accuracy.from_result(result).describe()
-        rows.append((f"On {describe_samples(report['evaluation'])}", figures))
-        rows += [("Published although it misses", limit) for limit in result["misses"]]
+def _figures(export: Export, report: Report, entry: CheckpointEntry) -> list[tuple[str, str]]:
+    rows = [("Weights", f"{describe_bytes(entry.weight_bytes)}, from {describe_bytes(entry.source_weight_bytes)}")]
+    if report.evaluation and (result := report.result_of(export.candidate.name)):
+        rows.append((f"On {report.evaluation.describe_samples()}", result.describe()))
+        if result.kl_in_transformers is not None:
+            rows.append(
+                ("KL in transformers, which does not round experts' inputs", f"{result.kl_in_transformers:.4g}")
+            )
+        rows += [("Published although it misses", limit) for limit in result.misses]
     else:
         rows.append(("Accuracy", "not measured"))
-    own = [layer for layer in report["layers"] if layer["algorithm"] == export.candidate.name]
-    if errors := [layer["relative_error"] for layer in own if layer["relative_error"] is not None]:
+    own = [layer for layer in report.layers if layer.algorithm == export.candidate.name]
+    if errors := [layer.relative_error for layer in own if layer.relative_error is not None]:
         summary = f"median {statistics.median(errors):.3f}, largest {max(errors):.3f}"
         rows.append(("Relative error of a linear's output on the calibration data", summary))
-    if (error := (entry["verification"] or {}).get("largest_error")) is not None:
+    if (error := entry.verification and entry.verification.largest_error) is not None:
         rows.append(("Relative error of a weight, on sampled rows", f"largest {error:.3f}"))
-    if fallbacks := sum(bool(layer["fallbacks"]) for layer in own):
+    if fallbacks := sum(bool(layer.fallbacks) for layer in own):
         rows.append(("Fallbacks", f"in {fallbacks} linears"))
-    return [*rows, *(("Cast", cast) for cast in entry["casts"])]
+    return [*rows, *(("Cast", cast) for cast in entry.casts)]
 
 
 def _serving(export: Export) -> list[str]:

@@ -8,7 +8,6 @@ from typing import Any
 
 from quantrun.config.file import build_job, read_settings
 from quantrun.config.job import Job
-from quantrun.config.values import check_version
 from quantrun.data.stored import changed_data
 from quantrun.errors import Refusal, RunFailure, first_line, suggest
 from quantrun.export.publish import publish_all, staging_of
@@ -22,7 +21,7 @@ from quantrun.process.logs import logged_to
 from quantrun.quant.algorithms import Candidate
 from quantrun.report.gate import apply_limits, check_gate
 from quantrun.report.html import save_report
-from quantrun.store.files import read_json_object
+from quantrun.report.model import CheckpointEntry, Report, read_report
 from quantrun.store.folder import OutputFolder
 from quantrun.store.journal import Journal
 
@@ -41,7 +40,7 @@ _CHANGEABLE = (
 _OF_THE_RUN = ("output.dir", "output.generate_sample", "output.prompt")
 
 
-def export_later(folder: Path, overrides: Mapping[str, Any]) -> list[dict[str, Any]]:
+def export_later(folder: Path, overrides: Mapping[str, Any]) -> list[CheckpointEntry]:
     """`overrides` are keyed `section.key`. Returns the new checkpoints' entries in the report."""
     output = OutputFolder.existing(folder)
     if fixed := [key for key in overrides if not key.startswith(_CHANGEABLE) or key in _OF_THE_RUN]:
@@ -53,8 +52,7 @@ def export_later(folder: Path, overrides: Mapping[str, Any]) -> list[dict[str, A
             raise Refusal(f"the job in {output.root} has not finished calibrating. Run it again to continue.")
         if not journal.exists():
             raise Refusal(f"the journal in {output.root} was removed, so another format needs a new run.")
-        settings, report = read_settings(output.job_file), read_json_object(report_file)
-        check_version(report.get("version"), "report", report_file)
+        settings, report = read_settings(output.job_file), read_report(report_file)
         job = build_job(settings, {key: value for key, value in overrides.items() if key != "quantization.algorithm"})
         if "output.formats" in overrides and "output.checkpoint_dir" not in overrides:
             job = job.changed(output={"checkpoint_dir": None})
@@ -124,12 +122,12 @@ def _same_source(job: Job, journal: Journal) -> Source:
     return replace(source, dtype=identity["dtype"], surplus=frozenset(journal.inputs().get("surplus", ())))
 
 
-def _check_measured_dtype(job: Job, source: Source, report: dict[str, Any]) -> None:
+def _check_measured_dtype(job: Job, source: Source, report: Report) -> None:
     """Refuse to cast a result to a narrower dtype than the one it was measured in, where it could overflow."""
-    if not report.get("evaluation") or job.evaluation.accept:
+    if not report.evaluation or job.evaluation.accept:
         return
     served = served_dtype(source.dtype, job.output.formats)
-    if served not in (source.dtype, measured := report["evaluation"].get("dtype", report["compute_dtype"])):
+    if served not in (source.dtype, measured := report.evaluated_dtype):
         raise Refusal(
             f"the result was measured in {measured}, and a trtllm checkpoint is cast to {served}, which can overflow. "
             "Run the job with --format trtllm to measure that, or pass --accept to write it all the same."
@@ -144,9 +142,9 @@ def _chosen(solved: list[Candidate], names: str | None) -> list[Candidate]:
     return [by_name[name] for name in wanted]
 
 
-def _add_to_report(report: dict[str, Any], entry: dict[str, Any], output: OutputFolder, algorithms: int) -> None:
+def _add_to_report(report: Report, entry: CheckpointEntry, output: OutputFolder, algorithms: int) -> None:
     """The job is finished once every checkpoint that it asked for is there."""
-    by_pair = {(other["algorithm"], other["format"]): other for other in [*report["checkpoints"], entry]}
-    report["checkpoints"] = list(by_pair.values())
-    asked = report["job"]["output"]["formats"]
+    by_pair = {(other.algorithm, other.format): other for other in [*report.checkpoints, entry]}
+    report.checkpoints = list(by_pair.values())
+    asked = report.job.output.formats
     save_report(report, output, sum(name in asked for _, name in by_pair) == algorithms * len(asked))

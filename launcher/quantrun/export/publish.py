@@ -6,9 +6,11 @@ import json
 import logging
 import shutil
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
+
+from pydantic import TypeAdapter
 
 from quantrun import __version__
 from quantrun.errors import Refusal, RunFailure
@@ -19,6 +21,12 @@ from quantrun.formats.verify.checkpoint import verify_checkpoint
 from quantrun.models.source import Source
 from quantrun.process.activity import Activity
 from quantrun.process.logs import progress
+from quantrun.report.model import (
+    CheckpointEntry,
+    Report,
+    SourceTensors,
+    VerificationEntry,
+)
 from quantrun.store.files import whole_file, write_json, write_text
 from quantrun.store.folder import OutputFolder
 from quantrun.store.inventory import CARD, with_inventory
@@ -29,6 +37,7 @@ log = logging.getLogger(__name__)
 # Of the record. A folder that was begun without one may hold any of the source's files, and is not continued.
 _VERSION = 2
 _WEIGHT_FILES = ("*.safetensors", "weights/*.distcp")
+_IF_OUT_OF_MEMORY = "Finish with quantrun export, which needs less"
 _FULL_DISK = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
@@ -59,9 +68,10 @@ class Staging:
             return {}
         return record if isinstance(record, dict) and record.get("stamp") == self.stamp else {}
 
-    def published(self) -> dict[str, Any] | None:
+    def published(self) -> CheckpointEntry | None:
         """The report's entry, if this very checkpoint is in place."""
-        return self._recorded().get("entry") if self.destination.exists() and not self.folder.exists() else None
+        entry = self._recorded().get("entry") if self.destination.exists() and not self.folder.exists() else None
+        return TypeAdapter(CheckpointEntry).validate_python(entry) if entry else None
 
     def open(self) -> Path:
         if self._recorded().get("version") != _VERSION:
@@ -74,8 +84,8 @@ class Staging:
         if self.folder.exists():
             shutil.rmtree(self.folder)
 
-    def publish(self, entry: dict[str, Any]) -> None:
-        write_json(self._record, {"version": _VERSION, "stamp": self.stamp, "entry": entry})
+    def publish(self, entry: CheckpointEntry) -> None:
+        write_json(self._record, {"version": _VERSION, "stamp": self.stamp, "entry": asdict(entry)})
         self.output.put_in_place(self.name, self.folder)
 
 
@@ -86,8 +96,8 @@ def staging_of(export: Export, output: OutputFolder) -> Staging:
 
 
 def publish_all(
-    exports: list[Export], output: OutputFolder, report: dict[str, Any], activity: Activity, again: bool = False
-) -> Iterator[dict[str, Any]]:
+    exports: list[Export], output: OutputFolder, report: Report, activity: Activity, again: bool = False
+) -> Iterator[CheckpointEntry]:
     """Yields each checkpoint's entry for the report once it is in place. `again` also writes those that already are."""
     # An earlier job's checkpoints stay until all of this one's are whole. Otherwise each is published at once.
     waits_for_all, whole = bool(output.superseded), []
@@ -108,10 +118,10 @@ def publish_all(
             yield entry
 
 
-def _stage(export: Export, staging: Staging, report: dict[str, Any], activity: Activity) -> dict[str, Any]:
+def _stage(export: Export, staging: Staging, report: Report, activity: Activity) -> CheckpointEntry:
     """Makes the checkpoint whole in its staging folder, ready to be published. Returns its entry for the report."""
     name = export.target.name
-    activity.begin(f"exporting {name}")
+    activity.begin(f"exporting {name}", _IF_OUT_OF_MEMORY)
     try:
         with activity.timed("export"):
             contents = writer_of(export.target.format)(export).contents()
@@ -119,9 +129,9 @@ def _stage(export: Export, staging: Staging, report: dict[str, Any], activity: A
             source_card = _write(folder, export, contents)
         entry = _entry(export, contents, folder, staging.destination)
         if export.options.verify:
-            activity.begin(f"verifying {name}")
+            activity.begin(f"verifying {name}", _IF_OUT_OF_MEMORY)
             with activity.timed("verify"):
-                entry["verification"] = _verified(export, staging)
+                entry = replace(entry, verification=_verified(export, staging))
         export.source.check_unchanged()
         write_text(folder / CARD, with_inventory(model_card(export, report, entry, source_card), folder))
     except OSError as error:
@@ -158,7 +168,7 @@ def _write(folder: Path, export: Export, contents: Contents) -> str | None:
     return source_card
 
 
-def _verified(export: Export, staging: Staging) -> dict[str, Any]:
+def _verified(export: Export, staging: Staging) -> VerificationEntry:
     findings = verify_checkpoint(staging.folder, export.source, every_row=False)
     if faults := findings.faults:
         for fault in faults:
@@ -169,46 +179,43 @@ def _verified(export: Export, staging: Staging) -> dict[str, Any]:
             f"{export.target.name} failed verification and was not published: {faults[0]}{more} The journal is kept, "
             "and --set output.verify=false writes the checkpoint for a closer look."
         )
-    return {"tensors": findings.tensors, "largest_error": findings.largest_error, "warnings": findings.warnings}
+    return VerificationEntry(tensors=findings.tensors, largest_error=findings.largest_error, warnings=findings.warnings)
 
 
-def _entry(export: Export, contents: Contents, folder: Path, destination: Path) -> dict[str, Any]:
+def _entry(export: Export, contents: Contents, folder: Path, destination: Path) -> CheckpointEntry:
     target, accounting = export.target, contents.accounting
-    return {
-        "algorithm": target.candidate.name,
-        "format": target.format,
-        "path": str(destination),
-        "weight_bytes": sum(file.stat().st_size for pattern in _WEIGHT_FILES for file in folder.glob(pattern)),
-        "source_weight_bytes": sum(file.stat().st_size for file in export.source.weight_files),
-        "source_tensors": {
-            "quantized": len(accounting.quantized),
-            "smoothed": len(accounting.smoothed),
-            "copied": len(accounting.copied),
-            "tied": accounting.tied,
-            "dropped": accounting.dropped,
-        },
-        "left_behind": export.source.left_behind(),
-        "engines": list(target.engines),
-        "serving_tps": list(target.serving_tps),
-        "inference_tp": export.options.inference_tp,
-        "inference_pp": export.options.inference_pp,
-        "casts": contents.casts,
-        "verification": None,
-    }
+    return CheckpointEntry(
+        algorithm=target.candidate.name,
+        format=target.format,
+        path=str(destination),
+        weight_bytes=sum(file.stat().st_size for pattern in _WEIGHT_FILES for file in folder.glob(pattern)),
+        source_weight_bytes=sum(file.stat().st_size for file in export.source.weight_files),
+        source_tensors=SourceTensors(
+            quantized=len(accounting.quantized),
+            smoothed=len(accounting.smoothed),
+            copied=len(accounting.copied),
+            tied=accounting.tied,
+            dropped=accounting.dropped,
+        ),
+        left_behind=export.source.left_behind(),
+        engines=list(target.engines),
+        serving_tps=list(target.serving_tps),
+        inference_tp=export.options.inference_tp,
+        inference_pp=export.options.inference_pp,
+        casts=contents.casts,
+    )
 
 
-def _announce(entry: dict[str, Any]) -> None:
-    said = [f"{cast}." for cast in entry["casts"]] + (entry["verification"] or {}).get("warnings", [])
-    if dropped := entry["source_tensors"]["dropped"]:
+def _announce(entry: CheckpointEntry) -> None:
+    said = [f"{cast}." for cast in entry.casts] + (entry.verification.warnings if entry.verification else [])
+    if dropped := entry.source_tensors.dropped:
         said.append(
             f"{len(dropped)} of the source's tensors are no parameters and were left out, such as {dropped[0]}."
         )
     for sentence in said:
-        log.warning("%s: %s", entry["format"], sentence)
-    sizes = describe_bytes(entry["weight_bytes"]), describe_bytes(entry["source_weight_bytes"])
-    log.info(
-        "Wrote %s (%s, from %s; %s).", entry["path"], *sizes, "verified" if entry["verification"] else "not verified"
-    )
+        log.warning("%s: %s", entry.format, sentence)
+    sizes = describe_bytes(entry.weight_bytes), describe_bytes(entry.source_weight_bytes)
+    log.info("Wrote %s (%s, from %s; %s).", entry.path, *sizes, "verified" if entry.verification else "not verified")
 
 
 def copy_side_files(source: Source, contents: Contents, folder: Path) -> str | None:

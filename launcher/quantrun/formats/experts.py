@@ -3,8 +3,9 @@
 from quantrun.config.names import SGLANG, TRANSFORMERS, VLLM
 from quantrun.formats.hf.spec import is_packed
 from quantrun.models.architecture import Architecture
+from quantrun.models.families import LLAMA4
 from quantrun.quant.algorithms import Candidate, GroupId
-from quantrun.quant.schemes import Scheme, scheme_name
+from quantrun.quant.schemes import Scheme
 
 # The schemes of experts that transformers can dequantize as it stacks them, if they have no zero points.
 _STACKED_SCHEMES = ("fp8", "fp8_dynamic", "int8", "int8_dynamic", "int8_weight", "int4", "w4a8", "mxfp4")
@@ -17,7 +18,9 @@ _WITHOUT_A_LAYER = {
 
 def expert_schemes(candidate: Candidate, architecture: Architecture) -> set[Scheme | None]:
     """Those of the layers' routed experts. None stands for a layer whose experts are unquantized."""
-    recipes = (candidate.recipes.get(GroupId(layer, "expert0_down")) for layer in architecture.expert_layers)
+    # A layer's experts have one scheme, so any of their groups stands for all.
+    routed = next((group for group in architecture.family.groups if group.expert is not None), None)
+    recipes = (candidate.recipes.get(GroupId(layer, routed.name)) for layer in architecture.expert_layers if routed)
     return {recipe.scheme if recipe else None for recipe in recipes}
 
 
@@ -25,11 +28,11 @@ def objection_to_experts(engine: str, format_name: str, candidate: Candidate, ar
     """Completes 'the engine ...'."""
     if engine == TRANSFORMERS:
         return _stacking_objection(candidate, architecture)
-    names = {scheme_name(scheme) for scheme in expert_schemes(candidate, architecture) if scheme}
+    names = {scheme.name for scheme in expert_schemes(candidate, architecture) if scheme}
     if unknown := names & {*_WITHOUT_A_LAYER.get((engine, format_name), ())}:
         return f"has no layer for experts in {min(unknown)}"
     queries = (recipe.scheme.weights for group, recipe in candidate.recipes.items() if group.group == "qkv")
-    reorders = engine in (VLLM, SGLANG) and architecture.family.name.startswith("llama4")
+    reorders = engine in (VLLM, SGLANG) and architecture.family.name in LLAMA4
     if reorders and any(not weights.symmetric or weights.granularity == "block" for weights in queries):
         return "reorders the rows of Llama 4's q_proj and k_proj, and cannot do so with zero points or block scales"
     return None
@@ -44,13 +47,13 @@ def rounds_inputs_of_stacked_experts(candidate: Candidate, architecture: Archite
 def has_inputs_that_transformers_leaves(candidate: Candidate, architecture: Architecture) -> bool:
     """Whether rounding the experts' inputs, which transformers does not do, is most of what the scheme loses."""
     kind, schemes = architecture.family.experts, filter(None, expert_schemes(candidate, architecture))
-    return bool(kind and not kind.is_transposed) and any(scheme_name(own) in ("int8", "mxfp4") for own in schemes)
+    return bool(kind and not kind.is_transposed) and any(own.name in ("int8", "mxfp4") for own in schemes)
 
 
 def leaves_stacked_experts(candidate: Candidate, architecture: Architecture) -> bool:
     """Loaders take Llama 4's experts one by one from a quantized checkpoint, and stacked from any other."""
     kind = architecture.family.experts
-    quantized = all(GroupId(layer, "expert0_down") in candidate.recipes for layer in architecture.expert_layers)
+    quantized = None not in expert_schemes(candidate, architecture)
     return kind is not None and kind.is_transposed and not quantized and bool(candidate.recipes or candidate.kv_cache)
 
 
@@ -63,7 +66,7 @@ def _stacking_objection(candidate: Candidate, architecture: Architecture) -> str
     for scheme in filter(None, schemes):
         if not scheme.weights.symmetric:
             return "misreads this family's experts if they have zero points"
-        if (name := scheme_name(scheme)) not in _STACKED_SCHEMES:
+        if (name := scheme.name) not in _STACKED_SCHEMES:
             return f"misreads this family's experts in {name}"
         if is_packed(scheme) and len(schemes) > 1:
             return f"misreads this family's experts if only some are in {name}"

@@ -5,15 +5,20 @@ from dataclasses import dataclass
 
 from quantrun.config.job import OutputSection
 from quantrun.config.names import ENGINES, QUANTRUN_LOAD, SGLANG, TRANSFORMERS, TRTLLM, VLLM
-from quantrun.errors import Refusal
+from quantrun.errors import FormatRefusal, Refusal
 from quantrun.formats.base import Format, Takes, serving_tps, split_problem
-from quantrun.formats.experts import has_inputs_that_transformers_leaves, leaves_stacked_experts, objection_to_experts
+from quantrun.formats.experts import (
+    has_inputs_that_transformers_leaves,
+    leaves_stacked_experts,
+    objection_to_experts,
+    rounds_inputs_of_stacked_experts,
+)
 from quantrun.formats.hf.spec import is_packed
 from quantrun.formats.registry import FORMATS
 from quantrun.models.families import Family
 from quantrun.models.source import ModelConfig
 from quantrun.quant.algorithms import Candidate
-from quantrun.quant.schemes import SCHEMES, kv_cache_name, scheme_name
+from quantrun.quant.schemes import SCHEMES, kv_cache_name
 
 # The families for which SGLang loads KV scales. It drops those of the others, and quantizes their cache all the same.
 _SGLANG_CACHES = ("llama", "mistral", "phi3", "gemma2", "gemma3", "gemma3_text", "gpt2")
@@ -80,11 +85,19 @@ def check_options_have_effect(options: OutputSection, targets: Sequence[Target],
         raise Refusal("output.legacy_kv_scale has an effect only on kv_fp8 with --format hf. Leave it out.")
 
 
+def differs_in_transformers(options: OutputSection, candidate: Candidate, model: ModelConfig) -> bool:
+    """Whether the job writes a checkpoint for transformers, and that leaves inputs unrounded which servers round."""
+    is_wanted = "hf" in options.formats and (not options.engine or TRANSFORMERS in options.named_engines)
+    if not is_wanted or not rounds_inputs_of_stacked_experts(candidate, model.architecture):
+        return False
+    return _objections("hf", candidate, model, ())[TRANSFORMERS] is None
+
+
 def _target(name: str, candidate: Candidate, format_name: str, options: OutputSection, model: ModelConfig) -> Target:
     if problem := _problem(format_name, candidate, options, model):
         working = [other for other in FORMATS if not _problem(other, candidate, options, model)]
-        advice = f" Formats that work: {', '.join(working)}." if working else ""
-        raise Refusal(f"--format {format_name} cannot hold {candidate.name}: it {problem}.{advice}")
+        advice = f"Formats that work: {', '.join(working)}." if working else ""
+        raise FormatRefusal(f"--format {format_name} cannot hold {candidate.name}: it {problem}.", advice, working)
     tps = serving_tps(candidate, model.architecture)
     if problem := split_problem(candidate, model.architecture, options.inference_tp):
         working_tps = ", ".join(map(str, tps))
@@ -165,7 +178,7 @@ def _check_engine(
     elsewhere = {other: takers(_objections(other, candidate, model, ())) for other in others}
     choices = [f"--format {other} --engine {' or '.join(keys)}" for other, keys in elsewhere.items() if keys]
     advice = f"These would work: {'; '.join(choices)}." if choices else "Choose another algorithm or group size."
-    raise Refusal(f"{problem} No --engine takes it. {advice}")
+    raise FormatRefusal(problem, f"No --engine takes it. {advice}")
 
 
 def _objection_to_family(engine: str, format_name: str, candidate: Candidate, family: Family) -> str | None:
@@ -196,7 +209,7 @@ def _problem(format_name: str, candidate: Candidate, options: OutputSection, mod
     if not schemes and "none" not in table.schemes:
         return "has no layout for unquantized weights"
     for scheme in schemes:
-        if (name := scheme_name(scheme)) not in table.schemes:
+        if (name := scheme.name) not in table.schemes:
             return f"has no layout that an engine loads for the scheme {name}"
         if objection := table.holds.get(name, Takes()).objection(scheme.weights):
             return objection
@@ -214,12 +227,12 @@ def _problem(format_name: str, candidate: Candidate, options: OutputSection, mod
 
 def _verdicts(table: Format, candidate: Candidate) -> dict[str, str | None]:
     """For each engine that loads one of the candidate's schemes, its objection to the whole, if it has one."""
-    by_scheme = {scheme: table.schemes[scheme_name(scheme)] for scheme in candidate.schemes}
+    by_scheme = {scheme: table.schemes[scheme.name] for scheme in candidate.schemes}
 
     def objection(engine: str) -> str | None:
         for scheme, engines in by_scheme.items():
             if engine not in engines:
-                return f"does not load {scheme_name(scheme)} in this format"
+                return f"does not load {scheme.name} in this format"
             if found := engines[engine].objection(scheme.weights):
                 return found
         if len(by_scheme) > 1 and engine not in table.mixes:

@@ -58,6 +58,7 @@ def _cannot_build(source: Source, error: Exception) -> Refusal:
 
 
 def _to_meta(module: Any, name: str, parameter: torch.nn.Parameter | None) -> Any:
+    """A hook that leaves buffers real, as `torch.device("meta")` does not. It spares a dependency on accelerate."""
     return None if parameter is None or parameter.is_meta else torch.nn.Parameter(parameter.to("meta"))
 
 

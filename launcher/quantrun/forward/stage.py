@@ -45,7 +45,7 @@ class Stage:
         for index in layers:
             if activity.stop.is_set():
                 break
-            activity.begin(f"loading layer {index}")
+            activity.begin(f"loading layer {index}", "Lower engine.window, or raise --tp")
             self.layers[index] = self._load_layer(index)
             self.layers[index].register_forward_pre_hook(
                 lambda module, arguments, index=index: activity.refine(f"running layer {index}")

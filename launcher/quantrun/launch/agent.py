@@ -20,11 +20,11 @@ import psutil
 from quantrun.config.job import Job
 from quantrun.errors import QuantrunError, RunFailure, Stopped, first_line, printable
 from quantrun.launch.exiting import end_with
-from quantrun.launch.rank import RunCommand, memory_advice
+from quantrun.launch.rank import Command
 from quantrun.launch.watchdog import STOP_SIGNALS
 from quantrun.process.environment import NO_THREAD_CACHE, SrunTask, without_collecting
 from quantrun.process.host import usable_cores
-from quantrun.store.run_folder import VARIABLE, Ending, RankState, RunFolder
+from quantrun.store.run_folder import DEFAULT_MEMORY_ADVICE, VARIABLE, Ending, RankState, RunFolder
 
 # Ranks die at once when the agent tells them to. This only bounds the wait for one that is frozen.
 _SHUTDOWN_SECONDS = 5
@@ -33,7 +33,7 @@ _SILENT_SECONDS_IN_A_STOP = 12
 _ABORT = signal.SIGUSR2
 
 
-def launch(job: Job, errand: RunCommand, ranks: int, task: SrunTask | None = None) -> None:
+def launch(job: Job, command: Command, ranks: int, task: SrunTask | None = None) -> None:
     """Starts `ranks` here, and returns when the job is done. If it is not, exits with the first cause."""
     with tempfile.TemporaryDirectory(prefix="quantrun-") as scratch:
         folder = RunFolder.of_launcher() or RunFolder(Path(scratch))
@@ -45,7 +45,7 @@ def launch(job: Job, errand: RunCommand, ranks: int, task: SrunTask | None = Non
         if task is None or task.nodes == 1:
             os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
         with _passing_on_stops(folder, job.parallel.connect_minutes):
-            failure = _run_agent(errand, job_file, ranks, task, folder, job.parallel.connect_minutes)
+            failure = _run_agent(command, job_file, ranks, task, folder, job.parallel.connect_minutes)
         # A rank that had to be ended after the job was done changes nothing.
         if failure and folder.current().ending() != Ending(0, ""):
             end_with(failure, folder)
@@ -59,7 +59,7 @@ def _own_cores(task: SrunTask | None) -> int:
 
 
 def _run_agent(
-    errand: RunCommand, job_file: Path, ranks: int, task: SrunTask | None, folder: RunFolder, minutes: float
+    command: Command, job_file: Path, ranks: int, task: SrunTask | None, folder: RunFolder, minutes: float
 ) -> QuantrunError | None:
     with without_collecting():
         from torch.distributed import DistError
@@ -91,7 +91,7 @@ def _run_agent(
     try:
         with _meeting_the_other_tasks(task, ranks, minutes):
             # -P: a file in the working directory must not stand in for a library.
-            elastic_launch(config, sys.executable)("-P", "-m", "quantrun", *errand.arguments(job_file))
+            elastic_launch(config, sys.executable)("-P", "-m", "quantrun", *command.arguments(job_file))
     except SignalException:
         return Stopped()
     except RunFailure as failure:
@@ -131,9 +131,9 @@ def _unsaid_cause(exit_codes: dict[int, int], folder: RunFolder) -> QuantrunErro
     if -code in STOP_SIGNALS:  # It had not got as far as taking its signals.
         return Stopped()
     state = folder.current().rank(rank)
-    doing = state.doing if state else "starting"
+    doing, advice = (state.doing, state.memory_advice) if state else ("starting", DEFAULT_MEMORY_ADVICE)
     how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with code {code}"
-    hint = f" Memory may have run out. {memory_advice(doing)}." if code == -signal.SIGKILL else ""
+    hint = f" Memory may have run out. {advice}." if code == -signal.SIGKILL else ""
     return RunFailure(f"rank {rank} on {socket.gethostname()} {how} while {doing}.{hint}")
 
 

@@ -9,7 +9,16 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import NoReturn
 
-from quantrun.errors import QuantrunError, Refusal, RunFailure, Stopped, describe_os_error, printable, redacted
+from quantrun.errors import (
+    AccuracyMissed,
+    QuantrunError,
+    Refusal,
+    RunFailure,
+    Stopped,
+    describe_os_error,
+    printable,
+    redacted,
+)
 from quantrun.process.environment import is_first_process, started_ranks
 from quantrun.store.run_folder import Ending, RunFolder
 
@@ -56,6 +65,8 @@ def end_with(error: QuantrunError, folder: RunFolder | None = None) -> NoReturn:
     if isinstance(error, Refusal) and not is_first:
         time.sleep(_SECONDS_FOR_THE_SPEAKER)
     folder, message = folder or RunFolder.of_launcher(), printable(redacted(str(error)))
+    if folder and isinstance(error, AccuracyMissed):
+        folder.current().note_missed_accuracy()
     # Without a folder, a stop is rank 0's to report: it is also how torchrun ends the rest once rank 0 has refused.
     speaks_alone = is_first or not isinstance(error, Stopped)
     is_cause = folder.current().note_ending(Ending(error.exit_code, message)) if folder else speaks_alone

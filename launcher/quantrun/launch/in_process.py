@@ -12,12 +12,10 @@ from typing import TYPE_CHECKING
 from quantrun.config.job import Job
 from quantrun.distributed.layout import layout_for_ranks
 from quantrun.errors import AccuracyMissed, QuantrunError, Refusal, RunFailure, Stopped
-from quantrun.launch.rank import device_of, explaining_failures
-from quantrun.plan.plan import make_plan
+from quantrun.launch.rank import RunCommand, device_of, explaining_failures
+from quantrun.plan.plan import Plan, make_plan, plan_model
 from quantrun.process.activity import Activity
 from quantrun.process.environment import StartedRanks, srun_task, started_ranks
-from quantrun.store.files import read_json_object
-from quantrun.store.folder import OutputFolder
 from quantrun.store.run_folder import VARIABLE, RunFolder
 
 if TYPE_CHECKING:
@@ -49,16 +47,21 @@ def callers_world(job: Job) -> Iterator["World"]:
         yield world
 
 
-def call(job: Job, metric: Callable[[Path], float] | None = None) -> None:
-    """Under torchrun every rank calls it. Otherwise the ranks are a child's, unless there is a metric to call."""
+def call(job: Job, metric: Callable[[Path], float] | None = None, plan: Plan | None = None) -> None:
+    """Run the job and return when it is done. Under torchrun every rank calls this.
+
+    Otherwise a child process starts the ranks, unless there is a `metric`, which only this process can call.
+    """
     if started_ranks() or metric:
-        _run_as_a_rank(job, started_ranks() or ALONE, metric)
+        _run_as_a_rank(job, started_ranks() or ALONE, metric, plan)
     else:
-        make_plan(job, "queue", will_download=True)
-        _run_in_a_child(job)
+        # Each of srun's tasks gets here, and only rank 0 should download the model.
+        if srun_task():
+            make_plan(job, "queue", plan_model(job))
+        _run_in_a_child(job, None if srun_task() else plan or make_plan(job))
 
 
-def _run_as_a_rank(job: Job, place: StartedRanks, metric: Callable[[Path], float] | None) -> None:
+def _run_as_a_rank(job: Job, place: StartedRanks, metric: Callable[[Path], float] | None, plan: Plan | None) -> None:
     from quantrun.distributed.collectives import follows_from_a_peer
     from quantrun.distributed.megatron import callers_groups_set_aside
     from quantrun.distributed.rendezvous import Overdue
@@ -69,7 +72,7 @@ def _run_as_a_rank(job: Job, place: StartedRanks, metric: Callable[[Path], float
     with _callers_gpu_restored(), callers_world(job) as world:
         try:
             with callers_groups_set_aside(), explaining_failures(job, place, activity):
-                run_rank(job, world.device, activity, metric)
+                run_rank(job, world.device, activity, metric, plan)
         except RunFailure as error:
             # They are in other collectives or gone, and end with this process.
             if activity.has_peers or isinstance(error.__cause__, Overdue) or follows_from_a_peer(error):
@@ -97,15 +100,14 @@ def _callers_gpu_restored() -> Iterator[None]:
     torch.cuda.empty_cache()
 
 
-def _run_in_a_child(job: Job) -> None:
+def _run_in_a_child(job: Job, plan: Plan | None) -> None:
     if torch := sys.modules.get("torch"):
         # What the caller's own passes left in the cache would be lost to the ranks.
         torch.cuda.empty_cache()
     with tempfile.TemporaryDirectory(prefix="quantrun-") as scratch:
         folder, job_file = RunFolder(Path(scratch)), Path(scratch, "job.json")
         job_file.write_text(job.model_dump_json(), encoding="utf-8")
-        command = [sys.executable, "-P", "-m", "quantrun", "run", str(job_file)]
-        earlier = _missed_at(job)
+        command = [sys.executable, "-P", "-m", "quantrun", *RunCommand(plan).arguments(job_file)]
         with subprocess.Popen(command, env={**os.environ, VARIABLE: scratch}) as child:
             try:
                 code = child.wait()
@@ -116,13 +118,5 @@ def _run_in_a_child(job: Job) -> None:
         if code:
             ending = folder.current().ending()
             kinds: dict[int, type[QuantrunError]] = {kind.exit_code: kind for kind in (Refusal, Stopped)}
-            kind = kinds.get(code) or (AccuracyMissed if _missed_at(job) not in (None, earlier) else RunFailure)
+            kind = kinds.get(code) or (AccuracyMissed if folder.current().has_missed_accuracy else RunFailure)
             raise kind(ending.message if ending else f"the job ended with the code {code}.")
-
-
-def _missed_at(job: Job) -> int | None:
-    """When the output folder's result was found to miss its limits."""
-    draft = OutputFolder.of(job).report_draft
-    evaluation = read_json_object(draft).get("evaluation") if draft.exists() else None
-    has_missed = evaluation and any(result["misses"] for result in evaluation["results"].values())
-    return draft.stat().st_mtime_ns if has_missed else None

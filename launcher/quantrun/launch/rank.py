@@ -1,17 +1,18 @@
 """Being one rank: running a command, and turning whatever stops it into one message."""
 
 import os
+import pickle
 import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Protocol
 
 from quantrun.config.job import Job
 from quantrun.errors import AccuracyMissed, QuantrunError, Refusal, RunFailure, Stopped, first_line
 from quantrun.launch.watchdog import Watchdog
-from quantrun.plan.plan import make_plan, plan_evaluation
+from quantrun.plan.plan import Plan, make_plan, plan_evaluation
 from quantrun.process.activity import Activity
 from quantrun.process.environment import StartedRanks, allocator_variables, first_gpu, usable_gpus, without_collecting
 from quantrun.store.folder import OutputFolder
@@ -21,39 +22,55 @@ from quantrun.units import counted
 if TYPE_CHECKING:
     import torch
 
-# By the first word of what the rank was doing.
-_MEMORY_ADVICE = {
-    "loading": "Lower engine.window, or raise --tp",
-    "running": "Lower --batch-size or engine.window, or raise --tp",
-    "embedding": "Lower engine.boundary_memory",
-    "restoring": "Lower engine.boundary_memory",
-    "evaluating": "Lower --batch-size or engine.window, or pass --no-eval",
-    "preparing": "Lower --samples",
-    "exporting": "Finish with quantrun export, which needs less",
-    "verifying": "Finish with quantrun export, which needs less",
-}
 
-
-class RunCommand:
-    """To run the job."""
+class Command(Protocol):
+    """What ranks are started for."""
 
     def check(self, job: Job) -> None:
-        """Rank 0 plans again. Doing it first refuses a bad job before anything slow is imported."""
-        # Under the batch script the download is left to rank 0, which hears a request to stop.
-        make_plan(job, "queue" if RunFolder.of_launcher() else "run")
+        """Refuse a bad job in the launcher, before anything slow is imported."""
 
     def arguments(self, job_file: Path) -> list[str]:
-        return ["run", str(job_file)]
+        """The arguments of quantrun with which a child process takes the command over."""
+
+    def run(self, job: Job, device: "torch.device", activity: Activity) -> None:
+        """Do this rank's part."""
+
+
+@dataclass
+class RunCommand:
+    """`quantrun run`. A plan that the launcher has made goes on to rank 0, so that the job is planned once."""
+
+    plan: Plan | None = None
+
+    @classmethod
+    def handed_over(cls, plan_file: Path | None) -> "RunCommand":
+        """The command with the plan that this process's parent has left in its private temporary folder."""
+        return cls(pickle.loads(plan_file.read_bytes()) if plan_file else None)
+
+    def check(self, job: Job) -> None:
+        if self.plan:
+            return
+        if RunFolder.of_launcher():
+            # Under the batch script the download is left to rank 0, which hears a request to stop.
+            make_plan(job, "queue")
+        else:
+            self.plan = make_plan(job)
+
+    def arguments(self, job_file: Path) -> list[str]:
+        if not self.plan:
+            return ["run", str(job_file)]
+        (plan_file := job_file.with_name("plan.pickle")).write_bytes(pickle.dumps(self.plan))
+        return ["run", str(job_file), f"--planned={plan_file}"]
 
     def run(self, job: Job, device: "torch.device", activity: Activity) -> None:
         from quantrun.pipeline import run_rank
 
-        run_rank(job, device, activity)
+        run_rank(job, device, activity, plan=self.plan)
 
 
 @dataclass(frozen=True)
-class EvalCommand(RunCommand):
-    """To hold a checkpoint against the job's model, on the job's data."""
+class EvalCommand:
+    """`quantrun eval`: measure a checkpoint against the job's model, on the job's data."""
 
     checkpoint: Path
     as_json: bool
@@ -70,23 +87,19 @@ class EvalCommand(RunCommand):
         evaluate_checkpoint(self.checkpoint, self.as_json, job, device, activity)
 
 
-def memory_advice(doing: str) -> str:
-    return _MEMORY_ADVICE.get(doing.partition(" ")[0], "Lower engine.window")
-
-
-def work(job: Job, errand: RunCommand, place: StartedRanks) -> None:
+def work(job: Job, command: Command, place: StartedRanks) -> None:
     os.environ.update(allocator_variables())
     activity = Activity(RunFolder.of_launcher())
     watch = Watchdog(activity, place, job.parallel.timeout_minutes)
     watch.start()
     try:
-        _run(job, errand, place, activity, watch)
+        _run(job, command, place, activity, watch)
     except QuantrunError as error:
         watch.end(error)
     watch.finish()
 
 
-def _run(job: Job, errand: RunCommand, place: StartedRanks, activity: Activity, watch: Watchdog) -> None:
+def _run(job: Job, command: Command, place: StartedRanks, activity: Activity, watch: Watchdog) -> None:
     with without_collecting():
         device = device_of(job, place)
         watch.on_gpu = device.type == "cuda"
@@ -97,7 +110,7 @@ def _run(job: Job, errand: RunCommand, place: StartedRanks, activity: Activity, 
 
     try:
         with explaining_failures(job, place, activity):
-            errand.run(job, device, activity)
+            command.run(job, device, activity)
     except RunFailure as failure:
         if follows_from_a_peer(failure):
             watch.end_with_the_cause(failure)
@@ -129,7 +142,7 @@ def explaining_failures(job: Job, place: StartedRanks, activity: Activity) -> It
         if isinstance(error, RunFailure):
             raise RunFailure(f"{failed}: {error}") from error
         if isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error):
-            raise RunFailure(f"{failed}: out of memory. {memory_advice(activity.current)}.") from error
+            raise RunFailure(f"{failed}: out of memory. {activity.memory_advice}.") from error
         log_file = OutputFolder.of(job).logs / f"rank{place.rank}.log"
         details = f" (see {log_file})" if log_file.exists() else ""
         raise RunFailure(f"{failed}: {type(error).__name__}: {first_line(error)}{details}") from error

@@ -8,7 +8,7 @@ from quantrun.config.job import Job
 from quantrun.distributed.layout import Layout, layout_for_gpus, layout_for_nodes, layout_for_ranks
 from quantrun.errors import Refusal
 from quantrun.launch.agent import launch
-from quantrun.launch.rank import RunCommand, work
+from quantrun.launch.rank import Command, RunCommand, work
 from quantrun.plan.cost import CUDA_HOST_BYTES, IMPORT_BYTES
 from quantrun.process.environment import FIRST_GPU, SrunTask, srun_task, started_ranks, usable_gpus
 from quantrun.process.host import free_host_memory
@@ -18,18 +18,18 @@ from quantrun.units import counted, describe_bytes
 _BINDINGS = ("SLURM_GPUS_PER_TASK", "SLURM_GPU_BIND", "SLURM_TRES_BIND")
 
 
-def start(job: Job, errand: RunCommand | None = None) -> None:
-    errand = errand or RunCommand()
+def start(job: Job, command: Command | None = None) -> None:
+    command = command or RunCommand()
     if place := started_ranks():
         layout_for_ranks(job.parallel, place.size)
-        work(job, errand, place)
+        work(job, command, place)
     elif task := srun_task():
         # Nothing is planned here, so that rank 0 alone downloads a hub model.
-        launch(job, errand, _ranks_of_task(job, task), task)
+        launch(job, command, _ranks_of_task(job, task), task)
     else:
         # A lone rank is launched too, so that something is left to say why it was killed.
-        errand.check(job)
-        launch(job, errand, _ranks_here(job))
+        command.check(job)
+        launch(job, command, _ranks_here(job))
 
 
 def _ranks_here(job: Job) -> int:

@@ -3,18 +3,15 @@
 import os
 import signal
 import socket
-import sys
 import threading
 import time
-import traceback
-from types import FrameType
 from typing import NoReturn
 
 import psutil
 
 from quantrun.errors import QuantrunError, RunFailure, Stopped
 from quantrun.launch.exiting import end_with
-from quantrun.process.activity import Activity
+from quantrun.process.activity import Activity, is_waiting_for_ranks
 from quantrun.process.environment import StartedRanks
 from quantrun.store.run_folder import SECONDS_BETWEEN_BEATS, Ending, RankState, RunFolder
 
@@ -26,12 +23,6 @@ _SILENT_SECONDS = 300
 _SILENT_SECONDS_IN_A_STOP = 18
 # On another node, nothing may ever tell a rank that rank 0 has spoken.
 _SECONDS_FOR_RANK_ZERO = 30
-_WAITING_IN = ("/torch/distributed/", "/p2p_communication.py", "/distributed/collectives.py")
-
-
-def _is_in_a_collective(innermost: FrameType | None) -> bool:
-    files = [frame.f_code.co_filename for frame, _ in traceback.walk_stack(innermost)] if innermost else []
-    return any(part in file for file in files for part in _WAITING_IN)
 
 
 def _signal_within_a_tick() -> signal.struct_siginfo | None:
@@ -177,9 +168,7 @@ class Watchdog:
         return RunFailure(f"{dead[0]} died while {dead[0].doing}.") if dead else None
 
     def _is_waiting(self) -> bool:
-        # No variable here may hold the frame, which can be this one: that cycle would keep every caller's tensors.
-        main = threading.main_thread().ident or 0
-        return self._lost_its_peers or _is_in_a_collective(sys._current_frames().get(main))
+        return self._lost_its_peers or is_waiting_for_ranks()
 
     def _beat(self) -> bool:
         """False if it cannot be written. A neighbour's silence then says nothing."""
@@ -193,5 +182,6 @@ class Watchdog:
             waits_for_others=self._is_waiting(),
             idle_seconds=self._idle_seconds,
             done=self._done,
+            memory_advice=self._activity.memory_advice,
         )
         return self._activity.folder is not None and self._activity.folder.note_rank(state)

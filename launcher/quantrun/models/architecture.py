@@ -67,7 +67,7 @@ class Architecture:
         return shapes
 
     def _is_of_experts(self, group: LinearGroup) -> bool:
-        return group.expert is not None or group.name.startswith("shared_")
+        return group.expert is not None or group.is_of_shared_expert
 
     def groups_of(self, layer: int) -> list[LinearGroup]:
         """In the order of the forward pass."""

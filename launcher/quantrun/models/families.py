@@ -21,6 +21,8 @@ class LinearGroup:
     expert: int | None = None
     # The one linear whose rows they are, where the model itself fuses them.
     joined_as: str = ""
+    # Whether it belongs to the expert that every token passes.
+    is_of_shared_expert: bool = False
 
     @property
     def kind(self) -> str:
@@ -63,7 +65,10 @@ class Experts:
     def groups(self, count: int) -> tuple[LinearGroup, ...]:
         shared = _mlp_groups("shared_", f"{self.block}.{self.shared}", _MLP_LINEARS, "") if self.shared else ()
         routed = (_mlp_groups(f"expert{n}_", f"{self.block}.experts.{n}", self.linears, "", n) for n in range(count))
-        return (*shared, *(group for groups in routed for group in groups))
+        return (
+            *(replace(group, is_of_shared_expert=True) for group in shared),
+            *(group for groups in routed for group in groups),
+        )
 
 
 _DENSE_GROUPS = (
@@ -315,6 +320,7 @@ _GPT2 = Family(
     parts=Parts("h", "wte", "ln_f", "wpe"),
 )
 
+LLAMA4 = ("llama4", "llama4_text")
 # They take the generic path, on which they are tested.
 ENCODERS = ("bert", "distilbert", "roberta", "xlm-roberta")
 

@@ -9,7 +9,7 @@ from quantrun.formats.sources import find_model
 from quantrun.launch.in_process import call, callers_world
 from quantrun.nemo.configs import Request
 from quantrun.nemo.translation import in_nemos_words, job_of
-from quantrun.plan.plan import make_plan
+from quantrun.plan.plan import plan_model
 from quantrun.process.environment import started_ranks
 from quantrun.store.folder import OutputFolder
 
@@ -24,9 +24,9 @@ def run_request(request: Request, forward_loop: ForwardLoop | None) -> None:
 
 def _is_calibrated(job: Job) -> bool:
     """With the refusals that need no data, so that they come before the loop is run."""
-    plan = make_plan(job, "estimate", will_download=True)
-    plan.output.check(job.output.overwrite)
-    return plan.needs_data
+    needs_data = plan_model(job).needs_data
+    OutputFolder.of(job).check(job.output.overwrite)
+    return needs_data
 
 
 def _with_recorded_samples(job: Job, forward_loop: ForwardLoop) -> Job:

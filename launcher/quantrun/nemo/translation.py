@@ -9,7 +9,7 @@ from typing import Any
 
 from quantrun.config.file import build_job
 from quantrun.config.job import Job
-from quantrun.errors import Refusal, suggest
+from quantrun.errors import FormatRefusal, Refusal, suggest
 from quantrun.formats.sources import find_model, locate_model
 from quantrun.nemo.configs import QuantizationConfig, Request
 from quantrun.process.environment import is_first_process, srun_task, started_ranks
@@ -49,14 +49,18 @@ def in_nemos_words() -> Iterator[None]:
     try:
         yield
     except Refusal as refusal:
-        said, found, formats = str(refusal).partition(" Formats that work: ")
-        working = [name for name, own in _FORMATS.items() if own in re.findall(r"\w+", formats)]
-        advice = f"{found}{', '.join(working) or 'only those of quantrun run'}." if found else ""
-        if " No --engine takes it." in said:
-            said = said.partition(" No --engine takes it.")[0]
-            advice = " Choose another --algorithm, --awq_block_size or --export_format."
+        said, advice = str(refusal), ""
+        if isinstance(refusal, FormatRefusal):
+            said, advice = refusal.problem, _format_advice(refusal.working_formats)
         refusal.args = (_SETTING.sub(lambda setting: _FLAGS[setting[1]], said) + advice,)
         raise
+
+
+def _format_advice(working_formats: list[str] | None) -> str:
+    if working_formats is None:
+        return " Choose another --algorithm, --awq_block_size or --export_format."
+    in_nemo = [name for name, format_name in _FORMATS.items() if format_name in working_formats]
+    return f" Formats that work: {', '.join(in_nemo) or 'only those of quantrun run'}." if working_formats else ""
 
 
 def _chosen(name: str, value: object, table: Mapping[str, str]) -> str:

@@ -1,8 +1,10 @@
 """Checking a job against its model, data and output folder, and filling in what it leaves open."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from quantrun.config.file import build_job
 from quantrun.config.job import DataSection, Job, OutputSection
@@ -16,6 +18,7 @@ from quantrun.formats.registry import served_dtype
 from quantrun.formats.sources import find_model, open_source, survey_source
 from quantrun.formats.targets import Target, check_options_have_effect, plan_targets
 from quantrun.models.architecture import read_numerics
+from quantrun.models.families import LLAMA4
 from quantrun.models.source import ModelConfig, Source, model_dtype
 from quantrun.plan.data import (
     check_batches_keep_rope,
@@ -76,16 +79,38 @@ class Plan:
         return served_dtype(self.source.dtype, self.job.output.formats)
 
 
-def make_plan(job: Job, purpose: Purpose = "run", will_download: bool = False) -> Plan:
-    """With `will_download`, any purpose fetches the weights of a model of which nothing can be known without them."""
+@dataclass(frozen=True)
+class ModelPlan:
+    """The part of a plan that does not depend on the data: the model, its recipes and its checkpoints."""
+
+    model: ModelConfig
+    # The keys of the job's quantization section that were left to their defaults.
+    settled: dict[str, Any]
+    candidates: tuple[Candidate, ...]
+    targets: tuple[Target, ...]
+    notes: tuple[str, ...]
+    warnings: tuple[str, ...]
+    ladder: TuningSpace | None
+
+    @property
+    def needs_data(self) -> bool:
+        return any(candidate.needs_data for candidate in self.candidates)
+
+
+@contextmanager
+def _refusing_os_errors() -> Iterator[None]:
     try:
-        return _plan(job, purpose, will_download or purpose in ("run", "prefetch"))
+        yield
     except OSError as error:
         raise Refusal(describe_os_error(error)) from None
 
 
-def _plan(job: Job, purpose: Purpose, may_download: bool) -> Plan:
-    """Refuses in order of cost: a hub model's weights are fetched last."""
+@_refusing_os_errors()
+def plan_model(job: Job, may_download: bool = True) -> ModelPlan:
+    """Check the job against its model's config, and settle its recipes and checkpoints.
+
+    `may_download` allows fetching the weights of a hub model of which nothing can be known without them.
+    """
     check_evaluation(job)
     model = find_model(job.model, may_download)
     check_split(job.parallel, None if job.quantization.propagate else job.engine.window, model.architecture)
@@ -98,26 +123,42 @@ def _plan(job: Job, purpose: Purpose, may_download: bool) -> Plan:
     check_generic_limits(job, candidates, model)
     targets = plan_targets(job.output, candidates, model, in_subfolders=len(candidates) > 1)
     check_options_have_effect(job.output, targets.checkpoints, OutputSection.model_fields)
+    notes = [*quantization.notes, *targets.notes, *_notes_on_source(job, model)]
+    settled = job.changed(model={"dtype": model_dtype(job.model, model)}, quantization=quantization.settled)
+    if ladder := plan_tuning(settled, candidates, model):
+        candidates = ladder.candidates
+        notes.append(ladder.describe())
+    warnings = (*generic_warnings(model.architecture), *of_encoders, *quantization.warnings, *targets.warnings)
+    return ModelPlan(model, quantization.settled, candidates, targets.checkpoints, tuple(notes), warnings, ladder)
+
+
+def _notes_on_source(job: Job, model: ModelConfig) -> Iterator[str]:
+    if model.has_stale_quantization:
+        yield "The source's config has a quantization_config, but its tensors are not quantized. It is ignored."
+    if model.fp8_blocks:
+        yield "The source is in block FP8, which is expanded as it is read. Its rounding stays in the result."
+    if model.index and model.architecture.family.name in LLAMA4 and read_numerics(model.config).rope_scaling:
+        yield "NeMo keeps only the factor of Llama 4's RoPE scaling. The rest is taken from Llama 3, as it does."
+    if model.index and model.folder != Path(job.model.source, job.model.subfolder or "").expanduser().absolute():
+        yield f"Using the checkpoint {model.folder}."
+
+
+@_refusing_os_errors()
+def make_plan(job: Job, purpose: Purpose = "run", of_model: ModelPlan | None = None) -> Plan:
+    """Check the job against its model, data and output folder, and fill in what it leaves open.
+
+    Refusals come in order of cost, and a hub model's weights are fetched last. `of_model` is for a caller that has
+    planned that part already, and has since added only the data.
+    """
+    of_model = of_model or plan_model(job, may_download=purpose in ("run", "prefetch"))
+    model, candidates, targets, ladder = of_model.model, of_model.candidates, of_model.targets, of_model.ladder
     seq_len = resolve_seq_len(job.data.seq_len, model)
     check_batches_keep_rope(model.config, seq_len, job.data.batch_size)
     job = with_absolute_paths(job, model_is_folder=not model.commit)
-    notes, inputs = [*quantization.notes, *targets.notes], [model.folder, model.tokenizer_folder]
-    if model.has_stale_quantization:
-        notes.append("The source's config has a quantization_config, but its tensors are not quantized. It is ignored.")
-    if model.fp8_blocks:
-        notes.append("The source is in block FP8, which is expanded as it is read. Its rounding stays in the result.")
-    if model.index and model.architecture.family.name.startswith("llama4") and read_numerics(model.config).rope_scaling:
-        notes.append(
-            "NeMo keeps only the factor of Llama 4's RoPE scaling. The rest is taken from Llama 3, as it does."
-        )
-    if model.index and model.folder != Path(job.model.source, job.model.subfolder or ""):
-        notes.append(f"Using the checkpoint {model.folder}.")
-    job = job.changed(model=_pinned(model), quantization=quantization.settled, data={"seq_len": seq_len})
-    if ladder := plan_tuning(job.changed(model={"dtype": model_dtype(job.model, model)}), candidates, model):
-        candidates = ladder.candidates
-        notes.append(ladder.describe())
+    job = job.changed(model=_pinned(model), quantization=of_model.settled, data={"seq_len": seq_len})
+    notes, inputs = list(of_model.notes), [model.folder, model.tokenizer_folder]
     output = OutputFolder.of(job)
-    is_calibrated = any(candidate.needs_data for candidate in candidates)
+    is_calibrated = of_model.needs_data
     sections = _data_sections(job, is_calibrated)
     if job.evaluation.enabled is False:
         notes.append("The job skips the evaluation, so its result is not measured.")
@@ -136,8 +177,8 @@ def _plan(job: Job, purpose: Purpose, may_download: bool) -> Plan:
         output.check(job.output.overwrite)
         if ladder:
             output.check_can_tune()
-        output.check_spares(inputs, [target.name for target in targets.checkpoints])
-        output.check_replaceable(target.name for target in targets.checkpoints if job.output.overwrite)
+        output.check_spares(inputs, [target.name for target in targets])
+        output.check_replaceable(target.name for target in targets if job.output.overwrite)
     # It is often on a node's own disk, which a login node lacks.
     if purpose == "run" and job.engine.spill_dir and not Path(job.engine.spill_dir).is_dir():
         raise Refusal(f"engine.spill_dir is {job.engine.spill_dir}, which is not a folder.")
@@ -145,16 +186,10 @@ def _plan(job: Job, purpose: Purpose, may_download: bool) -> Plan:
         source = open_source(job.model, model)
     else:
         source = survey_source(job.model, model, may_lack_weights=purpose == "estimate")
-    warnings = (
-        *generic_warnings(model.architecture),
-        *of_encoders,
-        *quantization.warnings,
-        *targets.warnings,
-        *filter(None, [source.warning]),
-    )
+    warnings = (*of_model.warnings, *filter(None, [source.warning]))
     resolved = job.changed(model={"dtype": source.dtype}) if source.tensors else job
     ladder = ladder and replace(ladder, job=job.changed(model={"dtype": source.dtype}), model=source)
-    return Plan(resolved, source, candidates, targets.checkpoints, seq_len, tuple(notes), warnings, ladder)
+    return Plan(resolved, source, candidates, targets, seq_len, tuple(notes), warnings, ladder)
 
 
 def _data_sections(job: Job, is_calibrated: bool) -> dict[str, DataSection]:
@@ -188,15 +223,13 @@ def with_absolute_paths(job: Job, model_is_folder: bool) -> Job:
     return build_job(job.model_dump(), absolute | with_absolute_sources(job))
 
 
+@_refusing_os_errors()
 def plan_evaluation(job: Job) -> tuple[Source, int]:
-    """With the longest sample's length."""
-    try:
-        model = find_model(job.model)
-        check_can_evaluate(job, model, in_windows=True)
-        check_split(job.parallel, None, model.architecture)
-        seq_len = resolve_seq_len(job.data.seq_len, model)
-        check_batches_keep_rope(model.config, seq_len, job.data.batch_size)
-        check_data(job.data, seq_len, model.takes_images, asks_the_hub=False)
-        return open_source(job.model, model), seq_len
-    except OSError as error:
-        raise Refusal(describe_os_error(error)) from None
+    """Check a job of `quantrun eval` without loading weights. Returns the model and the resolved `seq_len`."""
+    model = find_model(job.model)
+    check_can_evaluate(job, model, in_windows=True)
+    check_split(job.parallel, None, model.architecture)
+    seq_len = resolve_seq_len(job.data.seq_len, model)
+    check_batches_keep_rope(model.config, seq_len, job.data.batch_size)
+    check_data(job.data, seq_len, model.takes_images, asks_the_hub=False)
+    return open_source(job.model, model), seq_len

@@ -12,7 +12,7 @@ from quantrun.errors import Refusal
 from quantrun.formats.base import blocked_lengths
 from quantrun.models.architecture import Architecture
 from quantrun.quant.algorithms import ALGORITHMS, DEFAULT_ALGORITHM, METHODS, Algorithm, Candidate, GroupId, Recipe
-from quantrun.quant.schemes import KV_CACHE_FORMATS, SCHEMES, NumberFormat
+from quantrun.quant.schemes import KV_CACHE_FORMATS, SCHEMES, NumberFormat, with_weights
 
 DEFAULT_GROUP_SIZES = (128, 64, 32)
 
@@ -248,7 +248,7 @@ def resolve_recipe(
     elif weights.granularity in ("group", "block"):
         size = _group_size(weights, requested, architecture, linears, serving_tp)
         weights = replace(weights, group_size=size)
-    return replace(recipe, scheme=replace(recipe.scheme, weights=weights), **options)
+    return replace(recipe, scheme=with_weights(recipe.scheme, weights), **options)
 
 
 def _group_size(

@@ -7,14 +7,37 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from quantrun.store.run_folder import RunFolder
+from quantrun.store.run_folder import DEFAULT_MEMORY_ADVICE, RunFolder
 
 log = logging.getLogger(__name__)
+
+
+_is_waiting = False
+
+
+@contextmanager
+def waiting_for_ranks(is_waiting: bool = True) -> Iterator[None]:
+    """Mark a call that blocks until other ranks take part, or with False this rank's own work within such a call.
+
+    When a job stalls, the watchdog blames the rank that is not waiting.
+    """
+    global _is_waiting
+    before, _is_waiting = _is_waiting, is_waiting
+    try:
+        yield
+    finally:
+        _is_waiting = before
+
+
+def is_waiting_for_ranks() -> bool:
+    return _is_waiting
 
 
 class Activity:
     def __init__(self, folder: RunFolder | None = None) -> None:
         self.current = "starting"
+        # What to try if memory runs out during `current`.
+        self.memory_advice = DEFAULT_MEMORY_ADVICE
         self.seconds: dict[str, float] = defaultdict(float)
         # Grows as long as the rank gets on.
         self.steps = 0
@@ -28,14 +51,15 @@ class Activity:
         # Held by whoever ends the process, and by steps that must not be cut short.
         self.last_word = threading.RLock()
 
-    def begin(self, doing: str) -> None:
-        """`doing` completes the sentence 'rank 3 failed while ...'."""
+    def begin(self, doing: str, memory_advice: str = DEFAULT_MEMORY_ADVICE) -> None:
+        """Start a step, and log it. `doing` completes the sentence 'rank 3 failed while ...'."""
         self.refine(doing)
+        self.memory_advice = memory_advice
         log.debug("%s", doing)
         self.on_begin()
 
     def refine(self, doing: str) -> None:
-        """Like `begin`, for steps too frequent to write down."""
+        """Start a part of the current step, which is too frequent to log."""
         self.current = doing
         self.steps += 1
 

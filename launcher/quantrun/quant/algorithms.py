@@ -4,6 +4,8 @@ from dataclasses import asdict, dataclass
 from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
+from pydantic import TypeAdapter
+
 from quantrun.quant.schemes import NarrowFormat, NumberFormat, Scheme
 
 # Stands where a group's name would, for what belongs to a layer's KV cache.
@@ -95,6 +97,9 @@ class Recipe:
         return self.needs_gram or self.smoothing is not None or self.scheme.has_input_scale
 
 
+_RECIPE = TypeAdapter(Recipe)
+
+
 @dataclass(frozen=True)
 class Candidate:
     """One quantized model that a job makes."""
@@ -123,8 +128,7 @@ class Candidate:
     def from_description(cls, name: str, description: dict[str, Any]) -> "Candidate":
         recipes = {}
         for stored in description["recipes"]:
-            scheme = Scheme(**{part: fields and NumberFormat(**fields) for part, fields in stored["scheme"].items()})
-            recipe = Recipe(scheme, **{key: value for key, value in stored.items() if key not in ("scheme", "groups")})
+            recipe = _RECIPE.validate_python(stored)
             for layer, group in (group.split(".") for group in stored["groups"]):
                 recipes[GroupId(int(layer), group)] = recipe
         kv_cache = description["kv_cache"]

@@ -58,6 +58,10 @@ class NarrowFormat(NumberFormat):
 
 @dataclass(frozen=True)
 class Scheme:
+    """The number formats of a linear's weight and input."""
+
+    # Its row in SCHEMES. Options may change its bits, symmetry and groups, and it keeps the name.
+    name: str
     weights: NumberFormat
     activations: NumberFormat | None = None
 
@@ -76,20 +80,20 @@ _INT4_GROUP = NumberFormat("int", 4, "group")
 _NVFP4 = NumberFormat("float", 4, "group", 16, scale_format="e4m3")
 _MXFP4 = NumberFormat("float", 4, "group", 32, scale_format="e8m0")
 
-SCHEMES: dict[str, Scheme | None] = {
-    "none": None,
-    "fp8": Scheme(_FP8_TENSOR, _FP8_TENSOR),
-    "fp8_dynamic": Scheme(NumberFormat("float", 8, "channel"), NumberFormat("float", 8, "token")),
-    "block_fp8": Scheme(NumberFormat("float", 8, "block")),
-    "int8": Scheme(_INT8_CHANNEL, _INT8_TENSOR),
-    "int8_dynamic": Scheme(_INT8_CHANNEL, NumberFormat("int", 8, "token")),
-    "int8_weight": Scheme(_INT8_CHANNEL),
-    "int4": Scheme(_INT4_GROUP),
-    "w4a8": Scheme(_INT4_GROUP, _FP8_TENSOR),
-    "nvfp4": Scheme(_NVFP4, _NVFP4),
-    "nvfp4_weight": Scheme(_NVFP4),
-    "mxfp4": Scheme(_MXFP4, _MXFP4),
-}
+_SCHEMES = (
+    Scheme("fp8", _FP8_TENSOR, _FP8_TENSOR),
+    Scheme("fp8_dynamic", NumberFormat("float", 8, "channel"), NumberFormat("float", 8, "token")),
+    Scheme("block_fp8", NumberFormat("float", 8, "block")),
+    Scheme("int8", _INT8_CHANNEL, _INT8_TENSOR),
+    Scheme("int8_dynamic", _INT8_CHANNEL, NumberFormat("int", 8, "token")),
+    Scheme("int8_weight", _INT8_CHANNEL),
+    Scheme("int4", _INT4_GROUP),
+    Scheme("w4a8", _INT4_GROUP, _FP8_TENSOR),
+    Scheme("nvfp4", _NVFP4, _NVFP4),
+    Scheme("nvfp4_weight", _NVFP4),
+    Scheme("mxfp4", _MXFP4, _MXFP4),
+)
+SCHEMES: dict[str, Scheme | None] = {"none": None, **{scheme.name: scheme for scheme in _SCHEMES}}
 
 KV_CACHE_FORMATS: dict[str, NumberFormat | None] = {
     "none": None,
@@ -99,14 +103,10 @@ KV_CACHE_FORMATS: dict[str, NumberFormat | None] = {
 }
 
 
-def scheme_name(scheme: Scheme) -> str:
-    """The row of SCHEMES from which options made this scheme."""
-    for name, known in SCHEMES.items():
-        if known == scheme:
-            return name
-    if scheme.weights.granularity == "block":
-        return "block_fp8"
-    return "w4a8" if scheme.activations else "int4"
+def with_weights(scheme: Scheme, weights: NumberFormat) -> Scheme:
+    """The scheme with another weight format. If that makes it another of SCHEMES, it is that one."""
+    same = (known for known in _SCHEMES if (known.weights, known.activations) == (weights, scheme.activations))
+    return next(same, Scheme(scheme.name, weights, scheme.activations))
 
 
 def kv_cache_name(number_format: NumberFormat | None) -> str:

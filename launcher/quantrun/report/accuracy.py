@@ -1,7 +1,6 @@
 """How far a quantized model is from its source, and whether that is within a job's limits."""
 
-from dataclasses import dataclass, fields
-from typing import Any
+from dataclasses import dataclass
 
 from quantrun.config.job import EvaluationSection
 
@@ -24,10 +23,6 @@ class Accuracy:
     is_finite: bool = True
     # ‖quantized - source‖ / ‖source‖, of an output that is no choice among classes.
     output_error: float | None = None
-
-    @classmethod
-    def from_result(cls, result: dict[str, Any]) -> "Accuracy":
-        return cls(**{own.name: result[own.name] for own in fields(cls)})
 
     @property
     def distance(self) -> float:
@@ -64,7 +59,7 @@ class Accuracy:
             shares[f"--max-perplexity-increase {allowed}"] = share
         return shares
 
-    def misses(self, limits: EvaluationSection) -> list[str]:
+    def missed_limits(self, limits: EvaluationSection) -> list[str]:
         return [limit for limit, share in self.shares_of(limits).items() if share > 1]
 
     def default_misses(self, max_kl: float | None) -> list[str]:
@@ -72,16 +67,3 @@ class Accuracy:
         if max_kl is not None or self.distance <= DEFAULT_LIMIT:
             return []
         return [f"the default limit of {DEFAULT_LIMIT:g} on {'KL' if self.output_error is None else 'the error'}"]
-
-
-def result_of(report: dict[str, Any], algorithm: str) -> dict[str, Any] | None:
-    """None if the job did not evaluate."""
-    results: dict[str, dict[str, Any]] = (report.get("evaluation") or {}).get("results", {})
-    return results.get(algorithm)
-
-
-def describe_samples(evaluation: dict[str, Any]) -> str:
-    """What a report's `evaluation` section was measured on, as in '4096 tokens of held-out data, in bfloat16'."""
-    sources = evaluation.get("sources") or [{"source": "held-out data", "tokens": evaluation["tokens"]}]
-    dtype = f", in {evaluation['dtype']}" if "dtype" in evaluation else ""
-    return " and ".join(f"{source['tokens']} tokens of {source['source']}" for source in sources) + dtype

@@ -13,7 +13,7 @@ from jinja2 import Environment, StrictUndefined
 from markupsafe import Markup
 
 from quantrun.errors import printable
-from quantrun.report.accuracy import Accuracy, describe_samples, result_of
+from quantrun.report.model import LinearEntry, Report
 from quantrun.store.files import write_json
 from quantrun.store.folder import OutputFolder
 from quantrun.units import describe_bytes
@@ -32,7 +32,7 @@ class Verdict(NamedTuple):
     detail: str
 
 
-def render_page(report: dict[str, Any]) -> str:
+def render_page(report: Report) -> str:
     environment = Environment(
         autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True, finalize=_shown
     )
@@ -40,9 +40,9 @@ def render_page(report: dict[str, Any]) -> str:
     template = environment.from_string(files("quantrun.report").joinpath("report.html.j2").read_text(encoding="utf-8"))
     return template.render(
         report=report,
-        algorithms=[_algorithm(report, name) for name in report["algorithms"]],
-        fallbacks=[own for own in (*report["layers"], *report["kv_cache"]) if own["fallbacks"]],
-        phases=list(dict.fromkeys(phase for rank in report["ranks"] for phase in rank["seconds"] if phase != "total")),
+        algorithms=[_algorithm(report, name) for name in report.algorithms],
+        fallbacks=report.with_fallbacks,
+        phases=list(dict.fromkeys(phase for rank in report.ranks for phase in rank.seconds if phase != "total")),
     )
 
 
@@ -55,50 +55,57 @@ def _figure(value: float | None, form: str = ".4g") -> str:
     return "-" if value is None else format(value, form)
 
 
-def _verdict(report: dict[str, Any], name: str) -> Verdict:
-    if (result := result_of(report, name)) is None:
+def _verdict(report: Report, name: str) -> Verdict:
+    if not report.evaluation or (result := report.result_of(name)) is None:
         return Verdict("open", "was not measured", "Nothing here says how good it is. quantrun eval measures that.")
-    figures = Accuracy.from_result(result).describe()
-    detail = f"On {describe_samples(report['evaluation'])}: {figures}."
-    if not result["is_finite"]:
+    detail = f"On {report.evaluation.describe_samples()}: {result.describe()}."
+    if not result.is_finite:
         return Verdict("bad", "is broken", detail)
-    if result["misses"]:
-        fate = "It was published all the same, with --accept." if result["accepted"] else "No checkpoint was published."
-        return Verdict("bad", f"misses {' and '.join(result['misses'])}", f"{detail} {fate}")
-    job = report["job"]
-    limits = [job["evaluation"]["max_kl"], job["evaluation"]["max_perplexity_increase"], job["tune"]["tolerable_loss"]]
+    if result.misses:
+        fate = "It was published all the same, with --accept." if result.accepted else "No checkpoint was published."
+        return Verdict("bad", f"misses {' and '.join(result.misses)}", f"{detail} {fate}")
+    job = report.job
+    limits = [job.evaluation.max_kl, job.evaluation.max_perplexity_increase, job.tune.tolerable_loss]
     if any(limit is not None for limit in limits):
         return Verdict("good", "is within the job's limits", detail)
-    if result["kl"] is None:
-        return Verdict("open", f"changes the output by {result['output_error']:.2%}", detail)
-    headline = f"makes its source's first choice {result['top1_agreement']:.1%} of the time"
+    if result.kl is None:
+        return Verdict("open", f"changes the output by {result.output_error:.2%}", detail)
+    headline = f"makes its source's first choice {result.top1_agreement:.1%} of the time"
     return Verdict("open", headline, f"{detail} The job set no limit of its own, such as --max-kl.")
 
 
-def _projection(entry: dict[str, Any]) -> str:
-    """A layer's experts share a line."""
-    return re.sub(r"\.\d+\.", ".*.", entry["linear"]) if "experts" in entry["linear"] else str(entry["linear"])
+def _projection(entry: LinearEntry) -> str:
+    """The name of the linear's line in a plot. A layer's experts share one."""
+    return re.sub(r"(?<=experts)\.\d+\.", ".*.", entry.linear)
 
 
-def _algorithm(report: dict[str, Any], name: str) -> dict[str, Any]:
-    layers = [entry for entry in report["layers"] if entry["algorithm"] == name]
-    with_gram = [entry for entry in layers if entry["relative_error"] is not None]
-    measure = "relative_error" if 2 * len(with_gram) >= len(layers) else "weight_error"
-    # The linears of a fused group have one input.
-    inputs = defaultdict[tuple[Any, ...], list[dict[str, Any]]](list)
-    for entry in layers:
-        if entry["input_median"]:
-            inputs[entry["layer"], entry["input_max"], entry["input_median"]].append(entry)
-    outliers = [{**first, "ratio": first["input_max"] / first["input_median"]} for first, *_ in inputs.values()]
+class _Outlier(NamedTuple):
+    entry: LinearEntry
+    # The peak of its input's largest channel over that of the median channel.
+    ratio: float
+
+
+def _algorithm(report: Report, name: str) -> dict[str, Any]:
+    """What the template shows of one algorithm."""
+    linears = [entry for entry in report.layers if entry.algorithm == name]
+    with_hessian = [entry for entry in linears if entry.relative_error is not None]
+    measure = "relative_error" if 2 * len(with_hessian) >= len(linears) else "weight_error"
+    # The linears of a fused group have one input, which is shown once.
+    by_input: dict[tuple[int, float, float], _Outlier] = {}
+    for entry in linears:
+        if entry.input_max and entry.input_median:
+            key = entry.layer, entry.input_max, entry.input_median
+            by_input.setdefault(key, _Outlier(entry, entry.input_max / entry.input_median))
+    outliers = list(by_input.values())
     return {
         "name": name,
         "verdict": _verdict(report, name),
-        "result": result_of(report, name),
-        "checkpoints": [entry for entry in report["checkpoints"] if entry["algorithm"] == name],
+        "result": report.result_of(name),
+        "checkpoints": [entry for entry in report.checkpoints if entry.algorithm == name],
         "measure": measure,
-        "errors": plot_by_layer((_projection(entry), entry["layer"], entry[measure]) for entry in layers),
-        "outliers": plot_by_layer((_projection(entry), entry["layer"], entry["ratio"]) for entry in outliers),
-        "worst_outliers": sorted(outliers, key=lambda entry: -entry["ratio"])[:_WORST_SHOWN],
+        "errors": plot_by_layer((_projection(entry), entry.layer, getattr(entry, measure)) for entry in linears),
+        "outliers": plot_by_layer((_projection(entry), entry.layer, ratio) for entry, ratio in outliers),
+        "worst_outliers": sorted(outliers, key=lambda outlier: -outlier.ratio)[:_WORST_SHOWN],
     }
 
 
@@ -149,8 +156,9 @@ def plot_by_layer(values: Iterable[tuple[str, int, float | None]]) -> Plot | Non
     )
 
 
-def save_report(report: dict[str, Any], output: OutputFolder, is_finished: bool) -> None:
-    write_json(output.report_draft, report)
+def save_report(report: Report, output: OutputFolder, is_finished: bool) -> None:
+    """Write the report's draft and its page. With `is_finished`, the draft becomes report.json."""
+    write_json(output.report_draft, content := report.as_json())
     output.write(output.page, render_page(report))
     if is_finished:
-        output.finish(report)
+        output.finish(content, report.checkpoint_names)

@@ -318,11 +318,9 @@ class OutputFolder(OutputPaths):
             self.place(name).rename(old)
         return old
 
-    def finish(self, report: dict[str, Any]) -> None:
+    def finish(self, report: dict[str, Any], checkpoints: Collection[str]) -> None:
         """Marks the job as finished, and removes what is left of the one that it replaces."""
-        pattern = "{algorithm}/{format}" if len(report["algorithms"]) > 1 else "{format}"
-        reported = {pattern.format_map(entry) for entry in report["checkpoints"]}
-        for name in (name for name in self.superseded if name not in reported):
+        for name in (name for name in self.superseded if name not in checkpoints):
             if foreign_files(self.place(name), self._finished_at(name)) != []:
                 log.warning("%s is an earlier job's, and stays because it has been changed.", self.place(name))
                 continue

@@ -8,7 +8,7 @@ import json
 import shutil
 import zlib
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Any
@@ -20,6 +20,7 @@ from safetensors.torch import save
 from quantrun.config.values import VERSIONS, check_version
 from quantrun.errors import Refusal, RunFailure
 from quantrun.quant.algorithms import Candidate, GroupId
+from quantrun.quant.schemes import NumberFormat, Scheme, with_weights
 from quantrun.quant.tensors import LinearRecord, QuantizedLinear, SolvedGroup, pack_offset, unpack_nibbles
 from quantrun.store.files import read_json_object, whole_file, write_json
 from quantrun.store.inventory import remove_named
@@ -51,7 +52,7 @@ class Journal:
             return ["manifest, which is damaged"]
         if manifest.get("version") != VERSIONS["journal"]:
             return ["journal version"]
-        stored = manifest.get("identity", {})
+        stored = _with_scheme_names(manifest).get("identity", {})
         return [key for key, value in json.loads(json.dumps(identity)).items() if stored.get(key) != value]
 
     def identity(self) -> dict[str, Any]:
@@ -68,8 +69,9 @@ class Journal:
     def candidates(self) -> list[Candidate]:
         """As they were solved, whatever the defaults are today. Of a job that was tuned, the mix alone."""
         try:
-            solved = self.identity()["recipes"]
-            described = read_json_object(self._manifest).get("tuned", solved)
+            manifest = _with_scheme_names(read_json_object(self._manifest))
+            check_version(manifest.get("version"), "journal", self.folder)
+            described = manifest.get("tuned", manifest["identity"]["recipes"])
             return [Candidate.from_description(*stored) for stored in described.items()]
         except (KeyError, TypeError, ValueError, AttributeError):
             raise Refusal(f"{self._manifest} is damaged. Run the job again with --overwrite.") from None
@@ -169,6 +171,20 @@ class Journal:
 
     def path(self, candidate: str, group: GroupId) -> Path:
         return self.folder / candidate / f"{group.layer:04d}.{group.group}.safetensors"
+
+
+def _with_scheme_names(manifest: dict[str, Any]) -> dict[str, Any]:
+    """Migrate a manifest of the first release, which stored a scheme's number formats without its name."""
+    with suppress(KeyError, TypeError, AttributeError):  # The caller finds what is damaged.
+        for candidate in (*manifest["identity"]["recipes"].values(), *manifest.get("tuned", {}).values()):
+            for scheme in (recipe["scheme"] for recipe in candidate["recipes"] if "name" not in recipe["scheme"]):
+                weights, activations = (
+                    part and NumberFormat(**part) for part in (scheme["weights"], scheme["activations"])
+                )
+                # Only these three had options.
+                varied = "block_fp8" if weights.granularity == "block" else "w4a8" if activations else "int4"
+                scheme["name"] = with_weights(Scheme(varied, weights, activations), weights).name
+    return manifest
 
 
 def _damaged(path: Path) -> RunFailure:

@@ -12,14 +12,16 @@ import uuid
 from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar
 
 import psutil
+from pydantic import TypeAdapter
 
 from quantrun.store.files import write_unsynced
 
 VARIABLE = "QUANTRUN_RUN_FOLDER"
 SECONDS_BETWEEN_BEATS = 2
+DEFAULT_MEMORY_ADVICE = "Lower engine.window"
 # Long enough for the clocks of two nodes to differ a little.
 _SILENT_SECONDS = 60
 _RESERVED_BYTES = 2**17
@@ -42,6 +44,7 @@ class RankState:
     waits_for_others: bool
     idle_seconds: float
     done: bool
+    memory_advice: str = DEFAULT_MEMORY_ADVICE
 
     def __str__(self) -> str:
         return f"rank {self.rank} on {self.host}"
@@ -76,6 +79,10 @@ class Progress:
     ends_at: float | None
 
 
+Record = TypeVar("Record")
+_RANK_STATE, _PROGRESS = TypeAdapter(RankState), TypeAdapter(Progress)
+
+
 @dataclass(frozen=True)
 class RunFolder:
     path: Path
@@ -99,6 +106,14 @@ class RunFolder:
     @property
     def stop_requested(self) -> bool:
         return (self.path / "stop").exists()
+
+    def note_missed_accuracy(self) -> None:
+        """Record that the run fails for its result's accuracy, which its exit code does not show."""
+        self.write("missed-accuracy", "")
+
+    @property
+    def has_missed_accuracy(self) -> bool:
+        return (self.path / "missed-accuracy").exists()
 
     def reserve_room(self) -> None:
         """For the ending, which a full disk may be the cause of."""
@@ -130,19 +145,17 @@ class RunFolder:
         return self.write(f"rank{state.rank}.json", json.dumps(asdict(state)))
 
     def rank(self, number: int) -> RankState | None:
-        state: RankState | None = self._record(f"rank{number}.json", RankState)
-        return state
+        return self._record(f"rank{number}.json", _RANK_STATE)
 
     def ranks(self) -> list[RankState]:
-        states = (self._record(path.name, RankState) for path in self.path.glob("rank*.json"))
+        states = (self._record(path.name, _RANK_STATE) for path in self.path.glob("rank*.json"))
         return sorted(filter(None, states), key=lambda state: state.rank)
 
     def note_progress(self, progress: Progress) -> None:
         self.write("progress.json", json.dumps(asdict(progress)))
 
     def progress(self) -> Progress | None:
-        progress: Progress | None = self._record("progress.json", Progress)
-        return progress
+        return self._record("progress.json", _PROGRESS)
 
     def running_rank(self) -> RankState | None:
         """Rank 0, if it is at work. One on another host must show that by beating again."""
@@ -170,8 +183,8 @@ class RunFolder:
             return False
         return True
 
-    def _record(self, name: str, kind: type) -> Any:
+    def _record(self, name: str, adapter: TypeAdapter[Record]) -> Record | None:
         try:
-            return kind(**json.loads(self.read(name)))
-        except (ValueError, TypeError):
+            return adapter.validate_python(json.loads(self.read(name)))
+        except ValueError:
             return None

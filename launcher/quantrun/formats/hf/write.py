@@ -17,7 +17,7 @@ from quantrun.quant.tensors import QuantizedLinear, pack_fp4, pack_words, word_c
 _FORMAT_VERSION = "0.20.1"
 _FP4_STORAGE = {"e4m3": "nvfp4-pack-quantized", "e8m0": "mxfp4-pack-quantized"}
 # Of a group without members.
-_FP8_WEIGHTS = Scheme(NumberFormat("float", 8, "tensor"))
+_FP8_WEIGHTS = Scheme("fp8", NumberFormat("float", 8, "tensor"))
 _SCALE_DTYPES = {"e4m3": "float8_e4m3fn", "e8m0": "uint8"}
 
 

@@ -7,7 +7,7 @@ import torch
 
 from quantrun.models.headers import TensorSpec
 from quantrun.quant.grid import storable_scale
-from quantrun.quant.schemes import FP8_MAX, NumberFormat, Scheme, kv_cache_name, scheme_name
+from quantrun.quant.schemes import FP8_MAX, NumberFormat, Scheme, kv_cache_name
 from quantrun.quant.tensors import QuantizedLinear, as_blocks, pack_fp4, pack_row_pairs
 
 _QUANT_ALGOS = {
@@ -28,7 +28,7 @@ def is_int4(scheme: Scheme) -> bool:
 
 
 def settings(scheme: Scheme, has_pre_quant_scale: bool) -> dict[str, Any]:
-    described: dict[str, Any] = {"quant_algo": _QUANT_ALGOS[scheme_name(scheme)]}
+    described: dict[str, Any] = {"quant_algo": _QUANT_ALGOS[scheme.name]}
     if scheme.weights.group_size:
         described["group_size"] = scheme.weights.group_size
     if is_int4(scheme):
@@ -48,7 +48,7 @@ def linear_specs(shape: tuple[int, int], scheme: Scheme) -> dict[str, TensorSpec
         weight = TensorSpec("uint8", (outputs // 2, inputs) if is_int4(scheme) else (outputs, inputs // 2))
     scale_dtype = "float8_e4m3fn" if weights.scale_format == "e4m3" else "float32"
     specs = {"weight": weight, "weight_scale": TensorSpec(scale_dtype, _scale_shape(shape, weights))}
-    if scheme_name(scheme) == "w4a8" or weights.scale_format == "e4m3":
+    if scheme.name == "w4a8" or weights.scale_format == "e4m3":
         specs["weight_scale_2"] = _SCALAR
     if scheme.has_input_scale:
         specs["input_scale"] = _SCALAR
@@ -63,7 +63,7 @@ def _scale_shape(shape: tuple[int, ...], weights: NumberFormat) -> tuple[int, ..
 
 def group_tensors(linears: dict[str, QuantizedLinear], scheme: Scheme) -> Iterator[tuple[str, dict[str, torch.Tensor]]]:
     weights = scheme.weights
-    shared = _fp8_scale_of_group(linears) if scheme_name(scheme) == "w4a8" else None
+    shared = _fp8_scale_of_group(linears) if scheme.name == "w4a8" else None
     for path, linear in linears.items():
         codes = linear.codes
         scale = linear.scale if weights.scale_format == "e4m3" else linear.scale.float()

@@ -15,7 +15,7 @@ from quantrun.models.architecture import Architecture
 from quantrun.models.side_files import has_vocabulary, is_tokenizer_file
 from quantrun.models.source import Source
 from quantrun.quant.algorithms import Candidate
-from quantrun.quant.schemes import FP8_MAX, SCHEMES, NumberFormat, Scheme, scheme_name
+from quantrun.quant.schemes import FP8_MAX, SCHEMES, NumberFormat, Scheme
 from quantrun.store.files import read_json_object
 
 _TOKENIZER, _GENERATION = "nemo_tokenizer", Path("generation_config.json")
@@ -133,7 +133,7 @@ def weight_quantizers(scheme: Scheme) -> dict[str, NumberFormat]:
     """W4A8 passes its 4-bit weights through FP8."""
     fp8 = SCHEMES["fp8"]
     assert fp8
-    if scheme_name(scheme) == "w4a8":
+    if scheme.name == "w4a8":
         return {"weight_quantizer.0": scheme.weights, "weight_quantizer.1": fp8.weights}
     return {"weight_quantizer": scheme.weights}
 

@@ -8,7 +8,7 @@ import torch
 
 from quantrun.formats.hub_style import HubStyle
 from quantrun.models.headers import TensorSpec
-from quantrun.quant.schemes import Scheme, scheme_name
+from quantrun.quant.schemes import Scheme
 from quantrun.quant.tensors import QuantizedLinear
 
 _PREFIX = "_weight_"
@@ -47,7 +47,7 @@ class Torchao(HubStyle):
         return {**described, "tensor_names": json.dumps(list(described))}
 
     def documents(self, config: dict[str, Any]) -> dict[str, Any]:
-        kind, version = _CONFIGS[scheme_name(self.candidate.schemes[0])]
+        kind, version = _CONFIGS[self.candidate.schemes[0].name]
         config["quantization_config"] = {
             "quant_method": "torchao",
             "quant_type": {"default": {"_type": kind, "_version": version, "_data": {}}},

@@ -20,7 +20,7 @@ from quantrun.models.headers import TensorSpec
 from quantrun.models.side_files import is_tokenizer_file, side_files_in
 from quantrun.models.weights import WeightReader, torch_dtype
 from quantrun.quant.algorithms import GroupId
-from quantrun.quant.schemes import Scheme, scheme_name
+from quantrun.quant.schemes import Scheme
 
 
 class Trtllm:
@@ -178,7 +178,7 @@ class Trtllm:
 def has_prequant_scale(export: Export) -> bool:
     """Such vectors are ones, as smoothing is folded. The engine's int8 and W4A8 layers do not load without them."""
     recipes = export.candidate.recipes.values()
-    needed = any(scheme_name(recipe.scheme) in ("int8", "w4a8") for recipe in recipes)
+    needed = any(recipe.scheme.name in ("int8", "w4a8") for recipe in recipes)
     return needed or any(nvidia.is_int4(recipe.scheme) and recipe.smoothing for recipe in recipes)
 
 
