@@ -53,32 +53,32 @@ def tuning(
         trials, bits = report["tuning"]["trials"], report["tuning"]["trials"][report["tuning"]["chosen"]]["bits"]
         seconds = report["ranks"][0]["seconds"]["evaluate"]
         print(f"{len(trials)} trials in {seconds:.0f} s: {trials[0]['bits']:.3f} -> {bits:.3f} bits", flush=True)
-        ladder = make_plan(build_job(read_settings(tuned / "job.yaml"), {}), "estimate").ladder
-        assert ladder
+        tuning = make_plan(build_job(read_settings(tuned / "job.yaml"), {}), "estimate").tuning
+        assert tuning
         at_random = []
         for seed in range(draws):
             for added in (1, 2):
-                mix = _random_mix(ladder, ladder.bits({}) + added * (bits - ladder.bits({})), seed)
-                kl = measure_fidelity(source, _with_weights(model, ladder, mix, tuned), tokens).kl
-                print(f"random {seed}: KL {kl:.4f} at {ladder.bits(mix):.3f} bits", flush=True)
+                mix = _random_mix(tuning, tuning.bits({}) + added * (bits - tuning.bits({})), seed)
+                kl = measure_fidelity(source, _with_weights(model, tuning, mix, tuned), tokens).kl
+                print(f"random {seed}: KL {kl:.4f} at {tuning.bits(mix):.3f} bits", flush=True)
                 at_random += [kl] * (added == 1)
     if after > before / 2 or min(at_random, default=before) <= before / 2:
         raise SystemExit("Tuning did not halve KL, or a random mix of its size did too.")
 
 
-def _random_mix(ladder: TuningSpace, bits: float, seed: int) -> Mix:
+def _random_mix(tuning: TuningSpace, bits: float, seed: int) -> Mix:
     """The first of at least so many bits."""
     mix: dict[Unit, int] = {}
-    for unit in random.Random(seed).sample(list(ladder.units), len(ladder.units)):
-        if ladder.bits(mix) < bits:
+    for unit in random.Random(seed).sample(list(tuning.units), len(tuning.units)):
+        if tuning.bits(mix) < bits:
             mix[unit] = 1
     return mix
 
 
-def _with_weights(model: str, ladder: TuningSpace, mix: Mix, output: Path) -> torch.nn.Module:
+def _with_weights(model: str, tuning: TuningSpace, mix: Mix, output: Path) -> torch.nn.Module:
     loaded: torch.nn.Module = load_float32(model)
-    journal, family = Journal(output / "work" / "journal"), ladder.model.architecture.family
-    for entry, candidate in ladder.sources(mix).items():
+    journal, family = Journal(output / "work" / "journal"), tuning.model.architecture.family
+    for entry, candidate in tuning.sources(mix).items():
         for path, linear in journal.read(candidate, entry).linears.items():
             loaded.get_parameter(family.module_name(entry.layer, f"{path}.weight")).data.copy_(linear.decode())
     return loaded

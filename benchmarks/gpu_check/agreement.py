@@ -66,7 +66,7 @@ def _of_journals(journal: Journal, reference: Journal) -> Iterator[str]:
     for candidate in reference.candidates():
         layers = 1 + max((int(file.name[:4]) for file in (reference.folder / candidate.name).iterdir()), default=-1)
         for entry in candidate.entries(layers):
-            is_searched = entry in candidate.recipes and candidate.recipes[entry].needs_gram
+            is_searched = entry in candidate.recipes and candidate.recipes[entry].needs_hessian
             got, expected = (own.read(candidate.name, entry) for own in (journal, reference))
             problems = _of_searches(got, expected) if is_searched else _of_roundings(got, expected)
             yield from (f"{candidate.name}, layer {entry.layer}: {problem}" for problem in problems)

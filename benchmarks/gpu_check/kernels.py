@@ -76,11 +76,11 @@ def compare_gptq(outputs: int, inputs: int, device: torch.device, check: Check) 
     weight, rows = torch.randn(outputs, inputs, device=device), torch.randn(2 * inputs, inputs, device=device)
     # Without correlated channels, GPTQ would be plain rounding.
     rows += rows.roll(1, dims=1)
-    gram, number_format = rows.T @ rows, NumberFormat("int", 4, "group", 128)
+    hessian, number_format = rows.T @ rows, NumberFormat("int", 4, "group", 128)
     grid, recipe = fit_grid(weight, number_format, torch.bfloat16), Recipe(Scheme("any", number_format), "gptq")
     errors = {}
     for name, rounding in {"kernel": FUSED, "plain": STEPWISE}.items():
-        seconds, (codes, _) = _quickest(partial(gptq_codes, weight, gram, grid, recipe, rounding), device)
+        seconds, (codes, _) = _quickest(partial(gptq_codes, weight, hessian, grid, recipe, rounding), device)
         errors[name] = float((rows @ (weight - grid.values(codes)).T).norm())
         check.figures[f"{name}_ms"] = round(1000 * seconds, 1)
     if not abs(ratio := errors["kernel"] / errors["plain"] - 1) <= _OUTPUT_ERROR:

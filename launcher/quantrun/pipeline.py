@@ -71,8 +71,10 @@ def run_rank(
                     activity.seconds["total"] = time.perf_counter() - started
                     return rank_entry(mesh, work, kernels, activity, import_bytes)
 
-                records = {name: record for of_rank in world.share(work.records) for name, record in of_rank.items()}
-                ranks = world.share(this_rank())
+                records = {
+                    name: record for of_rank in world.all_gather(work.records) for name, record in of_rank.items()
+                }
+                ranks = world.all_gather(this_rank())
             activity.has_peers = False
         # The groups are gone, so no rank waits on the export and none can time out during it.
         if world.rank != 0:
@@ -117,7 +119,7 @@ def _prepare(job: Job, plan: Plan | None, world: World, activity: Activity, held
 
 
 def _calibrate(
-    prepared: Prepared, mesh: Mesh, activity: Activity, boundary_budget: int, rider: SourcePass | None
+    prepared: Prepared, mesh: Mesh, activity: Activity, boundary_budget: int, source_pass: SourcePass | None
 ) -> RankWork:
     """Take the model through its windows until the journal holds every layer, and show the progress."""
     layers, is_first = prepared.plan.source.architecture.layers, mesh.world.rank == 0
@@ -131,7 +133,7 @@ def _calibrate(
                 noted_at, noted_layers = now, layers_done
                 prepared.folder.note_progress(Progress(layers_done, layers, remaining and now + remaining))
 
-        work = Calibration(prepared, mesh, activity, on_progress, rider).run(boundary_budget)
+        work = Calibration(prepared, mesh, activity, on_progress, source_pass).run(boundary_budget)
         on_progress(layers, layers)
     return work
 
@@ -171,7 +173,7 @@ def _export(plan: Plan, report: Report, activity: Activity) -> None:
 def _finish(report: Report, prepared: Prepared, activity: Activity) -> None:
     """Write the final report and record the run's success. No stop comes between the two."""
     output, has_exported = prepared.plan.output, prepared.plan.job.output.export
-    with activity.last_word:
+    with activity.exit_lock:
         save_report(report, output, is_finished=has_exported)
         if not has_exported:
             log.info("Calibrated. 'quantrun export' on %s writes the checkpoints.", output.root)
@@ -186,7 +188,7 @@ def _runs_experts(plan: Plan) -> bool:
 
 def _announce(prepared: Prepared, device: torch.device) -> None:
     plan, samples = prepared.plan, prepared.samples
-    algorithms = ", ".join(candidate.name for candidate in plan.candidates[: 1 if plan.ladder else None])
+    algorithms = ", ".join(candidate.name for candidate in plan.candidates[: 1 if plan.tuning else None])
     log.info(
         "Quantizing %s with %s on %s (%s).",
         plan.job.model.source,

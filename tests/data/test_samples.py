@@ -7,7 +7,7 @@ import pytest
 
 from quantrun.config.job import DataSection
 from quantrun.data.examples import Example
-from quantrun.data.samples import Samples, replica_batches
+from quantrun.data.samples import Samples, dp_batches
 from quantrun.data.select import choose_samples, draw
 from quantrun.errors import Refusal
 from tests.support.data import LINES, TEXT, TEXTS, decoded
@@ -83,8 +83,6 @@ def test_too_few_samples_and_repetition_are_warned_of_with_numbers(choose):
 @pytest.mark.parametrize("batch_size", [1, 2, 9])
 def test_batches_hold_every_sample_once(replicas, batch_size):
     samples = Samples([[index] * (1 + index % 3) for index in range(5)])
-    batches = [
-        batch for replica in range(replicas) for batch in replica_batches(samples, batch_size, replica, replicas)
-    ]
+    batches = [batch for replica in range(replicas) for batch in dp_batches(samples, batch_size, replica, replicas)]
     assert sorted(item for batch in batches for item in batch.items()) == list(enumerate(samples.sequences))
     assert all(0 < len(batch) <= batch_size for batch in batches)

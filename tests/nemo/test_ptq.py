@@ -13,7 +13,7 @@ from quantrun.cli import app
 from quantrun.evaluate.generate import DEFAULT_PROMPT
 from quantrun.formats.nemo.index import read_index
 from quantrun.forward.stage import Stage
-from tests.nemo.test_reading import add_key
+from tests.formats.nemo.test_reading import add_key
 from tests.support.exports import export, journalled
 from tests.support.jobs import errors, make_job, quantrun, read_report, run_here, torchrun
 from tests.support.models import CORPUS, load_model, read_tensors, tokenizer

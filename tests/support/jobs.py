@@ -17,6 +17,7 @@ from quantrun.distributed.megatron import parallel_state
 from quantrun.pipeline import run_rank
 from quantrun.process.activity import Activity
 from tests.support.models import CORPUS, ROOT
+from tests.support.preloaded import Forked, can_fork
 
 # Tests of the CUDA path set this to cuda. All others stay on CPU, where any number of ranks can run.
 DEVICE = os.environ.get("QUANTRUN_TEST_DEVICE", "cpu")
@@ -83,13 +84,17 @@ def reader_python(name):
     return subprocess.check_output([ROOT / "scripts" / "reader-env", name], text=True).strip()
 
 
-def torchrun(ranks, *arguments, python=sys.executable):
+def torchrun_command(ranks, *arguments, python=sys.executable):
     command = [python, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
-    return _finish([*command, f"--nproc-per-node={ranks}", *map(str, arguments)])
+    return [*command, f"--nproc-per-node={ranks}", *map(str, arguments)]
+
+
+def torchrun(ranks, *arguments, python=sys.executable, cold=False):
+    return _finish(torchrun_command(ranks, *arguments, python=python), cold)
 
 
 def run_on_ranks(ranks, jobs, scratch):
-    """One launch for all `jobs`, since importing takes longer than they do."""
+    """Runs all `jobs` in one launch."""
     listing = scratch / f"jobs-{ranks}.json"
     listing.write_text(json.dumps([job.model_dump(mode="json") for job in jobs]))
     result = torchrun(ranks, "-m", "tests.support.probed_rank", listing)
@@ -109,7 +114,14 @@ def child_environment(**extra):
     return {**os.environ, "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", **hidden_gpus, **extra}
 
 
-def _finish(command, **environment):
-    return subprocess.run(
-        command, cwd=ROOT, env=child_environment(**environment), capture_output=True, text=True, timeout=900
-    )
+def _finish(command, cold=False, **environment):
+    """Runs the command to its end. With `cold`, and if its environment needs that, in a new interpreter."""
+    environment = child_environment(**environment)
+    if cold or DEVICE != "cpu" or not can_fork(command, environment):
+        return subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True, timeout=900)
+    process = Forked(command, ROOT, environment)
+    try:
+        output = process.communicate(timeout=900)
+    finally:
+        process.kill()
+    return subprocess.CompletedProcess(command, process.returncode, *output)

@@ -21,15 +21,15 @@ def run_probed(job, device):
         stage, mesh = engine._stage, engine._mesh
         forward, outputs = stage.forward, []
 
-        def probed_forward(hidden, arrangement):
+        def probed_forward(hidden, batch_positions):
             for index, layer in stage.layers.items():
                 probes["loaded_elements"][index] = sum(p.numel() for p in layer.parameters() if p.dim() == 2)
-            outputs.append(forward(hidden, arrangement))
+            outputs.append(forward(hidden, batch_positions))
             return outputs[-1]
 
         with mock.patch.object(stage, "forward", probed_forward):
             measured = measure(engine, window, *arguments)
-        if mesh.position.stage == mesh.layout.pp - 1:
+        if mesh.position.pp_rank == mesh.layout.pp - 1:
             for batch, output in zip(engine.stream.batches, outputs[: len(engine.stream.batches)], strict=True):
                 for (number, ids), row in zip(batch.items(), output, strict=True):
                     probes["outputs"][tuple(ids)] = probes["by_sample"][number] = row[: len(ids)].detach().cpu()

@@ -46,7 +46,7 @@ class Meter:
         self._real_rows: torch.Tensor | None = None
         self._layers = list(layers.values())
         self._family, self._sharings, self._mesh = architecture.family, sharings, mesh
-        self._cache_channels = architecture.kv_channels(mesh.layout.tp, mesh.position.shard)
+        self._cache_channels = architecture.kv_channels(mesh.layout.tp, mesh.position.tp_rank)
         self._finite_outputs = {index: torch.tensor(True, device=mesh.device) for index in layers}
         self._hooks = []
         self._expert_linears: list[ExpertLinear] = []
@@ -54,7 +54,9 @@ class Meter:
             self._hooks.append(layer.register_forward_hook(partial(self._check_output, index)))
             for group in architecture.groups_of(index):
                 if (sharing := sharings.get(group_id := GroupId(index, group.name))) and holds(group, mesh):
-                    self.shares[group_id] = Accumulator(sharing, mesh.position.shard - sharing.first_shard, mesh.device)
+                    self.shares[group_id] = Accumulator(
+                        sharing, mesh.position.tp_rank - sharing.first_tp_rank, mesh.device
+                    )
                     linear = layer.get_submodule(group.linears[0])
                     if isinstance(linear, ExpertLinear):
                         linear.share = self.shares[group_id]
@@ -94,8 +96,8 @@ class Meter:
         share, is_sharded = self.shares[group_id], group.split == "row"
         tokens = self._real_tokens(arguments[0])
         share.add_channels(tokens if is_sharded else tokens[:, share.channels.start : share.channels.stop])
-        if self._sharings[group_id].with_gram:
-            share.add_gram(self._mesh.gather_channels(tokens) if is_sharded else tokens)
+        if self._sharings[group_id].with_hessian:
+            share.add_hessian(self._mesh.tp_all_gather(tokens) if is_sharded else tokens)
 
     def _measure_cache(self, layer: int, keys: torch.Tensor, values: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         cache = self.caches[layer]
@@ -104,7 +106,7 @@ class Meter:
             tokens = self._real_tokens(states.transpose(1, 2).flatten(2))
             own = maxima[self._cache_channels.start : self._cache_channels.stop]
             torch.maximum(own, tokens.abs().amax(dim=0), out=own)
-        if self._mesh.position.shard == 0:
+        if self._mesh.position.tp_rank == 0:
             self.caches[layer] = cache._replace(tokens=cache.tokens + len(tokens))
         return keys, values
 
@@ -141,16 +143,16 @@ def merge_to_solvers(
     Replicas merge by all-reduce: unlike a reduce, its rounding does not depend on who solves.
     """
     for group in sorted(shares):
-        parts = sharings[group].parts(mesh.position.shard - sharings[group].first_shard)
+        parts = sharings[group].parts(mesh.position.tp_rank - sharings[group].first_tp_rank)
         for tensor, part in zip(shares[group].tensors, parts, strict=True):
-            mesh.merge_replicas(tensor, part.merge)
+            mesh.dp_all_reduce(tensor, part.merge)
 
     merged = {}
     for group, sharing in sorted(sharings.items()):
         own = shares.pop(group).tensors if group in shares else []
         solver = solving_ranks[group]
-        stage, replica = window.stage_of(group.layer), mesh.positions[solver].replica
-        holders = [mesh.rank_at(Position(sharing.first_shard + n, stage, replica)) for n in range(sharing.shards)]
+        stage, replica = window.stage_of(group.layer), mesh.positions[solver].dp_rank
+        holders = [mesh.rank_at(Position(sharing.first_tp_rank + n, stage, replica)) for n in range(sharing.shards)]
         if solver == mesh.world.rank:
             received = [
                 own
@@ -175,6 +177,6 @@ def merge_caches(
     maxima = torch.zeros(len(layers), 2, width, device=mesh.device)
     for layer, cache in own.items():
         maxima[layers.index(layer)] = torch.stack([cache.key_max, cache.value_max])
-    mesh.merge_world(tokens, "sum")
-    mesh.merge_world(maxima, "max")
+    mesh.all_reduce(tokens, "sum")
+    mesh.all_reduce(maxima, "max")
     return {layer: CacheStatistics(int(tokens[index]), *maxima[index]) for index, layer in enumerate(layers)}

@@ -10,10 +10,10 @@ import torch
 from quantrun.calibrate.collect import deal
 from quantrun.calibrate.prepare import Prepared
 from quantrun.calibrate.resume import Saver, survey_journal
-from quantrun.calibrate.solve import CandidateSolver, ExpertInput, ExpertRanges, Smoothings, share_ranges
+from quantrun.calibrate.solve import CandidateSolver, ExpertInput, ExpertRanges, Smoothings, common_ranges
 from quantrun.calibrate.window import Keep, Measured, Needs, SourcePass, WindowEngine
 from quantrun.config.job import ParallelSection
-from quantrun.data.samples import replica_batches
+from quantrun.data.samples import dp_batches
 from quantrun.distributed.collectives import Mesh
 from quantrun.distributed.layout import Window, describe_layers, split_window
 from quantrun.errors import Stopped
@@ -33,8 +33,8 @@ _FORWARD_SHARE = 0.8
 Tasks = dict[GroupId, list[CandidateSolver]]
 
 # Until a window has been timed, the planner's estimate may be this far out.
-_DOUBT_OF_ESTIMATE = 10
-_DOUBT_OF_MEASUREMENT = 1.25
+_MARGIN_OF_ESTIMATE = 10
+_MARGIN_OF_MEASUREMENT = 1.25
 
 
 @dataclass
@@ -58,11 +58,11 @@ class Calibration:
         mesh: Mesh,
         activity: Activity,
         on_progress: Callable[[int, float], None],
-        rider: SourcePass | None,
+        source_pass: SourcePass | None,
     ) -> None:
         """`on_progress` gets the number of layers that are journalled, and the same with work under way."""
         self._prepared, self._mesh, self._activity, self._on_progress = prepared, mesh, activity, on_progress
-        self._plan, self._rider = prepared.plan, rider
+        self._plan, self._source_pass = prepared.plan, source_pass
         self._reader = WeightReader(self._plan.source)
         self._architecture = self._plan.source.architecture
         self._journal = Journal(self._plan.output.journal)
@@ -98,10 +98,10 @@ class Calibration:
 
     def _engine(self, boundary_budget: int, held: ExitStack) -> WindowEngine:
         prepared, mesh, job = self._prepared, self._mesh, self._plan.job
-        batches = replica_batches(
+        batches = dp_batches(
             prepared.samples,
             job.data.batch_size,
-            mesh.position.replica,
+            mesh.position.dp_rank,
             mesh.layout.dp,
             self._architecture.family.hides_padding,
         )
@@ -109,7 +109,9 @@ class Calibration:
         store = held.enter_context(closing(BoundaryStore(boundary_budget, self._plan.spill_dir)))
         with self._activity.timed("load"):
             pictures, dtype, trust = prepared.samples.pictures, prepared.compute_dtype, job.model.trust_remote_code
-            return WindowEngine(self._reader, mesh, batches, pictures, store, dtype, self._activity, trust, self._rider)
+            return WindowEngine(
+                self._reader, mesh, batches, pictures, store, dtype, self._activity, trust, self._source_pass
+            )
 
     def _take_windows(
         self, tasks: Tasks, remaining: range, forward: tuple[WindowEngine, Saver] | None, run_layers: range
@@ -128,7 +130,7 @@ class Calibration:
             self._layers_done = max(self._layers_done, window.layers.stop)
             self._on_progress(self._layers_done, window.layers.stop)
             is_typical = len({group.layer for group in own}) == len(window.layers)
-            pacer.passed(window, max(world.share(time.monotonic() - started)), is_typical)
+            pacer.passed(window, max(world.all_gather(time.monotonic() - started)), is_typical)
             if forward and goes_on and pacer.must_save_before(pacer.window(remaining)):
                 forward[1].save()
                 pacer.saved()
@@ -141,7 +143,7 @@ class Calibration:
             self._on_progress(self._layers_done, window.layers.start + done * len(window.layers))
 
         report(0)
-        stages = [position.stage for position in self._mesh.positions]
+        stages = [position.pp_rank for position in self._mesh.positions]
         ranks = deal({group: self._cost(group, solvers) for group, solvers in tasks.items()}, stages, window.stage_of)
         own = {group: tasks[group] for group, rank in ranks.items() if rank == self._mesh.world.rank}
         propagates = goes_on and self._plan.job.quantization.propagate
@@ -149,7 +151,7 @@ class Calibration:
         if engine:
             keep: Keep = "layers" if propagates else "output" if goes_on else None
             measured = engine.measure(window, _needs(tasks), ranks, lambda done: report(done * forward_share), keep)
-            self._work.layers += window.stages[self._mesh.position.stage]
+            self._work.layers += window.stages[self._mesh.position.pp_rank]
         with activity.timed("solve"), torch.inference_mode():
             smoothings, unsolved = self._choose_smoothings(tasks, own, measured), dict(own)
             ranges = self._expert_ranges(own, measured, smoothings)
@@ -172,7 +174,7 @@ class Calibration:
         if group.group == KV_CACHE:
             return 1
         outputs, inputs = self._architecture.group_shape(self._architecture.family.group(group.group))
-        return sum(outputs * inputs * (inputs if s.candidate.recipes[group].needs_gram else 1) for s in solvers)
+        return sum(outputs * inputs * (inputs if s.candidate.recipes[group].needs_hessian else 1) for s in solvers)
 
     def _choose_smoothings(self, tasks: Tasks, own: Tasks, measured: Measured) -> dict[str, Smoothings]:
         """By candidate. Every rank learns all of them, since each changes a neighbour that another rank may solve."""
@@ -185,7 +187,7 @@ class Calibration:
                 del statistics
         smoothings: dict[str, Smoothings] = {solver.candidate.name: {} for solver in self._solvers}
         if any(solver.smooths(group) for group, solvers in tasks.items() for solver in solvers):
-            for of_rank in self._mesh.world.share(chosen):
+            for of_rank in self._mesh.world.all_gather(chosen):
                 for (name, group), vector in of_rank.items():
                     smoothings[name][group] = vector
         return smoothings
@@ -201,7 +203,7 @@ class Calibration:
                     name, maxima = solver.candidate.name, shares.channel_max.cpu()
                     smoothed = maxima / smoothings[name].get(group, 1)
                     found.append(ExpertInput(name, group, linears.split, float(maxima.max()), float(smoothed.max())))
-        return share_ranges(found, smoothings, self._mesh.world)
+        return common_ranges(found, smoothings, self._mesh.world)
 
     def _solve(
         self,
@@ -269,7 +271,7 @@ def _needs(tasks: Tasks) -> Needs:
     for group, solvers in tasks.items():
         recipes = [solver.candidate.recipes[group] for solver in solvers if group.group != KV_CACHE]
         if group.group == KV_CACHE or any(recipe.needs_data for recipe in recipes):
-            needs[group] = any(recipe.needs_gram for recipe in recipes)
+            needs[group] = any(recipe.needs_hessian for recipe in recipes)
     return needs
 
 
@@ -279,7 +281,7 @@ class Pacer:
     def __init__(self, window: int, parallel: ParallelSection, save_seconds: float, estimate: float) -> None:
         """`estimate` is of the seconds that each layer on a stage adds to a window."""
         self._window, self._parallel, self._save_seconds = window, parallel, save_seconds
-        self._seconds_per_depth, self._is_measured = _DOUBT_OF_ESTIMATE * estimate, False
+        self._seconds_per_depth, self._is_measured = _MARGIN_OF_ESTIMATE * estimate, False
         self._unsaved_seconds = 0.0
 
     def window(self, remaining: range) -> Window:
@@ -292,7 +294,7 @@ class Pacer:
     def passed(self, window: Window, seconds: float, is_typical: bool) -> None:
         """A window that is only replayed, or partly ignored, is faster than those to come."""
         self._unsaved_seconds += seconds
-        pace = _DOUBT_OF_MEASUREMENT * seconds / max(map(len, window.stages))
+        pace = _MARGIN_OF_MEASUREMENT * seconds / max(map(len, window.stages))
         self._seconds_per_depth = pace if is_typical and not self._is_measured else max(pace, self._seconds_per_depth)
         self._is_measured |= is_typical
 

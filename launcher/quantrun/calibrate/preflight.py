@@ -114,10 +114,10 @@ def _free_gpu_bytes(world: World) -> int:
 
 
 def free_memory(job: Job, world: World) -> FreeMemory:
-    hosts, on_gpu = world.share(socket.gethostname()), world.device.type == "cuda"
+    hosts, on_gpu = world.all_gather(socket.gethostname()), world.device.type == "cuda"
     ranks_here = hosts.count(socket.gethostname())
     host_bytes = free_host_memory() // ranks_here
-    device_bytes = min(world.share(_free_gpu_bytes(world) if on_gpu else host_bytes))
+    device_bytes = min(world.all_gather(_free_gpu_bytes(world) if on_gpu else host_bytes))
     cores = min(usable_cores(), ranks_here * torch.get_num_threads())
     machine = Machine(len(set(hosts)), ranks_here * on_gpu, cores, device_bytes * on_gpu, host_bytes * ranks_here)
     return FreeMemory(machine, device_bytes, boundary_budget(job.engine, max(0, host_bytes - CUDA_HOST_BYTES * on_gpu)))
@@ -140,7 +140,7 @@ def try_kernels(
                 KernelEntry("torch") if device == HOST else _after_trial(expert_kernels_failure(device, dtype))
             )
     failed = defaultdict[tuple[str, str], list[int]](list)
-    for rank, of_rank in enumerate(world.share(kernels)):
+    for rank, of_rank in enumerate(world.all_gather(kernels)):
         for task, kernel in of_rank.items():
             if kernel.failure:
                 failed[task, kernel.failure].append(rank)

@@ -77,9 +77,9 @@ def prepare(job: Job, plan: Plan, machine: Machine, ranks: int, free_bytes: int,
 
 def tried_with_samples(plan: Plan) -> tuple[Plan, Samples]:
     """The plan after the checks for which transformers is needed, and the job's samples."""
-    use: Use = "in windows" if plan.needs_data or plan.ladder else "in any way" if plan.evaluated_samples else "not run"
+    use: Use = "in windows" if plan.needs_data or plan.tuning else "in any way" if plan.evaluated_samples else "not run"
     source = tried_model(plan.source, plan.candidates, plan.served_dtype, use)
-    candidates = plan.candidates[: 1 if plan.ladder else None]
+    candidates = plan.candidates[: 1 if plan.tuning else None]
     targets = plan_targets(plan.job.output, candidates, source, in_subfolders=len(candidates) > 1)
     plan = replace(plan, source=source, targets=targets.checkpoints)
     return plan, _samples(plan)

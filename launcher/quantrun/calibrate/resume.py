@@ -45,7 +45,7 @@ def survey_journal(journal: Journal, candidates: Sequence[Candidate], layers: in
         for entry in entries:
             journal.path(name, entry).unlink(missing_ok=True)
 
-    unfinished = sorted(unit for of_rank in world.share(own_missing) for unit in of_rank)
+    unfinished = sorted(unit for of_rank in world.all_gather(own_missing) for unit in of_rank)
     if len(unfinished) < len(units):
         log.info("Continuing: the journal holds %d of %d layers.", len(units) - len(unfinished), len(units))
     missing: dict[GroupId, list[str]] = {}
@@ -83,9 +83,9 @@ class Saver:
         self._activity.begin(f"saving the input of layer {snapshot.layer}")
         with self._activity.timed("save"):
             own: Index = {}
-            for rows in self._stream.resting():
+            for rows in self._stream.stored_rows():
                 own |= snapshot.write_batch(rows)
-            index = {number: place for of_rank in self._world.share(own) for number, place in of_rank.items()}
+            index = {number: place for of_rank in self._world.all_gather(own) for number, place in of_rank.items()}
             self._world.from_rank_zero(lambda: snapshot.publish(index))
         self._saved_layer = snapshot.layer
 

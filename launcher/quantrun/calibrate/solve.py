@@ -24,7 +24,7 @@ FEWEST_EXPERT_TOKENS = 32
 ExpertRanges = dict[tuple[str, GroupId], float]
 
 
-def _is_starved(group: LinearGroup, statistics: InputStatistics) -> bool:
+def _has_too_few_tokens(group: LinearGroup, statistics: InputStatistics) -> bool:
     return group.expert is not None and statistics.tokens < FEWEST_EXPERT_TOKENS
 
 
@@ -51,7 +51,7 @@ class CandidateSolver:
     def smoothing(self, group_id: GroupId, statistics: InputStatistics) -> torch.Tensor:
         """The first phase. Scaling a weight's rows does not change its best s, so groups do not wait for each other."""
         group = self._group(group_id)
-        if _is_starved(group, statistics):
+        if _has_too_few_tokens(group, statistics):
             return torch.ones_like(statistics.channel_max)
         weight = torch.cat([self._read(group_id, f"{path}.weight") for path in group.linears]).float()
         return choose_smoothing(weight, statistics, self.candidate.recipes[group_id], self._feeders(group), self._dtype)
@@ -71,9 +71,9 @@ class CandidateSolver:
         family = self.reader.source.architecture.family
         weights = {path: self._read(group_id, f"{path}.weight").float() for path in group.linears}
         changed = {}
-        if statistics and not recipe.needs_gram:
+        if statistics and not recipe.needs_hessian:
             # H may be there for another candidate's sake, and must not show in this one.
-            statistics = replace(statistics, gram=None)
+            statistics = replace(statistics, hessian=None)
         if statistics and group_id in smoothings:
             smoothing = smoothings[group_id].to(self.device)
             if family.norm_before(group):
@@ -98,7 +98,7 @@ class CandidateSolver:
         statistics, skipped = statistics if recipe.needs_data else None, []
         if recipe.smoothing and group.fed_by and group_id not in smoothings:
             skipped.append(f"not smoothed, since {group.fed_by} stays unquantized and cannot take the scales")
-        if statistics and _is_starved(group, statistics) and (recipe.needs_gram or recipe.smoothing):
+        if statistics and _has_too_few_tokens(group, statistics) and (recipe.needs_hessian or recipe.smoothing):
             skipped.append(f"plainly rounded, since only {statistics.tokens} tokens were routed to this expert")
             recipe = replace(recipe, method="round", scale_search=False)
         if statistics and input_range is not None:
@@ -152,13 +152,13 @@ class ExpertInput(NamedTuple):
     smoothed: float
 
 
-def share_ranges(own: list[ExpertInput], smoothings: dict[str, Smoothings], world: World) -> ExpertRanges:
+def common_ranges(own: list[ExpertInput], smoothings: dict[str, Smoothings], world: World) -> ExpertRanges:
     """By candidate and group. Also gives a constant smoothing to each expert that had too few tokens for its own.
 
     Without it, that expert's input would be of the size that the others have before smoothing, and be clipped.
     """
     alike, ranges = defaultdict[tuple[str, int, str], list[ExpertInput]](list), ExpertRanges()
-    for found in (found for of_rank in world.share(own) for found in of_rank):
+    for found in (found for of_rank in world.all_gather(own) for found in of_rank):
         alike[found.candidate, found.group.layer, found.side].append(found)
     for (candidate, _, _), inputs in alike.items():
         vectors = smoothings[candidate]

@@ -50,9 +50,9 @@ def rank_entry(
         host=socket.gethostname(),
         device=torch.cuda.get_device_name(mesh.device) if on_gpu else "cpu",
         threads=torch.get_num_threads(),
-        tp_rank=mesh.position.shard,
-        pp_rank=mesh.position.stage,
-        dp_rank=mesh.position.replica,
+        tp_rank=mesh.position.tp_rank,
+        pp_rank=mesh.position.pp_rank,
+        dp_rank=mesh.position.dp_rank,
         kernels=kernels,
         layers=work.layers,
         tokens=work.tokens,
@@ -77,7 +77,7 @@ def build_report(
     plan, samples = prepared.plan, prepared.samples
     family = plan.source.architecture.family
     linears, caches, routed = [], [], dict[int, dict[int, int]]()
-    sources = plan.ladder.sources(mix or {}) if plan.ladder else {}
+    sources = plan.tuning.sources(mix or {}) if plan.tuning else {}
     for candidate in plan.candidates:
         for (solved_for, layer, path), record in sorted(records.items(), key=lambda item: item[0][1:]):
             group, name = family.group_of(path), family.module_name(layer, path)

@@ -40,9 +40,9 @@ class Measured:
 class SourcePass(Protocol):
     """Passes other samples through the source's layers while they are loaded anyway."""
 
-    def board(self, stage: Stage) -> None: ...
+    def start_on(self, stage: Stage) -> None: ...
 
-    def ride(self, stage: Stage, window: Window) -> None: ...
+    def run_window(self, stage: Stage, window: Window) -> None: ...
 
 
 class WindowEngine:
@@ -58,7 +58,7 @@ class WindowEngine:
         compute_dtype: str,
         activity: Activity,
         trust_remote_code: bool,
-        rider: SourcePass | None = None,
+        source_pass: SourcePass | None = None,
     ) -> None:
         self._mesh, self._activity = mesh, activity
         self._architecture = reader.source.architecture
@@ -66,9 +66,9 @@ class WindowEngine:
         self._stage = make_stage(reader, mesh, torch_dtype(compute_dtype))
         embedder = make_embedder(reader, mesh.device, self._stage.dtype, trust_remote_code)
         self.stream = Stream(batches, pictures, embedder, self._stage, mesh, store, self._architecture.hidden)
-        self._rider = rider
-        if rider:
-            rider.board(self._stage)
+        self._source_pass = source_pass
+        if source_pass:
+            source_pass.start_on(self._stage)
 
     def measure(
         self,
@@ -80,11 +80,11 @@ class WindowEngine:
     ) -> Measured:
         """`solving_ranks` gives each group's rank. If any rank is told to stop, all raise Stopped."""
         mesh, activity, architecture = self._mesh, self._activity, self._architecture
-        layers = window.stages[mesh.position.stage]
+        layers = window.stages[mesh.position.pp_rank]
         with activity.timed("load"):
             self._stage.load(layers, activity)
             stop_together(mesh.world, activity)
-        sharings = {group: self._sharing(group, gram) for group, gram in needs.items() if group.group != KV_CACHE}
+        sharings = {group: self._sharing(group, hessian) for group, hessian in needs.items() if group.group != KV_CACHE}
         cached_layers = [group.layer for group in needs if group.group == KV_CACHE]
         meter = Meter(self._stage.layers, architecture, sharings, cached_layers, mesh)
 
@@ -98,9 +98,9 @@ class WindowEngine:
             meter.detach()
             stop_together(mesh.world, activity)
             self._stop_at_non_finite(meter)
-        if self._rider:
+        if self._source_pass:
             with activity.timed("evaluate"):
-                self._rider.ride(self._stage, window)
+                self._source_pass.run_window(self._stage, window)
         if keep != "layers":
             self._stage.unload()
             heap.return_freed_tensors()
@@ -113,11 +113,11 @@ class WindowEngine:
             inputs = merge_to_solvers(meter.shares, sharings, solving_ranks, window, mesh)
             return Measured(inputs, merge_caches(meter.caches, cached_layers, architecture.kv_width, mesh))
 
-    def _sharing(self, group_id: GroupId, with_gram: bool) -> StatisticsLayout:
+    def _sharing(self, group_id: GroupId, with_hessian: bool) -> StatisticsLayout:
         group, tp = self._architecture.family.group(group_id.group), self._mesh.layout.tp
         shards, first = (tp, 0) if group.expert is None else (1, group.expert % tp)
         return StatisticsLayout(
-            self._architecture.group_shape(group)[1], shards, with_gram, self._mesh.device.type, first
+            self._architecture.group_shape(group)[1], shards, with_hessian, self._mesh.device.type, first
         )
 
     def propagate(self, window: Window, own_tensors: dict[str, torch.Tensor]) -> None:
@@ -125,7 +125,7 @@ class WindowEngine:
         mesh, layer = self._mesh, window.layers.start
         self._activity.begin(f"running the quantized layer {layer}", _IF_OUT_OF_MEMORY)
         with self._activity.timed("forward"):
-            for rank, shapes in enumerate(mesh.world.share({path: t.shape for path, t in own_tensors.items()})):
+            for rank, shapes in enumerate(mesh.world.all_gather({path: t.shape for path, t in own_tensors.items()})):
                 for path, shape in shapes.items():
                     tensor = torch.empty(shape, dtype=self._stage.dtype, device=mesh.device)
                     if rank == mesh.world.rank:
@@ -140,12 +140,12 @@ class WindowEngine:
     def _stop_at_non_finite(self, meter: Meter) -> None:
         """NaN spreads to all later stages, so the ranks agree on where it began and that one fails."""
         world = self._mesh.world
-        found = [(place, rank) for rank, place in enumerate(world.share(meter.first_non_finite())) if place]
+        found = [(place, rank) for rank, place in enumerate(world.all_gather(meter.first_non_finite())) if place]
         if not found:
             return
         origin, rank = min(found)
         if rank != world.rank:
-            world.share(None)  # Ends with the connection to the failing rank.
+            world.all_gather(None)  # Ends with the connection to the failing rank.
         self._activity.refine(f"running layer {origin.layer}")
         hint = " float16 overflows easily: try --dtype bfloat16." if self._stage.dtype == torch.float16 else ""
         raise RunFailure(f"{origin.place} holds NaN or infinite values, or values too large to square.{hint}")

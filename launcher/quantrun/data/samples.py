@@ -82,9 +82,7 @@ class Samples:
         return {**counts, "images": sum(len(own.files) or 1 for own in self.pictures.values()), "sources": self.sources}
 
 
-def replica_batches(
-    samples: Samples, batch_size: int, replica: int, replicas: int, may_pad: bool = True
-) -> list[Batch]:
+def dp_batches(samples: Samples, batch_size: int, replica: int, replicas: int, may_pad: bool = True) -> list[Batch]:
     """One data-parallel replica's batches, longest first so that a lack of memory shows at once."""
     share = sorted(enumerate(samples.sequences), key=lambda numbered: -len(numbered[1]))[replica::replicas]
     runs = [share] if may_pad else [list(run) for _, run in groupby(share, lambda numbered: len(numbered[1]))]

@@ -103,18 +103,18 @@ class World:
     _preparation: dist.ProcessGroup
 
     @waiting_for_ranks()
-    def share(self, value: Value) -> list[Value]:
+    def all_gather(self, value: Value) -> list[Value]:
         """Every rank's `value`, in rank order."""
         values: list[Any] = [None] * self.size
         dist.all_gather_object(values, value, group=self._objects)
         return values
 
     def any(self, condition: bool) -> bool:
-        return any(self.share(condition))
+        return any(self.all_gather(condition))
 
     def refuse_together(self, problem: str | None) -> None:
         """If any rank has a problem, all raise the first."""
-        if first := next(filter(None, self.share(problem)), None):
+        if first := next(filter(None, self.all_gather(problem)), None):
             raise self._refusal(Refusal(first))
 
     def _refusal(self, shared: Refusal) -> Refusal:
@@ -218,7 +218,7 @@ def _backend_timeout(parallel: ParallelSection) -> timedelta:
     return timedelta(minutes=parallel.timeout_minutes + _TIMEOUT_MARGIN_MINUTES)
 
 
-def join_for_good(device: torch.device, parallel: ParallelSection) -> None:
+def join_and_stay(device: torch.device, parallel: ParallelSection) -> None:
     """For a program that goes on, and keeps the default process group from one job to the next."""
     _join(device, parallel, Activity())
 
@@ -242,9 +242,11 @@ def joined_world(device: torch.device, parallel: ParallelSection, activity: Acti
 
 
 class Position(NamedTuple):
-    shard: int
-    stage: int
-    replica: int
+    """A rank's place in its tensor-, pipeline- and data-parallel groups."""
+
+    tp_rank: int
+    pp_rank: int
+    dp_rank: int
 
 
 class Mesh:
@@ -258,13 +260,13 @@ class Mesh:
             distributed_timeout_minutes=world.timeout_minutes,
             create_gloo_process_groups=False,
         )
-        self._shards = parallel_state.get_tensor_model_parallel_group()
-        self._stages = parallel_state.get_pipeline_model_parallel_group()
-        self._replicas = parallel_state.get_data_parallel_group()
-        self.position = Position(self._shards.rank(), self._stages.rank(), self._replicas.rank())
-        self.positions = world.share(self.position)
+        self._tp_group = parallel_state.get_tensor_model_parallel_group()
+        self._pp_group = parallel_state.get_pipeline_model_parallel_group()
+        self._dp_group = parallel_state.get_data_parallel_group()
+        self.position = Position(self._tp_group.rank(), self._pp_group.rank(), self._dp_group.rank())
+        self.positions = world.all_gather(self.position)
         self._ranks = {position: rank for rank, position in enumerate(self.positions)}
-        self._shard_hosts = self._host_group_of_shards() if layout.tp > 1 else None
+        self._tp_host_group = self._make_tp_host_group() if layout.tp > 1 else None
 
     def warm_up(self) -> None:
         """Runs each kind of exchange that the job will, between the same ranks, and checks what arrives.
@@ -274,25 +276,25 @@ class Mesh:
         """
         # NCCL connects each of its algorithms apart, and chooses among them by the operation and its size.
         lengths = (1, 2**18, 2**24) if self.device.type == "cuda" else (1,)
-        for group in (None, self._stages, self._shards, self._replicas):
+        for group in (None, self._pp_group, self._tp_group, self._dp_group):
             if (size := dist.get_world_size(group)) > 1:
                 for length in lengths:
                     dist.all_reduce(ones := torch.ones(length, device=self.device), group=group)
                     _check_arrived(ones[-1], size, f"a sum over {size} ranks")
         for length in lengths:
             self.broadcast(ones := torch.ones(length, device=self.device), 0)
-            self.broadcast_from_shard(ones, 0)
-            _check_arrived(self.gather_channels(ones[None])[0, -1], 1, "a broadcast")
-        replica = [rank for rank, position in enumerate(self.positions) if position.replica == self.position.replica]
+            self.tp_broadcast(ones, 0)
+            _check_arrived(self.tp_all_gather(ones[None])[0, -1], 1, "a broadcast")
+        replica = [rank for rank, position in enumerate(self.positions) if position.dp_rank == self.position.dp_rank]
         place = replica.index(self.world.rank)
         # In each round all ranks pair off, so no pair waits for another.
         for distance in range(1, 2 ** (len(replica) - 1).bit_length()):
             if place ^ distance < len(replica):
                 self._greet(replica[place ^ distance], None)
         # Megatron's schedule sends over the pipeline group's own communicator.
-        for stage in (self.position.stage - 1, self.position.stage + 1):
+        for stage in (self.position.pp_rank - 1, self.position.pp_rank + 1):
             if 0 <= stage < self.layout.pp:
-                self._greet(self.rank_at(self.position._replace(stage=stage)), self._stages)
+                self._greet(self.rank_at(self.position._replace(pp_rank=stage)), self._pp_group)
 
     def _greet(self, peer: int, group: Any) -> None:
         sent, received = (torch.full((1,), self.world.rank, device=self.device) for _ in range(2))
@@ -301,46 +303,46 @@ class Mesh:
             self._exchange(operation, tensor, peer, group)
         _check_arrived(received, peer, f"a message from rank {peer}")
 
-    def _host_group_of_shards(self) -> Any:
-        firsts = [position for position in self.positions if position.shard == 0]
-        members = [[self.rank_at(first._replace(shard=shard)) for shard in range(self.layout.tp)] for first in firsts]
+    def _make_tp_host_group(self) -> Any:
+        firsts = [position for position in self.positions if position.tp_rank == 0]
+        members = [[self.rank_at(first._replace(tp_rank=shard)) for shard in range(self.layout.tp)] for first in firsts]
         timeout = timedelta(minutes=self.world.timeout_minutes)
         return dist.new_subgroups_by_enumeration(members, timeout, backend="gloo")[0]
 
     def close(self) -> None:
-        for group in filter(None, [self._shard_hosts, *reversed(forget_groups())]):
+        for group in filter(None, [self._tp_host_group, *reversed(forget_groups())]):
             dist.destroy_process_group(group)
 
     def rank_at(self, position: Position) -> int:
         return self._ranks[position]
 
     @waiting_for_ranks()
-    def gather_channels(self, local: torch.Tensor) -> torch.Tensor:
+    def tp_all_gather(self, local: torch.Tensor) -> torch.Tensor:
         """[tokens, channels / tp] on each shard -> [tokens, channels] on all."""
         if self.layout.tp == 1:
             return local
         parts = [torch.empty_like(local, memory_format=torch.contiguous_format) for _ in range(self.layout.tp)]
-        dist.all_gather(parts, self._ready(local.contiguous()), group=self._shards)
+        dist.all_gather(parts, self._ready(local.contiguous()), group=self._tp_group)
         return torch.cat(parts, dim=1)
 
     @waiting_for_ranks()
-    def broadcast_from_shard(self, tensor: torch.Tensor, shard: int) -> None:
+    def tp_broadcast(self, tensor: torch.Tensor, shard: int) -> None:
         if self.layout.tp > 1:
-            source = self.rank_at(self.position._replace(shard=shard))
-            dist.broadcast(self._ready(tensor), src=source, group=self._shards)
+            source = self.rank_at(self.position._replace(tp_rank=shard))
+            dist.broadcast(self._ready(tensor), src=source, group=self._tp_group)
 
     @waiting_for_ranks()
-    def sum_over_shards(self, tensor: torch.Tensor) -> None:
+    def tp_all_reduce(self, tensor: torch.Tensor) -> None:
         if self.layout.tp > 1:
-            dist.all_reduce(self._ready(tensor), group=self._shards)
+            dist.all_reduce(self._ready(tensor), group=self._tp_group)
 
     @waiting_for_ranks()
-    def any_shard(self, condition: bool) -> bool:
+    def tp_any(self, condition: bool) -> bool:
         """Between the hosts, since it is asked for every batch and must not wait for the GPUs."""
-        if self._shard_hosts is None:
+        if self._tp_host_group is None:
             return condition
         flag = torch.tensor([int(condition)])
-        dist.all_reduce(flag, op=dist.ReduceOp.MAX, group=self._shard_hosts)
+        dist.all_reduce(flag, op=dist.ReduceOp.MAX, group=self._tp_host_group)
         return bool(flag)
 
     @waiting_for_ranks()
@@ -349,12 +351,12 @@ class Mesh:
             dist.broadcast(self._ready(tensor), src=rank)
 
     @waiting_for_ranks()
-    def merge_replicas(self, tensor: torch.Tensor, operation: Literal["sum", "max"]) -> None:
+    def dp_all_reduce(self, tensor: torch.Tensor, operation: Literal["sum", "max"]) -> None:
         if self.layout.dp > 1:
-            dist.all_reduce(self._ready(tensor), op=_REDUCTIONS[operation], group=self._replicas)
+            dist.all_reduce(self._ready(tensor), op=_REDUCTIONS[operation], group=self._dp_group)
 
     @waiting_for_ranks()
-    def merge_world(self, tensor: torch.Tensor, operation: Literal["sum", "max"]) -> None:
+    def all_reduce(self, tensor: torch.Tensor, operation: Literal["sum", "max"]) -> None:
         if self.world.size > 1:
             dist.all_reduce(self._ready(tensor), op=_REDUCTIONS[operation])
 

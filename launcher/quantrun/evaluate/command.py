@@ -47,7 +47,7 @@ def evaluate_checkpoint(checkpoint: Path, as_json: bool, job: Job, device: torch
             spill_dir = Path(job.engine.spill_dir or tempfile.gettempdir())
             passes = Passes.of(job, mesh, activity, dtype, room.boundary_budget, spill_dir)
             evaluator = Evaluator(passes, WeightReader(source), samples, held)
-            accuracy = evaluator.accuracy(CheckpointReader(checkpoint, source), has_own_head=True)
+            accuracy = evaluator.accuracy(CheckpointReader(checkpoint, source), has_separate_head=True)
             activity.calibrating = False
         activity.has_peers = False
     if world.rank != 0:

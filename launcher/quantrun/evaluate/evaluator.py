@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from quantrun.config.job import Job, ParallelSection
-from quantrun.data.samples import Samples, replica_batches
+from quantrun.data.samples import Samples, dp_batches
 from quantrun.distributed.collectives import Mesh, stop_together
 from quantrun.distributed.layout import Window, describe_layers, plan_windows
 from quantrun.evaluate.metrics import (
@@ -77,7 +77,7 @@ class Passes:
     def stream(self, reader: WeightReader, samples: Samples, stage: Stage, held: ExitStack) -> Stream:
         mesh, architecture = self.mesh, reader.source.architecture
         may_pad = architecture.family.hides_padding
-        batches = replica_batches(samples, self.batch_size, mesh.position.replica, mesh.layout.dp, may_pad)
+        batches = dp_batches(samples, self.batch_size, mesh.position.dp_rank, mesh.layout.dp, may_pad)
         embedder = make_embedder(reader, mesh.device, self.dtype, self.trust_remote_code)
         store = held.enter_context(closing(BoundaryStore(self.boundary_budget, self.spill_dir)))
         stream = Stream(batches, samples.pictures, embedder, stage, mesh, store, architecture.hidden)
@@ -89,7 +89,7 @@ class Passes:
         mesh, activity = self.mesh, self.activity
         stop_together(mesh.world, activity)
         activity.begin(
-            f"evaluating {describe_layers(window.stages[mesh.position.stage] or window.layers)}", _IF_OUT_OF_MEMORY
+            f"evaluating {describe_layers(window.stages[mesh.position.pp_rank] or window.layers)}", _IF_OUT_OF_MEMORY
         )
         with heap.reusing_freed_tensors(), like_tensor_cores(mesh.device, self.dtype):
             stream.run(partial(_begin_batch, stream, stage, listener), True, activity.stop.is_set)
@@ -105,7 +105,7 @@ class Passes:
         # With so few samples, deeper stages would save nothing.
         for window in plan_windows(reader.source.architecture.layers, pp, ParallelSection(pp=pp)):
             with ExitStack() as loaded:
-                self.load(stage, reader, layers := window.stages[self.mesh.position.stage], loaded)
+                self.load(stage, reader, layers := window.stages[self.mesh.position.pp_rank], loaded)
                 self.advance(stream, stage, window, watcher(stage, layers, loaded) if watcher else None)
         return stream
 
@@ -127,15 +127,15 @@ class Evaluator:
         self._has_classes = has_classes(config, self._family)
         self._image_token = config.get("image_token_id", config.get("image_token_index", -1))
 
-    def board(self, stage: Stage) -> None:
+    def start_on(self, stage: Stage) -> None:
         if stage.dtype == self.passes.dtype:
             self._expected = self.passes.stream(self._source, self.samples, stage, self._held)
 
-    def ride(self, stage: Stage, window: Window) -> None:
+    def run_window(self, stage: Stage, window: Window) -> None:
         if self._expected and self._expected.layer == window.layers.start:
             self.passes.advance(self._expected, stage, window)
 
-    def accuracy(self, quantized: WeightReader, has_own_head: bool = False) -> Accuracy:
+    def accuracy(self, quantized: WeightReader, has_separate_head: bool = False) -> Accuracy:
         passes, scores = self.passes, dict[int, torch.Tensor]()
         if self._expected is None or self._expected.layer < self._source.source.architecture.layers:
             self._expected = passes.through(self._source, self.samples, self._held)
@@ -143,8 +143,8 @@ class Evaluator:
             stream = passes.through(quantized, self.samples, held)
             passes.activity.begin("evaluating the head", _IF_OUT_OF_MEMORY)
             heads: list[Head] = []
-            for expected, got in zip(self._expected.resting(), stream.resting(), strict=True):
-                readers = [self._source, *[quantized] * has_own_head]
+            for expected, got in zip(self._expected.stored_rows(), stream.stored_rows(), strict=True):
+                readers = [self._source, *[quantized] * has_separate_head]
                 heads = heads or [make_head(reader, passes.mesh.device, passes.dtype) for reader in readers]
                 with heap.reusing_freed_tensors(), like_tensor_cores(passes.mesh.device, passes.dtype):
                     for number in expected if not passes.activity.stop.is_set() else ():
@@ -158,7 +158,9 @@ class Evaluator:
         # The one wait for the device.
         read = dict(zip(scores, torch.stack([*scores.values()]).tolist(), strict=True)) if scores else {}
         merged = {
-            number: Score(*own) for of_rank in self.passes.mesh.world.share(read) for number, own in of_rank.items()
+            number: Score(*own)
+            for of_rank in self.passes.mesh.world.all_gather(read)
+            for number, own in of_rank.items()
         }
         return (
             accuracy_of(merged[number] for number in sorted(merged))
@@ -190,10 +192,10 @@ class Evaluator:
 class WholeModelEvaluator(Evaluator):
     """The other ranks wait. The source's outputs are kept on the host."""
 
-    def board(self, stage: Stage) -> None:
+    def start_on(self, stage: Stage) -> None:
         """The source has a pass of its own."""
 
-    def accuracy(self, quantized: WeightReader, has_own_head: bool = False) -> Accuracy:
+    def accuracy(self, quantized: WeightReader, has_separate_head: bool = False) -> Accuracy:
         mesh, scores = self.passes.mesh, dict[int, torch.Tensor]()
         if mesh.world.rank == 0:
             for number, (expected, got) in enumerate(zip(self._of_source, self._outputs(quantized), strict=False)):

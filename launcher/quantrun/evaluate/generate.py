@@ -38,7 +38,7 @@ def generate_samples(plan: Plan, samples: Samples, device: torch.device, activit
         example = Example("the prompt", [{"role": "user", "content": asked}] if image else prompt)
         tokens, _, pictures, _ = encoder.sample(example, [image] if image else [])
         embedder = make_embedder(WeightReader(source), device, dtype, job.model.trust_remote_code)
-        embedded = embedder.rows(tokens, pictures), embedder.arrangement([(tokens, pictures)])
+        embedded = embedder.rows(tokens, pictures), embedder.batch_positions([(tokens, pictures)])
         embedder.unload()
         journal = Journal(plan.output.journal)
         readers = {own.name: JournalReader(source, journal, own, device) for own in plan.candidates}

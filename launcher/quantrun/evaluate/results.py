@@ -46,7 +46,7 @@ def evaluator_of(prepared: Prepared, mesh: Mesh, activity: Activity, budget: int
     kind, dtype = Evaluator, plan.served_dtype
     if plan.source.architecture.family.is_evaluated_whole:
         # Tuning cannot use the whole model, so it runs in windows, in the calibration's dtype.
-        kind, dtype = (Evaluator, prepared.compute_dtype) if plan.ladder else (WholeModelEvaluator, dtype)
+        kind, dtype = (Evaluator, prepared.compute_dtype) if plan.tuning else (WholeModelEvaluator, dtype)
     passes = Passes.of(plan.job, mesh, activity, dtype, budget, plan.spill_dir)
     return kind(passes, WeightReader(plan.source), samples, held) if samples else None
 
@@ -66,10 +66,10 @@ def evaluate_candidates(plan: Plan, evaluator: Evaluator, metric: Metric | None)
         check_journal_is_seen(plan, mesh.world)
         if mesh.world.rank == 0:
             _keep_tokens(samples, plan.output.held_out)
-        if plan.ladder:
+        if plan.tuning:
             tuned = tune(plan, evaluator, metric)
-            chosen, mixed = tuned.chosen, plan.ladder.candidate(tuned.chosen.mix)
-            reader = JournalReader(plan.source, journal, mixed, mesh.device, plan.ladder.sources(chosen.mix))
+            chosen, mixed = tuned.chosen, plan.tuning.candidate(tuned.chosen.mix)
+            reader = JournalReader(plan.source, journal, mixed, mesh.device, plan.tuning.sources(chosen.mix))
             entry.results[mixed.name] = _result(plan, evaluator, reader, chosen.accuracy, chosen.misses)
             return Evaluated(entry, tuned.summary, chosen.mix)
         for candidate in plan.candidates:
@@ -81,10 +81,10 @@ def evaluate_candidates(plan: Plan, evaluator: Evaluator, metric: Metric | None)
 
 def with_mix(plan: Plan, mix: Mix) -> Plan:
     """Rank 0 makes the mix the journal's result, and writes the job that gives it."""
-    assert plan.ladder
-    candidate, output = plan.ladder.candidate(mix), plan.output
-    Journal(output.journal).adopt(candidate, plan.ladder.sources(mix))
-    plain = plan.ladder.plain_job(mix).changed(
+    assert plan.tuning
+    candidate, output = plan.tuning.candidate(mix), plan.output
+    Journal(output.journal).adopt(candidate, plan.tuning.sources(mix))
+    plain = plan.tuning.plain_job(mix).changed(
         output={"dir": f"{output.root}-tuned", "checkpoint_dir": None, "overwrite": False, "export": True}
     )
     output.save_tuned_job(job_to_yaml(plain))

@@ -25,8 +25,8 @@ def measure_sensitivity(
     probe = _Probe(passes, quantized, units)
     with ExitStack() as held:
         passes.through(source, samples, held, probe.watch)
-    own = {unit: float(total) for unit, total in probe.totals.items()} if passes.mesh.position.shard == 0 else {}
-    by_rank = passes.mesh.world.share(own)
+    own = {unit: float(total) for unit, total in probe.totals.items()} if passes.mesh.position.tp_rank == 0 else {}
+    by_rank = passes.mesh.world.all_gather(own)
     return {unit: sum(of_rank.get(unit, 0) for of_rank in by_rank) / samples.tokens for unit in units}
 
 

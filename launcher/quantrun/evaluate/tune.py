@@ -31,7 +31,7 @@ _PROBED_SAMPLES = 8
 # In standard errors of KL. A mix that only just meets a limit would miss it on every other text.
 _MARGIN = 2
 
-# For each rung, what each unit adds to the error there. One that is missing adds nothing.
+# For each level, what each unit adds to the error there. One that is missing adds nothing.
 Sensitivity = Mapping[int, Mapping[Unit, float]]
 _UNMEASURABLE = 1e30
 
@@ -66,8 +66,8 @@ class Tuned:
 def tune(plan: Plan, evaluator: Evaluator, metric: Metric | None) -> Tuned:
     """All ranks take the same trials. Rank 0 alone calls `metric`."""
     passes, samples = evaluator.passes, evaluator.samples
-    ladder, job, world, source = plan.ladder, plan.job, passes.mesh.world, WeightReader(plan.source)
-    assert ladder
+    tuning, job, world, source = plan.tuning, plan.job, passes.mesh.world, WeightReader(plan.source)
+    assert tuning
     journal, trials = Journal(plan.output.journal), list[Trial]()
 
     def measured(mix: Mix | None) -> float | None:
@@ -79,11 +79,11 @@ def tune(plan: Plan, evaluator: Evaluator, metric: Metric | None) -> Tuned:
         )
 
     def attempt(mix: Mix) -> Trial:
-        reader = JournalReader(plan.source, journal, ladder.candidate(mix), world.device, ladder.sources(mix))
+        reader = JournalReader(plan.source, journal, tuning.candidate(mix), world.device, tuning.sources(mix))
         accuracy, value = evaluator.accuracy(reader), measured(mix)
         of_loss = _share_of_loss(original, value, job.tune.tolerable_loss)
-        shares, wary = (accuracy.shares_of(job.evaluation, errors) | of_loss for errors in (0, _MARGIN))
-        trials.append(trial := Trial(mix, ladder.bits(mix), accuracy, value, shares, max(wary.values(), default=0)))
+        shares, wary = (accuracy.fractions_of(job.evaluation, errors) | of_loss for errors in (0, _MARGIN))
+        trials.append(trial := Trial(mix, tuning.bits(mix), accuracy, value, shares, max(wary.values(), default=0)))
         log.info("Trial %d: %s.", len(trials), trial.describe())
         return trial
 
@@ -93,11 +93,11 @@ def tune(plan: Plan, evaluator: Evaluator, metric: Metric | None) -> Tuned:
     chosen = first = attempt({})
     if first.misses or not first.shares:
         probed = samples.only(range(len(samples.sequences))[:: math.ceil(len(samples.sequences) / _PROBED_SAMPLES)])
-        for rung, candidate in enumerate(ladder.candidates):
-            if units := [unit for unit, rungs in ladder.units.items() if rung in rungs and candidate.recipes]:
+        for level, candidate in enumerate(tuning.candidates):
+            if units := [unit for unit, levels in tuning.units.items() if level in levels and candidate.recipes]:
                 reader = JournalReader(plan.source, journal, replace(candidate, kv_cache=None), world.device)
-                sensitivity[rung] = measure_sensitivity(passes, source, reader, units, probed)
-        mixes, expected = zip(*widening_path(ladder, sensitivity, job.tune.target_bits), strict=True)
+                sensitivity[level] = measure_sensitivity(passes, source, reader, units, probed)
+        mixes, expected = zip(*widening_path(tuning, sensitivity, job.tune.target_bits), strict=True)
         if first.shares:
             place = search(list(expected), job.tune.trials, lambda n: (attempt(mixes[n]) if n else first).demand)
             chosen = next(trial for trial in trials if trial.mix == mixes[place])
@@ -106,13 +106,13 @@ def tune(plan: Plan, evaluator: Evaluator, metric: Metric | None) -> Tuned:
             chosen = min(passed, key=lambda trial: trial.demand) if chosen.misses and passed else chosen
         elif mixes[-1]:
             chosen = min(first, attempt(mixes[-1]), key=lambda own: own.accuracy.distance)
-    return Tuned(chosen, _summary(ladder, trials, chosen, original, sensitivity.get(0, {})))
+    return Tuned(chosen, _summary(tuning, trials, chosen, original, sensitivity.get(0, {})))
 
 
 def _of_mix(metric: Metric, plan: Plan, mix: Mix) -> float:
-    assert plan.ladder
-    journal, candidate, folder = Journal(plan.output.journal), plan.ladder.candidate(mix), plan.output.exports / "trial"
-    journal.adopt(candidate, plan.ladder.sources(mix))
+    assert plan.tuning
+    journal, candidate, folder = Journal(plan.output.journal), plan.tuning.candidate(mix), plan.output.exports / "trial"
+    journal.adopt(candidate, plan.tuning.sources(mix))
     options = trial_options(plan.job)
     (target,) = plan_targets(options, [candidate], plan.source, in_subfolders=False).checkpoints
     shutil.rmtree(folder, ignore_errors=True)
@@ -133,7 +133,7 @@ def _share_of_loss(original: float | None, value: float | None, tolerable: float
 
 
 def _summary(
-    ladder: TuningSpace, trials: list[Trial], chosen: Trial, original: float | None, sensitivity: dict[Any, float]
+    tuning: TuningSpace, trials: list[Trial], chosen: Trial, original: float | None, sensitivity: dict[Any, float]
 ) -> TuningEntry:
     def finite(value: float | None) -> float | None:
         return value if value is not None and math.isfinite(value) else None
@@ -150,35 +150,35 @@ def _summary(
     ]
     widened = [
         WidenedEntry(
-            modules=ladder.patterns(unit), to=ladder.candidates[rung].name, sensitivity=finite(sensitivity[unit])
+            modules=tuning.patterns(unit), to=tuning.candidates[level].name, sensitivity=finite(sensitivity[unit])
         )
-        for unit, rung in chosen.mix.items()
+        for unit, level in chosen.mix.items()
     ]
     return TuningEntry(trials=listed, chosen=trials.index(chosen), source_metric=original, widened=widened)
 
 
-def widening_path(ladder: TuningSpace, sensitivity: Sensitivity, most_bits: float | None) -> list[tuple[Mix, float]]:
+def widening_path(tuning: TuningSpace, sensitivity: Sensitivity, most_bits: float | None) -> list[tuple[Mix, float]]:
     """Ever wider mixes with their expected errors. Each step removes the most error for the bits that it adds."""
 
-    def error(unit: Unit, rung: int) -> float:
-        measured = sensitivity.get(rung, {}).get(unit, 0)
+    def error(unit: Unit, level: int) -> float:
+        measured = sensitivity.get(level, {}).get(unit, 0)
         return measured if math.isfinite(measured) else _UNMEASURABLE
 
-    def steps_from(unit: Unit, rung: int) -> list[tuple[float, Unit, int, int]]:
-        added = {wider: ladder.unit_bits(unit, wider) - ladder.unit_bits(unit, rung) for wider in ladder.units[unit]}
-        gains = {wider: error(unit, rung) - error(unit, wider) for wider in added if wider > rung}
-        return [(-gain / max(1, added[wider]), unit, rung, wider) for wider, gain in gains.items() if gain > 0]
+    def steps_from(unit: Unit, level: int) -> list[tuple[float, Unit, int, int]]:
+        added = {wider: tuning.unit_bits(unit, wider) - tuning.unit_bits(unit, level) for wider in tuning.units[unit]}
+        gains = {wider: error(unit, level) - error(unit, wider) for wider in added if wider > level}
+        return [(-gain / max(1, added[wider]), unit, level, wider) for wider, gain in gains.items() if gain > 0]
 
     def expected(mix: Mix) -> float:
-        return sum(error(unit, mix.get(unit, 0)) for unit in ladder.units)
+        return sum(error(unit, mix.get(unit, 0)) for unit in tuning.units)
 
     path: list[tuple[Mix, float]] = [({}, expected({}))]
-    steps = sorted(step for unit in ladder.units for step in steps_from(unit, 0))
+    steps = sorted(step for unit in tuning.units for step in steps_from(unit, 0))
     while steps:
-        (_, unit, rung, wider), mix = heapq.heappop(steps), path[-1][0]
+        (_, unit, level, wider), mix = heapq.heappop(steps), path[-1][0]
         widened = {**mix, unit: wider}
-        quantizes = len(widened) < len(ladder.units) or any(ladder.rungs[own].settings for own in widened.values())
-        if mix.get(unit, 0) == rung and quantizes and (most_bits is None or ladder.bits(widened) <= most_bits):
+        quantizes = len(widened) < len(tuning.units) or any(tuning.levels[own].settings for own in widened.values())
+        if mix.get(unit, 0) == level and quantizes and (most_bits is None or tuning.bits(widened) <= most_bits):
             path.append((widened, expected(widened)))
             for step in steps_from(unit, wider):
                 heapq.heappush(steps, step)

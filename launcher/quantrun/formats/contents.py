@@ -104,7 +104,7 @@ def account_for_tensors(export: Export, reader: WeightReader) -> Accounting:
     return Accounting(sorted(quantized), sorted(smoothed), sorted(copied), tied, sorted(source.surplus))
 
 
-def has_own_head(source: Source, accounting: Accounting) -> bool:
+def has_separate_head(source: Source, accounting: Accounting) -> bool:
     return source.head_tensor in accounting.copied and source.head_tensor != source.embedding_tensor
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from quantrun.formats.contents import Accounting, Contents, Export, account_for_tensors, has_own_head
+from quantrun.formats.contents import Accounting, Contents, Export, account_for_tensors, has_separate_head
 from quantrun.formats.shards import Bundle, Piece, Shard, fill_files
 from quantrun.models.architecture import text_config
 from quantrun.models.headers import TensorSpec
@@ -133,7 +133,7 @@ class HubStyle(ABC):
         for part in ("text_config", "vision_config"):
             if isinstance(own := config.get(part), dict):
                 config[part] = own | {key: source.dtype for key in ("dtype", "torch_dtype") if own.get(key)}
-        if self.architecture.tied and has_own_head(source, accounting):
+        if self.architecture.tied and has_separate_head(source, accounting):
             # vLLM would go by the flag and drop the head that transformers uses.
             config["tie_word_embeddings"] = text_config(config)["tie_word_embeddings"] = False
         return config

@@ -94,7 +94,7 @@ def _megatron_model(model: ModelSection, checkpoint: Path) -> ModelFiles:
     own = (side_files_in(checkpoint) if is_nemo(checkpoint) else {}) | described.side_files
     context = checkpoint / "context" if is_nemo(checkpoint) else None
     return ModelFiles(
-        checkpoint, None, config, index=index, nemo_context=context, separate_tokenizer=tokenizer, own_side_files=own
+        checkpoint, None, config, index=index, nemo_context=context, separate_tokenizer=tokenizer, listed_side_files=own
     )
 
 

@@ -81,7 +81,7 @@ class Embedder:
             return reached.hidden[0]
         raise AssertionError("the model did not call its decoder")
 
-    def arrangement(self, samples: Sequence[tuple[Tokens, Pictures | None]]) -> BatchPositions:
+    def batch_positions(self, samples: Sequence[tuple[Tokens, Pictures | None]]) -> BatchPositions:
         """Needs no weights."""
         longest = max(len(tokens) for tokens, _ in samples)
         if self._family.sees_images_whole and any(pictures for _, pictures in samples):

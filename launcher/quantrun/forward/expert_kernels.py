@@ -48,10 +48,10 @@ class RoutedOnDevice(RoutedRows):
         _add_channels[triton.cdiv(width, side), len(shares)](inputs, tokens, maxima, self._edges, width, **tiling)
         # All that have panels have the same ones.
         if panels := next((own.panels for own in shares if own and own.panels), None):
-            grams = self._addresses([own.tensors[2] if own and own.panels else None for own in shares])
+            hessians = self._addresses([own.tensors[2] if own and own.panels else None for own in shares])
             for span, panel in panels:
                 _add_panel[triton.cdiv(len(span), side), triton.cdiv(panel.shape[1], side), len(shares)](
-                    inputs, grams, self._edges, width, panel.storage_offset(), span.start, len(span), **tiling
+                    inputs, hessians, self._edges, width, panel.storage_offset(), span.start, len(span), **tiling
                 )
 
     def _addresses(self, tensors: Sequence[torch.Tensor | None]) -> torch.Tensor:
@@ -135,7 +135,7 @@ def _add_channels(
 @triton.jit
 def _add_panel(
     inputs: tl.tensor,
-    grams: tl.tensor,
+    hessians: tl.tensor,
     edges: tl.tensor,
     width: tl.tensor,
     offset: tl.tensor,
@@ -148,7 +148,7 @@ def _add_panel(
     expert = tl.program_id(2)
     start = tl.load(edges + expert)
     stop = tl.load(edges + expert + 1)
-    address = tl.load(grams + expert)
+    address = tl.load(hessians + expert)
     if (address != 0) & (start < stop):
         down = tl.program_id(0) * SIDE + tl.arange(0, SIDE)
         across = tl.program_id(1) * SIDE + tl.arange(0, SIDE)

@@ -43,7 +43,7 @@ class ExpertBlock(nn.Module):
         block: Any,
         architecture: Architecture,
         own: range,
-        sum_over_shards: Callable[[torch.Tensor], None],
+        tp_all_reduce: Callable[[torch.Tensor], None],
         routed_rows: type[RoutedRows] = RoutedRows,
     ) -> None:
         """`own` is every n-th expert, from one of the first n."""
@@ -51,7 +51,7 @@ class ExpertBlock(nn.Module):
         assert architecture.family.experts
         self._kind: Experts = architecture.family.experts
         self._own, self._per_token, self._routed_rows = own, architecture.experts_per_token, routed_rows
-        self._sum_over_shards, self._activation = sum_over_shards, block.experts.act_fn
+        self._tp_all_reduce, self._activation = tp_all_reduce, block.experts.act_fn
         # Which of a flattened batch's rows are tokens. Padding goes to no expert.
         self.real_rows: torch.Tensor | None = None
         for name in filter(None, (self._kind.router, self._kind.shared)):
@@ -75,7 +75,7 @@ class ExpertBlock(nn.Module):
         else:
             output = torch.zeros_like(rows, dtype=torch.float32)
             output.index_copy_(0, real, self._mix(rows[real], weights[real], chosen[real]))
-        self._sum_over_shards(output)
+        self._tp_all_reduce(output)
         mixed = output.to(hidden.dtype).view_as(hidden)
         mixed = mixed + self.get_submodule(kind.shared)(hidden) if kind.shared else mixed
         return (mixed, None) if kind.weighs_inputs else mixed
@@ -122,17 +122,17 @@ class ExpertBlock(nn.Module):
         return scores.gather(1, chosen), chosen
 
 
-def with_own_experts(
+def with_local_experts(
     layer: nn.Module,
     architecture: Architecture,
     own: range,
-    sum_over_shards: Callable[[torch.Tensor], None],
+    tp_all_reduce: Callable[[torch.Tensor], None],
     routed_rows: type[RoutedRows] = RoutedRows,
 ) -> None:
     """Afterwards the layer's parameters have the names that they have on disk."""
     kind = architecture.family.experts
     assert kind
-    block = ExpertBlock(layer.get_submodule(kind.module), architecture, own, sum_over_shards, routed_rows)
+    block = ExpertBlock(layer.get_submodule(kind.module), architecture, own, tp_all_reduce, routed_rows)
     delattr(layer, kind.module)
     layer.add_module(kind.block, block)
     # The layer's forward pass still finds it under transformers' name, which must not count as a second module.

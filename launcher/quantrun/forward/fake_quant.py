@@ -95,5 +95,5 @@ class _InputHook:
         ):
             return rounded(values, rounding)
         # Finer scales are taken over all of a token's channels, so that every layout gives one answer.
-        whole = rounded(self._mesh.gather_channels(values.flatten(0, -2)), rounding)
-        return whole.chunk(self._mesh.layout.tp, dim=1)[self._mesh.position.shard].reshape(values.shape)
+        whole = rounded(self._mesh.tp_all_gather(values.flatten(0, -2)), rounding)
+        return whole.chunk(self._mesh.layout.tp, dim=1)[self._mesh.position.tp_rank].reshape(values.shape)

@@ -8,7 +8,7 @@ from transformers import DynamicCache
 
 from quantrun.forward.build import empty_decoder, load_final_norm
 from quantrun.forward.embedding import BatchPositions, Embedder
-from quantrun.forward.experts import routed_rows_on, with_own_experts
+from quantrun.forward.experts import routed_rows_on, with_local_experts
 from quantrun.forward.fake_quant import round_as_served
 from quantrun.forward.generic_model import release_parameters
 from quantrun.models.weights import WeightReader
@@ -38,22 +38,22 @@ class StreamedModel:
             layer.register_forward_hook(self._unload)
             if index in architecture.expert_layers:
                 routed_rows = routed_rows_on(device, dtype)
-                with_own_experts(layer, architecture, range(architecture.experts), lambda output: None, routed_rows)
+                with_local_experts(layer, architecture, range(architecture.experts), lambda output: None, routed_rows)
             round_as_served(layer, index, reader)
 
     @torch.no_grad()
     def generate(self, prompt: Prompt, embedder: Embedder, limit: int, end: int | None) -> list[int]:
         cache = DynamicCache(config=self._decoder.config)
-        (embedded, arrangement), answer = prompt, list[int]()
+        (embedded, batch_positions), answer = prompt, list[int]()
         while len(answer) < limit and answer[-1:] != [end]:
-            options = arrangement.arguments(self._decoder.config, embedded[None], cache)
+            options = batch_positions.arguments(self._decoder.config, embedded[None], cache)
             hidden = self._decoder(inputs_embeds=embedded[None], past_key_values=cache, use_cache=True, **options)[0][
                 0, -1
             ]
             logits = torch.cat([rows.to(self._device, self._dtype) @ hidden for rows in self._reader.head_chunks()])
             answer.append(int(logits.argmax()))
             embedded = embedder.rows(answer[-1:])
-            arrangement = arrangement.of_the_next_token()
+            batch_positions = batch_positions.of_the_next_token()
         return answer
 
     def _build(self) -> list[torch.nn.Module]:

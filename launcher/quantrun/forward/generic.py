@@ -31,7 +31,7 @@ class GenericEmbedder(Embedder):
     def rows(self, tokens: Tokens, pictures: Pictures | None = None) -> torch.Tensor:
         return self._own.run(torch.tensor([tokens]), range(0))[0]
 
-    def arrangement(self, samples: Sequence[tuple[Tokens, Pictures | None]]) -> BatchPositions:
+    def batch_positions(self, samples: Sequence[tuple[Tokens, Pictures | None]]) -> BatchPositions:
         longest = max(len(tokens) for tokens, _ in samples)
         padded = [[*tokens, *tokens[-1:] * (longest - len(tokens))] for tokens, _ in samples]
         return BatchPositions(tokens=torch.tensor(padded))
@@ -48,11 +48,11 @@ class GenericStage(Stage):
             release_parameters(layer)
         self.layers = {}
 
-    def forward(self, hidden: torch.Tensor, arrangement: BatchPositions) -> torch.Tensor:
+    def forward(self, hidden: torch.Tensor, batch_positions: BatchPositions) -> torch.Tensor:
         if not self.layers:
             return hidden
-        assert arrangement.tokens is not None
-        output = self._own.run(arrangement.tokens, range(min(self.layers), max(self.layers) + 1), hidden)
+        assert batch_positions.tokens is not None
+        output = self._own.run(batch_positions.tokens, range(min(self.layers), max(self.layers) + 1), hidden)
         if output.dtype != self.dtype:
             raise RunFailure(
                 f"this model's layers hand on {output.dtype}, which windows would round. "

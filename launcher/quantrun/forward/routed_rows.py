@@ -30,7 +30,7 @@ class RoutedRows:
             if share and run.stop > run.start:
                 share.add_channels(inputs[run])
                 if share.panels:
-                    share.add_gram(inputs[run])
+                    share.add_hessian(inputs[run])
 
 
 def run_edges(owners: torch.Tensor, experts: int) -> torch.Tensor:

@@ -10,7 +10,7 @@ from quantrun.distributed import megatron
 from quantrun.distributed.collectives import Mesh
 from quantrun.forward.build import empty_decoder, load_final_norm
 from quantrun.forward.embedding import BatchPositions
-from quantrun.forward.experts import routed_rows_on, with_own_experts
+from quantrun.forward.experts import routed_rows_on, with_local_experts
 from quantrun.models.families import LinearGroup
 from quantrun.models.weights import WeightReader
 from quantrun.process.activity import Activity
@@ -18,7 +18,7 @@ from quantrun.process.activity import Activity
 
 def holds(group: LinearGroup, mesh: Mesh) -> bool:
     """Whether this shard has any of the group. Experts are dealt out whole."""
-    return group.expert is None or group.expert % mesh.layout.tp == mesh.position.shard
+    return group.expert is None or group.expert % mesh.layout.tp == mesh.position.tp_rank
 
 
 class _Elsewhere(nn.Module):
@@ -61,11 +61,11 @@ class Stage:
         self._decoder.set_submodule(self._family.parts.layers, nn.ModuleList())
         self.layers = {}
 
-    def forward(self, hidden: torch.Tensor, arrangement: BatchPositions) -> torch.Tensor:
+    def forward(self, hidden: torch.Tensor, batch_positions: BatchPositions) -> torch.Tensor:
         """[samples, positions, hidden]. Padding is on the right, where causal attention hides it."""
         if not self.layers:
             return hidden
-        arguments = arrangement.arguments(self._decoder.config, hidden)
+        arguments = batch_positions.arguments(self._decoder.config, hidden)
         output: torch.Tensor = self._decoder(inputs_embeds=hidden, use_cache=False, **arguments)[0]
         return output
 
@@ -85,9 +85,9 @@ class Stage:
     def _load_layer(self, index: int) -> nn.Module:
         layer: nn.Module = self._empty_layers.pop(index)
         if index in self._architecture.expert_layers:
-            own = range(self._mesh.position.shard, self._architecture.experts, self._mesh.layout.tp)
+            own = range(self._mesh.position.tp_rank, self._architecture.experts, self._mesh.layout.tp)
             routed_rows = routed_rows_on(self._mesh.device, self.dtype)
-            with_own_experts(layer, self._architecture, own, self._mesh.sum_over_shards, routed_rows)
+            with_local_experts(layer, self._architecture, own, self._mesh.tp_all_reduce, routed_rows)
         for group in self._architecture.groups_of(index):
             for path in group.linears if group.expert is None else ():
                 layer.set_submodule(path, self._load_linear(index, path, group, layer.get_submodule(path)))
@@ -118,7 +118,7 @@ class Stage:
         path, _, kind = parameter.rpartition(".")
         if (group := self._family.group_of(path)) is None or group.expert is not None:
             return ()
-        spans = self._architecture.rank_slice(path, self._mesh.layout.tp, self._mesh.position.shard)
+        spans = self._architecture.rank_slice(path, self._mesh.layout.tp, self._mesh.position.tp_rank)
         return tuple(slice(span.start, span.stop) for span in spans[: 2 if kind == "weight" else 1])
 
     def _read(self, name: str, part: tuple[slice, ...] = ()) -> torch.Tensor:

@@ -10,7 +10,7 @@ from typing import Literal, NamedTuple
 import torch
 
 from quantrun.distributed.layout import consecutive_ranges, even_split
-from quantrun.plan.cost import gram_panels
+from quantrun.plan.cost import hessian_panels
 from quantrun.process.compute import on_tensor_cores, product_in_float32
 from quantrun.quant.statistics import InputStatistics
 
@@ -32,19 +32,19 @@ class StatisticsLayout:
 
     width: int
     shards: int
-    with_gram: bool
+    with_hessian: bool
     device_type: str
     # The shards are counted from this one of the group. An expert has a single one, wherever that is.
-    first_shard: int = 0
+    first_tp_rank: int = 0
 
     def channels(self, shard: int) -> range:
         return consecutive_ranges(even_split(self.width, self.shards))[shard]
 
     def panels(self, shard: int) -> list[range]:
-        if not self.with_gram:
+        if not self.with_hessian:
             return []
         # Dealt back and forth, each long panel is paired with a short one.
-        cycle, panels = 2 * self.shards, gram_panels(self.width, self.shards, self.device_type)
+        cycle, panels = 2 * self.shards, hessian_panels(self.width, self.shards, self.device_type)
         return [rows for index, rows in enumerate(panels) if rows and index % cycle in (shard, cycle - 1 - shard)]
 
     def panel_views(self, shard: int, share: list[torch.Tensor]) -> list[tuple[range, torch.Tensor]]:
@@ -76,14 +76,14 @@ class MergedStatistics(NamedTuple):
 
     def assemble(self) -> InputStatistics:
         (sharing, shares), channel_max = self, self.channel_max
-        gram = None
-        if sharing.with_gram:
-            gram = torch.empty(sharing.width, sharing.width, device=channel_max.device)
+        hessian = None
+        if sharing.with_hessian:
+            hessian = torch.empty(sharing.width, sharing.width, device=channel_max.device)
             for shard, share in enumerate(shares):
                 for rows, panel in sharing.panel_views(shard, share):
-                    gram[rows.start :, rows.start : rows.stop] = panel.T
-                    gram[rows.start : rows.stop, rows.start :] = panel
-        return InputStatistics(int(shares[0][0]), channel_max, gram)
+                    hessian[rows.start :, rows.start : rows.stop] = panel.T
+                    hessian[rows.start : rows.stop, rows.start :] = panel
+        return InputStatistics(int(shares[0][0]), channel_max, hessian)
 
 
 class Accumulator:
@@ -100,7 +100,7 @@ class Accumulator:
         tokens += len(own)
         torch.maximum(channel_max, torch.maximum(own.amax(dim=0), -own.amin(dim=0)), out=channel_max)
 
-    def add_gram(self, whole: torch.Tensor) -> None:
+    def add_hessian(self, whole: torch.Tensor) -> None:
         """`whole` is [tokens, all channels]: H includes the products of channels on different shards."""
         whole = whole if on_tensor_cores(whole) else whole.float()
         for rows, panel in self.panels:

@@ -32,15 +32,15 @@ class Stream:
     ) -> None:
         self.batches, self.store, self._pictures, self._embedder = batches, store, pictures, embedder
         # Every stage works them out for itself, so they need not travel with the activations.
-        self._arrangements = [
-            embedder.arrangement([(ids, pictures.get(n)) for n, ids in own.items()]) for own in batches
+        self._positions_by_batch = [
+            embedder.batch_positions([(ids, pictures.get(n)) for n, ids in own.items()]) for own in batches
         ]
         # The layer whose input is at rest.
         self.layer = 0
         self._stage, self._mesh, self._width = stage, mesh, width
-        self._is_first = mesh.position.stage == 0
-        self._is_last = mesh.position.stage == mesh.layout.pp - 1
-        self._kept = range(mesh.position.shard, len(batches), mesh.layout.tp)
+        self._is_first = mesh.position.pp_rank == 0
+        self._is_last = mesh.position.pp_rank == mesh.layout.pp - 1
+        self._kept = range(mesh.position.tp_rank, len(batches), mesh.layout.tp)
         self._resting = self._kept if self._is_first else range(0)
         # Where each batch's slot lies in the store.
         self._inputs, self._outputs = 0, len(batches)
@@ -69,7 +69,7 @@ class Stream:
             self.store.free(self._inputs + index)
             self.store.put(self._inputs + index, hidden)
 
-    def resting(self) -> Iterator[dict[int, torch.Tensor]]:
+    def stored_rows(self) -> Iterator[dict[int, torch.Tensor]]:
         """What `fill` takes, a batch at a time. Over all ranks, each sample comes once."""
         for index in self._resting:
             rows = zip(self.batches[index].items(), self.store.get(self._inputs + index), strict=True)
@@ -80,13 +80,13 @@ class Stream:
 
         def forward(index: int, received: torch.Tensor | None) -> torch.Tensor:
             # A schedule cannot be left, so the first stage sends a single row in place of each remaining batch.
-            if received is None and self._mesh.any_shard(stopping()):
+            if received is None and self._mesh.tp_any(stopping()):
                 return torch.zeros(1, 1, self._width, dtype=self._stage.dtype, device=self._mesh.device)
             if received is not None and received.shape != self._shape(index):
                 return received
             before_batch(index)
             output = self._stage.forward(
-                self._fetch(index) if received is None else received, self._arrangements[index]
+                self._fetch(index) if received is None else received, self._positions_by_batch[index]
             )
             if self._is_last and keep_output and index in self._kept:
                 self.store.put(self._outputs + index, output)
@@ -99,7 +99,7 @@ class Stream:
     def move_on(self, layer: int) -> None:
         """The output that was kept becomes the input of `layer`."""
         mesh = self._mesh
-        first, last = (mesh.rank_at(mesh.position._replace(stage=stage)) for stage in (0, mesh.layout.pp - 1))
+        first, last = (mesh.rank_at(mesh.position._replace(pp_rank=stage)) for stage in (0, mesh.layout.pp - 1))
         for index in self._kept:
             self.store.free(self._inputs + index)
             slot = self._outputs + index
@@ -129,5 +129,5 @@ class Stream:
             hidden = to_device(self.store.get(self._inputs + index), self._mesh.device)
         else:
             hidden = torch.empty(self._shape(index), dtype=self._stage.dtype, device=self._mesh.device)
-        self._mesh.broadcast_from_shard(hidden, index % self._mesh.layout.tp)
+        self._mesh.tp_broadcast(hidden, index % self._mesh.layout.tp)
         return hidden

@@ -125,8 +125,8 @@ def _saved(model: Any, folder: Path) -> WeightReader:
 
 def _logits_by_layer(reader: WeightReader, tokens: torch.Tensor) -> torch.Tensor:
     """As a job computes them, on one rank. What follows the second sample's first tokens stands for padding."""
-    position = SimpleNamespace(shard=0)
-    mesh = SimpleNamespace(layout=Layout(1, 1, 1), position=position, device=HOST, sum_over_shards=lambda sums: sums)
+    position = SimpleNamespace(tp_rank=0)
+    mesh = SimpleNamespace(layout=Layout(1, 1, 1), position=position, device=HOST, tp_all_reduce=lambda sums: sums)
     embedder = Embedder(reader, HOST, torch.float32, trust_remote_code=False)
     stage = _StageWithoutGroups(reader, cast(Mesh, mesh), torch.float32)
     hidden = torch.stack([embedder.rows(ids) for ids in tokens.tolist()])

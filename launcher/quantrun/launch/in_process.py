@@ -36,13 +36,13 @@ def check_not_among_tasks() -> None:
 @contextmanager
 def callers_world(job: Job) -> Iterator["World"]:
     """torchrun's ranks, or this process alone."""
-    from quantrun.distributed.collectives import join_for_good, joined_world
+    from quantrun.distributed.collectives import join_and_stay, joined_world
 
     check_not_among_tasks()
     place = started_ranks()
     device = device_of(job, place or ALONE)
     if place:
-        join_for_good(device, job.parallel)
+        join_and_stay(device, job.parallel)
     with joined_world(device, job.parallel, Activity()) as world:
         yield world
 

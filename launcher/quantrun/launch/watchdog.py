@@ -53,12 +53,12 @@ class Watchdog:
         threading.Thread(target=self._run, daemon=True).start()
 
     def finish(self) -> None:
-        self._activity.last_word.acquire()
+        self._activity.exit_lock.acquire()
         self._done = True
         self._beat()
 
     def end(self, error: QuantrunError) -> NoReturn:
-        with self._activity.last_word:
+        with self._activity.exit_lock:
             if self._activity.folder and self._activity.folder.ending() == Ending(0, ""):
                 os._exit(0)
             if error.said_elsewhere:
@@ -123,7 +123,7 @@ class Watchdog:
         if activity.folder is None:
             return
         if (ending := activity.folder.ending()) and ending.exit_code:
-            with activity.last_word:
+            with activity.exit_lock:
                 os._exit(ending.exit_code)
         if activity.folder.stop_requested or (self._launcher and self._launcher.stop_requested):
             activity.stop.set()

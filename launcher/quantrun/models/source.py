@@ -44,7 +44,7 @@ class ModelFiles:
     # Where the tokenizer is not beside config.json.
     separate_tokenizer: Path | None = field(default=None, kw_only=True)
     # Of a checkpoint that is no Hugging Face folder, by the names that they would have in one.
-    own_side_files: dict[Path, Path] | None = field(default=None, kw_only=True)
+    listed_side_files: dict[Path, Path] | None = field(default=None, kw_only=True)
     # Whether transformers may run the model's own code. One with a family record has no need of it.
     trusts_code: bool = field(default=False, kw_only=True)
 
@@ -69,7 +69,7 @@ class ModelFiles:
 
     def side_files(self) -> dict[Path, Path]:
         """The files that travel with the model, by their names in a Hugging Face folder."""
-        own = side_files_in(self.folder) if self.own_side_files is None else self.own_side_files
+        own = side_files_in(self.folder) if self.listed_side_files is None else self.listed_side_files
         if self.separate_tokenizer is None:
             return own
         others = {name: file for name, file in own.items() if not is_tokenizer_file(name)}

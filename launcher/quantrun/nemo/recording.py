@@ -60,7 +60,7 @@ class _Recorder(megatron.Scheduled):
         images: Any = None,
         **others: Any,
     ) -> torch.Tensor:
-        stage, layout = self._mesh.position.stage, self._mesh.layout
+        stage, layout = self._mesh.position.pp_rank, self._mesh.layout
         shape = (1, 1) if self.received is None else self.received.shape[1::-1]
         if input_ids is not None:
             shape = torch.atleast_2d(input_ids).shape[:2]
@@ -70,7 +70,7 @@ class _Recorder(megatron.Scheduled):
                 sequences = list(sequences_of(input_ids, position_ids, attention_mask))
                 if pixels := pixels_of({**others, "images": images}, self._model.takes_images, len(sequences)):
                     self.pictures[len(self.sequences)] = kept_pixels(
-                        pixels, self._pixel_folder, writes=self._mesh.position.shard == 0
+                        pixels, self._pixel_folder, writes=self._mesh.position.tp_rank == 0
                     )
                 self.sequences += sequences
                 self.batch_size = max(self.batch_size, shape[0])
@@ -97,14 +97,14 @@ def record_samples(
         forward_loop(recorder := _Recorder(model, trust_remote_code, mesh, pixel_folder))
         # Also where the ranks wait for the slowest loop, which may take longer than disconnecting is given.
         world.refuse_together(recorder.problem)
-    speaks = mesh.position.shard == mesh.position.stage == 0
+    speaks = mesh.position.tp_rank == mesh.position.pp_rank == 0
     seen = [(tokens, recorder.pictures.get(number)) for number, tokens in enumerate(recorder.sequences)]
-    replicas = [own for own in world.share(seen if speaks else None) if own]
+    replicas = [own for own in world.all_gather(seen if speaks else None) if own]
     # A loop that knows nothing of replicas feeds each the same.
     distinct = [own for number, own in enumerate(replicas) if own not in replicas[:number]]
     if not distinct:
         raise Refusal("the forward loop gave the model no tokens.")
     sequences, pictures = zip(*(sample for own in distinct for sample in own), strict=True)
     return Samples(list(sequences), {n: own for n, own in enumerate(pictures) if own}), max(
-        world.share(recorder.batch_size)
+        world.all_gather(recorder.batch_size)
     )

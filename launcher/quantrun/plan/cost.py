@@ -45,12 +45,12 @@ class MemoryNeed:
 
     # For each layer of its stage.
     weights: int
-    grams: int
+    hessians: int
     forward: int
     # For the largest group, which one rank solves whole on any layout.
     solving: int
     # The merged statistics of the largest group.
-    largest_gram: int
+    largest_hessian: int
     replicas: int
     # A vision tower, which is unloaded before the first layer comes.
     tower: int = 0
@@ -61,24 +61,24 @@ class MemoryNeed:
 
     def peak(self, depth: int) -> int:
         """With `depth` layers on each stage. Their weights are unloaded before the statistics are merged."""
-        running = depth * (self.weights + self.grams) + self.forward
-        merging = depth * self.grams + self.largest_gram
-        waiting_to_be_solved = max(0, depth * self.grams // self.replicas - self.largest_gram)
+        running = depth * (self.weights + self.hessians) + self.forward
+        merging = depth * self.hessians + self.largest_hessian
+        waiting_to_be_solved = max(0, depth * self.hessians // self.replicas - self.largest_hessian)
         solving = waiting_to_be_solved + self.solving
         return self.connections + max(self.tower, self.evaluating, running, merging, solving)
 
 
-def gram_panels(width: int, tp: int, device_type: str) -> list[range]:
+def hessian_panels(width: int, tp: int, device_type: str) -> list[range]:
     """The bands of rows in which H's upper block triangle is kept, an even number for each shard. Some may be empty."""
     count = 2 * tp * max(1, min(_MOST_PANELS, width // _NARROWEST_PANEL[device_type]) // (2 * tp))
     edges = [width * index // count // _PANEL_ALIGNMENT * _PANEL_ALIGNMENT for index in range(count)]
     return [range(start, stop) for start, stop in pairwise([*edges, width])]
 
 
-def gram_elements(group: Group, workload: Workload, tp: int) -> int:
+def hessian_elements(group: Group, workload: Workload, tp: int) -> int:
     """How much of a group's H all shards hold together. An expert's is on a single one."""
-    panels = gram_panels(group.inputs, tp if group.copies == 1 else 1, "cuda" if workload.on_gpu else "cpu")
-    return workload.with_gram * sum(len(rows) * (group.inputs - rows.start) for rows in panels)
+    panels = hessian_panels(group.inputs, tp if group.copies == 1 else 1, "cuda" if workload.on_gpu else "cpu")
+    return workload.with_hessian * sum(len(rows) * (group.inputs - rows.start) for rows in panels)
 
 
 def memory_need(workload: Workload, layout: Layout) -> MemoryNeed:
@@ -88,23 +88,23 @@ def memory_need(workload: Workload, layout: Layout) -> MemoryNeed:
     connections = workload.on_gpu * _PEER_BYTES * min(_MOST_PEERS, tp * layout.pp - 1)
     if not workload.samples:
         return MemoryNeed(0, 0, 0, solving, 0, layout.dp, evaluating=evaluating, connections=connections)
-    grams = [4 * gram_elements(group, workload, tp) for group in groups]
+    hessians = [4 * hessian_elements(group, workload, tp) for group in groups]
     widest = max(group.inputs for group in groups)
     architecture = workload.architecture
     # A shard has room for each of a token's experts, as it does not wait to learn which are its own.
     routed = min(architecture.experts_per_token, math.ceil(architecture.experts / tp))
     mlp = max(3 * widest // tp, 3 * routed * (architecture.hidden + architecture.expert_width))
     # The residual stream and attention, the MLP's three widths, and an input that is gathered for its H.
-    widths = 8 * architecture.hidden + mlp + 2 * widest * (workload.with_gram and tp > 1)
+    widths = 8 * architecture.hidden + mlp + 2 * widest * (workload.with_hessian and tp > 1)
     # Attention without a fused kernel holds each token's scores, in several copies and partly in float32.
     is_eager = architecture.family.attention_kernel == "eager"
     scores = 10 * architecture.heads // tp * workload.seq_len * is_eager
     return MemoryNeed(
         weights=workload.layer_weights * element // tp,
-        grams=sum(size * group.copies for size, group in zip(grams, groups, strict=True)) // tp,
+        hessians=sum(size * group.copies for size, group in zip(hessians, groups, strict=True)) // tp,
         forward=workload.batch_tokens(layout.dp) * (element * widths + scores),
         solving=solving,
-        largest_gram=max(grams),
+        largest_hessian=max(hessians),
         replicas=layout.dp,
         tower=architecture.other_parameters * element,
         evaluating=evaluating,
@@ -125,14 +125,14 @@ def _evaluating_bytes(workload: Workload, layout: Layout) -> int:
 
 
 def _solving_bytes(group: Group, workload: Workload) -> int:
-    gram, weight = 4 * group.inputs**2 * workload.with_gram, 4 * group.weights
+    hessian, weight = 4 * group.inputs**2 * workload.with_hessian, 4 * group.weights
     recipes = [recipe for candidate in workload.candidates for recipe in candidate.distinct_recipes]
-    smoothed_gram = gram * any(recipe.uses_gptq and recipe.smoothing for recipe in recipes)
+    smoothed_hessian = hessian * any(recipe.uses_gptq and recipe.smoothing for recipe in recipes)
     # NVFP4's search has the most scales to try.
     copies = 5.75 if any(own.scale_search and own.scheme.weights.scale_format == "e4m3" for own in recipes) else 4.5
     # While H is factorized, while codes are chosen, and while the error is taken.
-    return smoothed_gram + int(
-        max(3 * gram + 2 * weight, 2 * gram + 3.5 * weight, gram + copies * weight * workload.with_gram)
+    return smoothed_hessian + int(
+        max(3 * hessian + 2 * weight, 2 * hessian + 3.5 * weight, hessian + copies * weight * workload.with_hessian)
     )
 
 
@@ -210,7 +210,7 @@ def window_seconds(workload: Workload, machine: Machine, layout: Layout, layers:
     return {
         "load": read / _STORAGE + depth * need.weights / _UPLOAD,
         "forward": passes * token + 2 * workload.activation_bytes / stage_ranks / _UPLOAD,
-        "merge": depth * need.grams * (2 - 1 / layout.dp) / link(stage_ranks),
+        "merge": depth * need.hessians * (2 - 1 / layout.dp) / link(stage_ranks),
         "solve": solve,
     }
 
@@ -238,20 +238,22 @@ def _rates(workload: Workload, machine: Machine, per_node: int) -> Rates:
 
 def _token_flops(workload: Workload) -> float:
     architecture = workload.architecture
-    linears = sum(2 * group.passes * (group.weights + gram_elements(group, workload, 1)) for group in workload.groups)
+    linears = sum(
+        2 * group.passes * (group.weights + hessian_elements(group, workload, 1)) for group in workload.groups
+    )
     return linears + 2 * workload.seq_len * architecture.heads * architecture.head_dim
 
 
 def _token_traffic(workload: Workload) -> int:
     """Two all-reduces of float32 in a layer, and for H the inputs of its row-parallel linears."""
     hidden, intermediate = workload.architecture.hidden, workload.architecture.intermediate
-    return 4 * 4 * hidden + workload.element_bytes * workload.with_gram * (hidden + intermediate)
+    return 4 * 4 * hidden + workload.element_bytes * workload.with_hessian * (hidden + intermediate)
 
 
 def _solve_seconds(workload: Workload, group: Group, rates: Rates) -> float:
     def of(recipe: Recipe) -> float:
         seconds = group.weights * (1 + _SEARCH_PASSES * recipe.scale_search) / rates.rounded_weights
-        flops = 2 * group.weights * group.inputs * recipe.needs_gram
+        flops = 2 * group.weights * group.inputs * recipe.needs_hessian
         if recipe.smoothing == "awq":
             flops += 2000 * group.inputs**2
         if recipe.uses_gptq:

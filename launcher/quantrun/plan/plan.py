@@ -49,8 +49,8 @@ class Plan:
     # Choices made for the user, who should hear of them.
     notes: tuple[str, ...]
     warnings: tuple[str, ...]
-    # Of a job that tunes. `candidates` are then its rungs, and `targets` are of the first.
-    ladder: TuningSpace | None = None
+    # Of a job that tunes. `candidates` are then its levels, and `targets` are of the first.
+    tuning: TuningSpace | None = None
 
     @property
     def output(self) -> OutputFolder:
@@ -90,7 +90,7 @@ class ModelPlan:
     targets: tuple[Target, ...]
     notes: tuple[str, ...]
     warnings: tuple[str, ...]
-    ladder: TuningSpace | None
+    tuning: TuningSpace | None
 
     @property
     def needs_data(self) -> bool:
@@ -125,11 +125,11 @@ def plan_model(job: Job, may_download: bool = True) -> ModelPlan:
     check_options_have_effect(job.output, targets.checkpoints, OutputSection.model_fields)
     notes = [*quantization.notes, *targets.notes, *_notes_on_source(job, model)]
     settled = job.changed(model={"dtype": model_dtype(job.model, model)}, quantization=quantization.settled)
-    if ladder := plan_tuning(settled, candidates, model):
-        candidates = ladder.candidates
-        notes.append(ladder.describe())
+    if tuning := plan_tuning(settled, candidates, model):
+        candidates = tuning.candidates
+        notes.append(tuning.describe())
     warnings = (*generic_warnings(model.architecture), *of_encoders, *quantization.warnings, *targets.warnings)
-    return ModelPlan(model, quantization.settled, candidates, targets.checkpoints, tuple(notes), warnings, ladder)
+    return ModelPlan(model, quantization.settled, candidates, targets.checkpoints, tuple(notes), warnings, tuning)
 
 
 def _notes_on_source(job: Job, model: ModelConfig) -> Iterator[str]:
@@ -151,7 +151,7 @@ def make_plan(job: Job, purpose: Purpose = "run", of_model: ModelPlan | None = N
     planned that part already, and has since added only the data.
     """
     of_model = of_model or plan_model(job, may_download=purpose in ("run", "prefetch"))
-    model, candidates, targets, ladder = of_model.model, of_model.candidates, of_model.targets, of_model.ladder
+    model, candidates, targets, tuning = of_model.model, of_model.candidates, of_model.targets, of_model.tuning
     seq_len = resolve_seq_len(job.data.seq_len, model)
     check_batches_keep_rope(model.config, seq_len, job.data.batch_size)
     job = with_absolute_paths(job, model_is_folder=not model.commit)
@@ -175,7 +175,7 @@ def make_plan(job: Job, purpose: Purpose = "run", of_model: ModelPlan | None = N
         notes.append("With propagate, one layer runs at a time, so the pipeline's ranks serve as replicas.")
     if purpose != "estimate":
         output.check(job.output.overwrite)
-        if ladder:
+        if tuning:
             output.check_can_tune()
         output.check_spares(inputs, [target.name for target in targets])
         output.check_replaceable(target.name for target in targets if job.output.overwrite)
@@ -188,8 +188,8 @@ def make_plan(job: Job, purpose: Purpose = "run", of_model: ModelPlan | None = N
         source = survey_source(job.model, model, may_lack_weights=purpose == "estimate")
     warnings = (*of_model.warnings, *filter(None, [source.warning]))
     resolved = job.changed(model={"dtype": source.dtype}) if source.tensors else job
-    ladder = ladder and replace(ladder, job=job.changed(model={"dtype": source.dtype}), model=source)
-    return Plan(resolved, source, candidates, targets, seq_len, tuple(notes), warnings, ladder)
+    tuning = tuning and replace(tuning, job=job.changed(model={"dtype": source.dtype}), model=source)
+    return Plan(resolved, source, candidates, targets, seq_len, tuple(notes), warnings, tuning)
 
 
 def _data_sections(job: Job, is_calibrated: bool) -> dict[str, DataSection]:

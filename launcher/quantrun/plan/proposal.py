@@ -112,7 +112,7 @@ def _shortage(job: Job, workload: Workload, layouts: list[Layout], free_bytes: i
         if needed(least, replace(workload, batch_size=size)) <= free_bytes:
             remedies.append(f"--batch-size {size}")
             break
-    if workload.with_gram and needed(least, replace(workload, candidates=())) <= free_bytes:
+    if workload.with_hessian and needed(least, replace(workload, candidates=())) <= free_bytes:
         remedies.append("an algorithm without GPTQ or AWQ, such as fp8")
     if workload.evaluated and needed(least, replace(workload, evaluated=0)) <= free_bytes:
         remedies.append("--no-eval")

@@ -60,7 +60,7 @@ def resolve_quantization(section: QuantizationSection, architecture: Architectur
             notes.append(f"In {name}, {unfed[0]} is not smoothed, since no scale passes the activation before it.")
         if algorithm.scheme != "none" and not recipes:
             raise Refusal(f"the ignore patterns and overrides leave {name} nothing to quantize.")
-    if section.propagate and (len(candidates) > 1 or not candidates[0].needs_gram):
+    if section.propagate and (len(candidates) > 1 or not candidates[0].needs_hessian):
         raise Refusal("quantization.propagate takes a single algorithm that uses GPTQ or AWQ.")
 
     usable = {option for algorithm in algorithms.values() for option in effective_options(algorithm)}

@@ -1,4 +1,4 @@
-"""What tuning may choose from: the parts of a model that are widened together, and the rungs that each can take."""
+"""What tuning may choose from: the parts of a model that are widened together, and the levels that each can take."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -13,16 +13,16 @@ from quantrun.models.source import ModelConfig
 from quantrun.plan.recipes import resolve_quantization
 from quantrun.quant.algorithms import ALGORITHMS, KV_CACHE, METHODS, Candidate, GroupId
 
-# Groups of one layer that take a rung together.
+# Groups of one layer that take a level together.
 Unit = tuple[GroupId, ...]
-# The rung of each unit that has left the first.
+# The level of each unit that has left the first.
 Mix = Mapping[Unit, int]
 _UNQUANTIZED = "no_quant"
 
 
 @dataclass(frozen=True)
 class Level:
-    # It has recipes only for the units that can take this rung.
+    # It has recipes only for the units that can take this level.
     candidate: Candidate
     # The keys of the override that puts a unit here. None leaves it unquantized.
     settings: dict[str, Any] | None
@@ -32,41 +32,41 @@ class Level:
 class TuningSpace:
     job: Job
     model: ModelConfig
-    rungs: tuple[Level, ...]
-    # The rungs that each can take, from the narrowest.
+    levels: tuple[Level, ...]
+    # The levels that each can take, from the narrowest.
     units: dict[Unit, list[int]]
 
     @property
     def candidates(self) -> tuple[Candidate, ...]:
-        return tuple(rung.candidate for rung in self.rungs)
+        return tuple(level.candidate for level in self.levels)
 
     def describe(self) -> str:
-        wider = ", ".join(rung.candidate.name if rung.settings else "unquantized" for rung in self.rungs[1:])
+        wider = ", ".join(level.candidate.name if level.settings else "unquantized" for level in self.levels[1:])
         return (
             f"Tuning starts from {self.bits({}):.2f} bits per weight, and may move {len(self.units)} parts to: {wider}."
         )
 
-    def unit_bits(self, unit: Unit, rung: int) -> int:
-        return sum(self._group_bits(group, rung) for group in unit)
+    def unit_bits(self, unit: Unit, level: int) -> int:
+        return sum(self._group_bits(group, level) for group in unit)
 
     def bits(self, mix: Mix) -> float:
         """The mean over the weights of the layers' linears, with their scales."""
-        added = sum(self.unit_bits(unit, rung) - self.unit_bits(unit, 0) for unit, rung in mix.items())
+        added = sum(self.unit_bits(unit, level) - self.unit_bits(unit, 0) for unit, level in mix.items())
         bits, weights = self._start
         return (bits + added) / weights
 
     def candidate(self, mix: Mix) -> Candidate:
-        base, rungs = self.rungs[0].candidate, self._rungs_of_groups(mix)
-        recipes = {group: self.candidates[rungs.get(group, 0)].recipes.get(group) for group in base.recipes}
+        base, levels = self.levels[0].candidate, self._levels_of_groups(mix)
+        recipes = {group: self.candidates[levels.get(group, 0)].recipes.get(group) for group in base.recipes}
         return Candidate(f"{base.name}_tuned", {group: own for group, own in recipes.items() if own}, base.kv_cache)
 
     def sources(self, mix: Mix) -> dict[GroupId, str]:
         """The candidate that holds each of the mix's journal entries. V's scale goes with the smoothing of V."""
-        architecture, rungs = self.model.architecture, self._rungs_of_groups(mix)
+        architecture, levels = self.model.architecture, self._levels_of_groups(mix)
         fed = architecture.family.group_fed_by(architecture.family.kv_linears[1])
         return {
-            entry: self.rungs[
-                rungs.get(entry._replace(group=fed.name) if fed and entry.group == KV_CACHE else entry, 0)
+            entry: self.levels[
+                levels.get(entry._replace(group=fed.name) if fed and entry.group == KV_CACHE else entry, 0)
             ].candidate.name
             for entry in self.candidate(mix).entries(architecture.layers)
         }
@@ -74,9 +74,9 @@ class TuningSpace:
     def plain_job(self, mix: Mix) -> Job:
         """One that gives the mix without tuning."""
         job = self.job.changed(tune=TuneSection().model_dump())
-        for number, rung in enumerate(self.rungs[1:], 1):
+        for number, level in enumerate(self.levels[1:], 1):
             units = [unit for unit, own in sorted(mix.items()) if own == number]
-            job = _moved(job, [pattern for unit in units for pattern in self.patterns(unit)], rung.settings)
+            job = _moved(job, [pattern for unit in units for pattern in self.patterns(unit)], level.settings)
         return job
 
     def patterns(self, unit: Unit) -> list[str]:
@@ -92,14 +92,14 @@ class TuningSpace:
         shapes = (architecture.group_shape(architecture.family.group(group.group)) for group in groups)
         return sum(self._group_bits(group, 0) for group in groups), sum(rows * columns for rows, columns in shapes)
 
-    def _group_bits(self, group: GroupId, rung: int) -> int:
-        architecture, recipe = self.model.architecture, self.rungs[rung].candidate.recipes.get(group)
+    def _group_bits(self, group: GroupId, level: int) -> int:
+        architecture, recipe = self.model.architecture, self.levels[level].candidate.recipes.get(group)
         shape = architecture.group_shape(architecture.family.group(group.group))
         plain = 32 if self.job.model.dtype == "float32" else 16
         return recipe.scheme.weights.stored_bits(*shape, plain) if recipe else math.prod(shape) * plain
 
-    def _rungs_of_groups(self, mix: Mix) -> dict[GroupId, int]:
-        return {group: rung for unit, rung in mix.items() for group in unit}
+    def _levels_of_groups(self, mix: Mix) -> dict[GroupId, int]:
+        return {group: level for unit, level in mix.items() for group in unit}
 
 
 def plan_tuning(job: Job, candidates: Sequence[Candidate], model: ModelConfig) -> TuningSpace | None:
@@ -115,27 +115,27 @@ def plan_tuning(job: Job, candidates: Sequence[Candidate], model: ModelConfig) -
     (base,) = candidates
     if not _can_be_tried(base, job, model):
         raise Refusal(f"eval_fn needs a model that transformers loads, with and without {base.name}. Use --max-kl.")
-    ladder = TuningSpace(job, model, (Level(base, {}),), {unit: [0] for unit in _units(job, base, model)})
+    tuning = TuningSpace(job, model, (Level(base, {}),), {unit: [0] for unit in _units(job, base, model)})
     for options in _wider(job, base):
-        widened = next(filter(None, (_with_rung(ladder, name, own) for name, own in options.items())), None)
+        widened = next(filter(None, (_with_level(tuning, name, own) for name, own in options.items())), None)
         if job.tune.wider and not widened:
             raise Refusal(
                 f"tune.wider names {min(options)}, which is no wider than what comes before it, or which "
                 f"{' or '.join(job.output.formats)} cannot mix with {base.name}."
             )
-        ladder = widened or ladder
-    if len(ladder.rungs) == 1:
+        tuning = widened or tuning
+    if len(tuning.levels) == 1:
         raise Refusal(f"--format {','.join(job.output.formats)} holds no mix of {base.name} with anything wider.")
-    if job.tune.target_bits is not None and job.tune.target_bits < ladder.bits({}):
+    if job.tune.target_bits is not None and job.tune.target_bits < tuning.bits({}):
         raise Refusal(
-            f"--target-bits {job.tune.target_bits:g} is below the {ladder.bits({}):.3f} that {base.name} takes with "
+            f"--target-bits {job.tune.target_bits:g} is below the {tuning.bits({}):.3f} that {base.name} takes with "
             "its scales, and tuning only widens. Start from a narrower algorithm or larger groups."
         )
-    return ladder
+    return tuning
 
 
 def _wider(job: Job, base: Candidate) -> list[dict[str, dict[str, Any] | None]]:
-    """For each rung, its name and settings in the order of preference."""
+    """For each level, its name and settings in the order of preference."""
 
     def named(*algorithms: str) -> dict[str, dict[str, Any] | None]:
         return {name: None if name == _UNQUANTIZED else {"algorithm": name} for name in algorithms}
@@ -147,12 +147,12 @@ def _wider(job: Job, base: Candidate) -> list[dict[str, dict[str, Any] | None]]:
     return [{f"{base.name}_at_4_bits": {"bits": 4}}, eight_bits, named(_UNQUANTIZED)]
 
 
-def _with_rung(ladder: TuningSpace, name: str, settings: dict[str, Any] | None) -> TuningSpace | None:
+def _with_level(tuning: TuningSpace, name: str, settings: dict[str, Any] | None) -> TuningSpace | None:
     """None if no unit can take it."""
-    job, model, base, number = ladder.job, ladder.model, ladder.rungs[0].candidate, len(ladder.rungs)
+    job, model, base, number = tuning.job, tuning.model, tuning.levels[0].candidate, len(tuning.levels)
     name += "_wider" * (name == base.name)
     # In all layers at once, since a pattern for each would be slow to match.
-    everywhere = [own.replace(f".{unit[0].layer}.", ".*.", 1) for unit in ladder.units for own in ladder.patterns(unit)]
+    everywhere = [own.replace(f".{unit[0].layer}.", ".*.", 1) for unit in tuning.units for own in tuning.patterns(unit)]
     try:
         moved = _moved(job, everywhere, settings).quantization
         recipes = (
@@ -162,23 +162,23 @@ def _with_rung(ladder: TuningSpace, name: str, settings: dict[str, Any] | None) 
         )
     except Refusal:
         return None
-    tried = replace(ladder, rungs=(*ladder.rungs, Level(Candidate(name, recipes, base.kv_cache), settings)))
+    tried = replace(tuning, levels=(*tuning.levels, Level(Candidate(name, recipes, base.kv_cache), settings)))
 
-    def width(unit: Unit, rung: int) -> int:
-        own = tried.rungs[rung].candidate.recipes
+    def width(unit: Unit, level: int) -> int:
+        own = tried.levels[level].candidate.recipes
         return min(own[group].scheme.weights.bits if group in own else 16 for group in unit)
 
-    wider = [unit for unit, rungs in ladder.units.items() if width(unit, number) > width(unit, rungs[-1])]
+    wider = [unit for unit, levels in tuning.units.items() if width(unit, number) > width(unit, levels[-1])]
     # Formats tell units apart only by their kind.
     of_each_kind = {_kind(unit): unit for unit in wider}
-    kinds = {kind for kind, unit in of_each_kind.items() if _loads(tried.candidate({unit: number}), ladder)}
+    kinds = {kind for kind, unit in of_each_kind.items() if _loads(tried.candidate({unit: number}), tuning)}
     taken = {unit for unit in wider if _kind(unit) in kinds}
     if not taken:
         return None
     kept = {group: recipes[group] for unit in sorted(taken) for group in unit if group in recipes}
-    units = {unit: [*rungs, number] if unit in taken else rungs for unit, rungs in ladder.units.items()}
+    units = {unit: [*levels, number] if unit in taken else levels for unit, levels in tuning.units.items()}
     return TuningSpace(
-        job, model, (*ladder.rungs, Level(Candidate(name, dict(sorted(kept.items())), base.kv_cache), settings)), units
+        job, model, (*tuning.levels, Level(Candidate(name, dict(sorted(kept.items())), base.kv_cache), settings)), units
     )
 
 
@@ -186,13 +186,13 @@ def _kind(unit: Unit) -> tuple[str, ...]:
     return tuple(group.group for group in unit)
 
 
-def _loads(mixed: Candidate, ladder: TuningSpace) -> bool:
+def _loads(mixed: Candidate, tuning: TuningSpace) -> bool:
     """Whether the job's formats hold the mix, and its engine takes it."""
     try:
-        plan_targets(ladder.job.output, [mixed], ladder.model, in_subfolders=False)
+        plan_targets(tuning.job.output, [mixed], tuning.model, in_subfolders=False)
     except Refusal:
         return False
-    return _can_be_tried(mixed, ladder.job, ladder.model)
+    return _can_be_tried(mixed, tuning.job, tuning.model)
 
 
 def trial_options(job: Job) -> OutputSection:

@@ -11,7 +11,7 @@ from quantrun.models.source import Source
 from quantrun.plan.plan import Plan
 from quantrun.quant.algorithms import Candidate
 
-# Ranking a rung's parts takes five passes over half of the samples.
+# Ranking a level's parts takes five passes over half of the samples.
 _PROBING_PASSES = 3
 
 
@@ -69,7 +69,7 @@ class Workload:
         """Every sample is taken to be of the full length."""
         job = plan.job
         passes = 1 + (
-            job.tune.trials + _PROBING_PASSES * (len(plan.candidates) - 1) if plan.ladder else len(plan.candidates)
+            job.tune.trials + _PROBING_PASSES * (len(plan.candidates) - 1) if plan.tuning else len(plan.candidates)
         )
         return cls(
             plan.source.architecture,
@@ -83,7 +83,7 @@ class Workload:
             on_gpu,
             plan.evaluated_samples,
             passes,
-            plan.ladder is not None,
+            plan.tuning is not None,
         )
 
     @property
@@ -108,8 +108,8 @@ class Workload:
         return sum(group.weights * group.copies for group in self.groups)
 
     @property
-    def with_gram(self) -> bool:
-        return any(candidate.needs_gram for candidate in self.candidates)
+    def with_hessian(self) -> bool:
+        return any(candidate.needs_hessian for candidate in self.candidates)
 
     @property
     def element_bytes(self) -> int:

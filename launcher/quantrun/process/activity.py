@@ -49,7 +49,7 @@ class Activity:
         # While ranks calibrate they wait for each other, and have something to save before they stop.
         self.calibrating = False
         # Held by whoever ends the process, and by steps that must not be cut short.
-        self.last_word = threading.RLock()
+        self.exit_lock = threading.RLock()
 
     def begin(self, doing: str, memory_advice: str = DEFAULT_MEMORY_ADVICE) -> None:
         """Start a step, and log it. `doing` completes the sentence 'rank 3 failed while ...'."""

@@ -89,12 +89,12 @@ class Recipe:
         return METHODS[self.method].gptq
 
     @property
-    def needs_gram(self) -> bool:
+    def needs_hessian(self) -> bool:
         return self.uses_gptq or self.smoothing == "awq" or self.scale_search
 
     @property
     def needs_data(self) -> bool:
-        return self.needs_gram or self.smoothing is not None or self.scheme.has_input_scale
+        return self.needs_hessian or self.smoothing is not None or self.scheme.has_input_scale
 
 
 _RECIPE = TypeAdapter(Recipe)
@@ -147,5 +147,5 @@ class Candidate:
         return self.kv_cache is not None or any(recipe.needs_data for recipe in self.distinct_recipes)
 
     @property
-    def needs_gram(self) -> bool:
-        return any(recipe.needs_gram for recipe in self.distinct_recipes)
+    def needs_hessian(self) -> bool:
+        return any(recipe.needs_hessian for recipe in self.distinct_recipes)

@@ -42,17 +42,17 @@ class BlockRounding(NamedTuple):
 
 
 def gptq_codes(
-    weight: torch.Tensor, gram: torch.Tensor, grid: Grid, recipe: Recipe, rounding: BlockRounding | None = None
+    weight: torch.Tensor, hessian: torch.Tensor, grid: Grid, recipe: Recipe, rounding: BlockRounding | None = None
 ) -> tuple[torch.Tensor, float]:
     """Codes [outputs, inputs] on a fixed grid, and the damping that it took to factorize H."""
     outputs, inputs = weight.shape
     number_format = recipe.weight_format
     rounding = rounding or block_rounding(weight.device)
     if recipe.activation_order:
-        order = gram.diagonal().argsort(stable=True)
+        order = hessian.diagonal().argsort(stable=True)
     else:
         order = torch.arange(inputs - 1, -1, -1, device=weight.device)
-    factor, damping = _unit_factor(gram, order, recipe.damping)
+    factor, damping = _unit_factor(hessian, order, recipe.damping)
 
     def by_column(values: torch.Tensor) -> torch.Tensor:
         return values.float().repeat_interleave(outputs // len(values), dim=0).T.contiguous()
@@ -76,14 +76,14 @@ def gptq_codes(
     return codes.view(torch.int8)[order.argsort()].T.contiguous().view(codes.dtype), damping
 
 
-def _unit_factor(gram: torch.Tensor, order: torch.Tensor, damping: float) -> tuple[torch.Tensor, float]:
+def _unit_factor(hessian: torch.Tensor, order: torch.Tensor, damping: float) -> tuple[torch.Tensor, float]:
     """L / diag(L) of the reordered, damped H.
 
     Each channel is damped by a share of its own diagonal. The usual share of the mean is set by a few
     outlier channels, and drowns the others.
     """
-    damped = gram.index_select(0, order).index_select(1, order)
-    diagonal, importance = gram.diagonal()[order], channel_importance(gram.diagonal())[order]
+    damped = hessian.index_select(0, order).index_select(1, order)
+    diagonal, importance = hessian.diagonal()[order], channel_importance(hessian.diagonal())[order]
     while damping <= _LARGEST_RETRY_DAMPING:
         # A dead channel's row and column are zero, so any positive pivot leaves the others as they are.
         damped.diagonal().copy_(torch.where(diagonal > 0, diagonal + damping * importance, importance))

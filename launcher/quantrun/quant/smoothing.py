@@ -37,10 +37,10 @@ def _awq(
     weight: torch.Tensor, statistics: InputStatistics, recipe: Recipe, feeders: torch.Tensor, dtype: torch.dtype
 ) -> torch.Tensor:
     """s = (RMS of the input / RMS of the weight column)^a, with the a that leaves the least output error on H."""
-    gram, number_format = statistics.gram, recipe.weight_format
-    assert gram is not None
+    hessian, number_format = statistics.hessian, recipe.weight_format
+    assert hessian is not None
     input_power, weight_power = (
-        _floored(_by_feeder(power, feeders).mean(dim=1)) for power in (gram.diagonal(), weight.square().mean(dim=0))
+        _floored(_by_feeder(power, feeders).mean(dim=1)) for power in (hessian.diagonal(), weight.square().mean(dim=0))
     )
     ratio = (input_power / weight_power).sqrt()
     ratio /= ratio.log().mean().exp()
@@ -50,10 +50,10 @@ def _awq(
     for option in options:
         smoothing = option[feeders]
         smoothed = sample * smoothing
-        importance = channel_importance(gram.diagonal() / smoothing**2) if recipe.scale_search else None
+        importance = channel_importance(hessian.diagonal() / smoothing**2) if recipe.scale_search else None
         grid = fit_grid(smoothed, number_format, dtype, importance)
         error = grid.values(nearest_codes(smoothed, grid, number_format)).div_(smoothing).sub_(sample)
-        losses.append(output_energy(error, gram).sum())
+        losses.append(output_energy(error, hessian).sum())
     return options[int(torch.stack(losses).nan_to_num(nan=torch.inf).argmin())]
 
 

@@ -24,11 +24,11 @@ def solve_group(
     `row_divisors` are what smoothing has divided some weights' rows by. Errors are reported as before that.
     """
     stacked = torch.cat(list(weights.values())).float()
-    gram = statistics.gram if statistics else None
+    hessian = statistics.hessian if statistics else None
     number_format = recipe.weight_format
-    importance = channel_importance(gram.diagonal()) if gram is not None and recipe.scale_search else None
+    importance = channel_importance(hessian.diagonal()) if hessian is not None and recipe.scale_search else None
     grid = fit_grid(stacked, number_format, scale_dtype, importance)
-    codes, fallbacks = _codes(stacked, grid, gram, recipe)
+    codes, fallbacks = _codes(stacked, grid, hessian, recipe)
     input_scale = None
     if recipe.scheme.has_input_scale:
         assert statistics and recipe.scheme.activations
@@ -42,7 +42,9 @@ def solve_group(
         weights, stacked.split(sizes), codes.split(sizes), _split(grid, sizes), strict=True
     ):
         linears[name] = QuantizedLinear(codes=own_codes, input_scale=input_scale, **vars(own_grid))
-        error = None if gram is None else _relative_error(weight, linears[name], gram, (row_divisors or {}).get(name))
+        error = (
+            None if hessian is None else _relative_error(weight, linears[name], hessian, (row_divisors or {}).get(name))
+        )
         records[name] = LinearRecord(
             statistics.tokens if statistics else 0, error, fallbacks, _weight_error(weight, linears[name]), *input_range
         )
@@ -60,15 +62,15 @@ def activation_scale(
 
 
 def _codes(
-    weight: torch.Tensor, grid: Grid, gram: torch.Tensor | None, recipe: Recipe
+    weight: torch.Tensor, grid: Grid, hessian: torch.Tensor | None, recipe: Recipe
 ) -> tuple[torch.Tensor, tuple[str, ...]]:
     """The codes, and a sentence for each way in which they are not what the recipe asked for."""
     if not recipe.uses_gptq:
         return nearest_codes(weight, grid, recipe.weight_format), ()
-    assert gram is not None
-    codes, damping = gptq_codes(weight, gram, grid, recipe)
+    assert hessian is not None
+    codes, damping = gptq_codes(weight, hessian, grid, recipe)
     fallbacks = []
-    if dead := int((gram.diagonal() == 0).sum()):
+    if dead := int((hessian.diagonal() == 0).sum()):
         fallbacks.append(f"{dead} of {weight.shape[1]} input channels were dead, and are plainly rounded")
     if damping != recipe.damping:
         fallbacks.append(f"the Cholesky factorization failed, so damping rose from {recipe.damping:g} to {damping:g}")
@@ -107,11 +109,11 @@ def _short(value: torch.Tensor) -> float | None:
 
 
 def _relative_error(
-    weight: torch.Tensor, quantized: QuantizedLinear, gram: torch.Tensor, row_divisor: torch.Tensor | None
+    weight: torch.Tensor, quantized: QuantizedLinear, hessian: torch.Tensor, row_divisor: torch.Tensor | None
 ) -> float | None:
     units = 1 if row_divisor is None else row_divisor.double() ** 2
     noise, signal = (
-        (output_energy(part, gram).double() * units).sum() for part in (quantized.decode() - weight, weight)
+        (output_energy(part, hessian).double() * units).sum() for part in (quantized.decode() - weight, weight)
     )
     ratio = (noise / signal).sqrt()
     return float(ratio) if ratio.isfinite() else None

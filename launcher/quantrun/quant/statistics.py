@@ -15,12 +15,12 @@ class InputStatistics:
     # [inputs]: the largest |x| of each channel.
     channel_max: torch.Tensor
     # [inputs, inputs]: H = XᵀX in float32, if the recipe asks for it.
-    gram: torch.Tensor | None
+    hessian: torch.Tensor | None
 
     def divided_by(self, smoothing: torch.Tensor) -> "InputStatistics":
         """Those of X / s."""
-        gram = None if self.gram is None else (self.gram / smoothing).div_(smoothing[:, None])
-        return InputStatistics(self.tokens, self.channel_max / smoothing, gram)
+        hessian = None if self.hessian is None else (self.hessian / smoothing).div_(smoothing[:, None])
+        return InputStatistics(self.tokens, self.channel_max / smoothing, hessian)
 
 
 class CacheStatistics(NamedTuple):
@@ -30,15 +30,17 @@ class CacheStatistics(NamedTuple):
     value_max: torch.Tensor
 
 
-def output_energy(weight: torch.Tensor, gram: torch.Tensor) -> torch.Tensor:
+def output_energy(weight: torch.Tensor, hessian: torch.Tensor) -> torch.Tensor:
     """‖X wᵀ‖² = w H wᵀ for each row w. H is symmetric, so its lower block triangle is enough."""
-    width = gram.shape[0]
+    width = hessian.shape[0]
     step = max(128, width // 8)
     energy = torch.zeros(weight.shape[0], device=weight.device)
     for start in range(0, width, step):
         stop = min(start + step, width)
         block = weight[:, start:stop]
-        product = (block @ gram[start:stop, start:stop]).addmm_(weight[:, stop:], gram[stop:, start:stop], alpha=2)
+        product = (block @ hessian[start:stop, start:stop]).addmm_(
+            weight[:, stop:], hessian[stop:, start:stop], alpha=2
+        )
         energy += (product * block).sum(dim=1)
     return energy.clamp_(min=0)
 

@@ -39,7 +39,7 @@ class Accuracy:
             parts.append(f"perplexity {self.source_perplexity:.5g} -> {self.perplexity:.5g} ({change:+.2%})")
         return ", ".join([*parts, f"top-1 agreement {self.top1_agreement:.1%}"])
 
-    def shares_of(self, limits: EvaluationSection, errors: float = 0) -> dict[str, float]:
+    def fractions_of(self, limits: EvaluationSection, errors: float = 0) -> dict[str, float]:
         """For each limit, in words, the share of it that is used. Above 1, it is missed.
 
         KL is taken to be so many standard `errors` higher, but a fifth at most.
@@ -60,7 +60,7 @@ class Accuracy:
         return shares
 
     def missed_limits(self, limits: EvaluationSection) -> list[str]:
-        return [limit for limit, share in self.shares_of(limits).items() if share > 1]
+        return [limit for limit, share in self.fractions_of(limits).items() if share > 1]
 
     def default_misses(self, max_kl: float | None) -> list[str]:
         """The limit that holds without --max-kl, if it is missed."""

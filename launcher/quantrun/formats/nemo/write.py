@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from quantrun.formats.contents import Contents, Export, account_for_tensors, has_own_head, without_unused
+from quantrun.formats.contents import Contents, Export, account_for_tensors, has_separate_head, without_unused
 from quantrun.formats.nemo import names
 from quantrun.formats.nemo.context import (
     Quantizers,
@@ -70,7 +70,7 @@ class Nemo:
 
     def contents(self) -> Contents:
         accounting, head = account_for_tensors(self._export, self._reader), f"{self._family.head}.weight"
-        own_head = has_own_head(self._source, accounting)
+        own_head = has_separate_head(self._source, accounting)
         bundles = [self._copy(f"{names.EMBEDDING}.weight", self._source.embedding_tensor)]
         for layer in range(self._architecture.layers):
             bundles += [self._group(GroupId(layer, group.name)) for group in self._architecture.groups_of(layer)]

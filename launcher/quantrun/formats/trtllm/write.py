@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from quantrun import __version__
-from quantrun.formats.contents import Contents, Export, account_for_tensors, has_own_head, without_unused
+from quantrun.formats.contents import Contents, Export, account_for_tensors, has_separate_head, without_unused
 from quantrun.formats.modelopt import nvidia
 from quantrun.formats.shards import Bundle, Piece, Shard
 from quantrun.formats.trtllm.spec import TRTLLM_DECODERS, TRTLLM_LINEARS, TRTLLM_NORMS, TRTLLM_PARTS
@@ -54,7 +54,7 @@ class Trtllm:
             if stage == pp - 1:
                 final_norm = self._read(f"{self._family.final_norm}.weight")
                 bundles.append(Bundle.of({"transformer.ln_f.weight": final_norm}, self._tp))
-                own_head = has_own_head(self._source, accounting)
+                own_head = has_separate_head(self._source, accounting)
                 bundles.append(self._vocabulary("lm_head.weight", head if own_head else self._source.embedding_tensor))
             shards.append(Shard([f"rank{stage * self._tp + rank}.safetensors" for rank in range(self._tp)], bundles))
         return Contents(

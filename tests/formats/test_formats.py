@@ -19,7 +19,7 @@ PAIRS = [
     (name, format_name)
     for name, row in ALGORITHMS.items()
     for format_name, table in FORMATS.items()
-    # tests/nemo has Megatron decode that format.
+    # tests/formats/nemo has Megatron decode that format.
     if row.scheme in table.schemes and format_name != "nemo"
 ]
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"

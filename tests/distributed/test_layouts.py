@@ -167,9 +167,9 @@ def test_merged_statistics_are_those_of_the_real_tokens(case, run_of):
         assert statistics["tokens"] == len(rows)
         assert distance(statistics["channel_max"], rows.abs().amax(dim=0)) < 5e-5
         if case.algorithm == "int4_gptq":
-            assert distance(statistics["gram"], rows.T @ rows) < 5e-5
+            assert distance(statistics["hessian"], rows.T @ rows) < 5e-5
         else:
-            assert statistics["gram"] is None
+            assert statistics["hessian"] is None
 
 
 def assert_agrees_with_one_rank(run, alone, algorithm, folder=""):

@@ -93,7 +93,7 @@ def test_outputs_and_statistics_are_those_of_the_plain_forward_pass(name, layout
     for group, got in statistics.items():
         rows = torch.cat(inputs[group])
         assert got["tokens"] == len(rows)
-        assert distance(got["gram"], rows.T @ rows) < 1e-5
+        assert distance(got["hessian"], rows.T @ rows) < 1e-5
         assert distance(got["channel_max"], rows.abs().amax(dim=0)) < 1e-5
 
 

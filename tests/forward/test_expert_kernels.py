@@ -61,13 +61,13 @@ def test_each_expert_gathers_the_statistics_of_its_own_rows(runs, dtype, device)
         both = torch.cat([rows, -0.5 * rows]).double()
         assert got.tokens == len(both)
         assert got.channel_max.equal(torch.cat([both.abs(), torch.zeros(1, INPUTS)]).amax(0).float())
-        torch.testing.assert_close(got.gram, (both.T @ both).float(), rtol=1e-5, atol=1e-3)
+        torch.testing.assert_close(got.hessian, (both.T @ both).float(), rtol=1e-5, atol=1e-3)
 
 
 def test_an_expert_may_want_no_statistics_or_no_h(device):
     routed, inputs = routed_inputs((4, 5, 6, 0), torch.float32, device)
     light, full = (
-        Accumulator(StatisticsLayout(INPUTS, 1, with_gram, "cuda"), 0, device) for with_gram in (False, True)
+        Accumulator(StatisticsLayout(INPUTS, 1, with_hessian, "cuda"), 0, device) for with_hessian in (False, True)
     )
     routed.measure(inputs.to(device), [None, light, full])
     routed.measure(inputs.to(device), [None] * 3)

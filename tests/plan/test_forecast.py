@@ -60,7 +60,7 @@ def test_the_planned_statistics_are_those_that_a_gpus_shards_hold(shape, tp):
     for group in architecture.groups_of(0):
         sharing = StatisticsLayout(architecture.group_shape(group)[1], tp if group.expert is None else 1, True, "cuda")
         held += sum(4 * sharing.parts(shard)[2].shape[0] for shard in range(sharing.shards))
-    assert expected.proposal.need.grams == held // tp
+    assert expected.proposal.need.hessians == held // tp
 
 
 def test_sends_between_shards_and_stages_take_memory_and_replicas_take_none():

@@ -11,7 +11,7 @@ from quantrun.quant import gptq_kernel
 from quantrun.quant.gptq import FUSED, STEPWISE, gptq_codes, gptq_kernel_failure
 from quantrun.quant.grid import fit_grid, round_in_place
 from quantrun.quant.schemes import NumberFormat
-from tests.solvers.problems import problem, recipe, solve
+from tests.quant.problems import problem, recipe, solve
 from tests.support.jobs import DEVICE
 from tests.support.kernels import compiled_kernels
 

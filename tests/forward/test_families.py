@@ -144,7 +144,9 @@ def test_any_layout_gives_one_answer(family, layout, runs):
     for group, statistics in expected.items():
         assert got[group]["tokens"] == statistics["tokens"]
         assert all(
-            distance(got[group][key], statistics[key]) < 1e-4 for key in ("gram", "channel_max") if statistics["tokens"]
+            distance(got[group][key], statistics[key]) < 1e-4
+            for key in ("hessian", "channel_max")
+            if statistics["tokens"]
         )
     outputs = [runs.output(family, own) for own in (layout, "alone")]
     for algorithm, share in {"fp8": 1, "nvfp4": 1, "int8_sq": 0.999}.items():

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from quantrun.models.families import FAMILIES
-from tests.exporters.test_real_readers import run_reader
+from tests.formats.test_real_readers import run_reader
 from tests.support.families import CONFIGS, save_family
 from tests.support.jobs import ANY_ENGINE, make_job, run_here
 

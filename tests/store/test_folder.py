@@ -16,7 +16,7 @@ from quantrun.export.command import export_later
 from quantrun.process.activity import Activity
 from quantrun.store import inventory
 from quantrun.store.folder import OutputFolder
-from tests.run.test_exporting import contents
+from tests.export.test_export import contents
 from tests.support.jobs import fail, make_job, run_here, weights
 from tests.support.models import build_model, tokenizer
 

@@ -8,7 +8,7 @@ from safetensors.torch import load_file
 from transformers import GPT2LMHeadModel
 
 from quantrun.formats.verify.checkpoint import verify_checkpoint
-from tests.exporters.test_real_readers import run_reader
+from tests.formats.test_real_readers import run_reader
 from tests.support.exports import journalled, source_of
 from tests.support.families import as_stored, load_family, save_family
 from tests.support.jobs import ANY_ENGINE, make_job, run_here

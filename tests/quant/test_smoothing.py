@@ -1,7 +1,7 @@
 import torch
 
 from quantrun.quant.smoothing import choose_smoothing, fit_to_norm
-from tests.solvers.problems import problem, recipe, solve, statistics
+from tests.quant.problems import problem, recipe, solve, statistics
 
 
 def smoothing_for(weight, rows, settings):

@@ -10,7 +10,7 @@ import torch
 from quantrun.errors import Refusal
 from quantrun.formats.verify.checkpoint import verify_checkpoint
 from quantrun.plan.plan import make_plan
-from tests.nemo.test_reading import edit_graph
+from tests.formats.nemo.test_reading import edit_graph
 from tests.support.exports import journalled, source_of
 from tests.support.families import load_family, save_data, save_family
 from tests.support.jobs import make_job, run_here

@@ -6,7 +6,6 @@ import shlex
 import signal
 import socket
 import subprocess
-import sys
 import time
 from contextlib import contextmanager, suppress
 
@@ -24,9 +23,11 @@ from tests.support.jobs import (
     quantrun_command,
     read_report,
     run_here,
+    torchrun_command,
 )
 from tests.support.long_job import LAYERS, SETTINGS, journalled_layers, layers_run
 from tests.support.models import ROOT
+from tests.support.preloaded import Forked
 from tests.support.waiting import wait_until
 
 HOST = socket.gethostname()
@@ -34,12 +35,12 @@ HOST = socket.gethostname()
 
 @contextmanager
 def started(command, **environment):
-    options = {"cwd": ROOT, "env": child_environment(**environment), "stderr": subprocess.PIPE, "text": True}
-    with subprocess.Popen(command, **options) as launcher:
-        try:
-            yield launcher
-        finally:
-            kill_all(launcher)
+    launcher = Forked(command, ROOT, child_environment(**environment))
+    try:
+        yield launcher
+    finally:
+        kill_all(launcher)
+        launcher.communicate(timeout=90)
 
 
 def kill_all(launcher):
@@ -61,8 +62,8 @@ def is_dead(process):
 def ranks_at(layers, launcher, out):
     """Waits until so many layers are journalled."""
     wait_until(lambda: journalled_layers(out) >= layers or launcher.poll() is not None, pause=0.02)
-    assert launcher.poll() is None, launcher.stderr.read()
-    return {int(child.environ()["RANK"]): child for child in psutil.Process(launcher.pid).children()}
+    assert launcher.poll() is None, launcher.communicate()[1]
+    return {state.rank: psutil.Process(state.pid) for state in OutputFolder(out).latest_run().ranks()}
 
 
 def cause_of(launcher):
@@ -134,8 +135,7 @@ def test_no_rank_outlives_a_launcher_that_is_killed(long_job, tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize(("victim", "cause"), [("torchrun", "layers saved"), (1, f"rank 1 on {HOST} died while")])
 def test_under_the_users_torchrun(victim, cause, long_job, tmp_path):
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
-    command = [*torchrun, "--nproc-per-node=2", "-m", "quantrun", "run", long_job.file(tmp_path), "--pp=2"]
+    command = torchrun_command(2, "-m", "quantrun", "run", long_job.file(tmp_path), "--pp=2")
     with started(command) as launcher:
         ranks = ranks_at(4, launcher, tmp_path / "out")
         launcher.terminate() if victim == "torchrun" else ranks[victim].kill()
@@ -168,8 +168,7 @@ def test_a_stop_does_not_wait_for_a_frozen_rank(stages, long_job, tmp_path):
 
 @pytest.mark.slow
 def test_a_stop_under_the_users_torchrun_names_a_frozen_rank(long_job, tmp_path):
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
-    command = [*torchrun, "--nproc-per-node=2", "-m", "quantrun", "run", long_job.file(tmp_path), "--pp=2"]
+    command = torchrun_command(2, "-m", "quantrun", "run", long_job.file(tmp_path), "--pp=2")
     with started(command) as launcher:
         ranks_at(4, launcher, tmp_path / "out")[1].suspend()
         launcher.terminate()
@@ -229,7 +228,7 @@ LAYOUTS = [(1, 1, 1), (2, 1, 1), (1, 2, 1), (1, 1, 2), (1, 3, 1), (2, 2, 1)]
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.release) for seed in (1, 2, 3))])
 def test_five_kills_at_random_moments_on_changing_layouts(seed, long_job, tmp_path):
     """Four fall while calibrating, on one rank or on all processes, and the last falls in the export."""
     generator, out = random.Random(seed), tmp_path / "out"

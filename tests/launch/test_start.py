@@ -19,14 +19,14 @@ HOST = socket.gethostname()
 
 def test_it_starts_its_own_ranks_and_keeps_odd_paths_as_text(model, tmp_path):
     odd = "a b $(touch x) 'q\" ${local_rank} %j,é"
-    result = quantrun("run", job_file(tmp_path, model.rename(tmp_path / f"m {odd}"), output=odd), "--pp", 2)
+    result = quantrun("run", job_file(tmp_path, model.rename(tmp_path / f"m {odd}"), output=odd), "--pp", 2, cold=True)
     assert result.returncode == 0, result.stderr
     assert [rank["layers"] for rank in read_report(tmp_path / odd)["ranks"]] == [[0, 1, 2], [3, 4]]
     assert result.stderr.count("Samples: ") == 1 and "Warning" not in result.stderr and "\x1b" not in result.stderr
 
 
 def test_ranks_from_the_users_torchrun_become_replicas(model, tmp_path):
-    result = torchrun(2, "-m", "quantrun", "run", job_file(tmp_path, model))
+    result = torchrun(2, "-m", "quantrun", "run", job_file(tmp_path, model), cold=True)
     assert result.returncode == 0, result.stderr
     assert read_report(tmp_path / "out")["layout"] == {"tp": 1, "pp": 1, "dp": 2}
 

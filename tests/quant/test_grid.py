@@ -10,7 +10,7 @@ from compressed_tensors.quantization import QuantizationScheme
 from quantrun.formats.hf.write import linear_specs, linear_tensors, quantization_config
 from quantrun.quant.algorithms import ALGORITHMS
 from quantrun.quant.smoothing import choose_smoothing
-from tests.solvers.problems import problem, recipe, solve, statistics
+from tests.quant.problems import problem, recipe, solve, statistics
 
 RECIPES = {
     **{name: recipe(name) for name, algorithm in ALGORITHMS.items() if algorithm.scheme != "none"},
