@@ -35,7 +35,7 @@ def gpu_check(folder, *arguments, **environment):
     return result.returncode, json.loads((folder / "gpu-check.json").read_text())["gpu_check"]
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_the_whole_check_passes_on_two_cpu_ranks(tmp_path):
     code, parts = gpu_check(tmp_path)
     assert code == 0 and list(parts) == list(PARTS)

@@ -26,11 +26,11 @@ __all__ = [
 ]
 # Imported on first use, so that importing the package does nothing.
 _HOMES = {
-    "Accuracy": "accuracy",
-    "Job": "job",
-    "Result": "api.result",
-    "load": "api.loading",
-    "quantize": "api.function",
+    "Accuracy": "report.accuracy",
+    "Job": "config.job",
+    "Result": "api.quantize",
+    "load": "api.load",
+    "quantize": "api.quantize",
 }
 
 

@@ -31,6 +31,8 @@ def release(request, tmp_path):
 
 def holds(whole, part):
     """Later releases may add keys."""
+    if isinstance(part, list):
+        return len(whole) == len(part) and all(map(holds, whole, part))
     return all(holds(whole[key], own) for key, own in part.items()) if isinstance(part, dict) else whole == part
 
 

@@ -133,6 +133,7 @@ def _become(command, environment):
     atexit._clear()
     os.environ.clear()
     os.environ.update(environment)
+    sys.stdout, sys.stderr = (os.fdopen(number, "w", buffering=1, closefd=False) for number in (1, 2))
     arguments, code = [*command[1:]], 0
     while arguments[0] in ("-P", "-u"):
         del arguments[0]
