@@ -36,6 +36,8 @@ PAGES = {page.name: page.read_text() for page in (ROOT / "README.md", *sorted((R
 HUB_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # No test has them, or they would change this machine.
 NOT_RUN = ("pip install", "docker build", "enroot import", "apptainer build", "quantrun --install-completion")
+# They download a model, so only the release run executes them. With what each prints when it has worked.
+SCRIPTS = {"scripts/demo": "Report: ", "scripts/install-check": "Both installs work."}
 _SMALL = {"samples": 6, "seq_len": 32}
 
 
@@ -127,8 +129,10 @@ def run_command(line, here):
             subprocess.run([ROOT / words[0], command, "--help"], check=True, capture_output=True)
         case ["scripts/gpu-check", *parts]:
             assert set(parts) <= PARTS.keys()
-        case [script, *paths] if script.startswith("scripts/"):
-            assert shutil.which(ROOT / script) and all((ROOT / path).exists() for path in paths)
+        case ["scripts/test", *arguments]:
+            assert all(word in ("--all", "--release") or (ROOT / word).exists() for word in arguments)
+        case ["scripts/demo" | "scripts/install-check" as script]:
+            assert script in SCRIPTS
         case _:
             pytest.fail(f"no test runs: {line}")
 
@@ -138,6 +142,13 @@ def test_the_commands_run(page, here):
     for line in "".join(blocks("sh", PAGES[page])).splitlines():
         if not line.startswith(NOT_RUN):
             run_command(line, here)
+
+
+@pytest.mark.release
+@pytest.mark.parametrize("script", SCRIPTS)
+def test_the_scripts_run(script):
+    result = subprocess.run([ROOT / script], stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+    assert result.returncode == 0 and SCRIPTS[script] in result.stdout, result.stdout[-3000:]
 
 
 @pages_with("yaml")

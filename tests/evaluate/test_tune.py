@@ -1,5 +1,7 @@
 """Tuning finds the sensitive parts, keeps to its bounds, and leaves a job that gives the same checkpoint."""
 
+from quantrun.report.accuracy import Accuracy
+from quantrun.config.job import EvaluationSection
 import random
 
 import pytest
@@ -52,9 +54,10 @@ def test_it_meets_the_target_and_its_job_file_gives_the_same_checkpoint(algorith
     expected = independent_figures(load_model(touchy), load_model(output / "hf"), held_out_tokens(output))
     assert_same_figures(result_of(report), expected)
     trials = report["tuning"]["trials"]
-    safe = [own for own in trials if own["kl"] + min(2 * own["kl_error"], own["kl"] / 5) <= job.evaluation.max_kl]
-    assert result_of(report)["kl"] <= job.evaluation.max_kl and 2 <= len(trials) <= 8
-    assert trials[report["tuning"]["chosen"]]["bits"] == min(own["bits"] for own in safe)
+    limit, chosen = job.evaluation.max_kl, trials[report["tuning"]["chosen"]]
+    assert result_of(report)["kl"] == chosen["kl"] < limit and 2 <= len(trials) <= 8
+    # The docs promise a margin of a sixth at most, so no smaller mix may have been within that.
+    assert all(trial["kl"] > 5 / 6 * limit for trial in trials if trial["bits"] < chosen["bits"])
     again = run_here(build_job(read_settings(output / "tuned.yaml"), {}))
     assert again["tuning"] is None and weights(tmp_path / "tuned-tuned") == weights(output)
     assert [(own["name"], own["format"]) for own in again["layers"]] == [
@@ -130,6 +133,21 @@ def test_the_search_keeps_to_its_trials_and_finds_a_place_if_there_is_one(seed):
     place = search(expected, trials, lambda n: tried.append(n) or shares[n])
     assert len(tried) == len(set(tried)) <= trials
     assert place == min((n for n in tried if shares[n] <= 1), default=len(shares) - 1)
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_the_default_trials_come_near_the_first_place_that_meets_the_limit(seed):
+    generator = random.Random(seed)
+    expected = sorted((generator.random() ** 3 for _ in range(200)), reverse=True)
+    power, best = generator.uniform(0.7, 1.5), generator.randint(10, 150)
+    used = [(error / expected[best]) ** power for error in expected]
+    assert best <= search(expected, 8, used.__getitem__) <= best + 5
+
+
+@pytest.mark.parametrize(("kl_error", "used"), [(None, 0.5), (0.004, 0.54), (0.5, 0.6)])
+def test_the_margin_is_two_standard_errors_and_at_most_a_fifth(kl_error, used):
+    accuracy = Accuracy(0.1, kl_error, 0.9, None, None, positions=100)
+    assert accuracy.fractions_of(EvaluationSection(max_kl=0.2), 2) == {"--max-kl 0.2": pytest.approx(used)}
 
 
 def test_a_users_own_tuned_file_is_never_replaced(touchy, tmp_path):

@@ -76,13 +76,20 @@ def test_each_experts_tokens_are_counted_and_an_idle_one_falls_back(layout, stee
 
 @pytest.mark.parametrize("algorithm", ["fp8", "nvfp4", "int8_sq"])
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_experts_share_an_input_scale_and_keep_their_own_weight_scales(layout, algorithm, steered):
+def test_experts_share_an_input_scale(layout, algorithm, steered):
     linears, alone = (journalled(steered / own, algorithm)[0] for own in (layout, "alone"))
     for kind in ("w1", "w2"):
         (scale,) = {float(linears[f"{BLOCK}.experts.{expert}.{kind}"].input_scale) for expert in range(4)}
         assert scale > 0 and scale == pytest.approx(float(alone[f"{BLOCK}.experts.0.{kind}"].input_scale), rel=1e-4)
+
+
+@pytest.mark.parametrize("algorithm", ["fp8", "nvfp4"])
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_experts_keep_their_own_weight_scales(layout, algorithm, steered):
+    """Smoothing would even them out."""
+    linears = journalled(steered / layout, algorithm)[0]
     quiet, loud = (linears[f"{BLOCK}.experts.{expert}.w2"].step.max() for expert in (0, LOUD))
-    assert algorithm == "int8_sq" or quiet > 50 * loud
+    assert quiet > 50 * loud
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
@@ -156,10 +163,10 @@ def test_what_a_mixture_cannot_have_is_refused(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "settings", [("int4", "quantization.symmetric=false"), ("block_fp8", "quantization.group_size=32")]
+    ("settings", "reason"),
+    [(("int4", "quantization.symmetric=false"), "reorders"), (("block_fp8", "quantization.group_size=32"), "takes only the group size 128")],
 )
-def test_vllm_is_not_promised_what_it_reorders_wrongly_in_llama_4(settings, tmp_path):
+def test_vllm_is_not_promised_what_it_reorders_wrongly_in_llama_4(settings, reason, tmp_path):
     model = save_family(tmp_path / "model", "llama4_text")
     (target,) = make_plan(make_job(model, tmp_path / "out", settings[1], algorithm=settings[0])).targets
-    assert "vLLM" not in target.engines
-    assert settings[0] != "int4" or "reorders" in " ".join(target.objections)
+    assert "vLLM" not in target.engines and f"vLLM {reason}" in " ".join(target.objections)

@@ -28,7 +28,7 @@ def planned(shape, gpus, *settings, memory="80G", nodes=None, algorithm="int4_gp
 
 @pytest.mark.parametrize("gpus", [8, 64])
 @pytest.mark.parametrize("shape", sorted(folder.name for folder in (ROOT / "plans").iterdir()))
-def test_the_examples_are_what_the_planner_says(shape, gpus):
+def test_the_documented_examples_are_fresh_and_fit(shape, gpus):
     expected = planned(shape, gpus)
     sizes = map(describe_bytes, (expected.gpu_bytes, expected.node_bytes, expected.disk_bytes["hf"]))
     times = map(describe_seconds, (expected.proposal.total_seconds, expected.export_seconds))
@@ -37,6 +37,16 @@ def test_the_examples_are_what_the_planner_says(shape, gpus):
     ranks = expected.as_json()["ranks"]
     assert len(ranks) == gpus and expected.gpu_bytes < 80 * 2**30
     assert {layer for rank in ranks for layer in rank["layers"]} == set(range(expected.workload.architecture.layers))
+
+
+def test_a_plans_sizes_are_those_that_the_published_shape_gives():
+    """Of Llama 3 70B's parameters, two tables of 128,256 x 8192 and 161 norms stay in 16 bits."""
+    plain = 2 * 128_256 * 8192 + 161 * 8192
+    quantized = 70_553_706_496 - plain
+    sizes = {"int4_gptq": quantized * (4 + 16 / 128) / 8, "fp8": quantized, "no_quant": 2 * quantized}
+    for algorithm, size in sizes.items():
+        written = planned("llama-3-70b", 8, algorithm=algorithm).disk_bytes["hf"]
+        assert written == pytest.approx(size + 2 * plain, rel=1e-4)
 
 
 def test_the_command_prints_the_documented_plan_without_torch():
