@@ -20,8 +20,10 @@ _SHORTEST_SECRET = 12
 
 
 class QuantrunError(Exception):
+    """The base of the errors that are shown as a message, without a traceback."""
+
     exit_code = 1
-    # Set on a copy of another rank's error.
+    # Set on a copy of another rank's error, so that only that rank reports it.
     said_elsewhere = False
 
 
@@ -35,7 +37,10 @@ class FormatRefusal(Refusal):
     """A checkpoint cannot be written or served as asked. Callers with other flags give their own advice."""
 
     def __init__(self, problem: str, advice: str = "", working_formats: list[str] | None = None) -> None:
-        """`working_formats` would hold the result. It is None where the format does, and no engine takes it."""
+        """`working_formats` are the formats that could hold the result.
+
+        It is None where the format that was asked for can hold it, but no serving engine loads it.
+        """
         super().__init__(f"{problem} {advice}".strip())
         self.problem, self.working_formats = problem, working_formats
 
@@ -73,7 +78,7 @@ def first_line(error: BaseException) -> str:
 
 
 def last_line(error: BaseException) -> str:
-    """For a compiler's error, which quotes the source before it gives the cause."""
+    """The last line of an error, for a compiler that quotes the source before it gives the cause."""
     return (str(error).strip().splitlines() or [type(error).__name__])[-1]
 
 
@@ -83,15 +88,22 @@ def describe_os_error(error: OSError) -> str:
 
 
 def printable(text: str) -> str:
-    """Messages quote names and values from files, which must not steer the terminal."""
-    return "".join(own if own.isprintable() or own == "\n" else repr(own)[1:-1] for own in text)
+    """Escape all unprintable characters but newlines.
+
+    Messages quote names and values from files, which must not be able to control the terminal.
+    """
+    return "".join(
+        character if character.isprintable() or character == "\n" else repr(character)[1:-1] for character in text
+    )
 
 
 def is_secret_name(variable: str) -> bool:
+    """Whether an environment variable's name suggests that it holds a secret."""
     return bool(_SECRET_NAME.search(variable.upper())) and not _HARMLESS_NAME.search(variable.upper())
 
 
 def redacted(text: str) -> str:
+    """The text with "[secret]" in place of secret variables' values, hub tokens and credentials in URLs."""
     for name, value in os.environ.items():
         if len(value) >= _SHORTEST_SECRET and not value.startswith("/") and value in text and is_secret_name(name):
             text = text.replace(value, "[secret]")

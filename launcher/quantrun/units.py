@@ -5,7 +5,10 @@ from itertools import groupby
 
 
 def parse_memory(size: str) -> int:
-    """As Slurm and GPU makers count: 80G and 80GB are both 80 x 2^30 bytes, and a bare number is of MiB."""
+    """Parse a memory size into bytes, as Slurm and GPU makers count: 80G and 80GB are both 80 x 2^30 bytes.
+
+    A bare number is in MiB.
+    """
     if not (match := re.fullmatch(r"(\d{1,12}(?:\.\d+)?) *(?:([MGT])(?:I?B)?)?", size.strip().upper())):
         raise ValueError("it should be a size such as 80G")
     return int(float(match[1]) * {"M": 2**20, "G": 2**30, "T": 2**40}[match[2] or "M"])
@@ -27,11 +30,12 @@ def describe_seconds(seconds: float) -> str:
 
 
 def counted(count: int, noun: str) -> str:
+    """The count with its noun, as in '1 file' or '3 files'."""
     return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
 
 
 def describe_ranks(ranks: list[int]) -> str:
-    """'rank 3', or 'ranks 0-7, 12', of ascending ranks."""
+    """Name ranks, which must be ascending, as in 'rank 3' or 'ranks 0-7, 12'."""
     runs = [[rank for _, rank in run] for _, run in groupby(enumerate(ranks), lambda item: item[1] - item[0])]
     listed = ", ".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
     return f"rank{'s' * (len(ranks) > 1)} {listed}"

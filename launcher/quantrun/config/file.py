@@ -16,14 +16,14 @@ from quantrun.errors import Refusal, first_line, redacted, suggest
 
 MAX_JOB_FILE_BYTES = 256 * 1024
 _NULL = re.compile(r"^(~|null|Null|NULL|)$")
-# The keys that hold lists, with their entries and what those must have.
+# The keys that hold lists of sections, each with its entries' type and the key that an entry must have.
 _LISTS: dict[str, tuple[type[Section], str]] = {
     "quantization.overrides": (Override, "match"),
     "data.mix": (MixPart, "source"),
 }
+_NULL_SCHEMA = {"type": "null"}
 
 Schema = dict[str, Any]
-_NULL_SCHEMA = {"type": "null"}
 
 
 def _unique_keys(pairs: Iterable[tuple[Any, Any]]) -> dict[str, Any]:
@@ -45,11 +45,14 @@ class _TextLoader(yaml.BaseLoader):
 
 
 _TextLoader.add_implicit_resolver("tag:yaml.org,2002:null", _NULL, None)
-
 _TextLoader.add_constructor("tag:yaml.org,2002:null", lambda loader, node: None)
 
 
 def read_settings(path: Path, kind: str = "job file") -> dict[str, Any]:
+    """Read a YAML or JSON file of settings, check its version, and return it without `version` and `$schema`.
+
+    `kind` is its key in `VERSIONS`, and what messages call it.
+    """
     try:
         with path.open("rb") as file:
             content = file.read(MAX_JOB_FILE_BYTES + 1)
@@ -111,6 +114,7 @@ def job_to_yaml(job: Job) -> str:
 
 
 def _unknown_key(dotted: str) -> str:
+    """The message for an unknown `section.key`, with the key that was probably meant."""
     name, _, key = dotted.rpartition(".")
     known = job_keys()
     misplaced = [full for full in known if full.endswith("." + key.lower().replace("-", "_"))]
@@ -123,6 +127,7 @@ def _unknown_key(dotted: str) -> str:
 
 
 def _describe(problem: ErrorDetails) -> str:
+    """Word one of pydantic's validation errors for the user, in terms of the job's keys."""
     dotted = ".".join(part for part in problem["loc"] if isinstance(part, str))
     for name, (entry, needed) in _LISTS.items():
         if dotted.startswith(name) and problem["type"] == "extra_forbidden":
@@ -141,6 +146,7 @@ def _describe(problem: ErrorDetails) -> str:
 
 
 def describe_bad_value(dotted: str, problem: ErrorDetails) -> str:
+    """The message for a value that the key `dotted` does not take, with any secret in the value redacted."""
     given = problem["input"]
     shown = (
         f" {redacted(given) if isinstance(given, str) else given!r:.80}" if isinstance(given, str | int | float) else ""
@@ -150,14 +156,19 @@ def describe_bad_value(dotted: str, problem: ErrorDetails) -> str:
 
 
 def job_schema() -> Schema:
-    """It requires no section or key of one, since flags may give those."""
+    """The JSON Schema of a job file. It requires no section and no section's key, since flags may give those."""
     schema = Job.model_json_schema()
     definitions = schema["$defs"]
     for definition in definitions.values():
         needed = definition.get("required", [])
-        for key, own in definition["properties"].items():
-            forms = [form for option in own.get("anyOf", [own]) if option != _NULL_SCHEMA for form in _forms(option)]
-            default = {} if own.get("default") in (None, []) else {"default": own["default"]}
+        for key, declared in definition["properties"].items():
+            forms = [
+                form
+                for option in declared.get("anyOf", [declared])
+                if option != _NULL_SCHEMA
+                for form in _forms(option)
+            ]
+            default = {} if declared.get("default") in (None, []) else {"default": declared["default"]}
             definition["properties"][key] = {"anyOf": forms if key in needed else [*forms, _NULL_SCHEMA], **default}
     sections = {}
     for name, section in schema["properties"].items():
@@ -177,7 +188,10 @@ def job_schema() -> Schema:
 
 
 def _forms(option: Schema) -> list[Schema]:
-    """A value is read by the type of its key, so text may look like a number. A list may be written as `a,b`."""
+    """The schemas of all the ways in which a job file may write a value of this type.
+
+    A value is read by the type of its key, so text may look like a number. A list may be written as `a,b`.
+    """
     option = {keyword: value for keyword, value in option.items() if keyword not in ("default", "title")}
     if option.get("type") == "string" and "enum" not in option and "pattern" not in option:
         return [{**option, "type": ["string", "number"]}]

@@ -192,7 +192,7 @@ class OutputSection(Section):
 
     @property
     def named_engines(self) -> list[str]:
-        """What `engine` stands for in the table of formats."""
+        """The engines that `engine` selects, by the names that the formats use for them."""
         return [name for engine in self.engine for name in ENGINES[engine]]
 
 
@@ -240,9 +240,12 @@ class Job(Section):
 
     @property
     def evaluation_data(self) -> DataSection | None:
-        """Of an evaluation with a source of its own. Lengths, seed and limits are those of the calibration."""
-        own = self.evaluation.model_dump(include=set(DataSource.model_fields))
-        return self.data.model_copy(update={**own, "mix": ()}) if self.evaluation.source else None
+        """The data section for `evaluation.source`, or None if that is not set.
+
+        Lengths, seed and limits are those of the calibration.
+        """
+        source_settings = self.evaluation.model_dump(include=set(DataSource.model_fields))
+        return self.data.model_copy(update={**source_settings, "mix": ()}) if self.evaluation.source else None
 
     def changed(self, **sections: dict[str, Any]) -> "Job":
         """A copy with some keys replaced, as in `job.changed(parallel={"dp": 2})`."""

@@ -1,4 +1,4 @@
-"""The kinds of value that settings take, and how each is read and checked."""
+"""The kinds of value that settings take, how each is read and checked, and the versions of quantrun's files."""
 
 import codecs
 import re
@@ -26,26 +26,15 @@ from quantrun.errors import Refusal, holds_secret, suggest
 from quantrun.quant.algorithms import ALGORITHMS
 
 MAX_RANKS = 65_536
-_BITS = (2, 3, 4, 8)
-Count = Annotated[int, Field(ge=1, le=2**24)]
-RankCount = Annotated[int, Field(ge=1, le=MAX_RANKS)]
-Minutes = Annotated[float, Field(gt=0, le=2**24)]
-_Item = TypeVar("_Item")
-
+# The version of each kind of file that this release reads and writes.
 VERSIONS = {"job file": 1, "cluster profile": 1, "journal": 1, "report": 1}
-
-
-def _printable(text: str) -> str:
-    if any(unicodedata.category(character) in ("Cc", "Cs") for character in text):
-        raise ValueError("it holds a control character")
-    if holds_secret(text):
-        raise ValueError("it holds a token or password, which would be written down. Keep those in the environment")
-    return text
+_BITS = (2, 3, 4, 8)
+_Item = TypeVar("_Item")
 
 
 @dataclass(frozen=True, eq=False)
 class OneOf:
-    """A name from a table, which the JSON Schema lists too."""
+    """An annotation that limits a string to the names in a table, which the JSON Schema lists too."""
 
     noun: str
     table: Collection[str]
@@ -60,6 +49,14 @@ class OneOf:
         if name not in self.table:
             raise ValueError(f"there is no such {self.noun}. {suggest(name, self.table)}")
         return name
+
+
+def _printable(text: str) -> str:
+    if any(unicodedata.category(character) in ("Cc", "Cs") for character in text):
+        raise ValueError("it holds a control character")
+    if holds_secret(text):
+        raise ValueError("it holds a token or password, which would be written down. Keep those in the environment")
+    return text
 
 
 def _known_home(path: str) -> str:
@@ -93,6 +90,7 @@ def _valid_bits(bits: int) -> int:
 
 
 def known_encoding(name: str) -> str:
+    """Check a text encoding's name, and return Python's canonical name for it."""
     try:
         b"a".decode(name, "ignore")
     except LookupError:
@@ -101,7 +99,10 @@ def known_encoding(name: str) -> str:
 
 
 def _with_unit(duration: Any) -> Any:
-    """A bare number would be minutes to some and seconds to others."""
+    """Normalize a duration such as "10 min" to "10m".
+
+    The unit is required, since a bare number would be minutes to some and seconds to others.
+    """
     parts = re.fullmatch(r"(\d{1,9}(?:\.\d+)?) *(s|m|min|h)", str(duration).strip().lower())
     if not parts or not float(parts[1]):
         raise ValueError("it should be a time with its unit, such as 90s, 10m or 1h")
@@ -109,6 +110,7 @@ def _with_unit(duration: Any) -> Any:
 
 
 def valid_increase(increase: Any) -> Any:
+    """Check and normalize a limit on the increase of perplexity: a percentage such as "2%", or points."""
     parts = re.fullmatch(r"(\d*\.?\d+(?:e-?\d{1,2})?) *(%?)", str(increase).strip().lower()[:40])
     if not parts or not float(parts[1]):
         raise ValueError("it should be a positive share such as 2%, or points of perplexity such as 0.5")
@@ -120,7 +122,7 @@ def _lower_case(value: Any) -> Any:
 
 
 def comma_separated(value: Any) -> Any:
-    """Lists may be given as `a,b`. A regular expression keeps its commas."""
+    """Split a list that is given as `a,b`. A regular expression keeps its commas."""
     if not isinstance(value, str | list | tuple):
         return value
     items: list[Any] = []
@@ -135,30 +137,23 @@ def _without_repeats(names: tuple[str, ...]) -> tuple[str, ...]:
 
 
 AnyCase = BeforeValidator(_lower_case)
-
+Count = Annotated[int, Field(ge=1, le=2**24)]
+RankCount = Annotated[int, Field(ge=1, le=MAX_RANKS)]
+Minutes = Annotated[float, Field(gt=0, le=2**24)]
 Text = Annotated[str, Field(min_length=1, max_length=4096), AfterValidator(_printable)]
-
 PathText = Annotated[Text, AfterValidator(_known_home)]
-
 Duration = Annotated[str, BeforeValidator(_with_unit), WithJsonSchema({"type": "string", "pattern": "(s|m|min|h)$"})]
-
 Bits = Annotated[int, AfterValidator(_valid_bits), WithJsonSchema({"enum": list(_BITS)})]
-
 GroupSize = Annotated[
     Any,
     AnyCase,
     AfterValidator(_valid_group_size),
     WithJsonSchema({"anyOf": [{"type": "integer", "minimum": 1}, {"enum": ["channel", -1]}]}),
 ]
-
 Dtype = Annotated[Literal["auto", "bfloat16", "float16", "float32"], AnyCase]
-
 AlgorithmName = Annotated[str, AnyCase, OneOf("algorithm", ALGORITHMS)]
-
 FormatName = Annotated[str, AnyCase, OneOf("format", FORMAT_NAMES)]
-
 Pattern = Annotated[Text, AfterValidator(_valid_pattern)]
-
 ListOf = Annotated[tuple[_Item, ...], BeforeValidator(comma_separated), AfterValidator(_without_repeats)]
 
 
@@ -167,6 +162,7 @@ class Section(BaseModel):
 
 
 def check_version(found: Any, kind: str, place: object) -> None:
+    """Refuse a file of this `kind` if its version is not the one that this release reads."""
     if str(found).removesuffix(".0") != str(VERSIONS[kind]):
         raise Refusal(
             f"{place} is a {kind} of version {found!s:.20}, and quantrun {__version__} reads version {VERSIONS[kind]}. "
@@ -175,6 +171,9 @@ def check_version(found: Any, kind: str, place: object) -> None:
 
 
 def without_header(settings: dict[str, Any], kind: str, place: object) -> dict[str, Any]:
-    """`version` and `$schema` describe the file, and set nothing. A file without a version has the first."""
+    """Check the file's version, and drop `version` and `$schema`, which describe the file and set nothing.
+
+    A file without a version has version 1.
+    """
     check_version(1 if settings.get("version") is None else settings["version"], kind, place)
     return {key: value for key, value in settings.items() if key not in ("version", "$schema")}

@@ -1,1 +1,1 @@
-"""Calibration data, from a file to batches of token ids."""
+"""Calibration and evaluation data, from a file or dataset to batches of token ids."""

@@ -7,7 +7,7 @@ from typing import Any
 
 from quantrun.data.examples import Broken, ExactObject, clean_text, exact_text, plain_name
 
-# Its content is a list of text and of the images between it. Its other keys are as they were stored.
+# A chat message. Its "content" is a list of texts and images, in order. Its other keys are as they were stored.
 Message = dict[str, Any]
 _ROLES = {
     **dict.fromkeys(("user", "human", "prompter"), "user"),
@@ -15,16 +15,17 @@ _ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),
     **dict.fromkeys(("tool", "function", "observation", "ipython"), "tool"),
 }
-# Templates tell these from the four usual ones.
-_OWN_ROLES = ("developer", "function", "observation", "ipython")
+# Some templates treat these roles differently from the four usual ones, so they are tried as stored first.
+_SPECIAL_ROLES = ("developer", "function", "observation", "ipython")
 _IMAGE_FIELDS = ("image", "image_url", "url", "path")
 _PLACEHOLDER = "<image>"
-# The key under which a message keeps a role of those, and any content but text. It is no name, so no record has it.
+# The key under which a message keeps its stored role, if that is special, and its stored content, if that is null,
+# absent (`...`), an object or a list without images. The leading space keeps it apart from a record's keys.
 _AS_STORED = " as stored"
 
 
 def read_messages(turns: Any) -> list[Message]:
-    """OpenAI's or ShareGPT's. Empty if none of them says anything."""
+    """Parse a list of OpenAI or ShareGPT messages. Empty if none has text, an image or a tool call."""
     if not isinstance(turns, list) or not all(isinstance(turn, dict) for turn in turns):
         raise Broken("expected a list of messages")
     messages = list(map(_message, turns))
@@ -36,16 +37,21 @@ def read_messages(turns: Any) -> list[Message]:
 
 
 def turn(role: str, text: Any) -> list[Message]:
-    """From a field of a record, without the spaces around it."""
+    """A list of one message, made from a record's field with its text stripped. Empty if the field is."""
     return read_messages([{"role": role, "content": clean_text(text) if isinstance(text, str) else text}])
 
 
 def without_nulls(value: Any) -> Any:
-    """Arrow gives each object the keys of all that stand in its place, with null for those that it did not have."""
+    """Drop the null keys of objects, at any depth, but for a message's content.
+
+    Arrow gives each object the keys of all others in its column, with null for those that it did not have.
+    """
     if isinstance(value, dict) and not isinstance(value, ExactObject):
-        # Templates tell a message's null content from none.
+        # Templates treat null content differently from a missing content key.
         kept = ("content", "value") if {"role", "from"} & set(map(plain_name, value)) else ()
-        return {key: without_nulls(own) for key, own in value.items() if own is not None or plain_name(key) in kept}
+        return {
+            key: without_nulls(member) for key, member in value.items() if member is not None or plain_name(key) in kept
+        }
     return [without_nulls(item) for item in value] if isinstance(value, list) else value
 
 
@@ -57,10 +63,10 @@ def _message(stored: dict[str, Any]) -> Message:
     keys = set(map(plain_name, stored))
     if not keys & {"content", "value", "tool_calls", "function_call", "thinking", "reasoning", "reasoning_content"}:
         raise Broken(f"a message has neither 'content' nor 'value', but {', '.join(fields):.100}")
-    parts = [part for own in (content if isinstance(content, list) else [content]) if (part := _part(own))]
+    parts = [part for item in (content if isinstance(content, list) else [content]) if (part := _part(item))]
     if isinstance(images := fields.get("images"), list):
         parts[:0] = [{"image": image} for image in images]
-    as_stored: dict[str, Any] = {"role": role} if fields.get("role") in _OWN_ROLES else {}
+    as_stored: dict[str, Any] = {"role": role} if fields.get("role") in _SPECIAL_ROLES else {}
     if content is None or (isinstance(content, list | dict) and all(isinstance(part, str) for part in parts)):
         as_stored["content"] = content if keys & {"content", "value"} else ...
     read = ("role", "from", "content", "value", "images")
@@ -69,6 +75,7 @@ def _message(stored: dict[str, Any]) -> Message:
 
 
 def _part(stored: Any) -> str | dict[str, Any]:
+    """One part of a message's content, as text or as {"image": source}. The source is None in a placeholder."""
     if not isinstance(stored, dict):
         return exact_text(stored)
     if stored.keys().isdisjoint(("type", "text", *_IMAGE_FIELDS)):  # Such as a tool's result.
@@ -84,14 +91,17 @@ def _part(stored: Any) -> str | dict[str, Any]:
 
 
 def without_image_places(messages: list[Message]) -> list[Message]:
-    """Those that a record's own images would fill, where these are not used."""
-    return [{**own, "content": [part for part in own["content"] if part != {"image": None}]} for own in messages]
+    """Drop the empty image parts that the record's images would fill, for a model that takes no images."""
+    return [
+        {**message, "content": [part for part in message["content"] if part != {"image": None}]} for message in messages
+    ]
 
 
 def with_images(messages: list[Message], listed: list[Any], characters: int) -> tuple[list[Message], list[Any]]:
-    """Messages whose content is typed parts, and their images in order. Text is kept up to `characters`.
+    """Return the messages with typed parts as content, and their images in order. Text is cut at `characters`.
 
-    The record's own images fill the image parts that have none, and LLaVA's placeholders. The rest open the first turn.
+    `listed` are the images in the record's image field. They fill the empty image parts and LLaVA's placeholders, and
+    the rest open the first user turn.
     """
     waiting, images = list(listed), []
 
@@ -100,10 +110,10 @@ def with_images(messages: list[Message], listed: list[Any], characters: int) -> 
             pieces = part.split(_PLACEHOLDER) if isinstance(part, str) and listed else [part]
             for number, piece in enumerate(pieces):
                 if number or isinstance(piece, dict):
-                    own = piece["image"] if isinstance(piece, dict) else None
-                    if own is None and not waiting:
+                    inline = piece["image"] if isinstance(piece, dict) else None
+                    if inline is None and not waiting:
                         raise Broken("its messages have places for more images than the record has")
-                    yield {"image": waiting.pop(0) if own is None else own}
+                    yield {"image": waiting.pop(0) if inline is None else inline}
                 if isinstance(piece, str) and (text := piece.strip() if len(pieces) > 1 else piece):
                     yield text
 
@@ -125,18 +135,19 @@ def with_images(messages: list[Message], listed: list[Any], characters: int) -> 
 
 
 def template_inputs(messages: list[Message], takes_parts: bool) -> Iterator[list[Message]]:
-    """The chat as it was stored, and then in the other forms that a template which fails on it may take.
+    """Yield the chat as it was stored, then the other forms to try if a template fails on that.
 
-    Those have only the usual roles and only text as content, and a tool call's arguments as JSON text or as an object.
+    One form has only the usual roles and only text as content. Each form is also tried with its tool calls' arguments
+    switched between JSON text and an object.
     """
     plain = [{key: value for key, value in message.items() if key != _AS_STORED} for message in messages]
     plain = plain if takes_parts else as_plain_strings(plain)
     stored = []
     for message, simple in zip(messages, plain, strict=True):
-        own = simple | message.get(_AS_STORED, {})
-        # Parts may have got images since, and a processor's template takes its text only in parts.
-        own |= {"content": simple["content"]} if takes_parts and simple["content"] else {}
-        stored.append({key: value for key, value in own.items() if value is not ...})
+        restored = simple | message.get(_AS_STORED, {})
+        # The stored content lacks the images that `with_images` added, and a processor's template takes only parts.
+        restored |= {"content": simple["content"]} if takes_parts and simple["content"] else {}
+        stored.append({key: value for key, value in restored.items() if value is not ...})
     given: list[list[Message]] = []
     for form in (stored, plain):
         for chat in (form, [_with_other_arguments(message) for message in form]):
@@ -146,13 +157,18 @@ def template_inputs(messages: list[Message], takes_parts: bool) -> Iterator[list
 
 
 def listed_texts(messages: list[Message]) -> list[str]:
-    """Of `template_inputs`: the text in contents that are lists, which some templates drop or print as Python does."""
+    """The texts in those contents that are lists, in a chat from `template_inputs`.
+
+    Some templates drop such a list, or print its Python repr.
+    """
     lists = (message["content"] for message in messages if isinstance(message.get("content"), list))
     texts = (part.get("text") if isinstance(part, dict) else part for parts in lists for part in parts)
     return [text.strip() for text in texts if isinstance(text, str)]
 
 
 def _with_other_arguments(message: Message) -> Message:
+    """The message with its tool calls' arguments switched from JSON text to an object, or the reverse."""
+
     def turned(call: Any) -> Any:
         with suppress(TypeError, KeyError, ValueError, RecursionError):
             given = call["function"]["arguments"]
@@ -165,15 +181,17 @@ def _with_other_arguments(message: Message) -> Message:
 
 
 def as_plain_strings(messages: list[Message]) -> list[Message]:
-    """Templates of models without vision take no parts."""
+    """Join each message's text parts into one string, since templates of models without vision take no parts."""
     return [{**message, "content": "\n".join(part["text"] for part in message["content"])} for message in messages]
 
 
 def plain_layout(messages: list[Message]) -> str:
-    """For a model without a chat template."""
+    """Render a chat as "Role: text" paragraphs, for a model without a chat template."""
 
     def said(message: Message) -> str:
         calls = message.get("tool_calls") and json.dumps(message["tool_calls"], ensure_ascii=False, default=str)
         return "\n".join(filter(None, [message["content"].strip(), calls]))
 
-    return "\n\n".join(f"{own['role'].capitalize()}: {said(own)}" for own in as_plain_strings(messages) if said(own))
+    return "\n\n".join(
+        f"{message['role'].capitalize()}: {said(message)}" for message in as_plain_strings(messages) if said(message)
+    )

@@ -23,7 +23,7 @@ _PAUSE_SECONDS = 0.5
 
 
 class _Transient(Unusable):
-    """Another attempt may succeed."""
+    """A download failed in such a way that another attempt may succeed."""
 
 
 def too_large() -> Unusable:
@@ -31,7 +31,7 @@ def too_large() -> Unusable:
 
 
 def shown_url(url: str) -> str:
-    """A query or a user name often is a credential."""
+    """The URL as messages show it: without its query and user name, which often are credentials."""
     try:
         parts = urlsplit(url)
     except ValueError:
@@ -45,14 +45,17 @@ def default_cache() -> Path:
 
 @dataclass(frozen=True)
 class Downloader:
+    """Fetches images over HTTP, with retries, a size limit and a cache folder."""
+
     cache: Path
-    # For one attempt, from connecting to the last byte.
+    # The time limit of one attempt, from connecting to the last byte.
     seconds: float
 
     def _cached(self, url: str) -> Path:
         return self.cache / hashlib.sha256(url.encode()).hexdigest()
 
     def get(self, url: str) -> bytes:
+        """The URL's content, from the cache if it is there. Raises Unusable if it cannot be fetched."""
         with suppress(OSError):
             return self._cached(url).read_bytes()
         retrying = tenacity.Retrying(
@@ -64,7 +67,7 @@ class Downloader:
         return retrying(self._fetch, url)
 
     def keep(self, url: str, content: bytes) -> None:
-        """Only once it has proved to be an image. A cache that cannot be written costs another download."""
+        """Cache content that has proved to be an image. A cache that cannot be written only costs another download."""
         with suppress(OSError):
             if not self._cached(url).exists():
                 self.cache.mkdir(parents=True, exist_ok=True)
@@ -85,7 +88,7 @@ class Downloader:
                     announced, content = response.headers.get("Content-Length", ""), bytearray()
                     if announced.isdecimal() and int(announced) > MAX_IMAGE_BYTES:
                         raise too_large()
-                    # Whatever has arrived, so that a server that trickles cannot outlast the deadline.
+                    # read1 returns whatever has arrived, so a server that trickles cannot outlast the deadline.
                     while chunk := response.raw.read1(2**20, decode_content=True):
                         content += chunk
                         if len(content) > MAX_IMAGE_BYTES:

@@ -15,18 +15,20 @@ from quantrun.data.tokenize import Encoder
 from quantrun.errors import Refusal
 from quantrun.units import counted
 
-# With so many, KL has a standard error of a few percent.
+# With this many tokens, KL has a standard error of a few percent.
 EVALUATED_TOKENS = 4096
-# Below these, the user's own data is refused: for the evaluation, and for the calibration.
+# The user's data is refused if it gives fewer tokens than these, unless the job itself asks for very little.
 _TOO_FEW_TO_EVALUATE, _TOO_FEW_TO_CALIBRATE = 256, 64
 # An evaluated sample costs about four calibrated ones: two models, each with its head.
 _CALIBRATED_PER_EVALUATED = 32
-# An encoder's head costs next to nothing, and a sample may give it a single choice to make.
+# An encoder gets this many times the samples: its head costs next to nothing, and may make one prediction per sample.
 _MORE_FOR_ENCODERS = 3
+# The fewest samples to evaluate on: by default, and when the job asks for an evaluation.
 _FEWEST, _FEWEST_TO_DECIDE = 2, 16
-# Of a source that has no more to give.
-_FEWEST_TO_DIVIDE, _LARGEST_SHARE = 8, 1 / 8
-# Of a sample's phrases. Templates and system prompts make up less.
+# A source that runs out gives up calibration samples to the evaluation: if it has this many, and at most this fraction.
+_FEWEST_TO_DIVIDE, _LARGEST_FRACTION = 8, 1 / 8
+# An evaluation sample counts as calibrated on if over this fraction of its phrases are in the calibration samples.
+# Templates and system prompts make up less.
 _MOSTLY = 0.8
 # The most tokens in a sample of quantrun's own text, so that there are enough samples for a standard error.
 _LONGEST_STAND_IN = 512
@@ -50,7 +52,7 @@ def evaluates_on_data(job: Job, is_calibrated: bool) -> bool:
 
 
 def evaluation_size(job: Job) -> tuple[int, int]:
-    """The fewest samples, and the fewest tokens, that the evaluation should take of the user's data."""
+    """The fewest samples, and the fewest tokens, to evaluate on. Tokens are 0 if the job sets the samples."""
     if job.evaluation.enabled is False:
         return 0, 0
     if job.evaluation.samples:
@@ -67,11 +69,12 @@ def evaluated_samples(job: Job, seq_len: int, is_calibrated: bool) -> int:
 
 
 def share_to_hold_out(wanted: int, samples: int) -> int:
-    return min(wanted, int(samples * _LARGEST_SHARE)) if samples >= _FEWEST_TO_DIVIDE else 0
+    """How many of its `samples` calibration samples a source that has run out gives to the evaluation."""
+    return min(wanted, int(samples * _LARGEST_FRACTION)) if samples >= _FEWEST_TO_DIVIDE else 0
 
 
 def job_samples(job: Job, seq_len: int, preprocessor: Any, is_calibrated: bool, vocabulary: int) -> Samples:
-    """The calibration's samples, with the evaluation's as `held_out`."""
+    """Choose the job's calibration samples, with the evaluation's as `held_out`."""
     (wanted, tokens), encoder = evaluation_size(job), Encoder(preprocessor, seq_len)
     wanted *= _MORE_FOR_ENCODERS if tokens and encoder.end else 1
     samples, held_out = Samples([]), Samples([])
@@ -87,10 +90,10 @@ def job_samples(job: Job, seq_len: int, preprocessor: Any, is_calibrated: bool, 
     elif is_calibrated:
         held_out, count = samples.held_out or held_out, len(samples.sequences)
         # A job that got all the samples it asked for keeps them.
-        if count < job.data.samples and (share := share_to_hold_out(wanted, count)) and not held_out.sequences:
-            taken = {count * (2 * place + 1) // (2 * share) for place in range(share)}
+        if count < job.data.samples and (moved := share_to_hold_out(wanted, count)) and not held_out.sequences:
+            taken = {count * (2 * place + 1) // (2 * moved) for place in range(moved)}
             samples, held_out = samples.only(n for n in range(count) if n not in taken), samples.only(sorted(taken))
-            warnings.append(f"{share} of the {count} samples are kept out of calibration, to evaluate on.")
+            warnings.append(f"{moved} of the {count} samples are kept out of calibration, to evaluate on.")
     unseen = _unseen(held_out, samples, may_overlap=bool(job.evaluation.source))
     if repeated := len(held_out.sequences) - len(unseen):
         warnings.append(f"{repeated} samples for the evaluation are also calibrated on, and were left out of it.")
@@ -101,7 +104,10 @@ def job_samples(job: Job, seq_len: int, preprocessor: Any, is_calibrated: bool, 
 
 
 def topped_up(samples: Samples, job: Job, encoder: Encoder, vocabulary: int) -> Samples:
-    """With more to evaluate on, if the job's data has left too little. An image's tokens are not scored."""
+    """Add stand-in samples to `held_out` if the job's data has left too little to evaluate on.
+
+    An image's tokens do not count, since they are not scored.
+    """
     (wanted, tokens), held_out = evaluation_size(job), samples.held_out or Samples([])
     held_out = held_out if held_out.sources else _from(HELD_OUT, held_out)
     lacking = tokens - held_out.tokens + sum(ids.count(encoder.image_token or -1) for ids in held_out.sequences)
@@ -114,7 +120,7 @@ def topped_up(samples: Samples, job: Job, encoder: Encoder, vocabulary: int) -> 
 
 
 def check_can_calibrate(samples: Samples, job: Job, seq_len: int) -> None:
-    """Refuses data that came to next to nothing, as when the wrong field or file was read."""
+    """Refuse data that came to next to nothing, as when the wrong field or file was read."""
     if samples.tokens < min(_TOO_FEW_TO_CALIBRATE, FAR_FEWER * job.data.samples * seq_len):
         sources = ", ".join(source["source"] for source in samples.sources)
         raise Refusal(
@@ -124,7 +130,7 @@ def check_can_calibrate(samples: Samples, job: Job, seq_len: int) -> None:
 
 
 def _drawn(data: DataSection, seq_len: int, preprocessor: Any, wanted: int, tokens: int) -> Samples:
-    """At least `wanted` samples of the data, and more until they hold `tokens`."""
+    """Draw `wanted` samples of the data, and more until they hold `tokens` or the data runs out."""
     first = choose_samples(data.model_copy(update={"samples": wanted}), seq_len, preprocessor, 0, tokens)
     both = first.followed_by(first.held_out or Samples([]))
     count = max(len(first.sequences), _count_for(both.sequences, tokens))
@@ -138,6 +144,7 @@ def _count_for(sequences: list[Tokens], tokens: int) -> int:
 
 
 def _from(origin: str, samples: Samples) -> Samples:
+    """The samples with `origin` as their only source in the report, and without warnings."""
     sources = [{"source": origin, "tokens": samples.tokens}] if samples.sequences else []
     return replace(samples, sources=sources, warnings=[])
 
@@ -153,7 +160,10 @@ def _check_is_enough(held_out: Samples, source: str, tokens: int) -> None:
 
 
 def _stand_ins(encoder: Encoder, calibrated: Samples, vocabulary: int) -> tuple[str, list[Tokens]]:
-    """Samples for a job whose data leaves too few, and where they are from. Text needs a tokenizer."""
+    """Return the origin and the tokens of samples to evaluate on when the job's data leaves too few.
+
+    They are quantrun's own text. Without a tokenizer they are calibration samples, or else random token ids.
+    """
     length = min(encoder.seq_len, _LONGEST_STAND_IN)
     if not encoder.reads_text:
         if plain := [ids for number, ids in enumerate(calibrated.sequences) if number not in calibrated.pictures]:
@@ -161,7 +171,7 @@ def _stand_ins(encoder: Encoder, calibrated: Samples, vocabulary: int) -> tuple[
         generator, count = random.Random(0), math.ceil(EVALUATED_TOKENS / length)
         return RANDOM_IDS, [generator.choices(range(vocabulary), k=length) for _ in range(count)]
     text = files("quantrun.data").joinpath("evaluation-text.txt").read_text(encoding="utf-8")
-    # A classifier makes one choice for a sample, so an encoder gets many short ones.
+    # A classifier makes one prediction per sample, so an encoder gets many short samples.
     parts = text.split("\n\n") if encoder.end else [text]
     bodies = [encoder.body(Example(SHIPPED_TEXT, part, is_passage=True)) for part in parts]
     room = max(1, length - len(encoder.start) - len(encoder.end))
@@ -170,7 +180,10 @@ def _stand_ins(encoder: Encoder, calibrated: Samples, vocabulary: int) -> tuple[
 
 
 def _unseen(held_out: Samples, calibrated: Samples, may_overlap: bool) -> list[int]:
-    """Another source may hold the same text, cut at other places."""
+    """The numbers of the held-out samples that are not also calibrated on.
+
+    With `may_overlap`, phrases are compared too, since another source may hold the same text cut at other places.
+    """
     seen = set(calibrated.identities())
     # Joined without their BOS, so that a phrase which was cut in two counts as well.
     has_start = len({tokens[0] for tokens in calibrated.sequences}) == 1
@@ -178,8 +191,10 @@ def _unseen(held_out: Samples, calibrated: Samples, may_overlap: bool) -> list[i
     phrases = set(phrases_of(joined)) if may_overlap else set()
 
     def overlaps(number: int) -> bool:
-        own = phrases_of(held_out.sequences[number])
-        return number not in held_out.pictures and sum(phrase in phrases for phrase in own) > _MOSTLY * len(own)
+        sample_phrases = phrases_of(held_out.sequences[number])
+        return number not in held_out.pictures and sum(phrase in phrases for phrase in sample_phrases) > _MOSTLY * len(
+            sample_phrases
+        )
 
     return [
         number for number, identity in enumerate(held_out.identities()) if identity not in seen and not overlaps(number)

@@ -1,4 +1,4 @@
-"""From wherever an image is to upright RGB pixels."""
+"""Reading an image from a file, a URL or a record, and decoding it to upright RGB pixels."""
 
 import base64
 import io
@@ -19,7 +19,7 @@ _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")
 
 
 def image_bytes(source: ImageSource, downloader: Downloader) -> bytes:
-    """The file, which `decoded` is sure to take."""
+    """Read or download an image's file, and check that `decoded` takes it. Raises Unusable otherwise."""
     is_url = isinstance(source, str) and source.lower().startswith(("http://", "https://"))
     name = shown_url(str(source)) if is_url else f"the image {source}" if isinstance(source, Path) else "its image"
     try:
@@ -35,6 +35,7 @@ def image_bytes(source: ImageSource, downloader: Downloader) -> bytes:
 
 
 def _stored(source: ImageSource) -> bytes:
+    """The bytes of an image that needs no download: one in the record, a local file or a data URI."""
     if isinstance(source, bytes):
         return source
     try:
@@ -52,10 +53,10 @@ def _stored(source: ImageSource) -> bytes:
 
 
 def decoded(content: bytes) -> Image.Image:
-    """Transparent parts become white, which is how they are usually shown."""
+    """Decode an image's file to upright RGB. Transparent parts become white, as they are usually shown."""
     Image.init()
     try:
-        image: Image.Image = Image.open(io.BytesIO(content), formats=[own for own in _FORMATS if own in Image.OPEN])
+        image: Image.Image = Image.open(io.BytesIO(content), formats=[name for name in _FORMATS if name in Image.OPEN])
         if image.width * image.height > MAX_PIXELS:
             raise Image.DecompressionBombError
         image = ImageOps.exif_transpose(image)
@@ -75,6 +76,7 @@ def decoded(content: bytes) -> Image.Image:
 
 
 def shrunk(content: bytes, longest_side: int) -> bytes:
+    """The image as a PNG file, scaled down so that no side is over `longest_side`."""
     image, buffer = decoded(content), io.BytesIO()
     image.thumbnail((longest_side, longest_side), Image.Resampling.BICUBIC)
     image.save(buffer, "PNG", compress_level=1)

@@ -27,7 +27,7 @@ def looks_like_json(path: Path, encoding: str | None) -> bool:
 
 
 def json_records(path: Path, encoding: str | None) -> Iterator[tuple[int, Any]]:
-    """With the line on which each starts. The content decides between the layouts, whatever the file is called."""
+    """Yield each record, after the line on which it starts. The content decides the layout, not the file's name."""
     with opened_text(path, encoding) as file:
         lines = filter(None, map(str.strip, iter(lambda: file.readline(_READ_CHARACTERS), "")))
         first, second = next(lines, ""), next(lines, "")
@@ -50,6 +50,7 @@ def _parses(line: str) -> bool:
 
 
 def parse_json(text: str, place: str) -> Any:
+    """Parse one JSON value. If it is invalid or nested too deeply, the refusal names `place`."""
     try:
         return _shallow(_DECODER.decode(text), text.count("[") + text.count("{"), place)
     except (ValueError, RecursionError) as error:
@@ -63,11 +64,12 @@ def _broken(error: Exception, place: str) -> Refusal:
 
 
 def _shallow(value: Any, brackets: int, place: str) -> Any:
+    """Return `value`, or refuse it if it is nested too deeply. With few `brackets` in its text, it cannot be."""
     level = [value] if brackets > MAX_NESTING else []
     for _ in range(MAX_NESTING):
         if not level:
             break
-        inner = (own.values() if isinstance(own, dict) else own for own in level if isinstance(own, dict | list))
+        inner = (node.values() if isinstance(node, dict) else node for node in level if isinstance(node, dict | list))
         level = [item for items in inner for item in items if isinstance(item, dict | list)]
     if level:
         raise _broken(RecursionError(), place)
@@ -75,6 +77,8 @@ def _shallow(value: Any, brackets: int, place: str) -> Any:
 
 
 class _Scanner:
+    """Streams the values of a JSON array, or objects that span several lines, and counts lines as it goes."""
+
     def __init__(self, file: TextIO, path: Path) -> None:
         self._file, self._path = file, path
         self._text, self._position, self._line = "", 0, 1

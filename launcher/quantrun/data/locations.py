@@ -33,7 +33,7 @@ _NOT_DATA = re.compile(
     r"(readme|changelog|licen[cs]e|copying|notice|dataset_infos?)(\.\w+)?|config\.json", re.IGNORECASE
 )
 _MANIFEST = re.compile(r"(manifest|index|meta(data)?|info|package(-lock)?)\.(jsonl?|csv|tsv)", re.IGNORECASE)
-# Less text than this beside other data is a note about that.
+# Beside other data, text of under this size is taken for a note about that data.
 _NOTE_BYTES = 4096
 _IMAGE_NAME = re.compile(b"|".join(re.escape(suffix.encode()) for suffix in IMAGE_SUFFIXES), re.IGNORECASE)
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
@@ -42,17 +42,19 @@ _DECLARES_SPLITS = re.compile(rb"^(configs|dataset_info):", re.MULTILINE)
 
 @dataclass(frozen=True)
 class Location:
+    """A resolved data source: how it is opened, and which files it has."""
+
     # "saved" is a folder of `save_to_disk`, and "repository" one that is laid out like a hub dataset.
     kind: Literal["files", "saved", "repository", "hub"]
-    # With the defaults of a named dataset filled in.
+    # The source's settings, with the defaults of a named dataset filled in.
     settings: DataSource
     files: tuple[Path, ...] = ()
-    # In a folder, files that are no data.
+    # A folder's files and linked folders that are not read, for a warning.
     passed_over: tuple[Path, ...] = ()
 
 
 def sources_of(data: DataSection, takes_images: bool = False) -> list[DataSource]:
-    """The parts of a mix take the section's settings where they have none of their own."""
+    """The section's one source, or the parts of its mix. A part inherits the settings that it leaves out."""
     shared = data.model_dump(include=set(DataSource.model_fields), exclude_none=True)
     if not data.mix:
         return [DataSource(**{"source": DEFAULT_IMAGES if takes_images else DEFAULT_TEXT, **shared})]
@@ -60,16 +62,20 @@ def sources_of(data: DataSection, takes_images: bool = False) -> list[DataSource
 
 
 def sources_of_job(job: Job) -> list[DataSource]:
+    """The sources of the calibration data and of any separate evaluation data."""
     return [*sources_of(job.data), *(sources_of(job.evaluation_data) if job.evaluation_data else ())]
 
 
 def suffix_of(path: Path) -> str:
-    """Beneath any compression."""
+    """The file's suffix in lower case, ignoring any compression: ".jsonl" for a.jsonl.gz."""
     return (path.with_suffix("") if path.suffix.lower() in COMPRESSION_SUFFIXES else path).suffix.lower()
 
 
 def is_local(source: str) -> bool:
-    """A missing file is not looked for on the hub, if its name or its folder shows that it is meant as one."""
+    """Whether the source is a local path and not a hub dataset.
+
+    A missing file is not looked for on the hub, if its suffix or its folder shows that it is meant as a file.
+    """
     path = Path(source).expanduser()
     if source in NAMED_DATASETS or not _HUB_NAME.fullmatch(source):
         return source not in NAMED_DATASETS or path.exists()
@@ -77,7 +83,10 @@ def is_local(source: str) -> bool:
 
 
 def is_bundled(source: str) -> bool:
-    """It stays a name in a saved job, since the package lies elsewhere in another environment."""
+    """Whether the source is the demo corpus that comes with quantrun.
+
+    That stays a name in a saved job, since the package lies elsewhere in another environment.
+    """
     return source == DEMO_CORPUS and not Path(source).exists()
 
 
@@ -92,6 +101,7 @@ def local_root(source: str) -> Path:
 
 
 def locate(settings: DataSource) -> Location:
+    """Resolve a source to its files or its dataset, and refuse settings that do not apply to it. Needs no network."""
     source = settings.source or DEFAULT_TEXT
     if not is_local(source):
         given = settings.model_dump(exclude={"source"}, exclude_none=True)
@@ -117,6 +127,7 @@ def _has_dataset_card(folder: Path) -> bool:
 
 
 def _files(path: Path, settings: DataSource) -> Location:
+    """Locate the data files of a path that is a file, a folder or a glob."""
     if path.is_file():
         return Location("files", settings, (path,))
     if path.exists() and not path.is_dir():
@@ -181,6 +192,7 @@ def _size(files: list[Path]) -> int:
 
 
 def _may_name_images(records: Path) -> bool:
+    """Whether a file of records may refer to images: it is Parquet, or its first MiB holds an image's suffix."""
     with opened_bytes(records) as file:
         start = file.read(2**20)
     return start.startswith(b"PAR1") or bool(_IMAGE_NAME.search(start.replace(b"\0", b"")))

@@ -13,12 +13,21 @@ from quantrun.data.samples import Pictures, Samples, Tokens
 from quantrun.errors import Refusal
 from quantrun.store.files import write_text, write_unsynced
 
+# Model inputs that a sample cannot hold.
 _NOT_TAKEN = ("decoder_input", "inputs_embeds", "packed_seq_params", "pixel_values_videos")
 _BESIDE_PIXELS = ("image_grid_thw", "pixel_attention_mask")
 
 
 def pixels_of(inputs: dict[str, Any], takes_images: bool, samples: int) -> dict[str, torch.Tensor]:
-    given = {name: own for name, own in inputs.items() if own is not None and (not hasattr(own, "__len__") or len(own))}
+    """The image tensors among a batch's inputs, or {} without images. Refuses inputs that cannot be calibrated on.
+
+    `samples` is how many sequences the batch holds.
+    """
+    given = {
+        name: value
+        for name, value in inputs.items()
+        if value is not None and (not hasattr(value, "__len__") or len(value))
+    }
     for name in (*_NOT_TAKEN, *(() if takes_images else ("images", "pixel_values"))):
         if name in given:
             raise Refusal(f"the calibration passes {name}, on which this model cannot be calibrated.")
@@ -33,7 +42,7 @@ def pixels_of(inputs: dict[str, Any], takes_images: bool, samples: int) -> dict[
 def sequences_of(
     ids: torch.Tensor | None, positions: torch.Tensor | None, mask: torch.Tensor | None
 ) -> Iterator[Tokens]:
-    """Without padding, and cut where the positions start again."""
+    """Yield a batch's token sequences without padding. A packed row is cut where its positions start again."""
     if ids is None or ids.is_floating_point() or ids.dim() > 2:
         raise Refusal("the calibration must pass input_ids: whole numbers, as [samples, positions].")
     ids = torch.atleast_2d(ids).cpu()
@@ -47,13 +56,16 @@ def sequences_of(
         places = (torch.arange(ids.shape[1]) if positions is None else positions.cpu()).expand_as(ids)
     except RuntimeError:
         raise Refusal("the calibration passes position_ids or an attention_mask that do not fit input_ids.") from None
-    for row, own, kept in zip(ids, places, real, strict=True):
-        restarts = (own[kept].diff() < 0).nonzero()[:, 0] + 1
+    for row, row_positions, kept in zip(ids, places, real, strict=True):
+        restarts = (row_positions[kept].diff() < 0).nonzero()[:, 0] + 1
         yield from (part.tolist() for part in row[kept].tensor_split(restarts) if len(part))
 
 
 def kept_pixels(pixels: dict[str, torch.Tensor], folder: Path, writes: bool = True) -> Pictures:
-    """Pixels are too many to hold, so they go to a file that is named after its content."""
+    """Write the pixels to a file that is named after its content, and return `Pictures` that refer to it.
+
+    All samples' pixels are too many to hold in memory. Without `writes`, the file is only named.
+    """
     content = save({name: tensor.to("cpu", copy=True).contiguous() for name, tensor in pixels.items()})
     file = folder / f"{hashlib.sha256(content).hexdigest()[:32]}.safetensors"
     if writes:
@@ -63,7 +75,10 @@ def kept_pixels(pixels: dict[str, torch.Tensor], folder: Path, writes: bool = Tr
 
 
 def as_data_section(samples: Samples, folder: Path) -> dict[str, Any]:
-    """With a file in the output folder, the job resumes and repeats like any other."""
+    """Write the samples to a JSON Lines file in `folder`, and return the `data` settings that read it.
+
+    With a file in the output folder, the job resumes and repeats like any other.
+    """
     records: list[dict[str, Any]] = [{"input_ids": ids} for ids in samples.sequences]
     for number, pictures in samples.pictures.items():
         records[number] |= {"pixel_file": pictures.pixel_file, "image_grid_thw": pictures.grids}

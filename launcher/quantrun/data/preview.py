@@ -15,6 +15,7 @@ _SAMPLES_SHOWN, _CHARACTERS_SHOWN = 3, 700
 
 
 def preview(samples: Samples, encoder: Encoder) -> dict[str, Any]:
+    """Summarize the samples as JSON data: counts, a histogram of lengths, and a few samples as text."""
     width, count = math.ceil(encoder.seq_len / _BINS), len(samples.sequences)
     lengths = Counter((len(tokens) - 1) // width for tokens in samples.sequences)
     spread = sorted({count * place // _SAMPLES_SHOWN for place in range(_SAMPLES_SHOWN)})
@@ -33,6 +34,7 @@ def preview(samples: Samples, encoder: Encoder) -> dict[str, Any]:
 
 
 def _as_text(tokens: Tokens, encoder: Encoder) -> str:
+    """Decode the tokens, with each run of image tokens shortened to "[count x token]"."""
     image = encoder.image_token
     runs = ((is_image, list(run)) for is_image, run in groupby(tokens, lambda token: token == image))
     decode = encoder.tokenizer.decode
@@ -40,6 +42,7 @@ def _as_text(tokens: Tokens, encoder: Encoder) -> str:
 
 
 def describe(shown: dict[str, Any]) -> str:
+    """Format the result of `preview` for the terminal."""
     lines = []
     for source in shown["sources"]:
         counts = {key: source[key] for key in ("empty", "cut", "resized")} | {"unusable": len(source["unusable"])}
@@ -56,10 +59,10 @@ def describe(shown: dict[str, Any]) -> str:
     layout = "through the model's template" if shown["chat_template"] else "in the plain layout, for lack of a template"
     lines += [f"Samples  {shown['samples']} ({shown['tokens']} tokens{images}){more}", f"Chats    {layout}"]
     lines += [f"Digest   {shown['digest']}", "", "Tokens in a sample"]
-    most = max(own["samples"] for own in shown["lengths"])
-    for own in shown["lengths"]:
-        bar = "#" * math.ceil(_BAR * own["samples"] / most)
-        lines.append(f"{own['from']:>7} to {own['to']:<7}{own['samples']:>6}  {bar}".rstrip())
+    most = max(bucket["samples"] for bucket in shown["lengths"])
+    for bucket in shown["lengths"]:
+        bar = "#" * math.ceil(_BAR * bucket["samples"] / most)
+        lines.append(f"{bucket['from']:>7} to {bucket['to']:<7}{bucket['samples']:>6}  {bar}".rstrip())
     for example in shown["examples"]:
         text = example["text"]
         text = text if len(text) <= _CHARACTERS_SHOWN else f"{text[:_CHARACTERS_SHOWN]} [...]"

@@ -36,11 +36,13 @@ RUNNING_TEXT = "running text"
 
 @dataclass
 class SourceReader:
+    """Reads one data source as examples, and notes what it found for the report."""
+
     location: Location
-    # The most in a sample.
+    # The most tokens in a sample.
     tokens: int
     takes_images: bool
-    # Of the latest reading.
+    # What reading found. The dicts are ordered sets. `shapes` and `counts` start afresh with each call of `examples`.
     shapes: dict[str, None] = field(default_factory=dict)
     counts: Counter[str] = field(default_factory=Counter)
     ignored_images: dict[str, None] = field(default_factory=dict)
@@ -51,7 +53,7 @@ class SourceReader:
         return str(self.location.settings.source)
 
     def examples(self) -> Iterator[Example]:
-        """At least one."""
+        """Yield the source's examples from its start. A source that has none is refused."""
         self.shapes, self.counts = {}, Counter()
         for example in self._all():
             self.counts["records"] += 1
@@ -111,6 +113,10 @@ class SourceReader:
     def _shaped(
         self, rows: Iterator[tuple[int, Any]], name: str, unit: str, folder: Path | None, is_arrow: bool = False
     ) -> Iterator[Example]:
+        """Recognize the shape of the first rows, and yield an example for each row that holds something.
+
+        `unit` is what the rows' numbers count, for messages: "line" or "row".
+        """
         rows = (row for row in rows if row[1] not in (None, {}))
         first, settings = list(islice(rows, _RECORDS_TO_RECOGNIZE)), self.location.settings
         if len(first) == 1 and (wrapped := self._wrapping_field(fields := fields_of(first[0][1]))):
@@ -125,7 +131,7 @@ class SourceReader:
             place = f"{name}, {unit} {number}"
             try:
                 example = reading.example(record, place)
-                # Tables of several shapes have every field in every record, and fill some.
+                # In a table that mixes shapes, every record has every field and fills only those of its shape.
                 if not example and isinstance(record, dict) and any(record.values()):
                     with suppress(Refusal):
                         example = self._recognized([record], settings, name, folder, is_arrow).example(record, place)
@@ -149,7 +155,10 @@ class SourceReader:
         return reading
 
     def _wrapping_field(self, fields: dict[str, Any]) -> str | None:
-        """Of a file that is one object, such as {"version": 1, "data": [...]}."""
+        """The field that holds the records of a file that is one object, such as {"version": 1, "data": [...]}.
+
+        None if the object is itself a record, or if several fields could hold them.
+        """
         settings = self.location.settings
         lists = [
             name
@@ -158,7 +167,7 @@ class SourceReader:
         ]
         if (named := plain_name(settings.column or "")) in lists:
             return named
-        # A list of strings beside a list of records describes those, and one of images is a record's own.
+        # A list of strings beside a list of records describes those. A list of tools or images is part of one record.
         lists = [name for name in lists if isinstance(fields[name][0], dict)] or lists
         lists = [name for name in lists if name not in ("tools", "image", "images")]
         others = fields.keys() - lists

@@ -15,7 +15,7 @@ from quantrun.data.samples import Pictures
 from quantrun.errors import Refusal
 
 DEFAULT_IMAGE_PROMPT = "What does the image show?"
-# In the order in which they are tried: for each field that a shape needs, the names that it goes by.
+# The shapes, in the order in which they are tried. Each lists the fields that it needs, by all their possible names.
 _SHAPES: dict[str, tuple[tuple[str, ...], ...]] = {
     "messages": (("messages",),),
     "sharegpt": (("conversations", "conversation"),),
@@ -27,18 +27,19 @@ _SHAPES: dict[str, tuple[tuple[str, ...], ...]] = {
 _ALPACA_INPUTS = ("input", "context")
 _IMAGE_FIELDS = ("image", "images", "image_url", "image_path", "file_name")
 _KNOWN_FIELDS = {*_IMAGE_FIELDS, *(name for fields in _SHAPES.values() for names in fields for name in names)}
-# The field of a record that is no object.
+# The field name given to a record that is a bare value, such as a string, and not an object.
 _WHOLE = ""
 _LONGEST_NAME = 4096
 
 
 def is_known_field(name: str, settings: DataSource) -> bool:
-    named = [plain_name(own) for own in (settings.column, settings.image_column) if own]
+    """Whether `name` is a column that the settings name or, if they name none, a field of a known shape."""
+    named = [plain_name(column) for column in (settings.column, settings.image_column) if column]
     return plain_name(name) in (named or _KNOWN_FIELDS)
 
 
 def fields_of(record: Any) -> dict[str, Any]:
-    """A field that is filled goes before an empty one whose name differs only in its spelling."""
+    """The record's fields by their normalized names. Where two names coincide, a filled field beats an empty one."""
     if not isinstance(record, dict):
         return {_WHOLE: record}
     fields = {plain_name(key): value for key, value in record.items()}
@@ -49,11 +50,13 @@ def fields_of(record: Any) -> dict[str, Any]:
 
 @dataclass(frozen=True)
 class Shape:
+    """The kind of record that a file holds, and the fields to read of it."""
+
     name: str
-    # Those that it reads, as this file names them.
+    # The fields that are read, by their normalized names in this data file.
     fields: tuple[str, ...]
     image_field: str | None
-    # Text beside images, of which no shape is known.
+    # Text fields beside the images that fit no known shape, and are not read.
     unused: tuple[str, ...] = ()
 
     def __str__(self) -> str:
@@ -62,7 +65,7 @@ class Shape:
 
 
 def recognize(records: list[Any], settings: DataSource, takes_images: bool, source: str) -> Shape:
-    """From a file's first records."""
+    """Find a file's shape from its first records and the settings. If none fits, the refusal lists the fields."""
     seen: dict[str, Any] = {}
     for fields in map(fields_of, records):
         seen |= {name: value for name, value in fields.items() if seen.get(name) in (None, "", [])}
@@ -88,9 +91,11 @@ def recognize(records: list[Any], settings: DataSource, takes_images: bool, sour
         return Shape(name, (), column) if name == "images" else Shape(name, (column,), image)
     # A shape whose fields are all empty comes after every other.
     for name, needs in sorted(_SHAPES.items(), key=lambda shape: filled.keys().isdisjoint(chain(*shape[1]))):
-        found = tuple(next((own for known in (filled, seen) for own in names if own in known), None) for names in needs)
+        found = tuple(
+            next((alias for known in (filled, seen) for alias in names if alias in known), None) for names in needs
+        )
         if all(found) and settings.shape in (None, name):
-            optional = [own for own in _ALPACA_INPUTS if own in seen and name == "alpaca"]
+            optional = [alias for alias in _ALPACA_INPUTS if alias in seen and name == "alpaca"]
             return Shape(name, (*filter(None, found), *optional), image)
     texts = [name for name, value in seen.items() if isinstance(value, str) and name != image]
     if image and (settings.shape == "images" or (settings.shape is None and (takes_images or not texts))):
@@ -110,7 +115,10 @@ def recognize(records: list[Any], settings: DataSource, takes_images: bool, sour
 
 
 def _image_field(fields: dict[str, Any]) -> str | None:
-    """By its name, or else by its value. A `file_name` may be that of any file."""
+    """The field that holds images, found by its name or else by its value.
+
+    `file_name` counts only if its value looks like an image, since it may name any file.
+    """
     by_name = (
         name
         for name in _IMAGE_FIELDS
@@ -121,7 +129,10 @@ def _image_field(fields: dict[str, Any]) -> str | None:
 
 
 def _is_image(value: Any, spaces: bool = False) -> bool:
-    """Without `spaces`, a sentence that ends in a file's name is none."""
+    """Whether the value, or a list's first item, looks like an image: a name, a data URI or a `datasets` image.
+
+    A name may hold spaces only with `spaces`, so that a sentence that ends in a file's name is not taken for one.
+    """
     value = value[0] if isinstance(value, list) and value else value
     if not isinstance(value, str):
         return isinstance(value, dict) and {"bytes", "path"} <= value.keys()
@@ -152,13 +163,13 @@ def _shape_of_value(value: Any) -> str:
 
 @dataclass(frozen=True)
 class Reading:
-    """How one file's records are read."""
+    """Makes examples of one file's records, once their shape is known."""
 
     shape: Shape
-    # What relative image paths start from. A hub dataset has no say over local files.
+    # What relative image paths start from. None for a hub dataset, which must not name local files.
     folder: Path | None
     prompt: str
-    # The most of a record that is kept.
+    # The most characters, or token ids, that are kept of a record.
     characters: int
     takes_images: bool
     # Whether a record's images may be in another field than the first records'.
@@ -167,14 +178,14 @@ class Reading:
     is_arrow: bool
 
     def example(self, record: Any, place: str) -> Example | None:
-        """None for a record with nothing in it."""
+        """The record as an example, or None if it holds nothing. Raises Broken if it does not have the shape."""
         fields, shape = fields_of(record), self.shape
         if all(value is None for value in fields.values()):
             return None
         stored = fields.get(shape.image_field or "") if shape.image_field is not None else None
         if not stored and self.seeks_images:
-            own = _image_field({name: value for name, value in fields.items() if name not in shape.fields})
-            stored = None if own is None else fields[own]
+            image_field = _image_field({name: value for name, value in fields.items() if name not in shape.fields})
+            stored = None if image_field is None else fields[image_field]
         stored = _cell(stored)
         images = [image for image in (stored if isinstance(stored, list) else [stored]) if image]
         if shape.fields and shape.fields[0] not in fields and not images:
@@ -222,6 +233,7 @@ class Reading:
         return next((answer for answer in answers if answer not in (None, "", [])), None)
 
     def _prepared(self, fields: dict[str, Any]) -> Pictures | None:
+        """The record's already processed images, if it names a `pixel_file`."""
         if not fields.get("pixel_file"):
             return None
         file = self._image(fields["pixel_file"])
@@ -239,12 +251,12 @@ class Reading:
         name = stored.strip().removeprefix("file://")
         if name.startswith("data:") or "://" in name or self.folder is None:
             return name
-        # As written on Windows.
+        # A path with only backslashes was written on Windows.
         return self.folder / (name.replace("\\", "/") if "/" not in name else name)
 
 
 def _listed(value: Any, place: str) -> Any:
-    """A table keeps a list as JSON in a cell."""
+    """The value, parsed if it is text, since a table keeps a list as JSON in a cell. An empty value gives []."""
     return (parse_json(value, place) if value.strip() else []) if isinstance(value, str) else value or []
 
 

@@ -22,7 +22,7 @@ class Pictures(NamedTuple):
     options: dict[str, Any]
     # Each image's patches along time, height and width, for a model that gives them positions of their own.
     grids: list[list[int]] | None = None
-    # In place of files: what a processor has made of them, as safetensors.
+    # In place of `files`: the path of a safetensors file with what a processor has made of them.
     pixel_file: str | None = None
 
 
@@ -32,30 +32,31 @@ class Samples:
     """The token ids that a job calibrates or evaluates on, with their images."""
 
     sequences: Annotated[list[Tokens], Field(alias="ids")]
-    # By the sample's number. They travel with the tokens, so no other rank reads or downloads anything.
+    # Images by the sample's number. They are sent with the tokens, so no other rank reads or downloads anything.
     pictures: dict[int, Pictures] = field(default_factory=dict)
     # For the report: what came from each source.
     sources: list[dict[str, Any]] = field(default_factory=list, compare=False)
     warnings: list[str] = field(default_factory=list, compare=False)
-    # For the evaluation. They are no part of the digest.
+    # The samples to evaluate on. They are no part of the digest.
     held_out: "Samples | None" = None
     # The SHA-256 of each local image file that a record named, by its path.
     image_files: dict[str, str] = field(default_factory=dict, compare=False)
 
     def followed_by(self, others: "Samples") -> "Samples":
+        """These samples and then `others`, without the warnings and held-out samples of either."""
         moved = {len(self.sequences) + number: pictures for number, pictures in others.pictures.items()}
         sequences, files = self.sequences + others.sequences, self.image_files | others.image_files
         return Samples(sequences, self.pictures | moved, self.sources + others.sources, image_files=files)
 
     def only(self, numbers: Iterable[int]) -> "Samples":
-        """Numbered anew."""
+        """The samples with these numbers, numbered anew from 0 and without `held_out`."""
         kept = list(numbers)
         pictures = {new: self.pictures[old] for new, old in enumerate(kept) if old in self.pictures}
         return replace(self, sequences=[self.sequences[old] for old in kept], pictures=pictures, held_out=None)
 
     def identities(self) -> list[Hashable]:
-        """Equal for samples that the model cannot tell apart."""
-        images = {number: (own.files, own.pixel_file) for number, own in self.pictures.items()}
+        """A key for each sample, which is equal for samples that the model cannot tell apart."""
+        images = {number: (pictures.files, pictures.pixel_file) for number, pictures in self.pictures.items()}
         return [(tuple(tokens), images.get(number)) for number, tokens in enumerate(self.sequences)]
 
     @property
@@ -69,7 +70,7 @@ class Samples:
 
     @property
     def digest(self) -> str:
-        """Of the token ids, and of any images."""
+        """The SHA-256 of the token ids and of any images."""
         hashed = hashlib.sha256()
         for sequence in self.sequences:
             hashed.update(array("q", [len(sequence), *sequence]))
@@ -78,12 +79,24 @@ class Samples:
         return hashed.hexdigest()
 
     def summary(self) -> dict[str, Any]:
+        """The counts, digest and sources, as the report and `quantrun data` show them."""
         counts = {"samples": len(self.sequences), "tokens": self.tokens, "digest": self.digest}
-        return {**counts, "images": sum(len(own.files) or 1 for own in self.pictures.values()), "sources": self.sources}
+        return {
+            **counts,
+            "images": sum(len(pictures.files) or 1 for pictures in self.pictures.values()),
+            "sources": self.sources,
+        }
 
 
-def dp_batches(samples: Samples, batch_size: int, replica: int, replicas: int, may_pad: bool = True) -> list[Batch]:
-    """One data-parallel replica's batches, longest first so that a lack of memory shows at once."""
-    share = sorted(enumerate(samples.sequences), key=lambda numbered: -len(numbered[1]))[replica::replicas]
-    runs = [share] if may_pad else [list(run) for _, run in groupby(share, lambda numbered: len(numbered[1]))]
+def dp_batches(samples: Samples, batch_size: int, dp_rank: int, dp_size: int, may_pad: bool = True) -> list[Batch]:
+    """One DP rank's batches, longest first so that a lack of memory shows at once.
+
+    Without `may_pad`, the samples of a batch all have the same length.
+    """
+    local_samples = sorted(enumerate(samples.sequences), key=lambda numbered: -len(numbered[1]))[dp_rank::dp_size]
+    runs = (
+        [local_samples]
+        if may_pad
+        else [list(run) for _, run in groupby(local_samples, lambda numbered: len(numbered[1]))]
+    )
     return [dict(run[start : start + batch_size]) for run in runs for start in range(0, len(run), batch_size)]

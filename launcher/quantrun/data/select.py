@@ -21,24 +21,26 @@ from quantrun.data.tokenize import Encoded, Encoder
 from quantrun.errors import Refusal, printable
 from quantrun.units import counted
 
-# A streamed dataset is read this far for each sample that is wanted, since reading is downloading.
+# Only this many records of a streamed dataset are read for each sample that is wanted, since reading is downloading.
 POOL_PER_SAMPLE, POOL_PER_IMAGE = 20, 2
 _DOWNLOADS_AT_ONCE = 8
 _NAMED_IN_A_MESSAGE = 3
 # The tokens of a short sample, without and with images. They say how many records to keep at hand for holding out.
 _FEW_TOKENS, _FEW_WITH_IMAGES = 8, 64
-# Of the tokens that were asked for.
+# Samples that hold under this fraction of the tokens that were asked for get a warning.
 FAR_FEWER = 1 / 16
+# A phrase is a run of this many tokens. Samples get a warning if over this fraction of their phrases are repeats.
 _PHRASE_TOKENS, _HEAVY_REPETITION = 16, 0.5
 
 
 def choose_samples(
     data: DataSection, seq_len: int, preprocessor: Any, spare: int = 0, spare_tokens: int = 0
 ) -> Samples:
-    """`preprocessor` is the model's tokenizer or processor. A source that runs out gives fewer, with a warning.
+    """Draw and tokenize the samples that `data` asks for. A source that runs out gives fewer, with a warning.
 
-    More are held out until there are `spare` of them and they have `spare_tokens`, from records that the draw would
-    have come to next. They change no other sample.
+    `preprocessor` is the model's tokenizer or processor. Further samples go to `held_out` until there are `spare` of
+    them and they have `spare_tokens`. They are the records that the draw would have come to next, so they change no
+    other sample.
     """
     encoder = Encoder(preprocessor, seq_len)
     weights = list(accumulate((part.weight for part in data.mix), initial=0)) if data.mix else [0, 1]
@@ -54,20 +56,22 @@ def choose_samples(
                 f"the weight of {settings.source} gives it none of the {counted(data.samples, 'sample')}. Raise either."
             )
         choice = _Choice(settings, count, _Spare(*more), data, encoder)
-        chosen += (own := choice.samples())
+        chosen += (of_source := choice.samples())
         held_out += choice.held_out
         image_files |= choice.image_files
-        reports.append(choice.report(own))
+        reports.append(choice.report(of_source))
         warnings += map(printable, choice.warnings(reports[-1]))
-    sequences = [own.tokens for own in chosen]
+    sequences = [sample.tokens for sample in chosen]
     if (found := sum(map(len, sequences))) < FAR_FEWER * (asked := data.samples * seq_len):
         warnings.append(f"the samples hold only {found} tokens, where --samples and --seq-len ask for up to {asked}.")
-    if (repeated := repeated_share(sequences, encoder.image_token)) > _HEAVY_REPETITION:
+    if (repeated := repeated_fraction(sequences, encoder.image_token)) > _HEAVY_REPETITION:
         warnings.append(
             f"the samples are repetitive: {repeated:.0%} of their runs of {_PHRASE_TOKENS} tokens occur earlier in "
             f"them, and {len(set(map(tuple, sequences)))} of {len(sequences)} are distinct."
         )
-    pictured = [(*own.tokens, own.pictures.files, own.pictures.pixel_file) for own in chosen if own.pictures]
+    pictured = [
+        (*sample.tokens, sample.pictures.files, sample.pictures.pixel_file) for sample in chosen if sample.pictures
+    ]
     if len(set(pictured)) < (1 - _HEAVY_REPETITION) * len(pictured):
         warnings.append(
             f"the samples with images are repetitive: {len(set(pictured))} of {len(pictured)} are distinct."
@@ -79,17 +83,22 @@ def choose_samples(
 
 
 def _as_samples(chosen: list[Encoded]) -> Samples:
-    return Samples([own.tokens for own in chosen], {n: own.pictures for n, own in enumerate(chosen) if own.pictures})
+    return Samples(
+        [sample.tokens for sample in chosen], {n: sample.pictures for n, sample in enumerate(chosen) if sample.pictures}
+    )
 
 
-def repeated_share(sequences: list[Tokens], image_token: int | None) -> float:
-    """Samples with images are left out, since all may rightly have one prompt."""
+def repeated_fraction(sequences: list[Tokens], image_token: int | None) -> float:
+    """The fraction of the samples' phrases that repeat an earlier one.
+
+    Samples with images are left out, since all may rightly have one prompt.
+    """
     phrases = [phrase for tokens in sequences if image_token not in tokens for phrase in phrases_of(tokens)]
     return 1 - len(set(phrases)) / len(phrases) if phrases else 0
 
 
 def phrases_of(tokens: Tokens) -> list[int]:
-    """A hash of each run of some tokens."""
+    """A hash of each run of `_PHRASE_TOKENS` consecutive tokens. A shorter sample is one phrase."""
     starts = range(max(1, len(tokens) - _PHRASE_TOKENS + 1))
     return [hash(tuple(tokens[start : start + _PHRASE_TOKENS])) for start in starts]
 
@@ -97,13 +106,16 @@ def phrases_of(tokens: Tokens) -> list[int]:
 def draw(
     examples: Iterable[Example], seed: int, amount: int, size: Callable[[Example], int]
 ) -> list[tuple[int, Example]]:
-    """With their positions, the first of a random order whose sizes reach `amount`. No more than those is held."""
+    """Take examples in a seeded random order until their sizes reach `amount`. Returns (position, example) pairs.
+
+    This is reservoir sampling: it reads the examples once, and holds only those that are drawn so far.
+    """
     generator, held = random.Random(seed), 0
     heap: list[tuple[float, int, Example]] = []
     for position, example in enumerate(examples):
-        rank = -generator.random()
-        if held < amount or rank > heap[0][0]:
-            heapq.heappush(heap, (rank, position, example))
+        priority = -generator.random()
+        if held < amount or priority > heap[0][0]:
+            heapq.heappush(heap, (priority, position, example))
             held += size(example)
             while held - size(heap[0][2]) >= amount:
                 held -= size(heapq.heappop(heap)[2])
@@ -122,7 +134,7 @@ class _Spare(NamedTuple):
 
 
 class _Choice:
-    """Of one source. An unusable sample makes way for the next in the drawn order."""
+    """Chooses the samples of one source. An unusable sample is replaced by the next in the drawn order."""
 
     def __init__(self, settings: DataSource, count: int, spare: _Spare, data: DataSection, encoder: Encoder) -> None:
         self._count, self._spare, self._data, self._encoder = count, spare, data, encoder
@@ -146,6 +158,7 @@ class _Choice:
         return chosen
 
     def _pool(self, examples: Iterator[Example], size: int) -> Iterator[Example]:
+        """The examples to draw from: the first `size` of a streamed dataset, or all of any other source."""
         return islice(examples, size) if self._reader.location.kind in ("hub", "repository") else examples
 
     def _check_unusable(self, tried: int) -> None:
@@ -159,6 +172,7 @@ class _Choice:
         return " ".join(f"{text}." for text in self._unusable[:_NAMED_IN_A_MESSAGE])
 
     def _one_each(self, examples: Iterator[Example], has_images: bool) -> list[Encoded]:
+        """Make one sample of each drawn example, in the source's order, and fill `held_out` from those left over."""
         # Enough to replace as many as may be unusable.
         most = math.ceil(self._count / (1 - self._data.max_unusable)) + 1
         pool = max(most, self._count * (POOL_PER_IMAGE if has_images else POOL_PER_SAMPLE))
@@ -169,7 +183,9 @@ class _Choice:
         )
         with ThreadPoolExecutor(_DOWNLOADS_AT_ONCE) as threads:
             while wave := list(islice(waiting, min(self._count - len(chosen), 4 * _DOWNLOADS_AT_ONCE))):
-                fetched = {position: threads.submit(self._images, own) for position, own in wave if own.images}
+                fetched = {
+                    position: threads.submit(self._images, example) for position, example in wave if example.images
+                }
                 for position, example in wave:
                     try:
                         chosen[position] = self._encoder.sample(
@@ -201,7 +217,10 @@ class _Choice:
         return files
 
     def _packed(self, examples: Iterator[Example]) -> list[Encoded]:
-        """Drawn examples, joined in the source's order and cut into full samples."""
+        """Draw examples, join them in the source's order and cut them into full samples. Also fills `held_out`.
+
+        If the draw gives too few tokens, the source is read again for a draw four times the size.
+        """
         room, effort = self._encoder.room, 4
         wanted = self._count * room
         spare = room * max(self._spare.samples, math.ceil(self._spare.tokens / self._encoder.seq_len))
@@ -215,7 +234,9 @@ class _Choice:
                 break
             self._check_unusable(len(drawn))
             examples, effort = self._reader.examples(), effort * 4
-        unused = [own for own in drawn[len(bodies) + len(self._unusable) :] if not (own[1].images or own[1].pictures)]
+        unused = [
+            pair for pair in drawn[len(bodies) + len(self._unusable) :] if not (pair[1].images or pair[1].pictures)
+        ]
         self.held_out = self._cut(self._bodies(unused, spare)[0], spare)
         return self._cut(bodies, wanted)
 
@@ -228,7 +249,10 @@ class _Choice:
         ]
 
     def _bodies(self, drawn: list[tuple[int, Example]], wanted: int) -> tuple[dict[int, Tokens], list[str]]:
-        """With the unusable. A record gives one sample's worth at most, lest a few long ones make up all samples."""
+        """Tokenize drawn examples up to `wanted` tokens. Returns the tokens by position, and why any were unusable.
+
+        A record gives one sample's worth at most, so that a few long ones do not make up all samples.
+        """
         bodies, unusable = {}, []
         end = [eos] if (eos := getattr(self._encoder.tokenizer, "eos_token_id", None)) is not None else []
         for position, example in drawn:
@@ -250,6 +274,7 @@ class _Choice:
         return bodies, unusable
 
     def report(self, chosen: list[Encoded]) -> dict[str, Any]:
+        """The source's entry in the report, with the fields of `SourceEntry`."""
         return {
             "source": self._reader.name,
             "shapes": list(self._reader.shapes),
@@ -258,9 +283,9 @@ class _Choice:
             "empty": self._reader.counts["empty"],
             "asked": self._count,
             "samples": len(chosen),
-            "cut": sum(own.is_cut for own in chosen),
-            "resized": sum(own.is_resized for own in chosen),
-            "with_images": sum(own.pictures is not None for own in chosen),
+            "cut": sum(sample.is_cut for sample in chosen),
+            "resized": sum(sample.is_resized for sample in chosen),
+            "with_images": sum(sample.pictures is not None for sample in chosen),
             "unusable": self._unusable,
         }
 

@@ -17,10 +17,9 @@ from quantrun.models.side_files import tokenizer_files
 from quantrun.store.files import write_text
 
 _SAMPLES = TypeAdapter(Samples)
-# They change neither the choice nor the tokens.
+# The keys of `data` that change neither which samples are chosen nor their tokens.
 _WITHOUT_EFFECT = {"batch_size", "image_cache", "download_seconds"}
-
-# More data than this is known by its files' sizes and times, and not by its content.
+# A source of over this size is identified by its files' sizes and modification times, and not by their content.
 _HASHED_BYTES = 256 * 2**20
 
 
@@ -50,12 +49,15 @@ def stored_samples(file: Path, job: Job, is_calibrated: bool = True) -> Samples 
 
 
 def _chosen_by(job: Job, is_calibrated: bool) -> dict[str, Any]:
-    # A hub model has no such folder. Its revision is a commit, which says as much.
+    """The settings and tokenizer files that decide which samples a job gets."""
+    # A hub model has no such folder. Its revision is a commit, which identifies the tokenizer as well.
     folder = Path(job.model.tokenizer or Path(job.model.source, job.model.subfolder or ""))
     folders = (folder, folder / "tokenizer", *folder.glob("context/*"))
-    files = [file for own in folders for file in (*tokenizer_files(own), *own.glob("*processor*.json"))]
-    is_own_data = job.evaluation.source or evaluates_on_data(job, is_calibrated) or job.evaluation.enabled is False
-    evaluated = evaluation_size(job)[0] if is_own_data else [*evaluation_size(job)]
+    files = [file for place in folders for file in (*tokenizer_files(place), *place.glob("*processor*.json"))]
+    omits_token_count = (
+        job.evaluation.source or evaluates_on_data(job, is_calibrated) or job.evaluation.enabled is False
+    )
+    evaluated = evaluation_size(job)[0] if omits_token_count else [*evaluation_size(job)]
     return {
         "tokenizer": {file.name: file_stamp(file) for file in files},
         "model": job.model.model_dump(mode="json", include={"source", "revision", "subfolder"}),
@@ -65,7 +67,7 @@ def _chosen_by(job: Job, is_calibrated: bool) -> dict[str, Any]:
 
 
 def _data_stamps(job: Job) -> dict[str, dict[str, list[int]]]:
-    """For each local source that this node can see, those of all its files."""
+    """The `file_stamp` of each file of each local source that this node can see."""
     files = {str(settings.source): local_files(settings) for settings in sources_of_job(job)}
     return {source: {str(file): file_stamp(file) for file in found} for source, found in files.items() if found}
 
@@ -76,7 +78,10 @@ def data_digests(sections: Iterable[DataSection], job: Job) -> dict[str, str]:
 
 
 def changed_data(digests: dict[str, str], job: Job) -> str | None:
-    """A source or image that is not what `digests` say. One that is gone has not changed: it was read long ago."""
+    """The first source or image that differs from its entry in `digests`, or None.
+
+    One that is gone does not count as changed, since it has already been read.
+    """
     sources = [settings for settings in sources_of_job(job) if settings.source in digests]
     # The other names are those of images that records refer to.
     images = digests.keys() - {settings.source for settings in sources}
@@ -85,7 +90,7 @@ def changed_data(digests: dict[str, str], job: Job) -> str | None:
 
 
 def local_files(settings: DataSource) -> list[Path]:
-    """Empty for a source on the hub, and for one that this node cannot see."""
+    """The files of a local source. Empty for a source on the hub, and for one that this node cannot see."""
     source = str(settings.source)
     try:
         if not is_local(source):
@@ -98,7 +103,7 @@ def local_files(settings: DataSource) -> list[Path]:
 def _digests(sources: list[DataSource], job: Job) -> dict[str, str]:
     digests, output = {}, Path(job.output.dir)
     for settings in (settings for settings in sources if not is_bundled(str(settings.source))):
-        # The output folder may lie within the data's.
+        # The output folder may lie within the data's. Its files are left out, unless the source itself lies in it.
         is_within = local_root(str(settings.source)).is_relative_to(output)
         if files := [file for file in local_files(settings) if is_within or not file.is_relative_to(output)]:
             is_small = sum(file.stat().st_size for file in files) <= _HASHED_BYTES
@@ -113,5 +118,5 @@ def _content(file: Path) -> str:
 
 
 def file_stamp(file: Path) -> list[int]:
-    """Its size and modification time."""
+    """The file's size and modification time."""
     return [file.stat().st_size, file.stat().st_mtime_ns]

@@ -27,13 +27,16 @@ _HEAD_LINES = 30
 _QUOTING_LINES = 20_000
 _NO_DELIMITER = "\x1f"
 _PARQUET_ROWS = 64
-# By delimiter: a quoted cell is taken for swallowed rows once so many of its lines have the header's columns.
+# By delimiter: a quoted record of this many lines, each with the header's columns, is taken for rows that were joined.
 _LINES_LIKE_ROWS = {"\t": 4, ",": 8, ";": 4, "|": 4}
+# In a table of one column, a cell of many lines is taken for joined rows if only a few cells span lines at all.
 _FEW_STRAYS, _MANY_ROWS = 2, 20
 _LONGEST_LABEL, _MOST_LABELS = 64, 1000
 
 
 class _Header(NamedTuple):
+    """A line that may be the header, as one delimiter splits it."""
+
     line: int
     delimiter: str
     names: list[str]
@@ -50,10 +53,14 @@ def _cells(line: str, delimiter: str) -> list[str]:
 
 
 def _is_a_record(row: _Header, lines: list[str], is_known: Callable[[str], bool]) -> bool:
-    """One with a value such as "text", under a header that has no known name."""
+    """Whether the row is a record with a value such as "text", under a header that has no known name."""
     above = (row._replace(names=_cells(line, row.delimiter)) for line in lines[: row.line - 1])
     names = _filled(row)
-    if len(names) < 2 or sum(map(is_known, names)) > 1 or all(len(_filled(own)) < len(row.names) for own in above):
+    if (
+        len(names) < 2
+        or sum(map(is_known, names)) > 1
+        or all(len(_filled(earlier)) < len(row.names) for earlier in above)
+    ):
         return False
     below = (cell for line in lines[row.line :] for cell in _cells(line, row.delimiter))
     return len(names) > 2 or not all(map(_is_like_a_name, names)) or any(map(is_known, below))
@@ -64,7 +71,7 @@ def _is_like_a_name(cell: str) -> bool:
 
 
 def _is_a_title(row: _Header, later: _Header, lines: list[str]) -> bool:
-    """One that is a known name, above a row that heads a wider table."""
+    """Whether the row is a title that happens to be a known name, and `later` is the header of a wider table."""
     if len(_filled(row)) > 1 or len(names := _filled(later)) < 2 or not all(map(_is_like_a_name, names)):
         return False
     notes = [line for line in lines[row.line : later.line - 1] if line.strip(" \t\r\n,;|")]
@@ -73,7 +80,10 @@ def _is_a_title(row: _Header, later: _Header, lines: list[str]) -> bool:
 
 
 def _find_header(lines: list[str], path: Path, is_known: Callable[[str], bool], is_named: bool) -> _Header:
-    """The first row with a column of a known name. Without one, nothing tells a header from a title or a record."""
+    """Find the first row with a column of a known name.
+
+    Without one the file is refused, since nothing else tells a header from a title or a record.
+    """
     delimiters = "\t,;|" if suffix_of(path) != ".csv" else ",;\t|"
     rows, found = list[list[str]](), []
     for number, line in enumerate(lines, start=1):
@@ -83,7 +93,7 @@ def _find_header(lines: list[str], path: Path, is_known: Callable[[str], bool], 
         rows += map(_filled, ways)
     if found and (is_named or not _is_a_record(found[0], lines, is_known)):
         header = found[1] if found[1:] and _is_a_title(found[0], found[1], lines) else found[0]
-        # A spreadsheet does not quote commas where its delimiter is another, and one column does not show which.
+        # One column does not show the delimiter, and a spreadsheet quotes no commas if it uses another. So never split.
         return header if len(header.names) > 1 else header._replace(delimiter=_NO_DELIMITER)
     if not any(rows):
         raise Refusal(f"the data file {path} is empty: it holds no text to calibrate on.")
@@ -95,7 +105,7 @@ def _find_header(lines: list[str], path: Path, is_known: Callable[[str], bool], 
 
 
 def _quotes_cells(lines: Iterator[str], delimiter: str) -> bool:
-    """Many TSV files quote nothing, so that a quotation mark is only text."""
+    """Whether the file uses quotation marks to quote cells. In many TSV files they are only text."""
     try:
         deque(csv.reader(lines, delimiter=delimiter, strict=True), maxlen=0)
     except csv.Error as error:
@@ -106,7 +116,10 @@ def _quotes_cells(lines: Iterator[str], delimiter: str) -> bool:
 def table_rows(
     path: Path, encoding: str | None, is_known: Callable[[str], bool], is_named: bool = False
 ) -> Iterator[tuple[int, Any]]:
-    """With the line on which each starts. An empty cell is None. `is_named` says that the job names the column."""
+    """Yield each row as a dict, after the line on which it starts. An empty cell is None.
+
+    `is_known` tells the column names by which the header is found. `is_named` says that the job names the column.
+    """
     usual_limit = csv.field_size_limit(text_files.MAX_RECORD_CHARACTERS)
     try:
         with opened_text(path, encoding) as file:
@@ -126,6 +139,7 @@ def table_rows(
 
 
 def _by_name(rows: Any, header: _Header, path: Path) -> Iterator[tuple[int, Any]]:
+    """Yield each row's line and its cells by column name. Refuses rows that a stray quotation mark has joined."""
     names, line, count, spanning = header.names, header.line + 1, 0, list[tuple[int, int, bool]]()
     labels = _Labels(header)
     if twice := [name for name in names if name.strip() and names.count(name) > 1]:
@@ -153,7 +167,7 @@ def _by_name(rows: Any, header: _Header, path: Path) -> Iterator[tuple[int, Any]
             line = last + 1
         if joined := labels.joined_rows():
             raise _stray_quote(path, *joined)
-        # Nothing tells one column's rows from lines of text, except that its other cells have one line each.
+        # With one column, joined rows look like a text of many lines. The only sign is that other cells have one line.
         for first, last, is_dense in spanning if len(names) == 1 and len(spanning) <= _FEW_STRAYS else ():
             if is_dense and min(last - first, count) >= _MANY_ROWS:
                 raise _stray_quote(path, first, last)
@@ -164,7 +178,7 @@ def _by_name(rows: Any, header: _Header, path: Path) -> Iterator[tuple[int, Any]
 
 
 class _Labels:
-    """Finds even two joined rows, by the labels or figures that they have beside their text as other rows do."""
+    """Finds joined rows, even just two, by the short labels or figures beside their text that other rows have too."""
 
     def __init__(self, header: _Header) -> None:
         self._delimiter, self._seen = header.delimiter, [set[str]() for _ in header.names]
@@ -211,7 +225,10 @@ def _stray_quote(path: Path, first: int, last: int) -> Refusal:
 
 
 def _json_parsed(value: Any, kind: Any) -> Any:
-    """`datasets` stores objects whose keys or types differ as JSON text, which the Arrow type `kind` marks."""
+    """Parse the parts of a value that its Arrow type `kind` marks as JSON text.
+
+    `datasets` stores objects in that way if their keys or types differ.
+    """
     if isinstance(value, dict) and hasattr(kind, "fields"):
         return {field.name: _json_parsed(value[field.name], field.type) for field in kind.fields}
     if isinstance(value, list):
@@ -221,13 +238,13 @@ def _json_parsed(value: Any, kind: Any) -> Any:
 
 
 def parquet_rows(path: Path) -> Iterator[tuple[int, Any]]:
-    """With each row's number. Row groups are streamed, since one can be the whole file."""
+    """Yield each row as a dict, after its number. Row groups are streamed, since one can be the whole file."""
     import pyarrow
     import pyarrow.parquet
 
     with ExitStack() as held:
         file: Any = held.enter_context(path.open("rb"))
-        if file.read(4) != b"PAR1":  # It is read from its end, which a compressed stream cannot be.
+        if file.read(4) != b"PAR1":  # Parquet is read from its end, so a compressed file is unpacked first.
             file = held.enter_context(tempfile.TemporaryFile())
             with opened_bytes(path) as packed:
                 shutil.copyfileobj(packed, file)

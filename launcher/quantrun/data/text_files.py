@@ -19,7 +19,8 @@ _ARCHIVES = {b"PK\x03\x04": "a zip archive or a spreadsheet", b"%PDF-": "a PDF",
 @contextmanager
 def opened_bytes(path: Path) -> Iterator[IO[bytes]]:
     """The file's content, unpacked if it is in gzip, zstd, bzip2 or xz."""
-    # Browsers unpack files and leave their names, so xopen gets none. What pzstd writes is known only by its name.
+    # Browsers unpack files but keep their suffixes, so xopen gets no name and goes by the content. The exception is
+    # .zst, since what pzstd writes can be recognized only by its name.
     named: Literal["zst"] | None = "zst" if path.suffix.lower() == ".zst" else None
     try:
         with os.fdopen(os.open(path, os.O_RDONLY), "rb") as raw, xopen(raw, "rb", threads=0, format=named) as file:
@@ -38,6 +39,7 @@ def first_bytes(path: Path) -> bytes:
 
 @contextmanager
 def opened_text(path: Path, encoding: str | None) -> Iterator[TextIO]:
+    """Open a data file as text, in `encoding` or else UTF-8, -16 or -32. Refuses archives and Git LFS pointers."""
     start = first_bytes(path)
     if kind := next((kind for magic, kind in _ARCHIVES.items() if start.startswith(magic)), None):
         raise Refusal(f"{path} is {kind}, which is not a supported data source. Unpack it, or save it as text or CSV.")
@@ -61,11 +63,12 @@ def too_long(place: str) -> Refusal:
 
 
 def bounded_lines(file: TextIO, path: Path) -> Iterator[str]:
+    """Yield the file's lines, and refuse one that is too long or holds binary data."""
     for number, line in enumerate(iter(lambda: file.readline(MAX_RECORD_CHARACTERS + 1), ""), start=1):
         if len(line) > MAX_RECORD_CHARACTERS:
             raise too_long(f"{path}, line {number}")
         _check_is_text(line, path)
-        # Files that were joined keep the marks that each began with.
+        # Files that were concatenated keep the byte order mark that each began with.
         yield line.removeprefix("\ufeff")
 
 
@@ -75,7 +78,11 @@ def _check_is_text(text: str, path: Path) -> None:
 
 
 def passages(file: TextIO, path: Path, characters: int) -> Iterator[str]:
-    """Whole lines where they are short enough. How the file begins and ends is left to no editor."""
+    """Yield the text in pieces of about `characters`, each ending with a whole line where lines are short enough.
+
+    Empty lines at the start are dropped and the text ends in one newline, so that an editor's habits change no sample.
+    The first piece is empty.
+    """
     while (held := file.read(1)) in ("\n", "\ufeff"):
         pass
     passage, held = held + file.read(characters - 1), ""

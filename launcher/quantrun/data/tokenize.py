@@ -17,6 +17,8 @@ _LONGEST_SIDE, _SHORTEST_SIDE = 2048, 56
 
 
 class Encoded(NamedTuple):
+    """One tokenized sample, and whether its text was cut or its images were made smaller."""
+
     tokens: Tokens
     is_cut: bool = False
     pictures: Pictures | None = None
@@ -32,26 +34,30 @@ def _lays_out_chats(preprocessor: Any) -> bool:
 
 
 class Encoder:
-    """`preprocessor` is a tokenizer, or the processor of a model that takes images."""
+    """Tokenizes examples into samples of up to `seq_len` tokens.
+
+    `preprocessor` is a tokenizer, or the processor of a model that takes images.
+    """
 
     def __init__(self, preprocessor: Any, seq_len: int) -> None:
         self.takes_images = hasattr(preprocessor, "image_processor")
         self.tokenizer = preprocessor.tokenizer if self.takes_images else preprocessor
         self._preprocessor, self.seq_len = preprocessor, seq_len
         bos = self.tokenizer.bos_token_id
-        # What every sample begins with.
+        # The tokens that every sample begins with: BOS, if the tokenizer adds one.
         self.start = [bos] if bos is not None and self.tokenizer("a")["input_ids"][:1] == [bos] else []
-        # An encoder's samples also end with a mark.
+        # An encoder model's samples begin with CLS and end with SEP.
         self.end: Tokens = []
         marks = [getattr(self.tokenizer, f"{name}_token_id", None) for name in ("cls", "sep")]
         if None not in marks and (probe := self.tokenizer("a")["input_ids"]) and [probe[0], probe[-1]] == marks:
             self.start, self.end = probe[:1], probe[-1:]
+        # How many tokens fit between the start and the end.
         self.room = max(1, seq_len - len(self.start) - len(self.end))
         self._templated = next(filter(_lays_out_chats, (preprocessor, self.tokenizer)), None)
 
     @property
     def reads_text(self) -> bool:
-        """False for a model that came without a tokenizer."""
+        """Whether text can be tokenized. False for a model that came without a tokenizer."""
         return hasattr(self.tokenizer, "get_vocab")
 
     @property
@@ -60,7 +66,10 @@ class Encoder:
 
     @property
     def image_token(self) -> int | None:
-        """That which stands for a patch. Llama 4's and Gemma's `image_token` only marks where an image belongs."""
+        """The id of the token that stands for an image patch, or None for a model that takes no images.
+
+        Llama 4's and Gemma's processors have an `image_token` that only marks where an image belongs.
+        """
         if not self.takes_images:
             return None
         owner = self.tokenizer if hasattr(self._preprocessor, "boi_token") else self._preprocessor
@@ -68,11 +77,12 @@ class Encoder:
         return int(self.tokenizer.convert_tokens_to_ids(str(name)))
 
     def body(self, example: Example) -> Tokens:
-        """Of an example without images: all of its tokens, less the start."""
+        """All tokens of an example without images, uncut and without the start."""
         tokens = self._tokens(example)
         return tokens if example.is_passage else self._without_start(tokens)
 
     def sample(self, example: Example, images: list[bytes]) -> Encoded:
+        """Tokenize an example, whose image files are `images`, into one sample. Raises Unusable if it cannot be."""
         content: Any = example.content
         if images:
             return self._with_images(self._rendered(content, example.tools), images)
@@ -80,7 +90,7 @@ class Encoder:
             if not self.takes_images or len(content) > self.seq_len:
                 raise Unusable("its images are already prepared, and the model takes none or --seq-len is too short")
             return Encoded(content, pictures=example.pictures)
-        # Ready ids, and those of a tokenizer's template, are what their maker wants the model to see.
+        # Ids from the data or from a tokenizer's chat template are complete, so no start or end is added.
         is_whole = isinstance(content, list) and (isinstance(content[0], int) or self._tokenizes_chats)
         if not (tokens := self._tokens(example) if is_whole else self.body(example)):
             raise Unusable("the tokenizer finds no tokens in it")
@@ -90,7 +100,7 @@ class Encoder:
 
     @property
     def _tokenizes_chats(self) -> bool:
-        """A processor's template gives text, to which the processor adds the start."""
+        """Whether the template gives token ids. A processor's gives text, to which the processor adds the start."""
         return self.has_template and not self.takes_images
 
     def _tokens(self, example: Example) -> Tokens:
@@ -108,14 +118,19 @@ class Encoder:
         return tokens
 
     def _without_start(self, tokens: Tokens) -> Tokens:
-        """A template writes a BOS of its own, and text that came from one has it too."""
+        """Strip leading start tokens: a template writes a BOS, and text that came from a template has one too."""
         return tokens[next((place for place, token in enumerate(tokens) if [token] != self.start), len(tokens)) :]
 
     def _rendered(self, messages: list[Message], tools: list[Any] | None) -> str:
+        """The chat as text, through the model's template or else in the plain layout."""
         if self._templated is None:
             marker = {"type": "text", "text": str(getattr(self._preprocessor, "image_token", ""))}
-            parts = ([marker if part["type"] == "image" else part for part in own["content"]] for own in messages)
-            return plain_layout([{**own, "content": content} for own, content in zip(messages, parts, strict=True)])
+            parts = (
+                [marker if part["type"] == "image" else part for part in message["content"]] for message in messages
+            )
+            return plain_layout(
+                [{**message, "content": content} for message, content in zip(messages, parts, strict=True)]
+            )
         return str(self._through_template(messages, tools, tokenize=False))
 
     def _through_template(self, messages: list[Message], tools: list[Any] | None, **options: Any) -> Any:
@@ -136,7 +151,10 @@ class Encoder:
         raise Unusable(f"the chat template does not take it: {errors[0]:.200}")
 
     def _keeps_listed_text(self, chat: list[Message], tools: list[Any] | None, ending: dict[str, bool]) -> bool:
-        """A template that knows no lists of parts drops them, or prints them as Python does, without an error."""
+        """Whether the template renders the text of contents that are lists of parts.
+
+        One that knows no such lists drops them, or prints their Python repr, without an error.
+        """
         if not (texts := listed_texts(chat)):
             return True
         rendered = self.tokenizer.apply_chat_template(chat, tools=tools, tokenize=False, **ending)
@@ -144,7 +162,10 @@ class Encoder:
         return texts[-1] in rendered and lists[-1] not in rendered
 
     def _with_images(self, text: str, images: list[bytes]) -> Encoded:
-        """The images shrink until all fits, or until they leave half of the room to a text that is then cut."""
+        """Run the processor on a rendered chat and its images.
+
+        The images shrink until all fits, or until they leave half of `seq_len` to a text that is then cut.
+        """
         from quantrun.data.images import decoded
 
         for attempt, pictures in enumerate(self._smaller_and_smaller(images)):  # noqa: B007
@@ -156,7 +177,7 @@ class Encoder:
             tokens = self.start + self._without_start([int(token) for token in made["input_ids"][0]])
             if self.image_token not in tokens:
                 raise Unusable("the chat template leaves its image out")
-            # With the token that closes the last image.
+            # The tokens up to and including the one that closes the last image.
             needed = len(tokens) - tokens[::-1].index(self.image_token) + 1
             if len(tokens) <= self.seq_len or needed <= self.seq_len // 2:
                 break
@@ -169,13 +190,18 @@ class Encoder:
         )
 
     def _smaller_and_smaller(self, images: list[bytes]) -> Iterator[Pictures]:
-        """Some processors enlarge an image and cut it into tiles, so that only their settings make it smaller."""
+        """Yield the images with processor settings, in versions that take fewer and fewer tokens.
+
+        Some processors enlarge an image and cut it into tiles, so that only their settings make it smaller.
+        """
         from quantrun.data.images import decoded, shrunk
 
         sides = [max(decoded(content).size) for content in images]
 
         def within(side: int) -> tuple[bytes, ...]:
-            return tuple(shrunk(own, side) if length > side else own for own, length in zip(images, sides, strict=True))
+            return tuple(
+                shrunk(file, side) if length > side else file for file, length in zip(images, sides, strict=True)
+            )
 
         files, processor = within(_LONGEST_SIDE), self._preprocessor.image_processor
         yield Pictures(files, {})
@@ -185,13 +211,14 @@ class Encoder:
             yield from (Pictures(files, {"size": {"longest_edge": edge}}) for edge in edges)
         elif tiles := getattr(processor, "max_patches", None):
             yield from (Pictures(files, {"max_patches": tiles >> halving}) for halving in range(1, tiles.bit_length()))
-        elif not hasattr(self._preprocessor, "image_seq_length"):  # Otherwise every image has so many tokens.
+        elif not hasattr(self._preprocessor, "image_seq_length"):  # With that, an image's token count is fixed.
             side = min(max(sides), _LONGEST_SIDE)
             while (side := side * 3 // 4) >= _SHORTEST_SIDE:
                 yield Pictures(within(side), {})
 
 
 def check_token_ids(samples: Samples, model: ModelFiles) -> None:
+    """Refuse samples with a token id that is beyond the model's vocabulary."""
     sequences = [*samples.sequences, *(samples.held_out.sequences if samples.held_out else ())]
     largest, vocabulary = max(map(max, sequences)), model.text_config.get("vocab_size")
     if type(vocabulary) is int and largest >= vocabulary:

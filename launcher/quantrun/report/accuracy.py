@@ -4,29 +4,33 @@ from dataclasses import dataclass
 
 from quantrun.config.job import EvaluationSection
 
-# Of KL, or of the output's relative error, for a job without --max-kl. Beyond it a model is of little use.
+# The limit on KL, or on the output's relative error, for a job without --max-kl. Beyond it a model is of little use.
 DEFAULT_LIMIT = 0.5
 
 
 @dataclass(frozen=True)
 class Accuracy:
-    """A figure is None if it is not finite, or if the model's output has no such measure."""
+    """A quantized model's metrics against its source.
+
+    A figure is None if it is not finite, or if the model's output has no such measure.
+    """
 
     # KL(source ‖ quantized), in nats per position, and its standard error over the samples.
     kl: float | None
     kl_error: float | None
-    # The share of positions at which both prefer the same token or class.
+    # The fraction of positions at which both prefer the same token or class.
     top1_agreement: float | None
     perplexity: float | None
     source_perplexity: float | None
     positions: int
     is_finite: bool = True
-    # ‖quantized - source‖ / ‖source‖, of an output that is no choice among classes.
+    # ‖quantized - source‖ / ‖source‖, for a model whose output is not a distribution over tokens or classes.
     output_error: float | None = None
 
     @property
     def distance(self) -> float:
-        return next((own for own in (self.kl, self.output_error) if own is not None), float("inf"))
+        """KL, or else the output's relative error. Infinite if there is neither."""
+        return next((figure for figure in (self.kl, self.output_error) if figure is not None), float("inf"))
 
     def describe(self) -> str:
         if not self.is_finite:
@@ -40,27 +44,27 @@ class Accuracy:
         return ", ".join([*parts, f"top-1 agreement {self.top1_agreement:.1%}"])
 
     def fractions_of(self, limits: EvaluationSection, errors: float = 0) -> dict[str, float]:
-        """For each limit, in words, the share of it that is used. Above 1, it is missed.
+        """The fraction of each limit that is used, keyed by the limit's flag and value. Above 1, it is missed.
 
-        KL is taken to be so many standard `errors` higher, but a fifth at most.
+        As a margin, KL is first raised by `errors` standard errors, but by a fifth at most.
         """
-        shares, unknown = {}, float("inf")
+        fractions, unknown = {}, float("inf")
         if limits.max_kl is not None:
-            shares[f"--max-kl {limits.max_kl:g}"] = (
+            fractions[f"--max-kl {limits.max_kl:g}"] = (
                 unknown
                 if self.kl is None
                 else (self.kl + min(errors * (self.kl_error or 0), self.kl / 5)) / limits.max_kl
             )
         if allowed := limits.max_perplexity_increase:
-            share = unknown
+            fraction = unknown
             if self.perplexity and self.source_perplexity:
                 unit = self.source_perplexity / 100 if allowed.endswith("%") else 1
-                share = (self.perplexity - self.source_perplexity) / (float(allowed.removesuffix("%")) * unit)
-            shares[f"--max-perplexity-increase {allowed}"] = share
-        return shares
+                fraction = (self.perplexity - self.source_perplexity) / (float(allowed.removesuffix("%")) * unit)
+            fractions[f"--max-perplexity-increase {allowed}"] = fraction
+        return fractions
 
     def missed_limits(self, limits: EvaluationSection) -> list[str]:
-        return [limit for limit, share in self.fractions_of(limits).items() if share > 1]
+        return [limit for limit, fraction in self.fractions_of(limits).items() if fraction > 1]
 
     def default_misses(self, max_kl: float | None) -> list[str]:
         """The limit that holds without --max-kl, if it is missed."""

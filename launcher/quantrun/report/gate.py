@@ -46,6 +46,7 @@ def check_gate(report: Report, algorithms: Iterable[str], output: OutputFolder) 
 
 
 def _advice(report: Report, names: list[str]) -> str:
+    """A sentence on how far tuning got, or without tuning on what to try next."""
     if tuning := report.tuning:
         best = tuning.trials[tuning.chosen]
         metric = "" if best.metric is None else f" with the metric at {best.metric:.6g}"

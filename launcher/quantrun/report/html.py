@@ -1,4 +1,4 @@
-"""report.html: one page, made from the report alone, that needs no script and no other file."""
+"""Saving the report, and rendering report.html from it alone: one page that needs no script and no other file."""
 
 import math
 import re
@@ -19,17 +19,18 @@ from quantrun.store.folder import OutputFolder
 from quantrun.units import describe_bytes
 
 _WORST_SHOWN = 8
-
+# A plot's size and margins, in SVG units.
 WIDTH, HEIGHT = 860, 260
 _LEFT, _RIGHT, _TOP, _BOTTOM = 56, 12, 10, 36
 _LAYER_TICKS = 16
 
 
-class Verdict(NamedTuple):
-    # "good", "bad" or "open".
-    kind: str
-    headline: str
-    detail: str
+def save_report(report: Report, output: OutputFolder, is_finished: bool) -> None:
+    """Write the report's draft and its page. With `is_finished`, the draft becomes report.json."""
+    write_json(output.report_draft, content := report.as_json())
+    output.write(output.page, render_page(report))
+    if is_finished:
+        output.finish(content, report.checkpoint_names)
 
 
 def render_page(report: Report) -> str:
@@ -47,12 +48,21 @@ def render_page(report: Report) -> str:
 
 
 def _shown(value: Any) -> Any:
-    """Text from files must not reorder what is around it, as a right-to-left mark would."""
+    """Escape unprintable characters in text from files: a right-to-left mark would reorder what is around it."""
     return printable(value) if isinstance(value, str) and not isinstance(value, Markup) else value
 
 
 def _figure(value: float | None, form: str = ".4g") -> str:
     return "-" if value is None else format(value, form)
+
+
+class Verdict(NamedTuple):
+    """The banner at the top of the page for one algorithm. `headline` follows the algorithm's name."""
+
+    # "good", "bad" or "open".
+    kind: str
+    headline: str
+    detail: str
 
 
 def _verdict(report: Report, name: str) -> Verdict:
@@ -111,6 +121,8 @@ def _algorithm(report: Report, name: str) -> dict[str, Any]:
 
 @dataclass(frozen=True)
 class Point:
+    """One layer's value in a plot, with its SVG coordinates."""
+
     x: float
     y: float
     layer: int
@@ -119,6 +131,8 @@ class Point:
 
 @dataclass(frozen=True)
 class Plot:
+    """A line plot by layer in SVG coordinates, for the template to draw."""
+
     lines: dict[str, list[Point]]
     # Each tick's place and label.
     x_ticks: list[tuple[float, int]]
@@ -130,7 +144,10 @@ class Plot:
 
 
 def plot_by_layer(values: Iterable[tuple[str, int, float | None]]) -> Plot | None:
-    """From (line, layer, value), on a logarithmic axis. Of several values for one point, the largest is shown."""
+    """Lay out (line, layer, value) triples on a logarithmic axis. None if all values are 0 or None.
+
+    Of several values for one point, the largest is shown.
+    """
     largest = defaultdict[str, dict[int, float]](dict)
     for line, layer, value in values:
         if value:
@@ -150,15 +167,10 @@ def plot_by_layer(values: Iterable[tuple[str, int, float | None]]) -> Plot | Non
     powers = range(math.floor(math.log10(low)), math.ceil(math.log10(high)))
     ticks = [tick for power in powers for step in steps if low <= (tick := step * 10.0**power) <= high]
     return Plot(
-        {name: [Point(x(n), y(own), n, own) for n, own in sorted(line.items())] for name, line in largest.items()},
+        {
+            name: [Point(x(n), y(value), n, value) for n, value in sorted(line.items())]
+            for name, line in largest.items()
+        },
         [(x(layer), layer) for layer in range(0, last + 1, last // _LAYER_TICKS + 1)],
         [(y(tick), f"{tick:g}") for tick in ticks],
     )
-
-
-def save_report(report: Report, output: OutputFolder, is_finished: bool) -> None:
-    """Write the report's draft and its page. With `is_finished`, the draft becomes report.json."""
-    write_json(output.report_draft, content := report.as_json())
-    output.write(output.page, render_page(report))
-    if is_finished:
-        output.finish(content, report.checkpoint_names)

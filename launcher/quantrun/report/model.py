@@ -54,12 +54,14 @@ class ResultEntry(Accuracy):
     misses: list[str]
     # Whether it is published all the same.
     accepted: bool = False
-    # Where transformers leaves inputs unrounded that a serving engine rounds, the KL that it has there.
+    # The KL in transformers, where that leaves inputs unrounded that a serving engine rounds.
     kl_in_transformers: float | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
 class TokensFrom:
+    """How many of the evaluation's tokens came from one source."""
+
     source: str
     tokens: int
 
@@ -105,6 +107,8 @@ class WidenedEntry:
 
 @dataclass(frozen=True, kw_only=True)
 class TuningEntry:
+    """The mixes that tuning tried, and the parts that the chosen one widens."""
+
     trials: list[TrialEntry]
     # An index into `trials`.
     chosen: int
@@ -125,6 +129,8 @@ class SourceTensors:
 
 @dataclass(frozen=True, kw_only=True)
 class VerificationEntry:
+    """What was found on reading a written checkpoint back."""
+
     tensors: int
     largest_error: float | None
     warnings: list[str]
@@ -132,6 +138,8 @@ class VerificationEntry:
 
 @dataclass(frozen=True, kw_only=True)
 class CheckpointEntry:
+    """One checkpoint that was written: one algorithm's result in one format."""
+
     algorithm: str
     format: str
     path: str
@@ -168,6 +176,8 @@ class KernelEntry:
 
 @dataclass(frozen=True, kw_only=True)
 class RankEntry:
+    """Where one rank ran, what it did, and the time and memory that it took."""
+
     rank: int
     host: str
     device: str
