@@ -16,10 +16,7 @@ from quantrun import __version__
 from quantrun.config.names import GPTQMODEL, OLD_TRTLLM, QUANTRUN_LOAD, SGLANG, TRANSFORMERS, TRTLLM, VLLM
 from quantrun.formats.contents import Export
 from quantrun.plan.generic_limits import generic_warnings
-from quantrun.report.model import (
-    CheckpointEntry,
-    Report,
-)
+from quantrun.report.model import CheckpointEntry, Report
 from quantrun.units import counted, describe_bytes
 
 _LICENCE_KEYS = ("license", "license_name", "license_link")
@@ -36,7 +33,11 @@ _COMMANDS = {
 
 
 def model_card(export: Export, report: Report, entry: CheckpointEntry, source_card: str | None) -> str:
-    """`entry` is the checkpoint's in the report. With no time or local path, equal runs give equal cards."""
+    """Return the text of a checkpoint's model card.
+
+    `entry` is the checkpoint's entry in the report, and `source_card` the name of the copy of the source's card. The
+    text has no time or local path, so equal runs give equal cards.
+    """
     source, target = export.source, export.target
     hub_name = report.job.model.source if source.commit else None
     metadata = ModelCardData(
@@ -60,19 +61,19 @@ def model_card(export: Export, report: Report, entry: CheckpointEntry, source_ca
 
 
 def _code(text: str) -> str:
-    """A code span that no character of `text` can end."""
+    """Wrap `text` in a Markdown code span that none of its characters can end."""
     text = "".join(character if character.isprintable() else " " for character in text)
     fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
     return f"{fence} {text} {fence}" if "`" in text else f"`{text}`"
 
 
 def _licence(export: Export, source_card: str | None) -> dict[str, Any]:
-    """The licence keys in the metadata of the source's card."""
+    """Return the licence keys in the metadata of the source's card."""
     if not source_card:
         return {}
     original = export.source.side_files()[Path(source_card.replace("SOURCE_", ""))]
     try:
-        # It would warn of a card without metadata.
+        # huggingface_hub would warn of a card without metadata.
         with mock.patch.object(logging.getLogger("huggingface_hub.repocard"), "disabled", True):
             metadata = RepoCard(original.read_text("utf-8-sig", "replace")).data.to_dict()
     except (yaml.YAMLError, ValueError, TypeError, RecursionError):  # A card that the hub could not read either.
@@ -109,13 +110,13 @@ def _figures(export: Export, report: Report, entry: CheckpointEntry) -> list[tup
         rows += [("Published although it misses", limit) for limit in result.misses]
     else:
         rows.append(("Accuracy", "not measured"))
-    own = [layer for layer in report.layers if layer.algorithm == export.candidate.name]
-    if errors := [layer.relative_error for layer in own if layer.relative_error is not None]:
+    layers = [layer for layer in report.layers if layer.algorithm == export.candidate.name]
+    if errors := [layer.relative_error for layer in layers if layer.relative_error is not None]:
         summary = f"median {statistics.median(errors):.3f}, largest {max(errors):.3f}"
         rows.append(("Relative error of a linear's output on the calibration data", summary))
     if (error := entry.verification and entry.verification.largest_error) is not None:
         rows.append(("Relative error of a weight, on sampled rows", f"largest {error:.3f}"))
-    if fallbacks := sum(bool(layer.fallbacks) for layer in own):
+    if fallbacks := sum(bool(layer.fallbacks) for layer in layers):
         rows.append(("Fallbacks", f"in {fallbacks} linears"))
     return [*rows, *(("Cast", cast) for cast in entry.casts)]
 

@@ -27,7 +27,7 @@ from quantrun.store.journal import Journal
 
 log = logging.getLogger(__name__)
 
-# The other keys decided the journal, or say where it is.
+# Prefixes of the keys that an export may override. The others decided what the journal holds.
 _CHANGEABLE = (
     "output.",
     "evaluation.accept",
@@ -37,13 +37,17 @@ _CHANGEABLE = (
     "model.tokenizer",
     "quantization.algorithm",
 )
-_OF_THE_RUN = ("output.dir", "output.generate_sample", "output.prompt")
+# The exceptions among them, which say where the journal is or apply only to a run.
+_RUN_ONLY = ("output.dir", "output.generate_sample", "output.prompt")
 
 
 def export_later(folder: Path, overrides: Mapping[str, Any]) -> list[CheckpointEntry]:
-    """`overrides` are keyed `section.key`. Returns the new checkpoints' entries in the report."""
+    """Publish checkpoints from the journal in a job's output folder, and return their entries in the report.
+
+    `overrides` change the job's settings, and are keyed `section.key`.
+    """
     output = OutputFolder.existing(folder)
-    if fixed := [key for key in overrides if not key.startswith(_CHANGEABLE) or key in _OF_THE_RUN]:
+    if fixed := [key for key in overrides if not key.startswith(_CHANGEABLE) or key in _RUN_ONLY]:
         raise Refusal(f"{fixed[0]} cannot change in an export, which does not calibrate. Run a new job.")
     with output.locked():
         journal = Journal(output.journal)
@@ -113,6 +117,7 @@ def export_later(folder: Path, overrides: Mapping[str, Any]) -> list[CheckpointE
 
 
 def _same_source(job: Job, journal: Journal) -> Source:
+    """Open the job's model, and refuse it if it is not the one that the journal was calibrated on."""
     source, identity = open_source(job.model, find_model(job.model)), journal.identity()
     if source.fingerprint() != identity.get("model"):
         raise Refusal(
@@ -135,6 +140,7 @@ def _check_measured_dtype(job: Job, source: Source, report: Report) -> None:
 
 
 def _chosen(solved: list[Candidate], names: str | None) -> list[Candidate]:
+    """Return the candidates that the comma-separated `names` select, or all of them without any."""
     by_name = {candidate.name: candidate for candidate in solved}
     wanted = dict.fromkeys(name.strip().lower() for name in names.split(",")) if names else by_name
     if unknown := [name for name in wanted if name not in by_name]:
@@ -143,7 +149,7 @@ def _chosen(solved: list[Candidate], names: str | None) -> list[Candidate]:
 
 
 def _add_to_report(report: Report, entry: CheckpointEntry, output: OutputFolder, algorithms: int) -> None:
-    """The job is finished once every checkpoint that it asked for is there."""
+    """Add the entry to the report and save it, as finished once every checkpoint that the job asked for is there."""
     by_pair = {(other.algorithm, other.format): other for other in [*report.checkpoints, entry]}
     report.checkpoints = list(by_pair.values())
     asked = report.job.output.formats

@@ -1,4 +1,7 @@
-"""Where a checkpoint is put together, so that it appears whole and a stopped export can go on."""
+"""Writing, verifying and publishing checkpoints.
+
+Each is put together in a staging folder, so that it appears whole and a stopped export can continue.
+"""
 
 import errno
 import hashlib
@@ -21,12 +24,7 @@ from quantrun.formats.verify.checkpoint import verify_checkpoint
 from quantrun.models.source import Source
 from quantrun.process.activity import Activity
 from quantrun.process.logs import progress
-from quantrun.report.model import (
-    CheckpointEntry,
-    Report,
-    SourceTensors,
-    VerificationEntry,
-)
+from quantrun.report.model import CheckpointEntry, Report, SourceTensors, VerificationEntry
 from quantrun.store.files import whole_file, write_json, write_text
 from quantrun.store.folder import OutputFolder
 from quantrun.store.inventory import CARD, with_inventory
@@ -34,7 +32,8 @@ from quantrun.units import describe_bytes
 
 log = logging.getLogger(__name__)
 
-# Of the record. A folder that was begun without one may hold any of the source's files, and is not continued.
+# The version of a staging folder's record. A folder whose record has another or none may hold any of the source's
+# files, and is not continued.
 _VERSION = 2
 _WEIGHT_FILES = ("*.safetensors", "weights/*.distcp")
 _IF_OUT_OF_MEMORY = "Finish with quantrun export, which needs less"
@@ -43,10 +42,12 @@ _FULL_DISK = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 @dataclass(frozen=True)
 class Staging:
+    """The folder in which one checkpoint is put together, with a JSON record of what it is for."""
+
     output: OutputFolder
     # The checkpoint's path within the output folder.
     name: str
-    # Of all that decides its bytes. Files that were written under another stamp are not reused.
+    # A hash of all that decides its bytes. Files that were written under another stamp are not reused.
     stamp: str
 
     @property
@@ -69,11 +70,12 @@ class Staging:
         return record if isinstance(record, dict) and record.get("stamp") == self.stamp else {}
 
     def published(self) -> CheckpointEntry | None:
-        """The report's entry, if this very checkpoint is in place."""
+        """Return the checkpoint's report entry if one with this stamp is already in place."""
         entry = self._recorded().get("entry") if self.destination.exists() and not self.folder.exists() else None
         return TypeAdapter(CheckpointEntry).validate_python(entry) if entry else None
 
     def open(self) -> Path:
+        """Create the staging folder and return it. Files in it are kept only if their stamp and version match."""
         if self._recorded().get("version") != _VERSION:
             self.discard()
         self.folder.mkdir(parents=True, exist_ok=True)
@@ -85,6 +87,7 @@ class Staging:
             shutil.rmtree(self.folder)
 
     def publish(self, entry: CheckpointEntry) -> None:
+        """Record the report entry, and rename the staging folder to its destination."""
         write_json(self._record, {"version": _VERSION, "stamp": self.stamp, "entry": asdict(entry)})
         self.output.put_in_place(self.name, self.folder)
 
@@ -98,28 +101,31 @@ def staging_of(export: Export, output: OutputFolder) -> Staging:
 def publish_all(
     exports: list[Export], output: OutputFolder, report: Report, activity: Activity, again: bool = False
 ) -> Iterator[CheckpointEntry]:
-    """Yields each checkpoint's entry for the report once it is in place. `again` also writes those that already are."""
+    """Write and publish each checkpoint, and yield its report entry once it is in place.
+
+    One that is already in place is written again only with `again`.
+    """
     # An earlier job's checkpoints stay until all of this one's are whole. Otherwise each is published at once.
-    waits_for_all, whole = bool(output.superseded), []
+    waits_for_all, staged = bool(output.superseded), []
     for export in exports:
         staging = staging_of(export, output)
         if not again and (entry := staging.published()):
             log.info("%s is there already.", staging.destination)
             yield entry
         else:
-            whole.append((staging, _stage(export, staging, report, activity)))
-        while whole and (export is exports[-1] or not waits_for_all):
-            staging, entry = whole.pop(0)
+            staged.append((staging, _stage(export, staging, report, activity)))
+        while staged and (export is exports[-1] or not waits_for_all):
+            staging, entry = staged.pop(0)
             try:
                 staging.publish(entry)
-            except Refusal as refusal:  # Work has been done, so this is no refusal any more.
+            except Refusal as refusal:  # A refusal means that no work was done, so here it is a failure.
                 raise RunFailure(f"{refusal} Then 'quantrun export' finishes the job.") from None
             _announce(entry)
             yield entry
 
 
 def _stage(export: Export, staging: Staging, report: Report, activity: Activity) -> CheckpointEntry:
-    """Makes the checkpoint whole in its staging folder, ready to be published. Returns its entry for the report."""
+    """Write and verify the checkpoint in its staging folder, add its card, and return its report entry."""
     name = export.target.name
     activity.begin(f"exporting {name}", _IF_OUT_OF_MEMORY)
     try:
@@ -145,12 +151,15 @@ def _stage(export: Export, staging: Staging, report: Report, activity: Activity)
 
 
 def write_checkpoint(folder: Path, export: Export) -> None:
-    """For a trial: without verification or a card."""
+    """Write a checkpoint straight into `folder`, without verification or a card, as a tuning trial needs it."""
     _write(folder, export, writer_of(export.target.format)(export).contents())
 
 
 def _write(folder: Path, export: Export, contents: Contents) -> str | None:
-    """config.json or io.json comes last, so that no loader takes a folder that is not whole."""
+    """Write the weights, side files and documents. Returns the name of the copy of the source's card, if any.
+
+    config.json or io.json comes last, so that no loader takes a folder that is not whole.
+    """
     written = 0
     with progress(f"Exporting {export.target.name}", sum(shard.bytes for shard in contents.shards), shown=True) as show:
 
@@ -168,7 +177,26 @@ def _write(folder: Path, export: Export, contents: Contents) -> str | None:
     return source_card
 
 
+def copy_side_files(source: Source, contents: Contents, folder: Path) -> str | None:
+    """Copy the source's side files and `contents.copies` into `folder`.
+
+    The source's model card is renamed to make way for the checkpoint's. Returns that name, or None without a card.
+    """
+    files, card = {contents.place_side_file(name): file for name, file in source.side_files().items()}, None
+    for name, file in (files | contents.copies).items():
+        target = name
+        if str(name).lower() == "readme.md":
+            while target in files:
+                target = Path(f"SOURCE_{target}")
+            card = str(target)
+        (folder / target).parent.mkdir(parents=True, exist_ok=True)
+        with file.open("rb") as original, whole_file(folder / target) as copy:
+            shutil.copyfileobj(original, copy)
+    return card
+
+
 def _verified(export: Export, staging: Staging) -> VerificationEntry:
+    """Verify the staged checkpoint on sampled rows. If it has a fault, discard it and fail."""
     findings = verify_checkpoint(staging.folder, export.source, every_row=False)
     if faults := findings.faults:
         for fault in faults:
@@ -216,18 +244,3 @@ def _announce(entry: CheckpointEntry) -> None:
         log.warning("%s: %s", entry.format, sentence)
     sizes = describe_bytes(entry.weight_bytes), describe_bytes(entry.source_weight_bytes)
     log.info("Wrote %s (%s, from %s; %s).", entry.path, *sizes, "verified" if entry.verification else "not verified")
-
-
-def copy_side_files(source: Source, contents: Contents, folder: Path) -> str | None:
-    """Returns the name that the source's model card has in `folder`, where it makes way for the checkpoint's own."""
-    files, card = {contents.place_side_file(name): file for name, file in source.side_files().items()}, None
-    for name, file in (files | contents.copies).items():
-        target = name
-        if str(name).lower() == "readme.md":
-            while target in files:
-                target = Path(f"SOURCE_{target}")
-            card = str(target)
-        (folder / target).parent.mkdir(parents=True, exist_ok=True)
-        with file.open("rb") as original, whole_file(folder / target) as copy:
-            shutil.copyfileobj(original, copy)
-    return card

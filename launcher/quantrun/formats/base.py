@@ -1,4 +1,4 @@
-"""What a checkpoint format declares, and the serving engines and serving layouts that it is declared for."""
+"""What a checkpoint format declares about itself, and the checks of a candidate against a serving TP size."""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
@@ -17,15 +17,15 @@ MARLIN_GROUPS = (32, 64, 128, "channel")
 
 @dataclass(frozen=True)
 class Takes:
-    """Some of a scheme's variants. A field left at None takes any."""
+    """The variants of a scheme that an engine loads or a format holds. A field left at None allows any value."""
 
     bits: tuple[int, ...] | None = None
     group_sizes: tuple[int | str, ...] | None = None
-    # The widths at which weights may have zero points.
+    # The bit widths at which weights may have zero points.
     asymmetric_bits: tuple[int, ...] | None = None
 
     def objection(self, weights: NumberFormat) -> str | None:
-        """Completes 'the engine ...'."""
+        """Say why these weights are not taken, in words that follow the engine's name. None if they are."""
         if self.bits is not None and weights.bits not in self.bits:
             return f"takes only {_either(self.bits)} bits"
         if self.group_sizes is not None and (weights.group_size or "channel") not in self.group_sizes:
@@ -35,26 +35,27 @@ class Takes:
         return None
 
 
-def _either(values: tuple[object, ...]) -> str:
-    return " or ".join(map(str, values))
+TRTLLM_INT4, GROUPS_OF_128 = Takes(group_sizes=(64, 128)), Takes(group_sizes=(128,))
+# The INT4 variants that the `modelopt` and `trtllm` layouts hold.
+NVIDIA_INT4 = dict.fromkeys(("int4", "w4a8"), Takes((4,), (8, 16, 32, 64, 128, 256), asymmetric_bits=()))
 
 
 @dataclass(frozen=True)
 class Format:
     """What a format holds and who loads it. Planning reads this, so it needs no torch."""
 
-    # For each scheme that it holds, the engines that load the result.
+    # For each scheme that it holds, the engines that load the result and the variants that each takes.
     schemes: dict[str, dict[str, Takes]]
     # For each format of KV cache scales that it holds, the engines that load them.
     kv_caches: dict[str, tuple[str, ...]]
     # The engines that load a model with several schemes. Without any, the format holds no such model.
     mixes: tuple[str, ...]
     families: tuple[str, ...] = tuple(FAMILIES)
-    # Where the layout itself holds only some of a scheme's variants.
+    # The schemes of which the layout itself holds only some variants, whatever the engine.
     holds: dict[str, Takes] = field(default_factory=dict)
     # Whether it also holds any model that has no family record.
     takes_generic_models: bool = False
-    # Whether transformers opens such a folder even if it cannot read the weights rightly.
+    # Whether transformers opens such a folder without an error even where it misreads the weights.
     opens_in_transformers: bool = False
     # Whether it has no setting for attention that also sees later tokens.
     is_always_causal: bool = False
@@ -64,27 +65,23 @@ class Format:
     holds_input_multipliers: bool = False
     # Whether it holds Llama 4's experts when only some of them, or only other linears, are quantized.
     holds_any_experts: bool = False
-    # Why else it cannot hold a candidate. The text completes 'the format ...'.
+    # Gives any further reason why it cannot hold a candidate, in words that follow "the format".
     problem: Callable[[Candidate, OutputSection, ModelConfig], str | None] = lambda *_: None
-    # What the user should be told of such checkpoints.
+    # Gives the notes on such checkpoints that the user is shown.
     notes: Callable[[Sequence[Candidate], OutputSection, ModelConfig], list[str]] = lambda *_: []
-    # What it cannot keep of this model. The job must then name its engine.
+    # Says what it cannot keep of this model, if anything. The job must then name an --engine.
     loss: Callable[[ModelConfig], str | None] = lambda _: None
 
 
 def any_variant(*engines: str) -> dict[str, Takes]:
+    """Declare that each of these engines loads every variant of a scheme."""
     return dict.fromkeys(engines, Takes())
-
-
-TRTLLM_INT4, GROUPS_OF_128 = Takes(group_sizes=(64, 128)), Takes(group_sizes=(128,))
-
-NVIDIA_INT4 = dict.fromkeys(("int4", "w4a8"), Takes((4,), (8, 16, 32, 64, 128, 256), asymmetric_bits=()))
 
 
 def blocked_lengths(
     weights: NumberFormat, linears: Iterable[str], architecture: Architecture, tp: int
 ) -> dict[str, int]:
-    """The lengths that the group size must divide, each with words for it."""
+    """Return the lengths of one TP rank's slices that the group size must divide, keyed by words for a message."""
     where = "" if tp == 1 else f" on each of {tp} serving ranks"
     lengths = {}
     for path in linears:
@@ -96,7 +93,7 @@ def blocked_lengths(
 
 
 def split_problem(candidate: Candidate, architecture: Architecture, tp: int) -> str | None:
-    """Why the candidate cannot be served at this TP. Completes '--inference-tp N ...'."""
+    """Say why the candidate cannot be served at this TP size, in words that follow "--inference-tp N"."""
     if problem := tp_problem(tp, architecture):
         return problem
     for weights, group in dict.fromkeys((r.scheme.weights, g.group) for g, r in candidate.recipes.items()):
@@ -108,4 +105,9 @@ def split_problem(candidate: Candidate, architecture: Architecture, tp: int) -> 
 
 
 def serving_tps(candidate: Candidate, architecture: Architecture) -> tuple[int, ...]:
+    """Return the TP sizes at which the candidate can be served."""
     return tuple(tp for tp in possible_tps(architecture) if not split_problem(candidate, architecture, tp))
+
+
+def _either(values: tuple[object, ...]) -> str:
+    return " or ".join(map(str, values))

@@ -1,4 +1,4 @@
-"""What a format's writer is given and what it gives back, with the account of each source tensor."""
+"""What a format's writer is given (`Export`) and what it gives back (`Contents`)."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
@@ -17,6 +17,8 @@ from quantrun.store.journal import Journal
 
 @dataclass(frozen=True)
 class Export:
+    """One checkpoint to write, with all that its writer reads from."""
+
     source: Source
     journal: Journal
     target: Target
@@ -27,7 +29,7 @@ class Export:
         return self.target.candidate
 
     def cache_scales(self, layer: int) -> list[torch.Tensor]:
-        """Of K and V."""
+        """Read a layer's key scale and value scale from the journal."""
         scales = self.journal.read(self.candidate.name, GroupId(layer, KV_CACHE)).tensors
         return [scales[f"{self.source.architecture.family.attention}.{kind}_scale"] for kind in "kv"]
 
@@ -39,7 +41,7 @@ class Export:
         return [group for group in self.source.architecture.group_ids() if group not in self.candidate.recipes]
 
     def unquantized_linears(self) -> list[str]:
-        """Of the decoder layers, so with routers and without the head."""
+        """Return the stored names of the decoder layers' unquantized linears, with routers and without the head."""
         architecture = self.source.architecture
         left = [name for group in self.unquantized_groups() for name in architecture.family.stored_names(group)]
         return [*left, *architecture.routers()]
@@ -50,7 +52,7 @@ class Accounting:
     """What became of each of the source's tensors."""
 
     quantized: list[str]
-    # Norms and biases that took smoothing's scales.
+    # Norms and biases into which smoothing scales were folded.
     smoothed: list[str]
     copied: list[str]
     # Stored copies of a tied matrix, which the checkpoint holds once.
@@ -60,21 +62,29 @@ class Accounting:
 
 
 class Weights(Protocol):
+    """Weight files that are written as one unit, such as a `Shard`."""
+
     @property
     def bytes(self) -> int: ...
 
     def write(self, folder: Path, save_bytes: int, on_done: Callable[[int], None], /) -> None:
-        """Write what `folder` lacks of them, and keep the progress every `save_bytes`."""
+        """Write what `folder` still lacks of the files, and save the progress every `save_bytes`.
+
+        `on_done` is called with each further count of bytes that is finished.
+        """
 
 
 @dataclass(frozen=True)
 class Contents:
+    """The files of a checkpoint, described but not yet written."""
+
     shards: Sequence[Weights]
     # Text and JSON files by name, written after the shards and in this order.
     documents: dict[str, Any]
     accounting: Accounting
     # Sentences on values that the format could not hold exactly.
     casts: list[str] = field(default_factory=list)
+    # Gives the path in the checkpoint for one of the source's side files, such as the tokenizer's.
     place_side_file: Callable[[Path], Path] = lambda name: name
     # Further files to copy, by their paths in the checkpoint.
     copies: dict[Path, Path] = field(default_factory=dict)
@@ -87,6 +97,7 @@ class Writer(Protocol):
 
 
 def account_for_tensors(export: Export, reader: WeightReader) -> Accounting:
+    """Sort the source's tensors by what the export does with them."""
     source, family = export.source, export.source.architecture.family
     quantized = {f"{name}.weight" for name in export.quantized_linears()}
     smoothed = {
@@ -105,10 +116,11 @@ def account_for_tensors(export: Export, reader: WeightReader) -> Accounting:
 
 
 def has_separate_head(source: Source, accounting: Accounting) -> bool:
+    """Whether the checkpoint holds a head that is not the embedding matrix."""
     return source.head_tensor in accounting.copied and source.head_tensor != source.embedding_tensor
 
 
 def without_unused(accounting: Accounting, used: set[str]) -> Accounting:
-    """For a format that has a place only for the model's parameters."""
+    """Count the copied tensors that are not in `used` as dropped, for a format that holds only parameters."""
     copied = set(accounting.copied)
     return replace(accounting, copied=sorted(copied & used), dropped=sorted({*accounting.dropped, *(copied - used)}))

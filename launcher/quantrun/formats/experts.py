@@ -1,4 +1,7 @@
-"""Engines load routed experts with layers of their own, which know fewer schemes than their linears do."""
+"""Which schemes of routed experts each engine loads.
+
+Engines load experts with dedicated layers, which know fewer schemes than their plain linears do.
+"""
 
 from quantrun.config.names import SGLANG, TRANSFORMERS, VLLM
 from quantrun.formats.hf.spec import is_packed
@@ -9,6 +12,7 @@ from quantrun.quant.schemes import Scheme
 
 # The schemes of experts that transformers can dequantize as it stacks them, if they have no zero points.
 _STACKED_SCHEMES = ("fp8", "fp8_dynamic", "int8", "int8_dynamic", "int8_weight", "int4", "w4a8", "mxfp4")
+# By engine and format, the schemes for which the engine has no expert layer.
 _WITHOUT_A_LAYER = {
     (VLLM, "hf"): ("int8", "block_fp8"),
     (VLLM, "modelopt"): ("fp8_dynamic", "block_fp8"),
@@ -17,7 +21,7 @@ _WITHOUT_A_LAYER = {
 
 
 def expert_schemes(candidate: Candidate, architecture: Architecture) -> set[Scheme | None]:
-    """Those of the layers' routed experts. None stands for a layer whose experts are unquantized."""
+    """Return the schemes of the routed experts of all layers. None stands for a layer with unquantized experts."""
     # A layer's experts have one scheme, so any of their groups stands for all.
     routed = next((group for group in architecture.family.groups if group.expert is not None), None)
     recipes = (candidate.recipes.get(GroupId(layer, routed.name)) for layer in architecture.expert_layers if routed)
@@ -25,7 +29,7 @@ def expert_schemes(candidate: Candidate, architecture: Architecture) -> set[Sche
 
 
 def objection_to_experts(engine: str, format_name: str, candidate: Candidate, architecture: Architecture) -> str | None:
-    """Completes 'the engine ...'."""
+    """Say why the engine cannot load this mixture of experts, in words that follow its name. None if it can."""
     if engine == TRANSFORMERS:
         return _stacking_objection(candidate, architecture)
     names = {scheme.name for scheme in expert_schemes(candidate, architecture) if scheme}
@@ -39,26 +43,32 @@ def objection_to_experts(engine: str, format_name: str, candidate: Candidate, ar
 
 
 def rounds_inputs_of_stacked_experts(candidate: Candidate, architecture: Architecture) -> bool:
-    """Whether the candidate rounds inputs that transformers leaves as they are, and that serving engines round."""
+    """Whether the candidate quantizes experts' inputs, which serving engines round and transformers does not."""
     kind, schemes = architecture.family.experts, filter(None, expert_schemes(candidate, architecture))
     return bool(kind and not kind.is_transposed) and any(scheme.activations for scheme in schemes)
 
 
 def has_inputs_that_transformers_leaves(candidate: Candidate, architecture: Architecture) -> bool:
-    """Whether rounding the experts' inputs, which transformers does not do, is most of what the scheme loses."""
+    """Whether most of the experts' error comes from rounding their inputs, which transformers does not do."""
     kind, schemes = architecture.family.experts, filter(None, expert_schemes(candidate, architecture))
-    return bool(kind and not kind.is_transposed) and any(own.name in ("int8", "mxfp4") for own in schemes)
+    return bool(kind and not kind.is_transposed) and any(scheme.name in ("int8", "mxfp4") for scheme in schemes)
 
 
 def leaves_stacked_experts(candidate: Candidate, architecture: Architecture) -> bool:
-    """Loaders take Llama 4's experts one by one from a quantized checkpoint, and stacked from any other."""
+    """Whether the candidate quantizes something in Llama 4, but leaves some of its experts unquantized.
+
+    Loaders take these experts one by one from a quantized checkpoint, and stacked from any other.
+    """
     kind = architecture.family.experts
     quantized = None not in expert_schemes(candidate, architecture)
     return kind is not None and kind.is_transposed and not quantized and bool(candidate.recipes or candidate.kv_cache)
 
 
 def _stacking_objection(candidate: Candidate, architecture: Architecture) -> str | None:
-    """transformers expands these experts into one tensor as it loads them, and knows few of the ways to store them."""
+    """Say why transformers would misread the experts, or return None.
+
+    It dequantizes them into one stacked tensor as it loads them, and knows few of the ways to store them.
+    """
     kind = architecture.family.experts
     if kind is None or kind.is_transposed or not candidate.recipes:
         return None

@@ -1,4 +1,4 @@
-"""Checkpoints that are a Hugging Face folder under the source's own names: `hf`, `modelopt`, `gptq` and `torchao`."""
+"""The base of the writers whose checkpoint is a Hugging Face folder: `hf`, `modelopt`, `gptq` and `torchao`."""
 
 from abc import ABC, abstractmethod
 from collections import defaultdict
@@ -20,7 +20,10 @@ from quantrun.quant.tensors import QuantizedLinear, joined
 
 
 class HubStyle(ABC):
-    """A format says how it stores a linear and KV scales, and how its config describes them."""
+    """Lays out a checkpoint under the source's tensor names.
+
+    A subclass says how its format stores a linear and KV scales, and how its config describes them.
+    """
 
     def __init__(self, export: Export) -> None:
         self.export, self.source, self.candidate = export, export.source, export.candidate
@@ -29,28 +32,29 @@ class HubStyle(ABC):
 
     @abstractmethod
     def linear_specs(self, path: str, scheme: Scheme) -> dict[str, TensorSpec]:
-        """By the last part of each tensor's name."""
+        """Declare the dtype and shape of each tensor of a quantized linear, keyed by the last part of its name."""
 
     @abstractmethod
     def group_tensors(
         self, linears: dict[str, QuantizedLinear], scheme: Scheme
     ) -> Iterable[tuple[str, dict[str, torch.Tensor]]]:
-        """For each linear of a fused group, its path and the tensors that `linear_specs` declares."""
+        """Yield the path of each linear of a fused group, with the tensors that `linear_specs` declares."""
 
     @abstractmethod
     def documents(self, config: dict[str, Any]) -> dict[str, Any]:
-        """The JSON files, given the config of the unquantized model."""
+        """Return the format's JSON files by name, given the config of the unquantized model."""
 
     def cache_tensors(self, key_scale: torch.Tensor, value_scale: torch.Tensor) -> dict[str, torch.Tensor]:
-        """By path within the layer."""
+        """Return a layer's KV scales as the format stores them, keyed by their paths within the layer."""
         attention = self.family.cache_owner
         return {f"{attention}.k_scale": key_scale, f"{attention}.v_scale": value_scale}
 
     def casts(self) -> list[str]:
+        """Return sentences on values that the format cannot hold exactly."""
         return []
 
     def metadata(self) -> dict[str, str]:
-        """For the header of every shard."""
+        """Return the metadata for the header of every shard."""
         return {}
 
     def contents(self) -> Contents:
@@ -61,7 +65,7 @@ class HubStyle(ABC):
         for group in self.architecture.group_ids():
             for kind in ("weight", "bias") if self.family.group(group.group).joined_as else ():
                 parts = [f"{name}.{kind}" for name in self.family.linear_names(group)]
-                # Smoothing may have changed one part of a bias, so that of a quantized group is left to it.
+                # Smoothing may have changed one part of a joined bias, so `_group_bundle` writes a quantized group's.
                 found = [copies.pop(part)[0] for part in parts if part in copies]
                 if found and group not in self.candidate.recipes:
                     copies[f"{self.family.stored_names(group)[0]}.{kind}"] = found
@@ -72,12 +76,15 @@ class HubStyle(ABC):
         if self.family.is_transposed:
             bundles = [_transposed(bundle, self.family.is_stored_transposed) for bundle in bundles]
         metadata = self.metadata()
-        shards = [replace(own, metadata=metadata) for own in _fill_shards(bundles, self.export.options.shard_size)]
+        shards = [replace(shard, metadata=metadata) for shard in _fill_shards(bundles, self.export.options.shard_size)]
         documents = {**_index(shards), **self.documents(self._plain_config(accounting))}
         return Contents(shards, documents, accounting, self.casts())
 
     def _stacked_experts(self, reader: WeightReader, copies: dict[str, list[str]]) -> Iterator[Bundle]:
-        """Unquantized, Llama 4's are loaded only as they are released. They are taken out of `copies`."""
+        """Stack Llama 4's unquantized experts as in its release, and remove them from `copies`.
+
+        Loaders take unquantized experts of this family in no other form.
+        """
         kind, stacks = self.family.experts, defaultdict[str, list[list[str]]](list)
         for group_id in self.export.unquantized_groups():
             if kind and kind.is_transposed and (group := self.family.group(group_id.group)).expert is not None:
@@ -87,6 +94,7 @@ class HubStyle(ABC):
         return (_stack_of(reader, name, experts) for name, experts in stacks.items())
 
     def _group_bundle(self, group: GroupId) -> Bundle:
+        """Bundle a quantized group's linears with the norms and biases that smoothing changed."""
         journal, scheme = self.export.journal, self.candidate.recipes[group].scheme
         prefix = self.family.module_name(group.layer, "")
         smoothed = journal.tensor_shapes(self.candidate.name, group)
@@ -115,9 +123,10 @@ class HubStyle(ABC):
 
     def _cache_bundle(self, entry: GroupId) -> Bundle:
         tensors = self.cache_tensors(*self.export.cache_scales(entry.layer))
-        return Bundle.of({self.family.module_name(entry.layer, path): own for path, own in tensors.items()})
+        return Bundle.of({self.family.module_name(entry.layer, path): scale for path, scale in tensors.items()})
 
     def _plain_config(self, accounting: Accounting) -> dict[str, Any]:
+        """Return the checkpoint's config.json, still without the format's quantization settings."""
         source = self.source
         classes = {} if self.family.is_generic else {"architectures": [self.family.architecture]}
         config = {**source.config, **classes, "dtype": source.dtype}
@@ -131,14 +140,15 @@ class HubStyle(ABC):
         if "torch_dtype" in config:
             config["torch_dtype"] = source.dtype
         for part in ("text_config", "vision_config"):
-            if isinstance(own := config.get(part), dict):
-                config[part] = own | {key: source.dtype for key in ("dtype", "torch_dtype") if own.get(key)}
+            if isinstance(subconfig := config.get(part), dict):
+                config[part] = subconfig | {key: source.dtype for key in ("dtype", "torch_dtype") if subconfig.get(key)}
         if self.architecture.tied and has_separate_head(source, accounting):
             # vLLM would go by the flag and drop the head that transformers uses.
             config["tie_word_embeddings"] = text_config(config)["tie_word_embeddings"] = False
         return config
 
     def linears_by_scheme(self) -> dict[Scheme, list[str]]:
+        """Return the stored names of the quantized linears, by scheme."""
         linears: dict[Scheme, list[str]] = {}
         for group, recipe in self.candidate.recipes.items():
             linears.setdefault(recipe.scheme, []).extend(self.family.stored_names(group))
@@ -146,6 +156,7 @@ class HubStyle(ABC):
 
 
 def _copy_of(reader: WeightReader, name: str, parts: list[str]) -> Bundle:
+    """Bundle an unquantized tensor, made of the source's `parts` joined by rows."""
     source = reader.source
     stored = source.tensors[parts[0]]
     shape = stored.shape and (sum(source.tensors[part].shape[0] for part in parts), *stored.shape[1:])
@@ -156,15 +167,19 @@ def _copy_of(reader: WeightReader, name: str, parts: list[str]) -> Bundle:
 
 
 def _stack_of(reader: WeightReader, name: str, experts: list[list[str]]) -> Bundle:
+    """Bundle experts as one [experts, inputs, outputs] tensor. Each expert is a list of the weights to join."""
     outputs, inputs = reader.source.tensors[experts[0][0]].shape
     spec = TensorSpec(reader.source.dtype, (len(experts), inputs, outputs * len(experts[0])))
     return Bundle(
-        {name: spec}, lambda: (Piece(name, torch.cat(list(map(reader.read, own))).T[None]) for own in experts)
+        {name: spec}, lambda: (Piece(name, torch.cat(list(map(reader.read, parts))).T[None]) for parts in experts)
     )
 
 
 def _transposed(bundle: Bundle, is_chosen: Callable[[str], bool]) -> Bundle:
-    """Loaders turn what is named `weight` back, and take packed weights and scales as they are."""
+    """Transpose the bundle's chosen tensors, for a family whose linears are Conv1D.
+
+    Loaders transpose a tensor named `weight` back, and take packed weights and scales as they are.
+    """
 
     def produce() -> Iterator[Piece]:
         for name, pieces in groupby(bundle.produce(), key=lambda piece: piece.name):
@@ -174,7 +189,7 @@ def _transposed(bundle: Bundle, is_chosen: Callable[[str], bool]) -> Bundle:
                 yield from pieces
 
     specs = {
-        name: replace(own, shape=own.shape[::-1]) if is_chosen(name) else own for name, own in bundle.specs.items()
+        name: replace(spec, shape=spec.shape[::-1]) if is_chosen(name) else spec for name, spec in bundle.specs.items()
     }
     return Bundle(specs, produce)
 

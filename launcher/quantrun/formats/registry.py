@@ -53,7 +53,7 @@ def writer_of(format_name: str) -> Callable[["Export"], "Writer"]:
 
 
 def config_reader_of(format_name: str) -> "ConfigReader":
-    """The function that reads the config of a Hugging Face style format. `trtllm` and `nemo` are opened otherwise."""
+    """Return the function that reads the config of a Hugging Face style format. `trtllm` and `nemo` have none."""
     from quantrun.formats.gptq.read import declared_by_gptq
     from quantrun.formats.hf.read import declared_by_hf
     from quantrun.formats.modelopt.read import declared_by_modelopt
@@ -93,6 +93,6 @@ def has_engine(format_name: str, engine: str) -> bool:
 
 
 def served_dtype(model_dtype: str, format_names: Collection[str]) -> str:
-    """The narrowest dtype that checkpoints in these formats declare."""
+    """Return the narrowest dtype that checkpoints in these formats declare for a model of this dtype."""
     is_narrowed = model_dtype == "float32" and any(FORMATS[name].narrows_float32 for name in format_names)
     return "float16" if is_narrowed else model_dtype

@@ -19,7 +19,7 @@ from quantrun.store.files import write_text
 
 
 class Piece(NamedTuple):
-    """A tensor, or the next run of its rows."""
+    """A tensor, or the next of its rows."""
 
     name: str
     values: torch.Tensor
@@ -36,7 +36,7 @@ class Bundle:
 
     @classmethod
     def of(cls, tensors: dict[str, torch.Tensor], files: int = 1) -> "Bundle":
-        """Small tensors that are at hand, and the same in every file."""
+        """Bundle small tensors that are already in memory, to be written to each of a shard's `files` files."""
         specs = {name: TensorSpec(str(t.dtype).removeprefix("torch."), tuple(t.shape)) for name, t in tensors.items()}
         return cls(specs, lambda: (Piece(name, t, file) for name, t in tensors.items() for file in range(files)))
 
@@ -47,7 +47,7 @@ class Bundle:
 
 @dataclass(frozen=True)
 class Shard:
-    """One file, or several of the same names and shapes, such as those of a tensor-parallel group."""
+    """One safetensors file, or several with the same tensor names and shapes, such as those of a TP group."""
 
     files: Sequence[str]
     bundles: Sequence[Bundle]
@@ -62,7 +62,7 @@ class Shard:
         return len(self.files) * sum(bundle.bytes for bundle in self.bundles)
 
     def write(self, folder: Path, save_bytes: int, on_done: Callable[[int], None]) -> None:
-        """Write what `folder` lacks of the shard. Of a file larger than `save_bytes`, progress is kept that often."""
+        """Write what `folder` still lacks of the shard, and save the progress about every `save_bytes`."""
         specs = self.specs
         header, spans = _header(specs, self.metadata)
         size = len(header) + self.bytes // len(self.files)
@@ -96,6 +96,7 @@ class Shard:
 
 
 def fill_files(bundles: Iterable[Bundle], file_bytes: int) -> list[list[Bundle]]:
+    """Divide the bundles, in order, among files of at most `file_bytes`. A larger bundle gets a file to itself."""
     files: list[list[Bundle]] = []
     room = 0
     for bundle in bundles:
@@ -126,13 +127,14 @@ def _write_bundle(files: Sequence[BinaryIO], bundle: Bundle, starts: dict[str, i
         position = file.seek(starts[name] + filled[name, number])
         file.write(values.contiguous().flatten().view(torch.uint8).numpy().data)
         filled[name, number] += values.nbytes
-        with suppress(OSError):  # Starts the disk on these bytes now, which leaves the sync little to wait for.
+        with suppress(OSError):  # Starts writeback of these bytes, which leaves the fsync little to wait for.
             os.posix_fadvise(file.fileno(), position, values.nbytes, os.POSIX_FADV_DONTNEED)
     if wrong := [name for (name, _), count in filled.items() if count != bundle.specs[name].bytes]:
         raise ValueError(f"{wrong[0]} did not come in the size that was declared for it")
 
 
 def _header(specs: dict[str, TensorSpec], metadata: dict[str, str]) -> tuple[bytes, dict[str, tuple[int, int]]]:
+    """Return a safetensors header, and each tensor's span of bytes in the data that follows it."""
     table: dict[str, object] = {"__metadata__": {"format": "pt", **metadata}}
     spans, offset = {}, 0
     # Widest elements first, which leaves every tensor aligned for readers that map the file.

@@ -34,6 +34,7 @@ from quantrun.store.files import read_json_object
 
 
 def locate_model(model: ModelSection) -> ModelFiles:
+    """Find the model's folder and read its config, without downloading weights."""
     path = Path(model.source).expanduser()
     commit = None
     if path.is_dir():
@@ -73,33 +74,12 @@ def locate_model(model: ModelSection) -> ModelFiles:
     return ModelFiles(folder, commit, config, separate_tokenizer=tokenizer, trusts_code=trusts_code, **quantization)
 
 
-def _megatron_model(model: ModelSection, checkpoint: Path) -> ModelFiles:
-    described = describe(checkpoint)
-    tokenizer = given_tokenizer(model) or described.tokenizer
-    advice = "Name one with --set model.tokenizer=NAME|DIR, or with --model_id."
-    if described.tokenizer_problem and model.tokenizer is None:
-        raise Refusal(
-            f"the tokenizer of {checkpoint} {described.tokenizer_problem}. {advice} In NeMo, a Hugging Face tokenizer "
-            "is saved with its changes by io.load_context(PATH).model.tokenizer.tokenizer.save_pretrained(DIR)."
-        )
-    if isinstance(tokenizer, str):
-        if not is_hub_name(tokenizer):
-            raise Refusal(f"{checkpoint} lacks its tokenizer, which was {tokenizer!r:.200}. {advice}")
-        try:
-            tokenizer = hub.fetch_tokenizer(tokenizer, model)
-        except Refusal as error:
-            raise Refusal(f"{checkpoint} has its tokenizer on the hub, but quantrun {error} {advice}") from None
-    tokenizer = tokenizer or checkpoint / "tokenizer"
-    config, index = read_checkpoint(checkpoint, described, read_vocabulary(tokenizer))
-    own = (side_files_in(checkpoint) if is_nemo(checkpoint) else {}) | described.side_files
-    context = checkpoint / "context" if is_nemo(checkpoint) else None
-    return ModelFiles(
-        checkpoint, None, config, index=index, nemo_context=context, separate_tokenizer=tokenizer, listed_side_files=own
-    )
-
-
 def find_model(model: ModelSection, may_download: bool = True) -> ModelConfig:
-    """A model without a family record is known by its file headers, for which its weights may have to be fetched."""
+    """Locate the model and work out its architecture.
+
+    A model without a family record is described by its file headers. If the hub does not give those, the weights are
+    downloaded, or the model is refused without `may_download`.
+    """
     files = locate_model(model)
     described_in = files.folder if files.index else files.folder / "config.json"
     if not is_generic(files.config):
@@ -121,6 +101,7 @@ def find_model(model: ModelSection, may_download: bool = True) -> ModelConfig:
 
 
 def open_source(model: ModelSection, found: ModelConfig) -> Source:
+    """List the model's tensors and check them against its architecture. A hub model's weights are downloaded."""
     if found.index:
         check_not_adapted(found.index)
         finder = TensorFinder(found.index)
@@ -132,7 +113,10 @@ def open_source(model: ModelSection, found: ModelConfig) -> Source:
 
 
 def survey_source(model: ModelSection, found: ModelConfig, may_lack_weights: bool) -> Source:
-    """Like `open_source`, but downloads no weights. Where no headers can be had, it has no tensors and says so."""
+    """Open the model as `open_source` does, but without downloading weights.
+
+    Where no file headers can be had, the result has no tensors and carries a warning that says so.
+    """
     if found.index:
         return open_source(model, found)
     if found.commit and not hub.is_cached(found.folder):
@@ -142,3 +126,35 @@ def survey_source(model: ModelSection, found: ModelConfig, may_lack_weights: boo
     if may_lack_weights and not entry_point(found.folder):
         return unchecked_source(model, found, {}, f"{found.folder} holds no weights, so only its config was checked.")
     return checked_source(model, found, read_headers(found.folder), None)
+
+
+def _megatron_model(model: ModelSection, checkpoint: Path) -> ModelFiles:
+    """Read the config and index of a NeMo or Megatron-Bridge checkpoint, and find its tokenizer."""
+    described = describe(checkpoint)
+    tokenizer = given_tokenizer(model) or described.tokenizer
+    advice = "Name one with --set model.tokenizer=NAME|DIR, or with --model_id."
+    if described.tokenizer_problem and model.tokenizer is None:
+        raise Refusal(
+            f"the tokenizer of {checkpoint} {described.tokenizer_problem}. {advice} In NeMo, a Hugging Face tokenizer "
+            "is saved with its changes by io.load_context(PATH).model.tokenizer.tokenizer.save_pretrained(DIR)."
+        )
+    if isinstance(tokenizer, str):
+        if not is_hub_name(tokenizer):
+            raise Refusal(f"{checkpoint} lacks its tokenizer, which was {tokenizer!r:.200}. {advice}")
+        try:
+            tokenizer = hub.fetch_tokenizer(tokenizer, model)
+        except Refusal as error:
+            raise Refusal(f"{checkpoint} has its tokenizer on the hub, but quantrun {error} {advice}") from None
+    tokenizer = tokenizer or checkpoint / "tokenizer"
+    config, index = read_checkpoint(checkpoint, described, read_vocabulary(tokenizer))
+    side_files = (side_files_in(checkpoint) if is_nemo(checkpoint) else {}) | described.side_files
+    context = checkpoint / "context" if is_nemo(checkpoint) else None
+    return ModelFiles(
+        checkpoint,
+        None,
+        config,
+        index=index,
+        nemo_context=context,
+        separate_tokenizer=tokenizer,
+        listed_side_files=side_files,
+    )

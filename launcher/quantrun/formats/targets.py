@@ -1,4 +1,4 @@
-"""The checkpoints that a job asks for, each held against the table of formats and the serving layout."""
+"""The checkpoints that a job asks for, each checked against its format, the engines and the serving layout."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
@@ -27,6 +27,8 @@ _UNTRIED = "has not been tried with this model type"
 
 @dataclass(frozen=True)
 class Target:
+    """One checkpoint that a job writes: a candidate in a format, with the engines and TP sizes that can serve it."""
+
     # Its path within the output folder.
     name: str
     candidate: Candidate
@@ -39,13 +41,15 @@ class Target:
 
     @property
     def keeps_transformers_out(self) -> bool:
-        """Whether transformers must be made to fail on it, since it might load a wrong model without an error."""
+        """Whether transformers must be made to fail on the checkpoint, which it might otherwise misread silently."""
         is_quantized = bool(self.candidate.recipes or self.candidate.kv_cache) and not self.legacy_kv_scale
         return is_quantized and FORMATS[self.format].opens_in_transformers and TRANSFORMERS not in self.engines
 
 
 @dataclass(frozen=True)
 class Targets:
+    """All the checkpoints of a job, with what the user should be told about them."""
+
     checkpoints: tuple[Target, ...]
     notes: tuple[str, ...]
     warnings: tuple[str, ...]
@@ -54,6 +58,10 @@ class Targets:
 def plan_targets(
     options: OutputSection, candidates: Sequence[Candidate], model: ModelConfig, in_subfolders: bool
 ) -> Targets:
+    """Make a target of each candidate in each requested format, and refuse any that cannot be written or served.
+
+    With `in_subfolders`, a target is named `candidate/format`, and otherwise by its format alone.
+    """
     if options.inference_pp > model.architecture.layers:
         raise Refusal(f"--inference-pp {options.inference_pp} exceeds the model's {model.architecture.layers} layers.")
     targets = [
@@ -73,6 +81,7 @@ def plan_targets(
 
 
 def check_options_have_effect(options: OutputSection, targets: Sequence[Target], keys: Collection[str]) -> None:
+    """Refuse output options that do nothing for these targets. `keys` are the options that the user has set."""
     if "decoder_type" in keys and options.decoder_type and "trtllm" not in options.formats:
         raise Refusal("output.decoder_type has no effect without --format trtllm. Leave it out.")
     if "nemo_tp" in keys and options.nemo_tp and "nemo" not in options.formats:
@@ -86,7 +95,7 @@ def check_options_have_effect(options: OutputSection, targets: Sequence[Target],
 
 
 def differs_in_transformers(options: OutputSection, candidate: Candidate, model: ModelConfig) -> bool:
-    """Whether the job writes a checkpoint for transformers, and that leaves inputs unrounded which servers round."""
+    """Whether the job writes a checkpoint for transformers with expert inputs that only serving engines round."""
     is_wanted = "hf" in options.formats and (not options.engine or TRANSFORMERS in options.named_engines)
     if not is_wanted or not rounds_inputs_of_stacked_experts(candidate, model.architecture):
         return False
@@ -94,8 +103,8 @@ def differs_in_transformers(options: OutputSection, candidate: Candidate, model:
 
 
 def _target(name: str, candidate: Candidate, format_name: str, options: OutputSection, model: ModelConfig) -> Target:
-    if problem := _problem(format_name, candidate, options, model):
-        working = [other for other in FORMATS if not _problem(other, candidate, options, model)]
+    if problem := _format_problem(format_name, candidate, options, model):
+        working = [other for other in FORMATS if not _format_problem(other, candidate, options, model)]
         advice = f"Formats that work: {', '.join(working)}." if working else ""
         raise FormatRefusal(f"--format {format_name} cannot hold {candidate.name}: it {problem}.", advice, working)
     tps = serving_tps(candidate, model.architecture)
@@ -127,9 +136,12 @@ def _target(name: str, candidate: Candidate, format_name: str, options: OutputSe
 def _objections(
     format_name: str, candidate: Candidate, model: ModelConfig, named: Collection[str]
 ) -> dict[str, str | None]:
-    """For each engine that loads the format, why it does not take this checkpoint. The `named` may be untried."""
+    """Say for each engine that loads the format why it does not take this checkpoint, or None if it does.
+
+    Most engines are untried with a model that has no family record. That is no objection to those in `named`.
+    """
     family, objections = model.architecture.family, {}
-    for engine, to_schemes in _verdicts(FORMATS[format_name], candidate).items():
+    for engine, to_schemes in _objections_to_schemes(FORMATS[format_name], candidate).items():
         is_untried = family.is_generic and engine not in (TRANSFORMERS, QUANTRUN_LOAD, *named)
         objections[engine] = (
             _objection_to_family(engine, format_name, candidate, family)
@@ -148,11 +160,14 @@ def _check_engine(
     options: OutputSection,
     model: ModelConfig,
 ) -> None:
-    """Refuses a checkpoint that no named engine takes. If none is named, `hf` is for transformers."""
+    """Refuse a checkpoint that none of the named engines takes.
 
-    def takers(of: dict[str, str | None]) -> list[str]:
-        """As values of --engine."""
-        taking = {engine for engine, objection in of.items() if objection in (None, _UNTRIED)}
+    If the job names none, some engine must take it, and for `hf` that must be transformers.
+    """
+
+    def takers(by_engine: dict[str, str | None]) -> list[str]:
+        """Return the values of --engine that would be accepted, given these objections."""
+        taking = {engine for engine, objection in by_engine.items() if objection in (None, _UNTRIED)}
         return [key for key, engines in ENGINES.items() if taking & {*engines[: 1 if key == "quantrun" else None]}]
 
     if named := options.named_engines:
@@ -174,7 +189,7 @@ def _check_engine(
         return
     if working := takers(objections):
         raise Refusal(f"{problem} Say what will load it: --engine {' or '.join(working)}.")
-    others = (other for other in FORMATS if not _problem(other, candidate, options, model))
+    others = (other for other in FORMATS if not _format_problem(other, candidate, options, model))
     elsewhere = {other: takers(_objections(other, candidate, model, ())) for other in others}
     choices = [f"--format {other} --engine {' or '.join(keys)}" for other, keys in elsewhere.items() if keys]
     advice = f"These would work: {'; '.join(choices)}." if choices else "Choose another algorithm or group size."
@@ -197,37 +212,37 @@ def _objection_to_family(engine: str, format_name: str, candidate: Candidate, fa
     return None
 
 
-def _problem(format_name: str, candidate: Candidate, options: OutputSection, model: ModelConfig) -> str | None:
-    """Completes 'the format ...'."""
-    table, schemes = FORMATS[format_name], candidate.schemes
-    if model.architecture.family.name not in table.families and not (
-        model.architecture.family.is_generic and table.takes_generic_models
+def _format_problem(format_name: str, candidate: Candidate, options: OutputSection, model: ModelConfig) -> str | None:
+    """Say why the format cannot hold the candidate, in words that follow "the format". None if it can."""
+    spec, schemes = FORMATS[format_name], candidate.schemes
+    if model.architecture.family.name not in spec.families and not (
+        model.architecture.family.is_generic and spec.takes_generic_models
     ):
         return f"has no layout for {model.architecture.family.name} models"
-    if not table.holds_any_experts and leaves_stacked_experts(candidate, model.architecture):
+    if not spec.holds_any_experts and leaves_stacked_experts(candidate, model.architecture):
         return "has a layout for this family's experts only if all of them are quantized, or nothing is"
-    if not schemes and "none" not in table.schemes:
+    if not schemes and "none" not in spec.schemes:
         return "has no layout for unquantized weights"
     for scheme in schemes:
-        if (name := scheme.name) not in table.schemes:
+        if (name := scheme.name) not in spec.schemes:
             return f"has no layout that an engine loads for the scheme {name}"
-        if objection := table.holds.get(name, Takes()).objection(scheme.weights):
+        if objection := spec.holds.get(name, Takes()).objection(scheme.weights):
             return objection
-    if not table.holds_input_multipliers and any(recipe.caps_outliers for recipe in candidate.distinct_recipes):
+    if not spec.holds_input_multipliers and any(recipe.caps_outliers for recipe in candidate.distinct_recipes):
         return "has no place for the vectors that scale down this encoder's outliers"
-    if len(schemes) > 1 and not table.mixes:
+    if len(schemes) > 1 and not spec.mixes:
         return "takes one scheme for the whole model"
-    if candidate.kv_cache and kv_cache_name(candidate.kv_cache) not in table.kv_caches:
+    if candidate.kv_cache and kv_cache_name(candidate.kv_cache) not in spec.kv_caches:
         return f"has no {kv_cache_name(candidate.kv_cache)} KV cache scales"
     looks_ahead = model.architecture.family.looks_ahead or model.text_config.get("is_causal") is False
-    if looks_ahead and table.is_always_causal:
+    if looks_ahead and spec.is_always_causal:
         return "cannot state that this model's attention is not causal"
-    return table.problem(candidate, options, model)
+    return spec.problem(candidate, options, model)
 
 
-def _verdicts(table: Format, candidate: Candidate) -> dict[str, str | None]:
-    """For each engine that loads one of the candidate's schemes, its objection to the whole, if it has one."""
-    by_scheme = {scheme: table.schemes[scheme.name] for scheme in candidate.schemes}
+def _objections_to_schemes(spec: Format, candidate: Candidate) -> dict[str, str | None]:
+    """Say for each engine that loads any of the candidate's schemes why it does not load all, with the KV cache."""
+    by_scheme = {scheme: spec.schemes[scheme.name] for scheme in candidate.schemes}
 
     def objection(engine: str) -> str | None:
         for scheme, engines in by_scheme.items():
@@ -235,12 +250,10 @@ def _verdicts(table: Format, candidate: Candidate) -> dict[str, str | None]:
                 return f"does not load {scheme.name} in this format"
             if found := engines[engine].objection(scheme.weights):
                 return found
-        if len(by_scheme) > 1 and engine not in table.mixes:
+        if len(by_scheme) > 1 and engine not in spec.mixes:
             return "takes one scheme for the whole model in this format"
-        if candidate.kv_cache and engine not in table.kv_caches[kv_cache_name(candidate.kv_cache)]:
+        if candidate.kv_cache and engine not in spec.kv_caches[kv_cache_name(candidate.kv_cache)]:
             return f"takes no {kv_cache_name(candidate.kv_cache)} KV cache"
         return None
 
-    return {
-        engine: objection(engine) for engines in by_scheme.values() or [table.schemes["none"]] for engine in engines
-    }
+    return {engine: objection(engine) for engines in by_scheme.values() or [spec.schemes["none"]] for engine in engines}

@@ -24,6 +24,7 @@ from quantrun.quant.schemes import NumberFormat
 
 
 def declared_by_gptq(folder: Path, config: dict[str, Any], findings: Findings) -> Declared:
+    """Read how a `gptq` checkpoint's linears are stored, and report where its two config files disagree."""
     inline = config.get("quantization_config") or {}
     separate = read_document(folder / "quantize_config.json") if (folder / "quantize_config.json").exists() else {}
     for key in ("bits", "group_size", "sym", "desc_act", "checkpoint_format", "dynamic"):
@@ -38,23 +39,27 @@ def declared_by_gptq(folder: Path, config: dict[str, Any], findings: Findings) -
     def encoding(module: str) -> Encoding:
         if not settings.get("lm_head") if module == "lm_head" else listed and not module.endswith(tuple(listed)):
             return Encoding()
-        own = settings
+        effective = settings
         for pattern, changes in (settings.get("dynamic") or {}).items():
             if re.match(pattern.removeprefix("-:").removeprefix("+:"), module):
                 if pattern.startswith("-:"):
                     return Encoding()
-                own = {**settings, **changes}
+                effective = {**settings, **changes}
                 break
-        size = int(own["group_size"]) if own["group_size"] > 0 else None
-        weights = NumberFormat("int", int(own["bits"]), "group" if size else "channel", size, own.get("sym", True))
-        return AutoGptq(weights, zero_offset=int(layout == "gptq"), reads_order=bool(own.get("desc_act")))
+        size = int(effective["group_size"]) if effective["group_size"] > 0 else None
+        weights = NumberFormat(
+            "int", int(effective["bits"]), "group" if size else "channel", size, effective.get("sym", True)
+        )
+        return AutoGptq(weights, zero_offset=int(layout == "gptq"), reads_order=bool(effective.get("desc_act")))
 
     return Declared(encoding)
 
 
 @dataclass(frozen=True)
 class AutoGptq(Encoding):
-    # The first layout stores each zero point less one.
+    """A linear as AutoGPTQ stores it."""
+
+    # Added to each stored zero point: the `gptq` layout stores them minus one, and `gptq_v2` as they are.
     zero_offset: int = 1
 
     def parts(self, outputs: int, inputs: int) -> dict[str, TensorRule]:
@@ -65,7 +70,7 @@ class AutoGptq(Encoding):
             "qzeros": TensorRule(("int32",), ((groups, math.ceil(outputs * bits / 32)),)),
             "scales": TensorRule(FLOATS, ((groups, outputs),)),
             "g_idx": TensorRule(("int32",), ((inputs,),), optional=not self.reads_order),
-            # AutoGPTQ gave every linear one, of zeros.
+            # AutoGPTQ stores a bias of zeros even for a linear that has none.
             "bias": TensorRule(FLOATS, ((outputs,),), optional=True),
         }
 

@@ -20,7 +20,7 @@ SPEC = Format(
     schemes={
         "int8_weight": any_variant(GPTQMODEL, TRANSFORMERS, VLLM, SGLANG),
         "int4": {
-            # It trusts zero points in this layout only from its own exporter. transformers takes them.
+            # gptqmodel trusts zero points in this layout only from its own exporter. transformers takes them.
             GPTQMODEL: Takes(asymmetric_bits=()),
             TRANSFORMERS: Takes(),
             **dict.fromkeys((VLLM, SGLANG), Takes((4, 8), MARLIN_GROUPS, asymmetric_bits=())),

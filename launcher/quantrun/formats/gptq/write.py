@@ -1,4 +1,4 @@
-"""The `gptq` format: AutoGPTQ's first layout, for gptqmodel, transformers and vLLM."""
+"""Writing the `gptq` format: AutoGPTQ's original layout, not `gptq_v2`."""
 
 import re
 from collections.abc import Iterator
@@ -18,6 +18,8 @@ _LARGEST_CAST = 0.01
 
 
 class Gptq(HubStyle):
+    """The writer of the `gptq` format."""
+
     def linear_specs(self, path: str, scheme: Scheme) -> dict[str, TensorSpec]:
         (outputs, inputs), bits = self.architecture.stored_shape(path), scheme.weights.bits
         _, groups = scheme.weights.scale_shape(outputs, inputs)
@@ -37,7 +39,7 @@ class Gptq(HubStyle):
             zeros = torch.zeros_like(scales, dtype=torch.int8) if linear.zero_point is None else linear.zero_point.T
             tensors = {
                 "qweight": pack_words(linear.codes, bits).T,
-                # Stored less one. The solvers never choose the lowest code, so nothing wraps.
+                # Zero points are stored minus one. No solver chooses the lowest code for one, so nothing wraps.
                 "qzeros": pack_words(zeros.contiguous() - 1, bits),
                 "scales": scales,
                 "g_idx": torch.arange(inputs, dtype=torch.int32) // (inputs // len(scales)),
@@ -45,10 +47,11 @@ class Gptq(HubStyle):
             yield path, tensors
 
     def casts(self) -> list[str]:
+        """Say how much float16 changes the scales, and fail if they do not fit its range."""
         largest, where = 0.0, ""
         for group in self.candidate.recipes:
             for path, scale in self.export.journal.scales(self.candidate.name, group).items():
-                # Below 1e-12 lie only the scales of all-zero groups, whose value is of no account.
+                # Below 1e-12 lie only the scales of all-zero groups, whose value does not matter.
                 exact = scale.double().where(scale.float() > 1e-12, 0)
                 change = ((_in_float16(scale).double() - exact) * (exact > 0)).norm() / exact.norm().clamp(min=1e-30)
                 largest, where = max((largest, where), (float(change), self.family.module_name(group.layer, path)))
@@ -70,7 +73,7 @@ class Gptq(HubStyle):
             "meta": {"quantizer": [f"quantrun:{__version__}"]},
         }
         if unquantized := self.export.unquantized_linears():
-            # gptqmodel reads the first. transformers reads the second, and matches it against the ends of names.
+            # gptqmodel reads `dynamic`. transformers reads the other key, and matches it against the ends of names.
             settings["dynamic"] = {f"-:{re.escape(name)}$": {} for name in unquantized}
             settings["modules_in_block_to_quantize"] = list(self.linears_by_scheme().values())
         return {"quantize_config.json": settings, "config.json": {**config, "quantization_config": settings}}

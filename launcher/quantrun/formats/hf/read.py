@@ -33,6 +33,7 @@ _FP4_SCALES = {"nvfp4-pack-quantized": "e4m3", "mxfp4-pack-quantized": "e8m0"}
 
 
 def declared_by_hf(folder: Path, config: dict[str, Any], findings: Findings) -> Declared:
+    """Read how an `hf` checkpoint's config says that its linears and KV scales are stored."""
     quantization = config.get("quantization_config")
     if not quantization:
         is_legacy = config.get("kv_cache_dtype") == "float8_e4m3fn"
@@ -50,14 +51,14 @@ def declared_by_hf(folder: Path, config: dict[str, Any], findings: Findings) -> 
     ]
     ignored = list(quantization.get("ignore") or ())
 
-    def names(patterns: Iterable[str], module: str) -> bool:
+    def matches(patterns: Iterable[str], module: str) -> bool:
         return any(re.match(p.removeprefix("re:"), module) if p.startswith("re:") else p == module for p in patterns)
 
     def encoding(module: str) -> Encoding:
-        # A name or pattern goes before the class.
-        found = [encoding for targets, encoding in groups if names(targets, module)]
+        # A group that targets the module by name or pattern takes precedence over one that targets `Linear`.
+        found = [encoding for targets, encoding in groups if matches(targets, module)]
         found += [encoding for targets, encoding in groups if "Linear" in targets]
-        return found[0] if found and not names(ignored, module) else Encoding()
+        return found[0] if found and not matches(ignored, module) else Encoding()
 
     cache = quantization.get("kv_cache_scheme")
     return Declared(encoding, KV_SCALES, _number_format(cache, "model")) if cache else Declared(encoding)
@@ -74,6 +75,7 @@ def _number_format(arguments: dict[str, Any], scale_format: Any) -> NumberFormat
 
 
 def _compressed_tensors(group: dict[str, Any], storage: str) -> Encoding:
+    """Return the encoding that one of the config's `config_groups` describes."""
     weights, activations = group.get("weights"), group.get("input_activations")
     if not weights:
         return Encoding()
@@ -95,6 +97,8 @@ def _compressed_tensors(group: dict[str, Any], storage: str) -> Encoding:
 
 @dataclass(frozen=True)
 class CompressedTensors(Encoding):
+    """A linear as compressed-tensors stores it."""
+
     # The config's `format`.
     storage: str = ""
 

@@ -1,18 +1,7 @@
 """What the `hf` format holds, and which engines load it."""
 
-from quantrun.config.names import (
-    SGLANG,
-    TRANSFORMERS,
-    TRTLLM,
-    VLLM,
-)
-from quantrun.formats.base import (
-    GROUPS_OF_128,
-    MARLIN_GROUPS,
-    Format,
-    Takes,
-    any_variant,
-)
+from quantrun.config.names import SGLANG, TRANSFORMERS, TRTLLM, VLLM
+from quantrun.formats.base import GROUPS_OF_128, MARLIN_GROUPS, Format, Takes, any_variant
 from quantrun.quant.schemes import Scheme
 
 SPEC = Format(

@@ -1,4 +1,4 @@
-"""The `hf` format: compressed-tensors' names, packing and config, for transformers and vLLM."""
+"""Writing the `hf` format: compressed-tensors' names, packing and config."""
 
 import re
 from collections.abc import Iterator
@@ -16,12 +16,14 @@ from quantrun.quant.tensors import QuantizedLinear, pack_fp4, pack_words, word_c
 # The release of compressed-tensors whose layout this is. Writing it does not need the library.
 _FORMAT_VERSION = "0.20.1"
 _FP4_STORAGE = {"e4m3": "nvfp4-pack-quantized", "e8m0": "mxfp4-pack-quantized"}
-# Of a group without members.
+# The scheme of a placeholder config group, which matches no module.
 _FP8_WEIGHTS = Scheme("fp8", NumberFormat("float", 8, "tensor"))
 _SCALE_DTYPES = {"e4m3": "float8_e4m3fn", "e8m0": "uint8"}
 
 
 class Hf(HubStyle):
+    """The writer of the `hf` format."""
+
     def linear_specs(self, path: str, scheme: Scheme) -> dict[str, TensorSpec]:
         return linear_specs(self.architecture.stored_shape(path), scheme, self.source.dtype)
 
@@ -54,10 +56,10 @@ class Hf(HubStyle):
         return {"config.json": config}
 
     def _group_for_experts(self) -> list[tuple[Scheme, list[str]]]:
-        """A group without members that makes transformers read experts which are unquantized or in int8, if any are.
+        """Return a placeholder group that makes transformers read unquantized or int8 experts, if there are any.
 
-        It expands all experts by the first group with a pattern that names them. Under an FP8 group, it multiplies a
-        `weight` by its scale, if it has one. Under any other it reads only `weight_packed`.
+        transformers dequantizes all experts by the first group with a pattern that names them. Under an FP8 group, it
+        multiplies a `weight` by its scale, if it has one. Under any other it reads only `weight_packed`.
         """
         kind, schemes = self.family.experts, expert_schemes(self.candidate, self.architecture)
         if not kind or kind.is_transposed or not self.candidate.recipes or any(map(is_packed, filter(None, schemes))):
@@ -66,7 +68,10 @@ class Hf(HubStyle):
         return [] if are_fp8 else [(_FP8_WEIGHTS, ["re:no_experts_are_in_this_group$"])]
 
     def _pattern(self, linear: str) -> str:
-        """Where transformers and vLLM each have their own name for a module, a pattern takes in both."""
+        """Return the name or regex by which the config refers to a linear.
+
+        Where transformers and vLLM name the module differently, the regex matches both names.
+        """
         if self.family.is_generic:
             return rf"re:(.*\.)?{re.escape(linear.removeprefix(self.family.root).lstrip('.'))}$"
         names = self.family.both_names(linear)
@@ -80,9 +85,9 @@ class Hf(HubStyle):
 def quantization_config(
     groups: list[tuple[Scheme, list[str]]], ignored: list[str], kv_cache: NumberFormat | None
 ) -> dict[str, Any]:
-    """`groups` are schemes with their targets."""
+    """Build compressed-tensors' `quantization_config`. Each of `groups` is a scheme with its `targets`."""
     # transformers fails on a config without groups, and vLLM on a group without weights. So with KV scales
-    # alone there is a group, of which the ignore list leaves no member.
+    # alone there is a placeholder group, all of whose members are on the ignore list.
     groups = groups or [(_FP8_WEIGHTS, ["Linear"])]
     storages = {_storage(scheme) for scheme, _ in groups if scheme != _FP8_WEIGHTS} or {_storage(_FP8_WEIGHTS)}
     return {
@@ -106,6 +111,7 @@ def quantization_config(
 
 
 def linear_specs(shape: tuple[int, int], scheme: Scheme, dtype: str) -> dict[str, TensorSpec]:
+    """Declare the dtype and shape of each tensor that `linear_tensors` returns. `dtype` is the model's."""
     (outputs, inputs), weights = shape, scheme.weights
     scale_shape = (1,) if weights.granularity == "tensor" else weights.scale_shape(outputs, inputs)
     specs = {"weight_scale": TensorSpec(_SCALE_DTYPES.get(weights.scale_format, dtype), scale_shape)}
@@ -125,20 +131,10 @@ def linear_specs(shape: tuple[int, int], scheme: Scheme, dtype: str) -> dict[str
     return specs
 
 
-def _storage(scheme: Scheme) -> str:
-    weights = scheme.weights
-    if weights.kind == "float":
-        return _FP4_STORAGE.get(weights.scale_format, "float-quantized")
-    return "pack-quantized" if is_packed(scheme) else "int-quantized"
-
-
-def _input_scale_name(scheme: Scheme) -> str:
-    return "input_global_scale" if scheme.weights.scale_format == "e4m3" else "input_scale"
-
-
 def linear_tensors(linear: QuantizedLinear, scheme: Scheme) -> dict[str, torch.Tensor]:
+    """Pack a quantized linear into compressed-tensors' tensors, keyed by the last part of their names."""
     weights, scale = scheme.weights, linear.scale
-    if weights.scale_format == "e8m0":  # A power of two's exponent field.
+    if weights.scale_format == "e8m0":  # The scale is a power of two, stored as its float32 exponent field.
         scale = (scale.float().view(torch.int32) >> 23).to(torch.uint8)
     tensors = {"weight_scale": scale.view(1) if weights.granularity == "tensor" else scale}
     if _storage(scheme) == "pack-quantized":
@@ -158,6 +154,18 @@ def linear_tensors(linear: QuantizedLinear, scheme: Scheme) -> dict[str, torch.T
             linear.input_scale if linear.global_scale is None else 1 / linear.input_scale
         )
     return tensors
+
+
+def _storage(scheme: Scheme) -> str:
+    """Return compressed-tensors' name for the way that it stores the scheme: the config's `format`."""
+    weights = scheme.weights
+    if weights.kind == "float":
+        return _FP4_STORAGE.get(weights.scale_format, "float-quantized")
+    return "pack-quantized" if is_packed(scheme) else "int-quantized"
+
+
+def _input_scale_name(scheme: Scheme) -> str:
+    return "input_global_scale" if scheme.weights.scale_format == "e4m3" else "input_scale"
 
 
 def _activation_arguments(activations: NumberFormat) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""The tensors and settings that NVIDIA's two formats have in common, under the names that `modelopt` gives them."""
+"""The tensors and settings that the `modelopt` and `trtllm` writers have in common, under `modelopt`'s names."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -28,6 +28,7 @@ def is_int4(scheme: Scheme) -> bool:
 
 
 def settings(scheme: Scheme, has_pre_quant_scale: bool) -> dict[str, Any]:
+    """Return the config keys that describe a scheme, such as `quant_algo` and `group_size`."""
     described: dict[str, Any] = {"quant_algo": _QUANT_ALGOS[scheme.name]}
     if scheme.weights.group_size:
         described["group_size"] = scheme.weights.group_size
@@ -41,6 +42,7 @@ def kv_cache_algo(kv_cache: NumberFormat | None) -> str | None:
 
 
 def linear_specs(shape: tuple[int, int], scheme: Scheme) -> dict[str, TensorSpec]:
+    """Declare the dtype and shape of each tensor that `group_tensors` yields for a linear of this shape."""
     (outputs, inputs), weights = shape, scheme.weights
     if weights.bits == 8:
         weight = TensorSpec("int8" if weights.kind == "int" else "float8_e4m3fn", shape)
@@ -55,13 +57,8 @@ def linear_specs(shape: tuple[int, int], scheme: Scheme) -> dict[str, TensorSpec
     return specs
 
 
-def _scale_shape(shape: tuple[int, ...], weights: NumberFormat) -> tuple[int, ...]:
-    rows, columns = weights.scale_shape(*shape)
-    shapes = {"tensor": (), "channel": (rows,), "block": (rows, 1, columns, 1)}
-    return shapes.get(weights.granularity, (rows, columns))
-
-
 def group_tensors(linears: dict[str, QuantizedLinear], scheme: Scheme) -> Iterator[tuple[str, dict[str, torch.Tensor]]]:
+    """Yield the path of each linear of a fused group, with its packed weight and its scales."""
     weights = scheme.weights
     shared = _fp8_scale_of_group(linears) if scheme.name == "w4a8" else None
     for path, linear in linears.items():
@@ -78,8 +75,17 @@ def group_tensors(linears: dict[str, QuantizedLinear], scheme: Scheme) -> Iterat
         yield path, tensors | {part: value.float().view(()) for part, value in scalars.items() if value is not None}
 
 
+def _scale_shape(shape: tuple[int, ...], weights: NumberFormat) -> tuple[int, ...]:
+    rows, columns = weights.scale_shape(*shape)
+    shapes = {"tensor": (), "channel": (rows,), "block": (rows, 1, columns, 1)}
+    return shapes.get(weights.granularity, (rows, columns))
+
+
 def _fp8_scale_of_group(linears: dict[str, QuantizedLinear]) -> torch.Tensor:
-    """W4A8 kernels turn the decoded weights into FP8 under this scale. It is no factor of the weight."""
+    """Return the scale under which W4A8 kernels cast a fused group's decoded weights to FP8.
+
+    It is not a factor of the weight.
+    """
     largest = [
         (as_blocks(linear.codes.abs(), linear.scale.shape).amax(dim=(1, 3)) * linear.step).max()
         for linear in linears.values()

@@ -40,6 +40,7 @@ _NVIDIA_SCHEMES = {
 
 
 def declared_by_modelopt(folder: Path, config: dict[str, Any], findings: Findings) -> Declared:
+    """Read how a `modelopt` checkpoint is stored, and report where its two config files disagree."""
     inline = config.get("quantization_config") or {}
     inline = inline.get("quantization") or {
         **inline,
@@ -49,7 +50,7 @@ def declared_by_modelopt(folder: Path, config: dict[str, Any], findings: Finding
     quantization = inline
     if (folder / "hf_quant_config.json").exists():
         quantization = read_document(folder / "hf_quant_config.json")["quantization"]
-        # TensorRT-LLM believes the separate file, and vLLM config.json.
+        # TensorRT-LLM reads the separate file and vLLM reads config.json, so the two must agree.
         meanings: dict[str, Callable[[Any], Any]] = {
             "quant_algo": str,
             "exclude_modules": lambda names: set(names or ()),
@@ -72,6 +73,7 @@ def _is_set(algorithm: Any) -> bool:
 
 
 def nvidia_encodings(quantization: dict[str, Any], for_engine: bool) -> Callable[[str], Encoding]:
+    """Return a function that gives a module's encoding by its name. `for_engine` is for the `trtllm` format."""
     excluded = [str(pattern) for pattern in quantization.get("exclude_modules") or ["lm_head"] * for_engine]
     if quantization.get("quant_algo") == "MIXED_PRECISION":
         if for_engine:
@@ -100,9 +102,9 @@ def _nvidia(settings: dict[str, Any], for_engine: bool) -> Encoding:
 
 @dataclass(frozen=True)
 class Nvidia(Encoding):
-    """Under the `modelopt` format's names."""
+    """A linear as NVIDIA's two formats store it, under the `modelopt` format's tensor names."""
 
-    # The engine backend fuses only float linears, and needs `pre_quant_scale` on every linear or on none.
+    # TensorRT-LLM's engine backend fuses only float linears, and needs `pre_quant_scale` on every linear or on none.
     is_fused: bool = True
     needs_pre_quant_scale: bool = False
 
@@ -133,7 +135,7 @@ class Nvidia(Encoding):
         return parts
 
     def decode(self, get: Get, rows: torch.Tensor, inputs: int) -> torch.Tensor:
-        """Without `pre_quant_scale`, which multiplies the input."""
+        """Return those rows of the weight in float32, without `pre_quant_scale`, which multiplies the input."""
         assert self.weights
         weights = self.weights
         steps = spread_scales(required(get, "weight_scale"), weights, rows, inputs)

@@ -1,4 +1,4 @@
-"""The `modelopt` format: NVIDIA's unified Hugging Face checkpoint, for TensorRT-LLM's PyTorch backend and vLLM."""
+"""Writing the `modelopt` format: NVIDIA's unified Hugging Face checkpoint, as for TensorRT-LLM's PyTorch backend."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -13,11 +13,13 @@ from quantrun.models.weights import torch_dtype
 from quantrun.quant.schemes import NumberFormat, Scheme
 from quantrun.quant.tensors import QuantizedLinear
 
-# Readers go by this name to tell the format, so it names that and not the writer.
+# Loaders recognize the format by the producer's name, so that must be modelopt and not quantrun.
 _PRODUCER = {"name": "modelopt", "version": "0.49.0", "written_by": f"quantrun {__version__}"}
 
 
 class Modelopt(HubStyle):
+    """The writer of the `modelopt` format."""
+
     def linear_specs(self, path: str, scheme: Scheme) -> dict[str, TensorSpec]:
         shape = self.architecture.stored_shape(path)
         specs = nvidia.linear_specs(shape, scheme)
@@ -36,7 +38,10 @@ class Modelopt(HubStyle):
             yield path, tensors
 
     def _has_pre_quant_scale(self, path: str, scheme: Scheme) -> bool:
-        """TensorRT-LLM reads one for each INT4 linear that is not fused. Ours are ones, as smoothing is folded."""
+        """Whether the linear needs a `pre_quant_scale`, which TensorRT-LLM reads for each unfused INT4 linear.
+
+        It is written as all ones, since smoothing is folded into the weights.
+        """
         group = self.family.group_of(path)
         return nvidia.is_int4(scheme) and group is not None and len(group.linears) == 1
 

@@ -15,6 +15,7 @@ from quantrun.quant.schemes import SCHEMES
 
 
 def declared_by_torchao(folder: Path, config: dict[str, Any], findings: Findings) -> Declared:
+    """Read how a `torchao` checkpoint's linears are stored, from the metadata of its safetensors files."""
     metadata = read_metadata(sorted(folder.glob("*.safetensors")))
     listed = set(json.loads(metadata["tensor_names"]))
 
@@ -44,6 +45,8 @@ def declared_by_torchao(folder: Path, config: dict[str, Any], findings: Findings
 
 @dataclass(frozen=True)
 class TorchaoInt8(Encoding):
+    """A linear whose weight is torchao's symmetric `Int8Tensor`, flattened into plain tensors."""
+
     renamed: ClassVar[dict[str, str]] = {"pre_quant_scale": "_weight_act_pre_scale"}
     has_multiplier: bool = False
 

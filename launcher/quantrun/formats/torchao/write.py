@@ -1,4 +1,4 @@
-"""The `torchao` format: each weight as a flattened Int8Tensor, which the files' metadata describes."""
+"""Writing the `torchao` format: each weight as a flattened Int8Tensor, which the files' metadata describes."""
 
 import json
 from collections.abc import Iterator
@@ -21,6 +21,8 @@ _CONFIGS = {
 
 
 class Torchao(HubStyle):
+    """The writer of the `torchao` format."""
+
     def linear_specs(self, path: str, scheme: Scheme) -> dict[str, TensorSpec]:
         return {
             _PREFIX + part: spec for part, spec in self._specs(self.architecture.stored_shape(path), scheme).items()
@@ -60,11 +62,12 @@ class Torchao(HubStyle):
         specs["zero_point"] = TensorSpec("int8", (shape[0], 1))
         if scheme.has_input_scale:
             specs["act_quant_scale"] = TensorSpec("float32", (1, 1))
-        if any(own.caps_outliers for own in self.candidate.distinct_recipes if own.scheme == scheme):
+        if any(recipe.caps_outliers for recipe in self.candidate.distinct_recipes if recipe.scheme == scheme):
             specs["act_pre_scale"] = TensorSpec("float32", shape[1:])
         return specs
 
     def _described(self, shape: tuple[int, ...], scheme: Scheme) -> dict[str, Any]:
+        """Return the metadata from which torchao rebuilds one weight's `Int8Tensor`."""
         inputs = None
         if scheme.activations:
             granularity = _typed("PerTensor", {}) if scheme.has_input_scale else _typed("PerRow", {"dim": -1})

@@ -14,7 +14,7 @@ from quantrun.models.families import FAMILIES
 
 
 def trtllm_as_hub_config(config: dict[str, Any]) -> dict[str, Any]:
-    """The model that TensorRT-LLM would build, with its defaults, in the words of a Hugging Face config."""
+    """Translate a `trtllm` config into a Hugging Face one, with TensorRT-LLM's defaults for missing keys."""
     by_class = {family.architecture: name for name, family in FAMILIES.items()}
     family = by_class.get(config["architecture"], config["architecture"])
     return {
@@ -30,6 +30,7 @@ def trtllm_as_hub_config(config: dict[str, Any]) -> dict[str, Any]:
 
 
 def open_ranks(folder: Path, config: dict[str, Any]) -> list[Tensors]:
+    """Open the file of each serving rank, in rank order."""
     mapping = config.get("mapping") or {}
     ranks = mapping.get("tp_size", 1) * mapping.get("pp_size", 1)
     if mapping.get("world_size", 1) != ranks or (folder / f"rank{ranks}.safetensors").exists():
@@ -38,6 +39,7 @@ def open_ranks(folder: Path, config: dict[str, Any]) -> list[Tensors]:
 
 
 def trtllm_views(ranks: list[Tensors], config: dict[str, Any], architecture: Architecture) -> list[View]:
+    """Return a view of each serving rank's file: which slices of the model it should hold, under which names."""
     tp = (config.get("mapping") or {}).get("tp_size", 1)
     pp, family = len(ranks) // tp, architecture.family
     if problem := tp_problem(tp, architecture):
@@ -47,29 +49,28 @@ def trtllm_views(ranks: list[Tensors], config: dict[str, Any], architecture: Arc
     quantization = config.get("quantization") or {}
     encoding, depth = nvidia_encodings(quantization, for_engine=True), architecture.layers // pp
 
-    def view(tensors: Tensors, stage: int, rank: int) -> View:
-        def table(name: str, own: Encoding, is_split: bool) -> Held:
-            share = -(-architecture.vocabulary // (tp if is_split else 1))
-            module = Module(tensors, name, own, (share, architecture.hidden), renamed=TRTLLM_PARTS)
-            return Held(
-                module, range(architecture.vocabulary)[rank * share * is_split :][:share], range(module.shape[1])
-            )
+    def view(tensors: Tensors, pp_rank: int, tp_rank: int) -> View:
+        def table(name: str, table_encoding: Encoding, is_split: bool) -> Held:
+            rows_per_rank = -(-architecture.vocabulary // (tp if is_split else 1))
+            module = Module(tensors, name, table_encoding, (rows_per_rank, architecture.hidden), renamed=TRTLLM_PARTS)
+            rows = range(architecture.vocabulary)[tp_rank * rows_per_rank * is_split :][:rows_per_rank]
+            return Held(module, rows, range(module.shape[1]))
 
-        layers = range(stage * depth, (stage + 1) * depth)
+        layers = range(pp_rank * depth, (pp_rank + 1) * depth)
         matrices, norms, caches = {}, {}, []
-        if stage == 0:
+        if pp_rank == 0:
             is_split = bool(config.get("use_parallel_embedding"))
             matrices[family.embedding] = table("transformer.vocab_embedding", Encoding(), is_split)
-        if stage == pp - 1:
+        if pp_rank == pp - 1:
             norms[family.final_norm] = "transformer.ln_f.weight", architecture.hidden
             if not config.get("share_embedding_table"):
                 matrices[family.head] = table("lm_head", encoding("lm_head"), is_split=True)
-        for local, layer in enumerate(layers):
-            prefix = f"transformer.layers.{local}."
+        for local_layer, layer in enumerate(layers):
+            prefix = f"transformer.layers.{local_layer}."
             for path, width in architecture.norm_widths().items():
                 norms[family.module_name(layer, path)] = f"{prefix}{TRTLLM_NORMS[path]}.weight", width
             for name, paths in TRTLLM_LINEARS.items():
-                slices = [architecture.rank_slice(path, tp, rank) for path in paths]
+                slices = [architecture.rank_slice(path, tp, tp_rank) for path in paths]
                 shape = sum(len(rows) for rows, _ in slices), len(slices[0][1])
                 has_bias = paths[0] in architecture.biased
                 module = Module(tensors, prefix + name, encoding(prefix + name), shape, has_bias, TRTLLM_PARTS)
@@ -90,4 +91,4 @@ def trtllm_views(ranks: list[Tensors], config: dict[str, Any], architecture: Arc
             cache_format=nvidia_cache_format(quantization),
         )
 
-    return [view(tensors, *divmod(number, tp)) for number, tensors in enumerate(ranks)]
+    return [view(tensors, *divmod(rank, tp)) for rank, tensors in enumerate(ranks)]

@@ -9,10 +9,10 @@ from quantrun.models.architecture import read_numerics, sliding_window
 from quantrun.models.source import ModelConfig
 from quantrun.quant.algorithms import Candidate, GroupId
 
-# Its model code for each family.
+# The decoder type, which selects TensorRT-LLM's model code, for each family.
 TRTLLM_DECODERS = {"llama": "llama", "mistral": "llama", "qwen2": "qwen", "qwen3": "qwen"}
 
-# Each linear, and the source's linears that it stacks. `fc` is the gate, and `gate` is the up projection.
+# Each engine linear, with the source's linears that it stacks. `fc` is the gate, and `gate` is the up projection.
 TRTLLM_LINEARS = {
     "attention.qkv": ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"),
     "attention.dense": ("self_attn.o_proj",),
@@ -26,7 +26,7 @@ TRTLLM_NORMS = {
     "self_attn.q_norm": "attention.q_layernorm",
     "self_attn.k_norm": "attention.k_layernorm",
 }
-# A linear's tensors, by their names in the `modelopt` format.
+# The engine's names for a linear's tensors, keyed by their names in the `modelopt` format.
 TRTLLM_PARTS = {
     "weight": "weight",
     "bias": "bias",
@@ -54,7 +54,7 @@ def _problem(candidate: Candidate, options: OutputSection, model: ModelConfig) -
     if architecture.layers % pp:
         fitting = ", ".join(str(size) for size in range(1, architecture.layers + 1) if architecture.layers % size == 0)
         return f"needs equal stages, so {architecture.layers} layers take --inference-pp {fitting}"
-    # Its exclusion list counts layers from the start of each stage.
+    # `exclude_modules` counts layers from the start of each pipeline stage, so all stages must match the first.
     for layer, group in architecture.group_ids():
         twin = GroupId(layer % (architecture.layers // pp), group)
         if (GroupId(layer, group) in candidate.recipes) != (twin in candidate.recipes):

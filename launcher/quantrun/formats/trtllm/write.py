@@ -1,4 +1,4 @@
-"""The `trtllm` format: one file for each serving rank, from which TensorRT-LLM up to 1.2 builds its engines.
+"""Writing the `trtllm` format: one file for each serving rank, from which TensorRT-LLM up to 1.2 builds its engines.
 
 A pipeline stage's files are written together, so that each journal entry is read once at any TP.
 """
@@ -24,6 +24,8 @@ from quantrun.quant.schemes import Scheme
 
 
 class Trtllm:
+    """The writer of the `trtllm` format. Each pipeline stage is a `Shard`, with a file for each TP rank."""
+
     def __init__(self, export: Export) -> None:
         self._casts = []
         if export.source.dtype == "float32":
@@ -37,6 +39,7 @@ class Trtllm:
         self._tp = export.options.inference_tp
         self._reader = WeightReader(export.source)
         self._has_prequant_scale = has_prequant_scale(export)
+        # The source's unquantized tensors that the checkpoint takes. It has no place for the others.
         self._used: set[str] = set()
 
     def contents(self) -> Contents:
@@ -45,18 +48,20 @@ class Trtllm:
         pp = self._export.options.inference_pp
         depth = self._architecture.layers // pp
         shards = []
-        for stage in range(pp):
+        for pp_rank in range(pp):
             bundles = []
-            if stage == 0:
+            if pp_rank == 0:
                 bundles.append(self._vocabulary("transformer.vocab_embedding.weight", self._source.embedding_tensor))
-            for local in range(depth):
-                bundles += self._layer(stage * depth + local, f"transformer.layers.{local}.")
-            if stage == pp - 1:
+            for local_layer in range(depth):
+                bundles += self._layer(pp_rank * depth + local_layer, f"transformer.layers.{local_layer}.")
+            if pp_rank == pp - 1:
                 final_norm = self._read(f"{self._family.final_norm}.weight")
                 bundles.append(Bundle.of({"transformer.ln_f.weight": final_norm}, self._tp))
-                own_head = has_separate_head(self._source, accounting)
-                bundles.append(self._vocabulary("lm_head.weight", head if own_head else self._source.embedding_tensor))
-            shards.append(Shard([f"rank{stage * self._tp + rank}.safetensors" for rank in range(self._tp)], bundles))
+                is_untied = has_separate_head(self._source, accounting)
+                bundles.append(self._vocabulary("lm_head.weight", head if is_untied else self._source.embedding_tensor))
+            shards.append(
+                Shard([f"rank{pp_rank * self._tp + tp_rank}.safetensors" for tp_rank in range(self._tp)], bundles)
+            )
         return Contents(
             shards,
             {"config.json": trtllm_config(self._export)},
@@ -66,7 +71,10 @@ class Trtllm:
         )
 
     def _nemo_context(self) -> dict[Path, Path]:
-        """TensorRT-LLM's NeMo front end takes the tokenizer and the model's class from there."""
+        """Return the files of a NeMo source's context folder by relative path, with the tokenizer that the job used.
+
+        TensorRT-LLM's NeMo front end takes the tokenizer and the model's class from there.
+        """
         context, tokenizer = self._source.nemo_context, self._source.tokenizer_folder
         if context is None:
             return {}
@@ -83,21 +91,23 @@ class Trtllm:
         return self._reader.read(name)
 
     def _vocabulary(self, name: str, stored: str) -> Bundle:
-        """Split by rows, with zeros to make the ranks equal. The config keeps the true size."""
+        """Bundle the embedding or the head, split by rows among the TP ranks.
+
+        Rows of zeros pad the slices to one size. The config keeps the true size of the vocabulary.
+        """
         self._used.add(stored)
         vocabulary, hidden = self._architecture.vocabulary, self._architecture.hidden
-        share = -(-vocabulary // self._tp)
+        rows_per_rank = -(-vocabulary // self._tp)
 
         def produce() -> Iterator[Piece]:
-            for rank in range(self._tp):
-                rows = range(vocabulary)[rank * share : (rank + 1) * share]
-                yield from (Piece(name, chunk, rank) for chunk in self._reader.row_chunks(stored, rows))
-                if len(rows) < share:
-                    yield Piece(
-                        name, torch.zeros(share - len(rows), hidden, dtype=torch_dtype(self._source.dtype)), rank
-                    )
+            for tp_rank in range(self._tp):
+                rows = range(vocabulary)[tp_rank * rows_per_rank : (tp_rank + 1) * rows_per_rank]
+                yield from (Piece(name, chunk, tp_rank) for chunk in self._reader.row_chunks(stored, rows))
+                if len(rows) < rows_per_rank:
+                    padding = torch.zeros(rows_per_rank - len(rows), hidden, dtype=torch_dtype(self._source.dtype))
+                    yield Piece(name, padding, tp_rank)
 
-        return Bundle({name: TensorSpec(self._source.dtype, (share, hidden))}, produce)
+        return Bundle({name: TensorSpec(self._source.dtype, (rows_per_rank, hidden))}, produce)
 
     def _layer(self, layer: int, prefix: str) -> list[Bundle]:
         bundles = [self._group(GroupId(layer, group.name), prefix) for group in self._family.groups]
@@ -112,7 +122,7 @@ class Trtllm:
         return [*bundles, Bundle.of(small, self._tp)]
 
     def _group(self, group_id: GroupId, prefix: str) -> Bundle:
-        """A fused group's linears, with the norm before them."""
+        """Bundle a fused group's linears, with the norm before them."""
         group, recipe = self._family.group(group_id.group), self._candidate.recipes.get(group_id)
         scheme = recipe.scheme if recipe else None
         linears = {prefix + name: paths for name, paths in TRTLLM_LINEARS.items() if paths[0] in group.linears}
@@ -135,16 +145,17 @@ class Trtllm:
                 whole |= {path: tensor.to(whole[path].dtype) for path, tensor in solved.tensors.items()}
                 for path, parts in nvidia.group_tensors(solved.linears, scheme):
                     whole |= {f"{path}.{part}": tensor for part, tensor in parts.items()}
-            for rank in range(self._tp):
-                yield from (Piece(name, whole[f"{norm}.weight"], rank) for name, norm in norms.items())
+            for tp_rank in range(self._tp):
+                yield from (Piece(name, whole[f"{norm}.weight"], tp_rank) for name, norm in norms.items())
                 for name, paths in linears.items():
                     for part, spec in self._linear_specs(paths, scheme).items():
-                        for values in self._pieces(whole, paths, part, spec, rank):
-                            yield Piece(f"{name}.{TRTLLM_PARTS[part]}", values, rank)
+                        for values in self._pieces(whole, paths, part, spec, tp_rank):
+                            yield Piece(f"{name}.{TRTLLM_PARTS[part]}", values, tp_rank)
 
         return Bundle(specs, produce)
 
     def _linear_specs(self, paths: tuple[str, ...], scheme: Scheme | None) -> dict[str, TensorSpec]:
+        """Declare one TP rank's tensors of the engine linear that stacks `paths`, under `modelopt`'s names."""
         slices = [self._architecture.rank_slice(path, self._tp, 0) for path in paths]
         shape, dtype = (sum(len(rows) for rows, _ in slices), len(slices[0][1])), self._source.dtype
         specs = nvidia.linear_specs(shape, scheme) if scheme else {"weight": TensorSpec(dtype, shape)}
@@ -159,9 +170,9 @@ class Trtllm:
         return specs
 
     def _pieces(
-        self, whole: dict[str, torch.Tensor], paths: tuple[str, ...], part: str, spec: TensorSpec, rank: int
+        self, whole: dict[str, torch.Tensor], paths: tuple[str, ...], part: str, spec: TensorSpec, tp_rank: int
     ) -> Iterator[torch.Tensor]:
-        """One rank's share of a stacked linear's tensor, as a run of rows from each member."""
+        """Yield one TP rank's slice of a stacked linear's tensor, as the rows from each member in turn."""
         if part == "pre_quant_scale":
             yield torch.ones(spec.shape, dtype=torch_dtype(spec.dtype))
         elif (first := whole[f"{paths[0]}.{part}"]).dim() == 0:
@@ -169,20 +180,25 @@ class Trtllm:
         else:
             for path in paths:
                 tensor, shape = whole[f"{path}.{part}"], self._architecture.linear_shapes()[path]
-                # Packing and groups shorten an axis, and its share shrinks in proportion.
-                own = zip(self._architecture.rank_slice(path, self._tp, rank), tensor.shape, shape, strict=False)
-                index = tuple(slice(span.start * size // full, span.stop * size // full) for span, size, full in own)
+                # Packing and groups shorten an axis, and the rank's slice of it shrinks in proportion.
+                axes = zip(self._architecture.rank_slice(path, self._tp, tp_rank), tensor.shape, shape, strict=False)
+                index = tuple(slice(span.start * size // full, span.stop * size // full) for span, size, full in axes)
                 yield tensor[index].view(torch_dtype(spec.dtype))
 
 
 def has_prequant_scale(export: Export) -> bool:
-    """Such vectors are ones, as smoothing is folded. The engine's int8 and W4A8 layers do not load without them."""
+    """Whether the quantized linears get a `prequant_scaling_factor`.
+
+    It is all ones, since smoothing is folded into the weights, but the engine's int8 and W4A8 layers do not load
+    without it.
+    """
     recipes = export.candidate.recipes.values()
     needed = any(recipe.scheme.name in ("int8", "w4a8") for recipe in recipes)
     return needed or any(nvidia.is_int4(recipe.scheme) and recipe.smoothing for recipe in recipes)
 
 
 def trtllm_config(export: Export) -> dict[str, Any]:
+    """Build the checkpoint's config.json."""
     source, architecture = export.source, export.source.architecture
     tp, pp = export.options.inference_tp, export.options.inference_pp
     numerics, decoder = read_numerics(source.config), TRTLLM_DECODERS[architecture.family.name]

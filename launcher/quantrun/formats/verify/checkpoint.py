@@ -29,12 +29,15 @@ from quantrun.models.side_files import side_files_in
 from quantrun.models.source import Source
 from quantrun.models.weights import WeightReader
 
-# The architecture is None for a family that is unknown.
+# A view for each serving rank, and the architecture, which is None for an unknown family.
 Opened = tuple[list[View], Architecture | None]
 
 
 def verify_checkpoint(folder: Path, source: Source | None = None, every_row: bool = True) -> Findings:
-    """Without `every_row`, values are decoded for a sample of each matrix's rows. All else is checked in full."""
+    """Check a checkpoint, against its `source` if one is given, and return the faults and warnings.
+
+    Without `every_row`, only a sample of each matrix's rows is compared with the source. All else is checked in full.
+    """
     findings = Findings()
     try:
         with torch.inference_mode():
@@ -49,12 +52,16 @@ def verify_checkpoint(folder: Path, source: Source | None = None, every_row: boo
 
 
 def open_checkpoint(folder: Path, source: Source | None, findings: Findings) -> Opened:
-    """With all checks but those of the weights' values. The views can be read if it finds no fault."""
+    """Open a checkpoint and run all checks but those of the weights' values.
+
+    The views are safe to read if `findings` then has no fault.
+    """
     return (_open_nemo if is_nemo(folder) else _open)(folder, source, findings)
 
 
 @contextmanager
 def _reading_config() -> Iterator[None]:
+    """Turn the errors that a malformed config causes into an `Unreadable` fault."""
     try:
         yield
     except (KeyError, TypeError, ValueError, AttributeError, IndexError, ZeroDivisionError, re.error) as error:
@@ -63,6 +70,7 @@ def _reading_config() -> Iterator[None]:
 
 
 def _open(folder: Path, source: Source | None, findings: Findings) -> Opened:
+    """Open a checkpoint in any format but `nemo`."""
     config = read_document(folder / "config.json")
     findings.format = detect_format(folder, config)
     is_trtllm = findings.format == "trtllm"
@@ -84,7 +92,7 @@ def _open(folder: Path, source: Source | None, findings: Findings) -> Opened:
             f"the family {hub_config.get('model_type')!r:.60} is unknown, so only files and scales were checked."
         )
         return [], None
-    # Checked before a config's layer count is trusted to size anything.
+    # This comes before anything is sized by the config's layer count, which may be absurd.
     if architecture.layers > findings.tensors:
         raise Unreadable("config.json", f"has {architecture.layers} layers, but there are {findings.tensors} tensors")
     with _reading_config():
@@ -109,12 +117,13 @@ def _open(folder: Path, source: Source | None, findings: Findings) -> Opened:
 
 
 def _open_generic(folder: Path, config: dict[str, Any], tensors: Tensors, source: Source, findings: Findings) -> Opened:
+    """Open the checkpoint of a model without a family record, by the source's architecture."""
     with _reading_config():
         declared = config_reader_of(str(findings.format))(folder, config, findings)
         view = hub_style_view(tensors, source.architecture, declared)
         others = check_tensors(view, findings)
     _check_strays(check_copies(others, tensors, source, findings), tensors, source, findings)
-    # Which keys change the result is not known, so all of the source's count.
+    # It is not known which config keys change the model's output, so all of the source's are compared.
     _check_same_settings(text_config(config), source, source.text_config.keys() - MAY_DIFFER, findings)
     return [view], source.architecture
 
@@ -159,6 +168,7 @@ def _check_values(
 
 
 def _check_strays(names: set[str], tensors: Tensors, source: Source | None, findings: Findings) -> None:
+    """Report stored tensors that the model has no place for. One that the source has too is only a warning."""
     for name in sorted(names):
         if source and name in source.tensors:
             findings.warnings.append(
@@ -168,8 +178,8 @@ def _check_strays(names: set[str], tensors: Tensors, source: Source | None, find
             findings.fault(tensors.subject(name), "is stored, but the config gives it no place in the model")
 
 
-def _report_setting(key: str, own: Any, theirs: Any, findings: Findings) -> None:
-    findings.fault("config.json", f"gives {own!r:.200} for {key}, where the source has {theirs!r:.200}")
+def _report_setting(key: str, stated: Any, original: Any, findings: Findings) -> None:
+    findings.fault("config.json", f"gives {stated!r:.200} for {key}, where the source has {original!r:.200}")
 
 
 def _check_same_settings(config: dict[str, Any], source: Source, keys: set[str], findings: Findings) -> None:
@@ -181,6 +191,7 @@ def _check_same_settings(config: dict[str, Any], source: Source, keys: set[str],
 def _check_same_model(
     config: dict[str, Any], architecture: Architecture, source: Source, is_trtllm: bool, findings: Findings
 ) -> None:
+    """Report each size or numeric setting in which the checkpoint's config differs from the source's."""
     original = source.architecture
     # Tying shows in the comparison of the head, and rank files may pad the vocabulary.
     stated = replace(
@@ -191,17 +202,17 @@ def _check_same_model(
     )
     if is_trtllm:
         stated = replace(stated, vocabulary=min(stated.vocabulary, original.vocabulary))
-    own, theirs = (
-        {**{own.name: getattr(a, own.name) for own in fields(a)}, "family": a.family.name, **read_numerics(c)._asdict()}
+    settings, source_settings = (
+        {**{f.name: getattr(a, f.name) for f in fields(a)}, "family": a.family.name, **read_numerics(c)._asdict()}
         for a, c in ((stated, config), (original, source.config))
     )
-    for key, value in own.items():
+    for key, value in settings.items():
         is_close = (
             isinstance(value, float)
-            and isinstance(theirs[key], float)
-            and math.isclose(value, theirs[key], rel_tol=1e-6)
+            and isinstance(source_settings[key], float)
+            and math.isclose(value, source_settings[key], rel_tol=1e-6)
         )
-        if value != theirs[key] and not is_close:
-            _report_setting(key, value, theirs[key], findings)
+        if value != source_settings[key] and not is_close:
+            _report_setting(key, value, source_settings[key], findings)
     if architecture.tied and not original.tied:
         findings.fault("config.json", "ties the head to the embedding, and the source does not")

@@ -15,7 +15,6 @@ from quantrun.models.weights import on_disk
 from quantrun.store.files import read_json_object
 
 _LINES_SHOWN = 20
-
 _INDEX = "model.safetensors.index.json"
 _JSON_SIDE_FILES = ("tokenizer.json", "tokenizer_config.json", "generation_config.json")
 # Side files whose absence changes what a served model answers.
@@ -23,9 +22,11 @@ _BEHAVIOUR_PREFIXES = ("tokenizer_config", "chat_template", "preprocessor", "pro
 
 
 class Fault(NamedTuple):
+    """One thing that is wrong with a checkpoint."""
+
     # A tensor or a file.
     subject: str
-    # Completes a sentence that starts with the subject.
+    # The rest of a sentence that starts with the subject.
     problem: str
 
     def __str__(self) -> str:
@@ -41,11 +42,13 @@ class Unreadable(Exception):
 
 @dataclass
 class Findings:
+    """The result of a verification, to which each check adds."""
+
     format: str | None = None
     faults: list[Fault] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     tensors: int = 0
-    # Linears that were decoded and held against the source, and the largest ‖Q - W‖ / ‖W‖ among them.
+    # Linears that were decoded and compared with the source, and the largest ‖Q - W‖ / ‖W‖ among them.
     compared: int = 0
     largest_error: float | None = None
 
@@ -73,18 +76,19 @@ class Findings:
 
 @dataclass(frozen=True)
 class Tensors:
-    """All that one process of a server loads."""
+    """The tensors that one process of a server loads."""
 
     stored: dict[str, StoredTensor]
-    # Where several files hold tensors of one name, this says which is meant.
+    # The file to name in messages, where several files hold tensors of the same name.
     label: str = ""
     row_reader: RowReader = field(default_factory=RowReader)
 
     def subject(self, name: str) -> str:
+        """Return the tensor's name as a fault gives it."""
         return f"{name} in {self.label}" if self.label else name
 
     def get(self, name: str, rows: torch.Tensor | None = None, axis: int = 0) -> torch.Tensor:
-        """The tensor, or only these `rows` of it. With `axis` 1 they are a matrix's columns."""
+        """Read the tensor, or only these `rows` of it. With `axis` 1 they are a matrix's columns."""
         stored = on_disk(name, self.stored[name])
         if rows is None:
             return stored.read()
@@ -114,7 +118,7 @@ def open_files(files: Iterable[Path], label: str = "") -> Tensors:
 
 
 def open_indexed(folder: Path, findings: Findings) -> Tensors:
-    """The weights of a Hugging Face folder."""
+    """Open the weights of a Hugging Face folder, and check its index against the shards."""
     present = sorted(file.name for file in folder.glob("*.safetensors"))
     if not (folder / _INDEX).exists():
         if len(present) != 1 or "-of-" in present[0]:
@@ -140,7 +144,10 @@ def open_indexed(folder: Path, findings: Findings) -> Tensors:
 
 
 def check_side_files(files: dict[Path, Path], source_files: dict[Path, Path] | None, findings: Findings) -> None:
-    """Both are keyed by the names in a Hugging Face folder. What the source lacks is no fault of the checkpoint."""
+    """Check that the tokenizer and other side files are there, and that the JSON ones parse.
+
+    Both dicts are keyed by the names in a Hugging Face folder. A problem that the source has too is only a warning.
+    """
     inherited = {} if source_files is None else _side_file_problems(source_files)
     for subject, problem in _side_file_problems(files).items():
         if subject in inherited:

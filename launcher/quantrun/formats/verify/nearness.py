@@ -1,8 +1,8 @@
-"""Whether each decoded weight is near its original.
+"""Checks that each decoded weight is near its original, or is plausible where there is no source.
 
 Smoothing rescales channels between neighbours, and a checkpoint does not record by how much. So the scaling is read
 from the norm before a linear, or fitted on both linears, where the two fits must then cancel. The error is measured
-after that scaling, since that is where rounding took place, and is held against the error of plain rounding.
+after that scaling, since that is where rounding took place, and is compared with the error of plain rounding.
 """
 
 from collections.abc import Iterator
@@ -20,80 +20,26 @@ from quantrun.quant.schemes import NumberFormat
 
 _SAMPLED_ROWS = 64
 _BANDS = 4
-_RUN_ELEMENTS = 2**20
-# Without a source, a reciprocal scale shows in weights of a size that no model has.
+_CHUNK_ELEMENTS = 2**20
+# Without a source, a scale that is stored as its reciprocal shows as weights of a size that no model has.
 _PLAUSIBLE_RMS = (1e-7, 1e3)
-
-
-def _runs(held: Held, every_row: bool, sampled: int = _SAMPLED_ROWS) -> Iterator[torch.Tensor]:
-    """Row numbers within `held`. Each run has enough of them to fit a scale to every column."""
-    count = len(held.rows)
-    if every_row and count:
-        yield from torch.arange(count).tensor_split(
-            max(1, count // max(_SAMPLED_ROWS, _RUN_ELEMENTS // len(held.columns)))
-        )
-    elif count:
-        # In a few bands, since a network file system answers a few long reads sooner than many short ones.
-        band = min(count, sampled // _BANDS)
-        starts = torch.linspace(0, count - band, _BANDS).round().long()
-        yield (starts[:, None] + torch.arange(band)).unique()
-
-
-def _subject(held: Held) -> str:
-    """The tensor that holds the codes."""
-    module = held.module
-    parts = module.encoding.parts(*module.shape)
-    return module.subject(
-        next(part for part in ("_weight_qdata", "qweight", "weight_packed", "weight") if part in parts)
-    )
-
-
-def check_plausible(view: View, findings: Findings) -> None:
-    for name, _ in (*view.norms.values(), *view.norm_biases.items()):
-        if not view.tensors.get(name).isfinite().all():
-            findings.fault(view.tensors.subject(name), "holds NaN or infinite values")
-    for held in view.matrices.values():
-        if (bias := held.module.get("bias")) is not None and not bias.isfinite().all():
-            findings.fault(held.module.subject("bias"), "holds NaN or infinite values")
-        norms = torch.tensor([float(held.module.decode(rows + held.first_row).norm()) for rows in _runs(held, True)])
-        rms = float(norms.norm()) / max(1, len(held.rows) * len(held.columns)) ** 0.5
-        if not norms.isfinite().all():
-            findings.fault(_subject(held), "decodes to NaN or infinite values")
-        elif held.module.encoding.weights and rms and not _PLAUSIBLE_RMS[0] < rms < _PLAUSIBLE_RMS[1]:
-            findings.fault(_subject(held), f"decodes to values of about {rms:.1e}, so one of its scales is wrong")
-
-
-def _error(got: torch.Tensor, wanted: torch.Tensor) -> float:
-    difference = (got - wanted).norm()
-    return float(difference / wanted.norm()) if difference != 0 else 0.0
-
-
-def _allowed_error(wanted: torch.Tensor, weights: NumberFormat | None) -> float:
-    """GPTQ moves weights further than plain rounding does. An unrelated weight is about 1.4 away."""
-    if weights is None:
-        return CAST_ERROR
-    if weights.granularity in ("tensor", "block") or wanted.shape[1] % (weights.group_size or 1):
-        weights = replace(weights, granularity="channel", group_size=None)
-    grid = fit_grid(wanted, weights, torch.float32)
-    plain = _error(grid.values(nearest_codes(wanted, grid, weights)), wanted)
-    return min(3 * plain + CAST_ERROR, plain + 0.4)
-
-
-def _fit(got: torch.Tensor, wanted: torch.Tensor, dim: int) -> torch.Tensor:
-    """The least-squares factor of each row (dim 1) or column (dim 0). NaN where `wanted` is all zeros."""
-    return (got * wanted).sum(dim) / wanted.square().sum(dim)
 
 
 @dataclass(frozen=True)
 class _Feeder:
+    """A linear that has been compared, kept for the check of the linear that its output feeds."""
+
     held: Held
-    # By the source's row. NaN where it was not fitted.
+    # The fitted factor of each of the source's rows. NaN where none was fitted.
     gains: torch.Tensor
+    # The relative error that its weight was allowed.
     allowed: float
 
 
 @dataclass(frozen=True)
 class Comparison:
+    """Compares the values in one view with the source's, and adds the faults to `findings`."""
+
     view: View
     reader: WeightReader
     findings: Findings
@@ -116,10 +62,10 @@ class Comparison:
             self._compare_matrix(self.view.matrices[name], f"{name}.weight")
         for name in (family.embedding, family.head):
             if held := self.view.matrices.get(name):
-                is_own = name == family.head and f"{name}.weight" in source.tensors
+                is_stored_head = name == family.head and f"{name}.weight" in source.tensors
                 # Rows beyond the source's vocabulary are padding.
                 held = held._replace(rows=range(held.rows.start, min(held.rows.stop, source.architecture.vocabulary)))
-                self._compare_matrix(held, f"{name}.weight" if is_own else source.embedding_tensor)
+                self._compare_matrix(held, f"{name}.weight" if is_stored_head else source.embedding_tensor)
         for name in source.architecture.routers():
             self._compare_matrix(self.view.matrices[name], f"{name}.weight")
         for layer in self.view.layers:
@@ -136,12 +82,17 @@ class Comparison:
         return self.reader.pick_rows(name, rows + held.rows.start)[:, held.columns.start : held.columns.stop]
 
     def _compare_matrix(self, held: Held, name: str) -> None:
-        for rows in _runs(held, self.every_row):
-            if self._judge(held, name, held.module.decode(rows), self._original(held, name, rows)) is None:
+        for rows in _row_chunks(held, self.every_row):
+            if self._check_error(held, name, held.module.decode(rows), self._original(held, name, rows)) is None:
                 return
 
-    def _judge(self, held: Held, name: str, got: torch.Tensor, wanted: torch.Tensor, cause: str = "") -> float | None:
-        """The error that was allowed, or None after a fault."""
+    def _check_error(
+        self, held: Held, name: str, got: torch.Tensor, wanted: torch.Tensor, cause: str = ""
+    ) -> float | None:
+        """Report a fault if `got` is further from `wanted` than rounding explains.
+
+        Returns the error that was allowed, or None after a fault.
+        """
         weights = held.module.encoding.weights
         error = _error(got, wanted)
         allowed = _allowed_error(wanted, weights) if wanted.isfinite().all() else CAST_ERROR
@@ -158,6 +109,10 @@ class Comparison:
     def _compare_linear(
         self, layer: int, group: LinearGroup, path: str, feeders: dict[str, _Feeder | None]
     ) -> _Feeder | None:
+        """Compare a linear and its bias with the source's, allowing for smoothing. Returns None if the weight fails.
+
+        `feeders` has the results for the layer's earlier linears, by path.
+        """
         architecture = self.reader.source.architecture
         name = architecture.family.module_name(layer, path)
         held, feeds = self.view.matrices[name], architecture.family.group_fed_by(path) is not None
@@ -177,13 +132,13 @@ class Comparison:
         self.findings.compared += 1
         # Serving ranks that divide the rows also divide the sample.
         sampled = max(4 * _BANDS, _SAMPLED_ROWS * len(held.rows) // len(gains))
-        for rows in _runs(held, self.every_row, sampled):
+        for rows in _row_chunks(held, self.every_row, sampled):
             got = held.module.decode(rows + held.first_row)
             wanted = self._original(held, f"{name}.weight", rows) * known
             fitted = _fit(got, wanted, dim=1 if feeds else 0) if feeds or group.fed_by in feeders else None
             if fitted is not None:
                 wanted *= fitted.nan_to_num(1)[:, None] if feeds else fitted.nan_to_num(1)
-            if (limit := self._judge(held, f"{name}.weight", got, wanted, cause)) is None:
+            if (limit := self._check_error(held, f"{name}.weight", got, wanted, cause)) is None:
                 return None
             allowed = max(allowed, limit)
             if fitted is not None and feeds:
@@ -198,6 +153,8 @@ class Comparison:
     def _scalings_cancel(
         self, held: Held, columns: torch.Tensor, feeder: _Feeder, channels: list[int], allowed: float
     ) -> bool:
+        """Whether the factors fitted to a linear's columns undo those of its feeder's rows. Reports a fault if not."""
+
         def off_one(factors: torch.Tensor) -> float:
             return float((factors - 1).abs().nanmedian().nan_to_num(0))
 
@@ -215,8 +172,78 @@ class Comparison:
     def _compare_bias(self, held: Held, name: str, gains: torch.Tensor, allowed: float) -> None:
         if (stored := held.module.get("bias")) is None:
             return
-        got, own = stored[held.first_row :][: len(held.rows)].float(), slice(held.rows.start, held.rows.stop)
-        original = self.reader.read(name)[own].float() if name in self.reader.source.tensors else torch.zeros_like(got)
-        fitted = ~gains[own].isnan()
-        if not _error(got[fitted], (original * gains[own])[fitted]) <= max(CAST_ERROR, 2 * allowed):
+        got, rows = stored[held.first_row :][: len(held.rows)].float(), slice(held.rows.start, held.rows.stop)
+        original = self.reader.read(name)[rows].float() if name in self.reader.source.tensors else torch.zeros_like(got)
+        fitted = ~gains[rows].isnan()
+        if not _error(got[fitted], (original * gains[rows])[fitted]) <= max(CAST_ERROR, 2 * allowed):
             self.findings.fault(held.module.subject("bias"), f"is not the source's {name}")
+
+
+def check_plausible(view: View, findings: Findings) -> None:
+    """Check without a source that all values are finite, and that quantized weights have a plausible size."""
+    for name, _ in (*view.norms.values(), *view.norm_biases.items()):
+        if not view.tensors.get(name).isfinite().all():
+            findings.fault(view.tensors.subject(name), "holds NaN or infinite values")
+    for held in view.matrices.values():
+        if (bias := held.module.get("bias")) is not None and not bias.isfinite().all():
+            findings.fault(held.module.subject("bias"), "holds NaN or infinite values")
+        norms = torch.tensor(
+            [float(held.module.decode(rows + held.first_row).norm()) for rows in _row_chunks(held, True)]
+        )
+        rms = float(norms.norm()) / max(1, len(held.rows) * len(held.columns)) ** 0.5
+        if not norms.isfinite().all():
+            findings.fault(_subject(held), "decodes to NaN or infinite values")
+        elif held.module.encoding.weights and rms and not _PLAUSIBLE_RMS[0] < rms < _PLAUSIBLE_RMS[1]:
+            findings.fault(_subject(held), f"decodes to values of about {rms:.1e}, so one of its scales is wrong")
+
+
+def _row_chunks(held: Held, every_row: bool, sampled: int = _SAMPLED_ROWS) -> Iterator[torch.Tensor]:
+    """Yield the row numbers within `held` to check: all of them in chunks, or about `sampled` of them.
+
+    Each chunk has enough rows to fit a scale to every column.
+    """
+    count = len(held.rows)
+    if every_row and count:
+        yield from torch.arange(count).tensor_split(
+            max(1, count // max(_SAMPLED_ROWS, _CHUNK_ELEMENTS // len(held.columns)))
+        )
+    elif count:
+        # The sample is a few bands of adjacent rows, since a network file system answers a few long reads sooner
+        # than many short ones.
+        band = min(count, sampled // _BANDS)
+        starts = torch.linspace(0, count - band, _BANDS).round().long()
+        yield (starts[:, None] + torch.arange(band)).unique()
+
+
+def _subject(held: Held) -> str:
+    """Return the name of the tensor that holds the codes, as a fault gives it."""
+    module = held.module
+    parts = module.encoding.parts(*module.shape)
+    return module.subject(
+        next(part for part in ("_weight_qdata", "qweight", "weight_packed", "weight") if part in parts)
+    )
+
+
+def _error(got: torch.Tensor, wanted: torch.Tensor) -> float:
+    """Return the relative error ‖got - wanted‖ / ‖wanted‖."""
+    difference = (got - wanted).norm()
+    return float(difference / wanted.norm()) if difference != 0 else 0.0
+
+
+def _allowed_error(wanted: torch.Tensor, weights: NumberFormat | None) -> float:
+    """Return the largest relative error that quantizing `wanted` to this format explains.
+
+    It is above that of plain rounding, since GPTQ moves weights further. An unrelated weight is about 1.4 away.
+    """
+    if weights is None:
+        return CAST_ERROR
+    if weights.granularity in ("tensor", "block") or wanted.shape[1] % (weights.group_size or 1):
+        weights = replace(weights, granularity="channel", group_size=None)
+    grid = fit_grid(wanted, weights, torch.float32)
+    plain = _error(grid.values(nearest_codes(wanted, grid, weights)), wanted)
+    return min(3 * plain + CAST_ERROR, plain + 0.4)
+
+
+def _fit(got: torch.Tensor, wanted: torch.Tensor, dim: int) -> torch.Tensor:
+    """Return the least-squares factor of each row (dim 1) or column (dim 0). It is NaN where `wanted` is all zeros."""
+    return (got * wanted).sum(dim) / wanted.square().sum(dim)

@@ -21,9 +21,12 @@ _UNCALIBRATED_RANGE = 2700.0
 _LARGEST_ACTIVATION = 1e7
 
 
-def check_scales(tensors: Tensors, of_the_source: Container[str], findings: Findings) -> None:
-    """Some tools write zero or negative block scales, with codes to match. A lone scale has to be positive."""
-    for name in (name for name in tensors.stored if _SCALE_NAME.search(name) and name not in of_the_source):
+def check_scales(tensors: Tensors, source_names: Container[str], findings: Findings) -> None:
+    """Check that scales are finite, and that single-value scales are positive. `source_names` are skipped.
+
+    Block scales may be zero or negative: some tools write such, with codes to match.
+    """
+    for name in (name for name in tensors.stored if _SCALE_NAME.search(name) and name not in source_names):
         scale = tensors.get(name)
         if scale.dtype == torch.float8_e4m3fn:
             is_finite = (scale.view(torch.uint8) & 127).max() < 127
@@ -36,11 +39,11 @@ def check_scales(tensors: Tensors, of_the_source: Container[str], findings: Find
 
 
 def check_tensors(view: View, findings: Findings) -> set[str]:
-    """Names, dtypes and shapes. Returns the stored names that the model has no place for."""
+    """Check the stored names, dtypes and shapes against the config. Returns the names that it has no place for."""
     tensors, explained = view.tensors, set()
     expected: dict[str, TensorRule] = {}
     for module in {held.module.name: held.module for held in view.matrices.values()}.values():
-        if _is_listed_rightly(module, findings):
+        if _is_stored_as_declared(module, findings):
             parts = module.encoding.parts(*module.shape)
             parts |= {"bias": TensorRule(FLOATS, (module.shape[:1],))} if module.has_bias else {}
             expected |= {module.tensor_name(name): part for name, part in parts.items()}
@@ -60,13 +63,14 @@ def check_tensors(view: View, findings: Findings) -> set[str]:
         elif stored.shape not in part.shapes:
             shapes = list(stored.shape), list(part.shapes[0])
             findings.fault(tensors.subject(name), "has the shape {}, but the config calls for {}".format(*shapes))
-    # transformers rebuilds RoPE's frequencies, and servers pass over them.
+    # transformers rebuilds RoPE's frequencies, and servers ignore them.
     return {
         name for name in tensors.stored.keys() - expected.keys() - explained - view.optional if "rotary_emb" not in name
     }
 
 
-def _is_listed_rightly(module: Module, findings: Findings) -> bool:
+def _is_stored_as_declared(module: Module, findings: Findings) -> bool:
+    """Whether the config and the tensors agree on whether the module is quantized. Reports a fault if not."""
     stored, subject = module.tensors.stored, module.tensors.subject(module.name)
     is_quantized = any(module.tensor_name(part) in stored for part in _QUANTIZED_PARTS)
     weight = stored.get(module.tensor_name("weight"))
@@ -82,12 +86,15 @@ def _is_listed_rightly(module: Module, findings: Findings) -> bool:
 
 
 def check_groups(view: View, architecture: Architecture, findings: Findings) -> None:
-    """What a server assumes when it fuses linears. The tensors must have passed `check_tensors`."""
+    """Check each fused group's input scales and layout vectors, and what a server assumes when it fuses them.
+
+    The tensors must have passed `check_tensors`.
+    """
     family = architecture.family
     for layer in view.layers:
         for group in architecture.groups_of(layer):
             modules = [view.matrices[family.module_name(layer, path)].module for path in group.linears]
-            # A bias is not bounded by the norm's weight.
+            # The output of a norm with a bias is not bounded by its weight.
             norm = None if view.norm_biases else view.norms.get(family.module_name(layer, group.fed_by))
             for module in modules:
                 _check_input_scale(
@@ -105,8 +112,8 @@ def _check_fused(first: Module, module: Module, findings: Findings) -> None:
         )
         return
     for part, is_fatal in module.encoding.shared_parts().items():
-        own, other = module.get(part), first.get(part)
-        if own is None or other is None or torch.equal(own.float(), other.float()):
+        value, first_value = module.get(part), first.get(part)
+        if value is None or first_value is None or torch.equal(value.float(), first_value.float()):
             continue
         difference = f"differs from {first.tensor_name(part)}, and servers keep one for both"
         if is_fatal:
@@ -116,7 +123,10 @@ def _check_fused(first: Module, module: Module, findings: Findings) -> None:
 
 
 def _check_input_scale(module: Module, norm: torch.Tensor | None, findings: Findings) -> None:
-    """Catches one that is stored as its reciprocal. A norm's output cannot exceed √width times its weight."""
+    """Report an input scale that is far too large, as when it is stored as its reciprocal.
+
+    The bound comes from the weight of the `norm` before the linear, if any: its output cannot exceed √width times that.
+    """
     if (found := module.encoding.input_range(module.get)) is None:
         return
     (part, covered), limit = found, _LARGEST_ACTIVATION
@@ -129,6 +139,7 @@ def _check_input_scale(module: Module, norm: torch.Tensor | None, findings: Find
 
 
 def _check_layout_vectors(module: Module, findings: Findings) -> None:
+    """Check the stored `weight_shape` and group indices against the config."""
     if (shape := module.get("weight_shape")) is not None and tuple(shape.tolist()) != module.shape:
         findings.fault(
             module.subject("weight_shape"), f"is {shape.tolist()}, but the config calls for {list(module.shape)}"

@@ -1,4 +1,4 @@
-"""A checkpoint as the parts of a model that its config calls for, whatever the format names and however it splits."""
+"""Views that map a checkpoint's tensors to the source's modules, however its format names and splits them."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -32,6 +32,7 @@ class Module:
         return self.tensors.subject(self.tensor_name(part))
 
     def get(self, part: str, rows: torch.Tensor | None = None, axis: int = 0) -> torch.Tensor | None:
+        """Read one of the module's tensors as `Tensors.get` does. None if it is not stored."""
         name = self.tensor_name(part)
         return self.tensors.get(name, rows, axis) if name in self.tensors.stored else None
 
@@ -40,7 +41,7 @@ class Module:
 
 
 class Held(NamedTuple):
-    """Which rows and columns of one of the source's matrices a module holds, and from which of its own rows on."""
+    """The rows and columns of one of the source's matrices that a module holds, from its row `first_row` on."""
 
     module: Module
     rows: range
@@ -50,7 +51,7 @@ class Held(NamedTuple):
 
 @dataclass(frozen=True)
 class View:
-    """What one serving rank loads, by the source's module names. In Hugging Face style formats, the whole model."""
+    """What one serving rank loads, by the source's module names. A Hugging Face style format has a single view."""
 
     tensors: Tensors
     layers: range
@@ -61,17 +62,18 @@ class View:
     cache_scales: list[tuple[str, ...]]
     # Names that a server reads if they are there.
     optional: frozenset[str] = frozenset()
-    # By their names, with their widths.
+    # The width of each norm's bias, by its stored name.
     norm_biases: dict[str, int] = field(default_factory=dict)
     cache_format: NumberFormat | None = None
 
 
 def hub_style_view(tensors: Tensors, architecture: Architecture, declared: Declared) -> View:
+    """Return the view of a whole model that is stored under the source's names."""
     family, layers = architecture.family, range(architecture.layers)
     table = (architecture.vocabulary, architecture.hidden)
 
     def encoding_of(name: str) -> Encoding:
-        """Other tools name it as transformers' module."""
+        """Return a module's encoding. Other tools' ignore lists may give it the name that it has in transformers."""
         encoding = declared.encoding(name)
         return declared.encoding(family.in_model(name)) if encoding.weights and family.renamed else encoding
 
@@ -114,7 +116,7 @@ def hub_style_view(tensors: Tensors, architecture: Architecture, declared: Decla
 
 
 def architecture_of(hub_config: dict[str, Any], folder: Path) -> Architecture | None:
-    """None for a family that quantrun does not know."""
+    """Parse a checkpoint's config into an architecture. Returns None for a family that quantrun does not know."""
     if hub_config.get("model_type") not in FAMILIES:
         return None
     return parse_architecture({**hub_config, "quantization_config": None}, folder / "config.json")
