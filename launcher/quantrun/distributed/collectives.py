@@ -1,7 +1,7 @@
-"""Every exchange between ranks that is not Megatron's own.
+"""The process groups (`World` and `Mesh`), and every exchange between ranks that is not Megatron's own.
 
-gloo forgives what NCCL does not, so the rules are kept here: tensors are contiguous and on the rank's
-device, objects travel over gloo, and all ranks make their calls in one agreed order.
+gloo forgives what NCCL does not, so the rules are kept here: tensors are contiguous and on the rank's device, objects
+travel over gloo, and all ranks make their calls in one agreed order.
 """
 
 import os
@@ -28,18 +28,10 @@ Value = TypeVar("Value")
 
 # Rank 0 may download for hours. A dead peer still shows at once, as a closed connection.
 _PREPARATION_TIMEOUT = timedelta(days=2)
-# A rank's watch ends a wait first, as it can name the rank that is late.
+# The backend's timeout is this much longer than the watchdog's, which can name the rank that is late.
 _TIMEOUT_MARGIN_MINUTES = 1
 _LOST_PEER = re.compile(r"gloo|NCCL|Connection (closed|reset)|Broken pipe")
 _REDUCTIONS = {"sum": dist.ReduceOp.SUM, "max": dist.ReduceOp.MAX}
-
-
-def follows_from_a_peer(error: BaseException | None) -> bool:
-    if isinstance(error, RunFailure):
-        return follows_from_a_peer(error.__cause__)
-    return isinstance(error, dist.DistError) or (
-        isinstance(error, RuntimeError) and bool(_LOST_PEER.search(str(error)))
-    )
 
 
 @dataclass(frozen=True)
@@ -52,6 +44,7 @@ class Links:
 
     @waiting_for_ranks()
     def connect(self, doing: str, work: Callable[[], Value]) -> Value:
+        """Run `work`, which makes process groups, on all ranks under the deadline. `doing` names the step."""
         self.activity.begin(doing)
         try:
             with self.activity.timed("connect"):
@@ -63,10 +56,10 @@ class Links:
 
     @contextmanager
     def closing(self, close: Callable[[], None]) -> Iterator[None]:
-        """Calls `close` after the block, unless that failed among peers.
+        """Call `close` after the block, unless the block failed while there are other ranks.
 
-        It could then wait on dead peers, and would have the living ones report a lost connection before the cause is
-        on record.
+        `close` could then wait on dead peers, and would have the living ones report a lost connection before the cause
+        is on record.
         """
         try:
             yield
@@ -82,7 +75,7 @@ class Links:
             self.rendezvous.disconnect(self._on_device(close)) if self.rendezvous else close()
 
     def _on_device(self, work: Callable[[], Value]) -> Callable[[], Value]:
-        """Each thread has a current GPU of its own, which is GPU 0 at first."""
+        """Wrap `work` so that it first selects this rank's GPU. In a new thread the current GPU is GPU 0."""
 
         def run() -> Value:
             if self.device.type == "cuda":
@@ -94,6 +87,8 @@ class Links:
 
 @dataclass(frozen=True)
 class World:
+    """All ranks of the job, and the exchanges of Python objects between them."""
+
     rank: int
     size: int
     device: torch.device
@@ -104,7 +99,7 @@ class World:
 
     @waiting_for_ranks()
     def all_gather(self, value: Value) -> list[Value]:
-        """Every rank's `value`, in rank order."""
+        """Return every rank's `value`, in rank order."""
         values: list[Any] = [None] * self.size
         dist.all_gather_object(values, value, group=self._objects)
         return values
@@ -136,11 +131,14 @@ class World:
         return cast(Value, outcome[0])
 
     def from_callers_code(self, compute: Callable[[], Value]) -> Value:
-        """Like `from_rank_zero`. The caller may catch a failure and live on, so that reaches all ranks too."""
+        """Run the caller's code like `from_rank_zero`, with torch.distributed hidden from it.
+
+        Any failure reaches all ranks, since the caller may catch it and live on.
+        """
         raised: list[Exception] = []
 
         def guarded() -> tuple[Any, str | None]:
-            # compressed-tensors, for one, would share the loading of a model among all ranks.
+            # compressed-tensors, for one, would divide the loading of a model among all ranks.
             with mock.patch.object(dist, "is_initialized", lambda: False):
                 try:
                     return compute(), None
@@ -156,8 +154,203 @@ class World:
         return cast(Value, value)
 
 
+class Position(NamedTuple):
+    """A rank's place in its tensor-, pipeline- and data-parallel groups."""
+
+    tp_rank: int
+    pp_rank: int
+    dp_rank: int
+
+
+class Mesh:
+    """The world as Megatron arranges it into tensor-, pipeline- and data-parallel groups."""
+
+    def __init__(self, world: World, layout: Layout) -> None:
+        self.world, self.layout, self.device = world, layout, world.device
+        parallel_state.initialize_model_parallel(
+            layout.tp,
+            layout.pp,
+            distributed_timeout_minutes=world.timeout_minutes,
+            create_gloo_process_groups=False,
+        )
+        self._tp_group = parallel_state.get_tensor_model_parallel_group()
+        self._pp_group = parallel_state.get_pipeline_model_parallel_group()
+        self._dp_group = parallel_state.get_data_parallel_group()
+        self.position = Position(self._tp_group.rank(), self._pp_group.rank(), self._dp_group.rank())
+        self.positions = world.all_gather(self.position)
+        self._ranks = {position: rank for rank, position in enumerate(self.positions)}
+        self._tp_host_group = self._make_tp_host_group() if layout.tp > 1 else None
+
+    def warm_up(self) -> None:
+        """Run each kind of exchange that the job will, between the same ranks, and check what arrives.
+
+        NCCL connects on first use, for which a group's first call must involve all its ranks. It also takes its buffers
+        then, and memory is still free.
+        """
+        # NCCL connects each of its algorithms apart, and chooses among them by the operation and its size.
+        lengths = (1, 2**18, 2**24) if self.device.type == "cuda" else (1,)
+        for group in (None, self._pp_group, self._tp_group, self._dp_group):
+            if (size := dist.get_world_size(group)) > 1:
+                for length in lengths:
+                    dist.all_reduce(ones := torch.ones(length, device=self.device), group=group)
+                    _check_arrived(ones[-1], size, f"a sum over {size} ranks")
+        for length in lengths:
+            self.broadcast(ones := torch.ones(length, device=self.device), 0)
+            self.tp_broadcast(ones, 0)
+            _check_arrived(self.tp_all_gather(ones[None])[0, -1], 1, "a broadcast")
+        # Point-to-point messages pass between ranks that have the same DP rank.
+        peers = [rank for rank, position in enumerate(self.positions) if position.dp_rank == self.position.dp_rank]
+        place = peers.index(self.world.rank)
+        # In each round all ranks pair off, so no pair waits for another.
+        for distance in range(1, 2 ** (len(peers) - 1).bit_length()):
+            if place ^ distance < len(peers):
+                self._greet(peers[place ^ distance], None)
+        # Megatron's schedule sends over the pipeline group's own communicator.
+        for stage in (self.position.pp_rank - 1, self.position.pp_rank + 1):
+            if 0 <= stage < self.layout.pp:
+                self._greet(self.rank_at(self.position._replace(pp_rank=stage)), self._pp_group)
+
+    def _greet(self, peer: int, group: Any) -> None:
+        """Exchange one message each way with `peer`, and check the one that arrives."""
+        sent, received = (torch.full((1,), self.world.rank, device=self.device) for _ in range(2))
+        turns = [(dist.isend, sent), (dist.irecv, received)]
+        for operation, tensor in turns if self.world.rank < peer else reversed(turns):
+            self._exchange(operation, tensor, peer, group)
+        _check_arrived(received, peer, f"a message from rank {peer}")
+
+    def _make_tp_host_group(self) -> Any:
+        """Make a gloo group for each TP group, and return this rank's."""
+        firsts = [position for position in self.positions if position.tp_rank == 0]
+        members = [[self.rank_at(first._replace(tp_rank=n)) for n in range(self.layout.tp)] for first in firsts]
+        timeout = timedelta(minutes=self.world.timeout_minutes)
+        return dist.new_subgroups_by_enumeration(members, timeout, backend="gloo")[0]
+
+    def close(self) -> None:
+        for group in filter(None, [self._tp_host_group, *reversed(forget_groups())]):
+            dist.destroy_process_group(group)
+
+    def rank_at(self, position: Position) -> int:
+        return self._ranks[position]
+
+    @waiting_for_ranks()
+    def tp_all_gather(self, local: torch.Tensor) -> torch.Tensor:
+        """Join the TP ranks' [tokens, channels / tp] into [tokens, channels] on each of them."""
+        if self.layout.tp == 1:
+            return local
+        parts = [torch.empty_like(local, memory_format=torch.contiguous_format) for _ in range(self.layout.tp)]
+        dist.all_gather(parts, self._ready(local.contiguous()), group=self._tp_group)
+        return torch.cat(parts, dim=1)
+
+    @waiting_for_ranks()
+    def tp_broadcast(self, tensor: torch.Tensor, tp_rank: int) -> None:
+        if self.layout.tp > 1:
+            source = self.rank_at(self.position._replace(tp_rank=tp_rank))
+            dist.broadcast(self._ready(tensor), src=source, group=self._tp_group)
+
+    @waiting_for_ranks()
+    def tp_all_reduce(self, tensor: torch.Tensor) -> None:
+        if self.layout.tp > 1:
+            dist.all_reduce(self._ready(tensor), group=self._tp_group)
+
+    @waiting_for_ranks()
+    def tp_any(self, condition: bool) -> bool:
+        """Whether `condition` holds on any rank of the TP group.
+
+        It goes over gloo, since it is asked for every batch and must not wait for the GPUs.
+        """
+        if self._tp_host_group is None:
+            return condition
+        flag = torch.tensor([int(condition)])
+        dist.all_reduce(flag, op=dist.ReduceOp.MAX, group=self._tp_host_group)
+        return bool(flag)
+
+    @waiting_for_ranks()
+    def broadcast(self, tensor: torch.Tensor, rank: int) -> None:
+        if self.world.size > 1:
+            dist.broadcast(self._ready(tensor), src=rank)
+
+    @waiting_for_ranks()
+    def dp_all_reduce(self, tensor: torch.Tensor, operation: Literal["sum", "max"]) -> None:
+        if self.layout.dp > 1:
+            dist.all_reduce(self._ready(tensor), op=_REDUCTIONS[operation], group=self._dp_group)
+
+    @waiting_for_ranks()
+    def all_reduce(self, tensor: torch.Tensor, operation: Literal["sum", "max"]) -> None:
+        if self.world.size > 1:
+            dist.all_reduce(self._ready(tensor), op=_REDUCTIONS[operation])
+
+    def send(self, tensor: torch.Tensor, rank: int) -> None:
+        self._exchange(dist.isend, tensor, rank)
+
+    def receive(self, shape: tuple[int, ...], dtype: torch.dtype, rank: int) -> torch.Tensor:
+        tensor = torch.empty(shape, dtype=dtype, device=self.device)
+        self._exchange(dist.irecv, tensor, rank)
+        return tensor
+
+    @waiting_for_ranks()
+    def _exchange(self, operation: Callable[..., Any], tensor: torch.Tensor, rank: int, group: Any = None) -> None:
+        # As a batch it reuses the group's communicator; alone, NCCL would build one for each pair of ranks.
+        for request in dist.batch_isend_irecv([dist.P2POp(operation, self._ready(tensor), rank, group)]):
+            request.wait()
+
+    def _ready(self, tensor: torch.Tensor) -> torch.Tensor:
+        assert tensor.device == self.device and tensor.is_contiguous()
+        return tensor
+
+
+@contextmanager
+def joined_world(device: torch.device, parallel: ParallelSection, activity: Activity) -> Iterator[World]:
+    """Join torchrun's ranks, or be the only one. A process group that the caller made is used, and left open."""
+    owned, timeout = not dist.is_initialized(), _backend_timeout(parallel)
+    links = _join(device, parallel, activity)
+    groups: list[Any] = links.connect(
+        "connecting the ranks",
+        lambda: [dist.new_group(backend="gloo", timeout=limit) for limit in (timeout, _PREPARATION_TIMEOUT)],
+    )
+
+    def leave() -> None:
+        for group in [None] if owned else groups:
+            dist.destroy_process_group(group)
+
+    with links.closing(leave):
+        yield World(dist.get_rank(), dist.get_world_size(), device, timeout / timedelta(minutes=1), links, *groups)
+
+
+@contextmanager
+def joined_mesh(world: World, layout: Layout) -> Iterator[Mesh]:
+    """Make and connect the layout's process groups, and destroy them after the block."""
+
+    def connect() -> Mesh:
+        (mesh := Mesh(world, layout)).warm_up()
+        return mesh
+
+    mesh = world.links.connect(f"connecting the {'GPUs' if world.device.type == 'cuda' else 'groups'}", connect)
+    with world.links.closing(mesh.close):
+        yield mesh
+
+
+def join_and_stay(device: torch.device, parallel: ParallelSection) -> None:
+    """Make the default process group and leave it open, for a program that runs one job after another."""
+    _join(device, parallel, Activity())
+
+
+def stop_together(world: World, activity: Activity) -> None:
+    """Raise `Stopped` on all ranks if any of them has been told to stop."""
+    if world.any(activity.stop.is_set()):
+        raise Stopped
+
+
+def follows_from_a_peer(error: BaseException | None) -> bool:
+    """Whether the error is a failure of communication, which is usually the result of another rank's failure."""
+    if isinstance(error, RunFailure):
+        return follows_from_a_peer(error.__cause__)
+    return isinstance(error, dist.DistError) or (
+        isinstance(error, RuntimeError) and bool(_LOST_PEER.search(str(error)))
+    )
+
+
 def _join(device: torch.device, parallel: ParallelSection, activity: Activity) -> Links:
-    """Makes the default process group, unless the caller has one."""
+    """Make the default process group, unless the caller has one."""
     activity.begin("connecting the ranks")
     if device.type == "cuda":
         torch.cuda.set_device(device)
@@ -199,7 +392,7 @@ def _join_callers_group(device: torch.device, parallel: ParallelSection, activit
 
 
 def _store_of_ranks(place: StartedRanks, minutes: float) -> Any:
-    """torchrun's agent serves it. Among ranks that were started in another way, rank 0 does."""
+    """Open the TCP store at which the ranks meet. torchrun's agent serves it, or without one rank 0 does."""
     host, port = os.environ.get("MASTER_ADDR"), os.environ.get("MASTER_PORT", "")
     if not host or not port.isdecimal():
         raise Refusal("RANK and WORLD_SIZE are set, so MASTER_ADDR and MASTER_PORT must say where the ranks meet.")
@@ -218,186 +411,7 @@ def _backend_timeout(parallel: ParallelSection) -> timedelta:
     return timedelta(minutes=parallel.timeout_minutes + _TIMEOUT_MARGIN_MINUTES)
 
 
-def join_and_stay(device: torch.device, parallel: ParallelSection) -> None:
-    """For a program that goes on, and keeps the default process group from one job to the next."""
-    _join(device, parallel, Activity())
-
-
-@contextmanager
-def joined_world(device: torch.device, parallel: ParallelSection, activity: Activity) -> Iterator[World]:
-    """Join torchrun's ranks, or be the only one. A process group that the caller made is used and left."""
-    owned, timeout = not dist.is_initialized(), _backend_timeout(parallel)
-    links = _join(device, parallel, activity)
-    groups: list[Any] = links.connect(
-        "connecting the ranks",
-        lambda: [dist.new_group(backend="gloo", timeout=limit) for limit in (timeout, _PREPARATION_TIMEOUT)],
-    )
-
-    def leave() -> None:
-        for group in [None] if owned else groups:
-            dist.destroy_process_group(group)
-
-    with links.closing(leave):
-        yield World(dist.get_rank(), dist.get_world_size(), device, timeout / timedelta(minutes=1), links, *groups)
-
-
-class Position(NamedTuple):
-    """A rank's place in its tensor-, pipeline- and data-parallel groups."""
-
-    tp_rank: int
-    pp_rank: int
-    dp_rank: int
-
-
-class Mesh:
-    """The world as Megatron arranges it into tensor-, pipeline- and data-parallel groups."""
-
-    def __init__(self, world: World, layout: Layout) -> None:
-        self.world, self.layout, self.device = world, layout, world.device
-        parallel_state.initialize_model_parallel(
-            layout.tp,
-            layout.pp,
-            distributed_timeout_minutes=world.timeout_minutes,
-            create_gloo_process_groups=False,
-        )
-        self._tp_group = parallel_state.get_tensor_model_parallel_group()
-        self._pp_group = parallel_state.get_pipeline_model_parallel_group()
-        self._dp_group = parallel_state.get_data_parallel_group()
-        self.position = Position(self._tp_group.rank(), self._pp_group.rank(), self._dp_group.rank())
-        self.positions = world.all_gather(self.position)
-        self._ranks = {position: rank for rank, position in enumerate(self.positions)}
-        self._tp_host_group = self._make_tp_host_group() if layout.tp > 1 else None
-
-    def warm_up(self) -> None:
-        """Runs each kind of exchange that the job will, between the same ranks, and checks what arrives.
-
-        NCCL connects on first use, for which a group's first call must involve all its ranks. It also takes its buffers
-        then, and memory is still free.
-        """
-        # NCCL connects each of its algorithms apart, and chooses among them by the operation and its size.
-        lengths = (1, 2**18, 2**24) if self.device.type == "cuda" else (1,)
-        for group in (None, self._pp_group, self._tp_group, self._dp_group):
-            if (size := dist.get_world_size(group)) > 1:
-                for length in lengths:
-                    dist.all_reduce(ones := torch.ones(length, device=self.device), group=group)
-                    _check_arrived(ones[-1], size, f"a sum over {size} ranks")
-        for length in lengths:
-            self.broadcast(ones := torch.ones(length, device=self.device), 0)
-            self.tp_broadcast(ones, 0)
-            _check_arrived(self.tp_all_gather(ones[None])[0, -1], 1, "a broadcast")
-        replica = [rank for rank, position in enumerate(self.positions) if position.dp_rank == self.position.dp_rank]
-        place = replica.index(self.world.rank)
-        # In each round all ranks pair off, so no pair waits for another.
-        for distance in range(1, 2 ** (len(replica) - 1).bit_length()):
-            if place ^ distance < len(replica):
-                self._greet(replica[place ^ distance], None)
-        # Megatron's schedule sends over the pipeline group's own communicator.
-        for stage in (self.position.pp_rank - 1, self.position.pp_rank + 1):
-            if 0 <= stage < self.layout.pp:
-                self._greet(self.rank_at(self.position._replace(pp_rank=stage)), self._pp_group)
-
-    def _greet(self, peer: int, group: Any) -> None:
-        sent, received = (torch.full((1,), self.world.rank, device=self.device) for _ in range(2))
-        turns = [(dist.isend, sent), (dist.irecv, received)]
-        for operation, tensor in turns if self.world.rank < peer else reversed(turns):
-            self._exchange(operation, tensor, peer, group)
-        _check_arrived(received, peer, f"a message from rank {peer}")
-
-    def _make_tp_host_group(self) -> Any:
-        firsts = [position for position in self.positions if position.tp_rank == 0]
-        members = [[self.rank_at(first._replace(tp_rank=shard)) for shard in range(self.layout.tp)] for first in firsts]
-        timeout = timedelta(minutes=self.world.timeout_minutes)
-        return dist.new_subgroups_by_enumeration(members, timeout, backend="gloo")[0]
-
-    def close(self) -> None:
-        for group in filter(None, [self._tp_host_group, *reversed(forget_groups())]):
-            dist.destroy_process_group(group)
-
-    def rank_at(self, position: Position) -> int:
-        return self._ranks[position]
-
-    @waiting_for_ranks()
-    def tp_all_gather(self, local: torch.Tensor) -> torch.Tensor:
-        """[tokens, channels / tp] on each shard -> [tokens, channels] on all."""
-        if self.layout.tp == 1:
-            return local
-        parts = [torch.empty_like(local, memory_format=torch.contiguous_format) for _ in range(self.layout.tp)]
-        dist.all_gather(parts, self._ready(local.contiguous()), group=self._tp_group)
-        return torch.cat(parts, dim=1)
-
-    @waiting_for_ranks()
-    def tp_broadcast(self, tensor: torch.Tensor, shard: int) -> None:
-        if self.layout.tp > 1:
-            source = self.rank_at(self.position._replace(tp_rank=shard))
-            dist.broadcast(self._ready(tensor), src=source, group=self._tp_group)
-
-    @waiting_for_ranks()
-    def tp_all_reduce(self, tensor: torch.Tensor) -> None:
-        if self.layout.tp > 1:
-            dist.all_reduce(self._ready(tensor), group=self._tp_group)
-
-    @waiting_for_ranks()
-    def tp_any(self, condition: bool) -> bool:
-        """Between the hosts, since it is asked for every batch and must not wait for the GPUs."""
-        if self._tp_host_group is None:
-            return condition
-        flag = torch.tensor([int(condition)])
-        dist.all_reduce(flag, op=dist.ReduceOp.MAX, group=self._tp_host_group)
-        return bool(flag)
-
-    @waiting_for_ranks()
-    def broadcast(self, tensor: torch.Tensor, rank: int) -> None:
-        if self.world.size > 1:
-            dist.broadcast(self._ready(tensor), src=rank)
-
-    @waiting_for_ranks()
-    def dp_all_reduce(self, tensor: torch.Tensor, operation: Literal["sum", "max"]) -> None:
-        if self.layout.dp > 1:
-            dist.all_reduce(self._ready(tensor), op=_REDUCTIONS[operation], group=self._dp_group)
-
-    @waiting_for_ranks()
-    def all_reduce(self, tensor: torch.Tensor, operation: Literal["sum", "max"]) -> None:
-        if self.world.size > 1:
-            dist.all_reduce(self._ready(tensor), op=_REDUCTIONS[operation])
-
-    def send(self, tensor: torch.Tensor, rank: int) -> None:
-        self._exchange(dist.isend, tensor, rank)
-
-    def receive(self, shape: tuple[int, ...], dtype: torch.dtype, rank: int) -> torch.Tensor:
-        tensor = torch.empty(shape, dtype=dtype, device=self.device)
-        self._exchange(dist.irecv, tensor, rank)
-        return tensor
-
-    @waiting_for_ranks()
-    def _exchange(self, operation: Callable[..., Any], tensor: torch.Tensor, rank: int, group: Any = None) -> None:
-        # As a batch it reuses the group's communicator; alone, NCCL would build one for each pair of ranks.
-        for request in dist.batch_isend_irecv([dist.P2POp(operation, self._ready(tensor), rank, group)]):
-            request.wait()
-
-    def _ready(self, tensor: torch.Tensor) -> torch.Tensor:
-        assert tensor.device == self.device and tensor.is_contiguous()
-        return tensor
-
-
 def _check_arrived(tensor: torch.Tensor, expected: int, what: str) -> None:
-    """Reading the value also waits for the GPU, so a connection that hangs does so here."""
+    """Fail unless `tensor` holds `expected`. Reading it waits for the GPU, so a connection that hangs does so here."""
     if (value := tensor.item()) != expected:
         raise RunFailure(f"{what} arrived as {value:g} and not as {expected}. {NETWORK_ADVICE}")
-
-
-@contextmanager
-def joined_mesh(world: World, layout: Layout) -> Iterator[Mesh]:
-    """Yields the ranks in their groups, all connected."""
-
-    def connect() -> Mesh:
-        (mesh := Mesh(world, layout)).warm_up()
-        return mesh
-
-    mesh = world.links.connect(f"connecting the {'GPUs' if world.device.type == 'cuda' else 'groups'}", connect)
-    with world.links.closing(mesh.close):
-        yield mesh
-
-
-def stop_together(world: World, activity: Activity) -> None:
-    if world.any(activity.stop.is_set()):
-        raise Stopped

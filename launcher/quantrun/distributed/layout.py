@@ -12,6 +12,8 @@ from quantrun.models.architecture import Architecture
 
 @dataclass(frozen=True)
 class Layout:
+    """The numbers of TP, PP and DP ranks."""
+
     tp: int
     pp: int
     dp: int
@@ -59,6 +61,7 @@ def check_split(parallel: ParallelSection, window: int | None, architecture: Arc
 
 
 def check_tp(tp: int, architecture: Architecture, flag: str) -> None:
+    """Refuse a TP size that the model cannot be split by. `flag` is the option that set it."""
     if problem := tp_problem(tp, architecture):
         raise Refusal(
             f"{flag} {tp} {problem}. This model takes {flag} {', '.join(map(str, possible_tps(architecture)))}."
@@ -70,6 +73,7 @@ def possible_tps(architecture: Architecture) -> list[int]:
 
 
 def tp_problem(tp: int, architecture: Architecture) -> str | None:
+    """Return why the model cannot be split over `tp` ranks, as words that follow '--tp N', or None if it can."""
     if architecture.family.is_generic and tp > 1:
         return f"needs a family record, which the model type '{architecture.family.name}' lacks"
     if architecture.heads % tp:
@@ -83,12 +87,13 @@ def tp_problem(tp: int, architecture: Architecture) -> str | None:
 
 
 def _filling(parallel: ParallelSection, ranks: int) -> Layout:
+    """Return the layout that was asked for. Unless it is set, DP is as large as `ranks` allow, and at least 1."""
     tp, pp = parallel.tp or 1, parallel.pp or 1
     return Layout(tp, pp, parallel.dp or max(1, ranks // (tp * pp)))
 
 
 def layout_for_ranks(parallel: ParallelSection, ranks: int) -> Layout:
-    """The layout for ranks that are already running. Those beyond TP x PP become replicas."""
+    """Return the layout for ranks that are already running. Those beyond TP x PP go to data parallelism."""
     layout = _filling(parallel, ranks)
     if layout.ranks != ranks:
         needed = layout.ranks if parallel.dp else f"a multiple of {layout.tp * layout.pp}"
@@ -101,7 +106,7 @@ def layout_for_ranks(parallel: ParallelSection, ranks: int) -> Layout:
 
 
 def layout_for_gpus(parallel: ParallelSection, gpus: int) -> Layout:
-    """The layout to start on this machine: as many replicas as its GPUs hold, or one on CPU."""
+    """Return the layout to start on this machine: by default as many DP ranks as its GPUs allow, or one on CPU."""
     layout = _filling(parallel, gpus)
     if 0 < gpus < layout.ranks:
         raise Refusal(
@@ -112,7 +117,10 @@ def layout_for_gpus(parallel: ParallelSection, gpus: int) -> Layout:
 
 
 def layout_for_nodes(parallel: ParallelSection, nodes: int, gpus_per_node: int) -> Layout:
-    """Every node starts equally many ranks: one for each GPU, or on CPU as few as the layout allows."""
+    """Return the layout to start on `nodes` machines.
+
+    Every node starts equally many ranks: by default one for each GPU, or on CPU as few as the layout allows.
+    """
     if nodes == 1:
         return layout_for_gpus(parallel, gpus_per_node)
     least = _filling(parallel, 0)
@@ -134,19 +142,23 @@ def has_stage_counts(parallel: ParallelSection) -> bool:
 
 
 def plan_windows(layers: int, window: int, parallel: ParallelSection) -> list[Window]:
-    """Windows of `window` layers. A shorter last one is split evenly, and may leave stages idle."""
+    """Cut the layers into windows of `window`. A shorter last one is split evenly, and may leave stages idle."""
     window = min(window, layers)
     return [split_window(range(layers)[start : start + window], window, parallel) for start in range(0, layers, window)]
 
 
 def split_window(layers: range, full_size: int, parallel: ParallelSection) -> Window:
-    """Stage counts apply to a window of the full size."""
+    """Divide a window's layers among the pipeline stages.
+
+    `first_stage_layers` and `last_stage_layers` apply only to a window of the full size.
+    """
     size = len(layers)
     sizes = _stage_sizes(size, parallel) if size == full_size else even_split(size, parallel.pp or 1)
     return Window(consecutive_ranges(sizes, layers.start))
 
 
 def even_split(total: int, parts: int) -> list[int]:
+    """Return `parts` sizes that add up to `total` and differ by at most one, the larger ones first."""
     return [total // parts + (part < total % parts) for part in range(parts)]
 
 

@@ -17,7 +17,7 @@ from quantrun.process.compute import product_in_float32
 
 @contextmanager
 def _quietly() -> Iterator[None]:
-    """Megatron warns of the fused kernels that it lacks and of its own defaults. None of them is used here."""
+    """Silence Megatron's warnings of the fused kernels that it lacks and of its defaults. None of them is used here."""
     extension_log = logging.getLogger("torch.utils.cpp_extension")
     with warnings.catch_warnings(action="ignore"), mock.patch.object(extension_log, "disabled", True):
         yield
@@ -36,7 +36,10 @@ Batch = TypeVar("Batch")
 
 
 def forget_groups() -> list[Any]:
-    """Returns the process groups that Megatron made. Before 0.21 it leaves them open, each with its threads."""
+    """Reset Megatron's state, and return the process groups that it made, for the caller to destroy.
+
+    Before 0.21 Megatron leaves them open, each with its threads.
+    """
     made = list(filter(None, parallel_state._global_process_group_list or []))
     parallel_state._global_process_group_list = None
     parallel_state.destroy_model_parallel()
@@ -44,17 +47,23 @@ def forget_groups() -> list[Any]:
 
 
 def _blank(state: Any) -> Any:
-    """As before any group was made. 0.21 keeps some groups in dictionaries, and a list of callbacks for each stage."""
-    return {key: [] for key, own in state.items() if isinstance(own, list)} if isinstance(state, dict) else None
+    """Return the value that one of Megatron's globals has before any group is made.
+
+    0.21 keeps some groups in dictionaries, and a list of callbacks for each stage.
+    """
+    return {key: [] for key, value in state.items() if isinstance(value, list)} if isinstance(state, dict) else None
 
 
 @contextmanager
 def callers_groups_set_aside() -> Iterator[None]:
-    """Megatron has room for one set of groups, and a program that calls `ptq` may have made its own."""
+    """Hide any groups that Megatron already has for the length of the block, and then restore them.
+
+    Megatron has room for one set of groups, and a program that calls `ptq` may have made its own.
+    """
     names = [name for name in vars(parallel_state) if name.startswith("_") and name.isupper()]
     blanked = [*names, "_global_process_group_list"] if parallel_state.is_initialized() else []
     theirs = {name: getattr(parallel_state, name) for name in blanked}
-    vars(parallel_state).update({name: _blank(own) for name, own in theirs.items()})
+    vars(parallel_state).update({name: _blank(state) for name, state in theirs.items()})
     try:
         yield
     finally:
@@ -76,7 +85,7 @@ class _CudaMeansCpu(TorchFunctionMode):
 
 @contextmanager
 def running_on(device: torch.device) -> Iterator[None]:
-    """Megatron names CUDA directly. On CPU, redirect that for the length of the block."""
+    """Redirect Megatron's use of CUDA to `device` within the block, if that is the CPU. Megatron hard-codes CUDA."""
     with ExitStack() as patches:
         if device.type == "cpu":
             patches.enter_context(
@@ -93,6 +102,7 @@ def running_on(device: torch.device) -> Iterator[None]:
 
 @_quietly()
 def transformer_config(layout: Layout, dtype: torch.dtype) -> Any:
+    """Return the config that Megatron's parallel linears and its pipeline schedule take."""
     return TransformerConfig(
         tensor_model_parallel_size=layout.tp,
         pipeline_model_parallel_size=layout.pp,
@@ -119,7 +129,7 @@ class _RowLinear(RowParallelLinear):  # type: ignore[misc]
 
 
 def parallel_linear(split: str, weight: torch.Tensor, bias: torch.Tensor | None, config: Any) -> torch.nn.Module:
-    """Megatron's linear around this rank's shard, called like the `nn.Linear` that it replaces."""
+    """Return Megatron's linear around this TP rank's slice, to be called like the `nn.Linear` that it replaces."""
     outputs, inputs = weight.shape
     tp = config.tensor_model_parallel_size
     shared = {"config": config, "init_method": None, "bias": bias is not None}
@@ -141,17 +151,21 @@ def parallel_linear(split: str, weight: torch.Tensor, bias: torch.Tensor | None,
 
 @waiting_for_ranks(False)
 def _partial_sum(input: torch.Tensor, weight: torch.Tensor, **_: Any) -> torch.Tensor:
-    """One rank rounds a product to 16 bits once. Shards that each rounded their part would come to another result."""
+    """Compute this TP rank's term of a row-parallel product, in float32.
+
+    A single rank rounds the product to 16 bits once. TP ranks that each rounded their term would get another result.
+    """
     return product_in_float32(input.flatten(0, -2), weight.T).view(*input.shape[:-1], -1)
 
 
 def _plain_output(linear: Any, arguments: object, returned: tuple[torch.Tensor, torch.Tensor | None]) -> torch.Tensor:
+    """Turn Megatron's pair of output and pending bias into one tensor, in the weight's dtype."""
     output, pending_bias = returned[0].to(linear.weight.dtype), returned[1]
     return output if pending_bias is None else output + pending_bias
 
 
 class Scheduled(torch.nn.Module):
-    """What the schedule expects of a model."""
+    """Stands in for the model that Megatron's schedule expects, and holds what the previous stage sent."""
 
     def __init__(self, config: Any) -> None:
         super().__init__()

@@ -39,7 +39,10 @@ class Overdue(RunFailure):
 
 
 def within(seconds: float, work: Callable[[], Value]) -> Value:
-    """Returns what `work` does, or raises Overdue. Time is counted in ticks, so it stands still in a suspended job."""
+    """Return the result of `work`, or raise Overdue after `seconds`.
+
+    Time is counted in ticks, so it stands still in a suspended job.
+    """
     outcome: Future[Value] = Future()
 
     def run() -> None:
@@ -70,11 +73,14 @@ def open_store(host: str, port: int, is_server: bool, minutes: float, prefix: st
 
 
 class Rendezvous:
-    """The steps that `size` processes take together, all in one order. Each stands for `ranks_each` ranks."""
+    """Takes `size` processes through steps together, all in one order and each under a deadline.
+
+    This process is `number` among them, and each stands for `ranks_each` ranks.
+    """
 
     def __init__(self, store: Any, number: int, size: int, minutes: float, ranks_each: int = 1) -> None:
         try:
-            # A connection of its own, since a process group that waits for a key blocks the one that it has.
+            # This needs a separate connection, since a process group blocks its own while it waits for a key.
             connection = within(60 * minutes, store.clone)
         except Overdue:
             raise Overdue(f"{_STORE_IS_SILENT} after {_describe(minutes)}. {_advice()}") from None
@@ -98,7 +104,7 @@ class Rendezvous:
         return self._bounded(finish, self._minutes)
 
     def disconnect(self, work: Callable[[], None]) -> None:
-        """Like `connect`, but only rank 0 waits for the others to finish: the store may end with its process."""
+        """Run `work` like `connect`, but only rank 0 waits for the others to finish: the store may end with it."""
 
         def finish() -> None:
             work()
@@ -113,7 +119,7 @@ class Rendezvous:
             within(60 * self._minutes, work)
 
     def gloo_interface(self, master: str | None) -> str | None:
-        """The network interface on which this host reaches `master` and the others. All call it together.
+        """Return the network interface on which this host reaches `master` and the others. All call it together.
 
         gloo's own choice follows the host's name, which often resolves to a loopback address.
         """
@@ -131,7 +137,10 @@ class Rendezvous:
         return self._bounded(choose, self._minutes)
 
     def _check_in(self, waits: bool = True) -> int:
-        """After the deadline it raises, which ends the thread that was left behind and frees the connection."""
+        """Record this process's next step in the store, wait for the others if `waits`, and return the step's number.
+
+        After the deadline it raises, which ends the thread that was left behind and frees the connection.
+        """
         if self._given_up.is_set():
             raise Overdue
         self._store.set(f"host/{self._number}", socket.gethostname())
@@ -144,6 +153,7 @@ class Rendezvous:
         return step
 
     def _bounded(self, work: Callable[[], Value], minutes: float) -> Value:
+        """Run `work` under a deadline. If it is missed, raise Overdue and name the ranks that are late."""
         try:
             return within(60 * minutes, work)
         except Overdue:
@@ -155,6 +165,7 @@ class Rendezvous:
         raise Overdue(f"{missing} after {_describe(minutes)}. {_advice()}")
 
     def _missing(self) -> str:
+        """Describe the ranks that have checked in less often than others, or all of them if none has."""
         steps = [self._store.add(f"steps/{number}", 0) for number in range(self._size)]
         behind = [number for number, count in enumerate(steps) if count < max(steps)]
         late = behind or list(range(self._size))

@@ -26,7 +26,7 @@ class Reached(Exception):
 
 
 class BatchPositions(NamedTuple):
-    """The default is that of text."""
+    """Holds what the layers need to know of a batch beside its activations. The defaults are those of plain text."""
 
     # [axes, samples, positions], where images have positions of their own.
     positions: torch.Tensor | None = None
@@ -36,6 +36,7 @@ class BatchPositions(NamedTuple):
     tokens: torch.Tensor | None = None
 
     def arguments(self, config: Any, hidden: torch.Tensor, cache: Any = None) -> dict[str, Any]:
+        """Return the decoder's keyword arguments: position ids, or a mask in which an image's tokens see each other."""
         if self.is_image is None:
             return {"position_ids": self.positions}
         from transformers.models.gemma3 import modeling_gemma3 as gemma
@@ -44,13 +45,14 @@ class BatchPositions(NamedTuple):
         return {"attention_mask": gemma.create_masks_for_vision_model(config, hidden, None, cache, None, blocks)}
 
     def of_the_next_token(self) -> "BatchPositions":
+        """Return the positions of a single text token that follows these, for generation."""
         return BatchPositions(
             None if self.positions is None else (self.positions.max() + 1).expand(len(self.positions), 1, 1)
         )
 
 
 class Embedder:
-    """The tower is loaded for the first image."""
+    """Makes the first layer's input from a sample's tokens and images. The first image loads the vision tower."""
 
     def __init__(self, reader: WeightReader, device: torch.device, dtype: torch.dtype, trust_remote_code: bool) -> None:
         self._reader, self._device, self._dtype, self._trust_remote_code = reader, device, dtype, trust_remote_code
@@ -63,7 +65,7 @@ class Embedder:
 
     @torch.no_grad()
     def rows(self, tokens: Tokens, pictures: Pictures | None = None) -> torch.Tensor:
-        """[tokens, width]."""
+        """Embed one sample, as [tokens, width]."""
         ids = self._used_rows.send(torch.tensor([tokens]))
         if pictures is None:
             embedded: torch.Tensor = self._embedding(ids)
@@ -76,13 +78,13 @@ class Embedder:
             if name in inspect.signature(self._model.forward).parameters
         }
         try:
-            self._seeing_model(input_ids=ids, use_cache=False, **inputs)
+            self._model_with_tower(input_ids=ids, use_cache=False, **inputs)
         except Reached as reached:
             return reached.hidden[0]
         raise AssertionError("the model did not call its decoder")
 
     def batch_positions(self, samples: Sequence[tuple[Tokens, Pictures | None]]) -> BatchPositions:
-        """Needs no weights."""
+        """Compute the positions of a batch that is padded to its longest sample. This needs no weights."""
         longest = max(len(tokens) for tokens, _ in samples)
         if self._family.sees_images_whole and any(pictures for _, pictures in samples):
             ids = torch.tensor([[*tokens, *[-1] * (longest - len(tokens))] for tokens, _ in samples])
@@ -94,10 +96,10 @@ class Embedder:
             if pictures:
                 ids = torch.tensor([tokens])
                 is_image = (ids == self._model.config.image_token_id).int()
-                own, _ = self._model.base_model.get_rope_index(
+                rope_index, _ = self._model.base_model.get_rope_index(
                     ids, mm_token_type_ids=is_image, image_grid_thw=torch.tensor(pictures.grids)
                 )
-                positions[:, row, : len(tokens)] = own[:, 0]
+                positions[:, row, : len(tokens)] = rope_index[:, 0]
         return BatchPositions(to_device(positions, self._device))
 
     def unload(self) -> None:
@@ -118,7 +120,8 @@ class Embedder:
         return load_preprocessor(self._reader.source, self._trust_remote_code).image_processor
 
     @cached_property
-    def _seeing_model(self) -> Any:
+    def _model_with_tower(self) -> Any:
+        """The model with its vision tower loaded, whose forward pass raises `Reached` on entering the decoder."""
         family = self._family
         tower = {
             family.in_model(name): self._reader.read(name).to(self._device, self._dtype)
@@ -135,17 +138,24 @@ class Embedder:
 
 
 class _Sent(NamedTuple):
+    """The tokens that were last sent to the GPU, with their version counter at that time."""
+
     tokens: torch.Tensor
     version: int
-    # On the host, in order.
+    # The distinct ids, sorted and on the host.
     distinct: torch.Tensor
 
     def holds(self, ids: torch.Tensor) -> bool:
-        """A model may also embed ids of its own making, or change ours in place."""
+        """Whether `ids` are these tokens or a view of them, unchanged.
+
+        A model may also embed ids of its own making, or change ours in place.
+        """
         return (ids is self.tokens or ids._base is self.tokens) and self.tokens._version == self.version
 
 
 class UsedRows:
+    """Makes an embedding read only the rows that each call uses, and not hold its whole table."""
+
     def __init__(
         self, embedding: Any, reader: WeightReader, stored_name: str, device: torch.device, dtype: torch.dtype
     ) -> None:
@@ -157,10 +167,10 @@ class UsedRows:
         embedding.register_forward_pre_hook(self._fetch)
 
     def send(self, tokens: torch.Tensor) -> torch.Tensor:
-        """To the device. Tokens that come from the host are then embedded without waiting for a GPU."""
+        """Move `tokens` to the device and note their ids, so that embedding them need not wait for the GPU."""
         if tokens.device != HOST or self._device == HOST:
             return tokens
-        with torch.inference_mode(False):  # Its tensors have no version.
+        with torch.inference_mode(False):  # Tensors made in inference mode have no version counter.
             sent = to_device(tokens, self._device)
         self._sent = _Sent(sent, sent._version, tokens.unique())
         return sent
@@ -169,6 +179,7 @@ class UsedRows:
         self._hold(self._embedding.weight.to("meta"), is_whole=False)
 
     def _fetch(self, embedding: nn.Module, arguments: tuple[torch.Tensor]) -> Any:
+        """Load the rows that the ids need, and return the ids as indices into those rows."""
         ids = arguments[0]
         if self._is_whole:
             return ids
@@ -183,7 +194,7 @@ class UsedRows:
         return torch.searchsorted(to_device(used, self._device), ids.contiguous())
 
     def _whole_table(self) -> torch.Tensor:
-        """For ids that only the GPU knows. Reading them would make every batch wait."""
+        """Read every row, for ids that only the GPU knows. Copying those to the host would make every batch wait."""
         table = torch.empty(
             self._reader.source.tensors[self._stored_name].shape, dtype=self._dtype, device=self._device
         )

@@ -1,8 +1,8 @@
-"""Triton kernels that serve all of a shard's experts in one launch, and find each one's rows on the device.
+"""Triton kernels that serve all of a TP rank's experts in one launch, and find each one's rows on the device.
 
-torch's grouped product will not do: it rounds H to 16 bits, and outside bfloat16 on the newest GPUs it reads the rows'
-counts on the host. The experts' tensors are reached through tables of addresses, in which 0 stands for none. So they
-need not be stacked, and each can be freed alone.
+torch's grouped product will not do: it rounds the Hessian to 16 bits, and outside bfloat16 on the newest GPUs it reads
+the rows' counts on the host. The experts' tensors are reached through tables of addresses, in which 0 stands for none.
+So they need not be stacked, and each can be freed alone.
 """
 
 from collections.abc import Sequence
@@ -15,20 +15,25 @@ from quantrun.forward.routed_rows import RoutedRows, run_edges
 from quantrun.forward.statistics import Accumulator
 from quantrun.forward.transfers import to_device
 
-# So many tiles of rows run side by side, and share a weight's tile while it is in the L2 cache.
+# This many tiles of rows run side by side, so that they reuse a weight's tile while it is in the L2 cache.
 _BAND = 8
 
 
 class RoutedOnDevice(RoutedRows):
-    """The host never learns which rows are an expert's, so it keeps them all."""
+    """Serves all experts at once with the kernels.
+
+    The host never learns which rows have a local expert, so all rows are kept.
+    """
 
     def __init__(self, owners: torch.Tensor, experts: int) -> None:
         self.owners, self._edges = owners, run_edges(owners, experts)
 
     def times(self, inputs: torch.Tensor, weights: Sequence[torch.Tensor]) -> torch.Tensor:
         inputs, weights = inputs.contiguous(), [weight.contiguous() for weight in weights]
-        # An address says nothing of what lies there.
-        assert {(own.dtype, *own.shape) for own in weights} == {(inputs.dtype, len(weights[0]), inputs.shape[1])}
+        # The kernel gets only the weights' addresses, so it cannot check their dtypes and shapes.
+        assert {(weight.dtype, *weight.shape) for weight in weights} == {
+            (inputs.dtype, len(weights[0]), inputs.shape[1])
+        }
         outputs, tiling = inputs.new_empty(len(inputs), len(weights[0])), _tiling(inputs)
         (rows, width), side = outputs.shape, tiling["SIDE"]
         band = min(_BAND, triton.cdiv(rows, side))
@@ -39,28 +44,35 @@ class RoutedOnDevice(RoutedRows):
         )
         return outputs
 
-    def measure(self, inputs: torch.Tensor, shares: Sequence[Accumulator | None]) -> None:
-        if not any(shares):
+    def measure(self, inputs: torch.Tensor, accumulators: Sequence[Accumulator | None]) -> None:
+        if not any(accumulators):
             return
         inputs, tiling = inputs.contiguous(), _tiling(inputs)
         width, side = inputs.shape[1], tiling["SIDE"]
-        tokens, maxima = (self._addresses([own.tensors[part] if own else None for own in shares]) for part in (0, 1))
-        _add_channels[triton.cdiv(width, side), len(shares)](inputs, tokens, maxima, self._edges, width, **tiling)
-        # All that have panels have the same ones.
-        if panels := next((own.panels for own in shares if own and own.panels), None):
-            hessians = self._addresses([own.tensors[2] if own and own.panels else None for own in shares])
+        tokens, maxima = (
+            self._addresses([each.tensors[part] if each else None for each in accumulators]) for part in (0, 1)
+        )
+        _add_channels[triton.cdiv(width, side), len(accumulators)](inputs, tokens, maxima, self._edges, width, **tiling)
+        # Every accumulator that has a Hessian cuts it into the same panels.
+        if panels := next((each.panels for each in accumulators if each and each.panels), None):
+            hessians = self._addresses([each.tensors[2] if each and each.panels else None for each in accumulators])
             for span, panel in panels:
-                _add_panel[triton.cdiv(len(span), side), triton.cdiv(panel.shape[1], side), len(shares)](
+                _add_panel[triton.cdiv(len(span), side), triton.cdiv(panel.shape[1], side), len(accumulators)](
                     inputs, hessians, self._edges, width, panel.storage_offset(), span.start, len(span), **tiling
                 )
 
     def _addresses(self, tensors: Sequence[torch.Tensor | None]) -> torch.Tensor:
-        """Each has an allocation of its own, which a GPU aligns."""
-        return to_device(torch.tensor([0 if own is None else own.data_ptr() for own in tensors]), self.owners.device)
+        """Return a table of the tensors' addresses. They are aligned, as each tensor has an allocation of its own."""
+        return to_device(
+            torch.tensor([0 if tensor is None else tensor.data_ptr() for tensor in tensors]), self.owners.device
+        )
 
 
 def _tiling(inputs: torch.Tensor) -> dict[str, int]:
-    """A result's tile is SIDE x SIDE, and takes DEPTH terms at a time. It fits the shared memory of any Ampere GPU."""
+    """Return the kernels' launch options, whose tiles fit the shared memory of any Ampere GPU.
+
+    A result's tile is SIDE x SIDE, and takes DEPTH terms at a time.
+    """
     side, depth, warps = (64, 32, 4) if inputs.dtype == torch.float32 else (128, 64, 8)
     return {"SIDE": side, "DEPTH": depth, "num_warps": warps, "num_stages": 3}
 
@@ -79,7 +91,10 @@ def _multiply(
     SIDE: tl.constexpr,
     DEPTH: tl.constexpr,
 ) -> None:
-    """A tile whose rows belong to several experts takes them in turn, with the others' rows as zeros."""
+    """Compute one tile of the product of each row with its expert's weight.
+
+    A tile whose rows belong to several experts takes them in turn, with the others' rows as zeros.
+    """
     top = (tl.program_id(2) * tl.num_programs(0) + tl.program_id(0)).to(tl.int64) * SIDE
     row = top + tl.arange(0, SIDE)
     column = tl.program_id(1).to(tl.int64) * SIDE + tl.arange(0, SIDE)
@@ -90,11 +105,11 @@ def _multiply(
         start = tl.maximum(tl.load(edges + expert), top)
         stop = tl.load(edges + expert + 1)
         weight = tl.multiple_of(tl.load(weights + expert).to(inputs.dtype), 16)
-        is_own = (row >= start) & (row < stop)
+        in_run = (row >= start) & (row < stop)
         for done in range(0, tl.where(start < stop, input_width, 0), DEPTH):
             term = done + tl.arange(0, DEPTH)
             is_term = term < input_width
-            left = tl.load(inputs + row[:, None] * input_width + term[None, :], is_own[:, None] & is_term[None, :], 0.0)
+            left = tl.load(inputs + row[:, None] * input_width + term[None, :], in_run[:, None] & is_term[None, :], 0.0)
             in_weight = is_term[:, None] & (column[None, :] < output_width)
             right = tl.load(weight + column[None, :] * input_width + term[:, None], in_weight, 0.0)
             total = tl.dot(left, right, total, input_precision="ieee")
@@ -112,6 +127,7 @@ def _add_channels(
     SIDE: tl.constexpr,
     DEPTH: tl.constexpr,
 ) -> None:
+    """Add one expert's rows to its token count and to SIDE of its channel maxima."""
     expert = tl.program_id(1)
     start = tl.load(edges + expert)
     stop = tl.load(edges + expert + 1)
@@ -123,9 +139,9 @@ def _add_channels(
         largest = tl.load(places, is_column, 0.0)
         for done in range(0, (stop - start).to(tl.int32), DEPTH):
             row = start + done + tl.arange(0, DEPTH)
-            is_own = (row[:, None] < stop) & is_column[None, :]
-            values = tl.load(inputs + row[:, None] * width + column[None, :], is_own, 0.0).to(tl.float32)
-            # A maximum would drop NaN, and the run must stop at it.
+            in_run = (row[:, None] < stop) & is_column[None, :]
+            values = tl.load(inputs + row[:, None] * width + column[None, :], in_run, 0.0).to(tl.float32)
+            # A maximum would drop NaN, at which the job must stop. So NaN counts as infinity.
             largest = tl.maximum(largest, tl.max(tl.where(values == values, tl.abs(values), float("inf")), 0))
         tl.store(places, largest, is_column)
         if tl.program_id(0) == 0:
@@ -144,7 +160,10 @@ def _add_panel(
     SIDE: tl.constexpr,
     DEPTH: tl.constexpr,
 ) -> None:
-    """The panel is H[corner : corner + height, corner :], and starts at `offset` among the expert's panels."""
+    """Add one expert's rows to one tile of a panel of its Hessian H.
+
+    The panel is H[corner : corner + height, corner :], and starts at `offset` among the expert's panels.
+    """
     expert = tl.program_id(2)
     start = tl.load(edges + expert)
     stop = tl.load(edges + expert + 1)

@@ -1,4 +1,7 @@
-"""A mixture of experts of which each shard holds some whole experts, and computes only the rows routed to them."""
+"""A mixture of experts in which each TP rank holds some whole experts, and computes only the rows routed to them.
+
+It also rounds the experts' inputs as a server does, and tests the Triton kernels before they are used.
+"""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
@@ -22,14 +25,17 @@ from quantrun.quant.tensors import Rounding
 # Rounding makes several copies in float32, which for all routed rows would be gigabytes.
 _ELEMENTS_AT_ONCE = 2**24
 
-# Runs that span tiles, share one, and are empty. The last rows are no expert's.
+# The rows of each expert in the kernels' trial: runs that span tiles, share one, or are empty. The last is no expert's.
 _RUNS = (150, 0, 3, 40, 7)
-# A multiple of 16 as in real models, for which Triton builds other code, but not of a tile.
+# The trial's width. As in real models it is a multiple of 16, for which Triton builds other code, but not of a tile.
 _WIDTH = 160
 
 
 class ExpertLinear(nn.Linear):
-    """Is never called, as its block runs all experts together. So it holds what another linear's hooks would do."""
+    """Holds one of an expert's weights, with the rounding and the accumulator of its input.
+
+    It is never called, as its block runs all experts together. So it cannot have hooks for these, as other linears do.
+    """
 
     rounding = Rounding(None)
     share: Accumulator | None = None
@@ -42,15 +48,16 @@ class ExpertBlock(nn.Module):
         self,
         block: Any,
         architecture: Architecture,
-        own: range,
+        local_experts: range,
         tp_all_reduce: Callable[[torch.Tensor], None],
         routed_rows: type[RoutedRows] = RoutedRows,
     ) -> None:
-        """`own` is every n-th expert, from one of the first n."""
+        """`local_experts` are this TP rank's: every n-th expert, starting from one of the first n."""
         super().__init__()
         assert architecture.family.experts
         self._kind: Experts = architecture.family.experts
-        self._own, self._per_token, self._routed_rows = own, architecture.experts_per_token, routed_rows
+        self._local_experts, self._routed_rows = local_experts, routed_rows
+        self._per_token = architecture.experts_per_token
         self._tp_all_reduce, self._activation = tp_all_reduce, block.experts.act_fn
         # Which of a flattened batch's rows are tokens. Padding goes to no expert.
         self.real_rows: torch.Tensor | None = None
@@ -63,7 +70,7 @@ class ExpertBlock(nn.Module):
                 str(number): nn.ModuleDict(
                     {name: ExpertLinear(*size, bias=False, device="meta") for name, size in sizes.items()}
                 )
-                for number in own
+                for number in local_experts
             }
         )
 
@@ -81,39 +88,41 @@ class ExpertBlock(nn.Module):
         return (mixed, None) if kind.weighs_inputs else mixed
 
     def _mix(self, rows: torch.Tensor, weights: torch.Tensor, chosen: torch.Tensor) -> torch.Tensor:
-        """What this shard's experts add to each row, in float32."""
-        own, kind, per_token = self._own, self._kind, chosen.shape[1]
-        if not own:
+        """Return what this TP rank's experts add to each row, in float32."""
+        local, kind, per_token = self._local_experts, self._kind, chosen.shape[1]
+        if not local:
             return torch.zeros_like(rows, dtype=torch.float32)
-        # Experts are numbered within the shard, and a pick is a place in the flattened `chosen`.
-        on_shard = torch.where(chosen % own.step == own.start, chosen // own.step, len(own))
-        owners, picks = on_shard.flatten().sort(stable=True)
-        routed = self._routed_rows(owners[: len(rows) * min(per_token, len(own))], len(own))
+        # Experts are numbered within this TP rank, and a pick is an index into the flattened `chosen`.
+        local_numbers = torch.where(chosen % local.step == local.start, chosen // local.step, len(local))
+        owners, picks = local_numbers.flatten().sort(stable=True)
+        routed = self._routed_rows(owners[: len(rows) * min(per_token, len(local))], len(local))
         picks = picks[: len(routed.owners)]
         inputs, weight = rows[picks // per_token], weights.flatten()[picks, None].to(rows.dtype)
         gate, up = self._through(kind.linears[:2], routed, inputs.mul_(weight) if kind.weighs_inputs else inputs)
         inner = self._activation(gate).mul_(up)
-        del inputs, gate, up  # Rounding needs the room.
+        del inputs, gate, up  # Rounding needs the memory.
         (result,) = self._through(kind.linears[2:], routed, inner)
-        # Each pick has a place of its own. A GPU that added them to their rows would do so in no fixed order.
+        # Each pick gets a row of its own first. A GPU that added them to their tokens would do so in no fixed order.
         by_pick = rows.new_zeros(chosen.numel(), rows.shape[1])
         by_pick.index_copy_(0, picks, result if kind.weighs_inputs else result.mul_(weight))
         return by_pick.view(len(rows), per_token, -1).sum(dim=1, dtype=torch.float32)
 
     def _through(self, names: Sequence[str], routed: RoutedRows, inputs: torch.Tensor) -> Iterator[torch.Tensor]:
-        """The outputs of linears that share an input. Where they round it alike, that is done once."""
-        linears: list[list[ExpertLinear]] = [[getattr(own, name) for own in self.experts.values()] for name in names]
-        routed.measure(inputs, [own.share for own in linears[0]])
-        roundings = [[own.rounding for own in of_name] for of_name in linears]
-        is_shared = all(own.multiplier is None for of_name in roundings for own in of_name)
+        """Measure `inputs`, and yield each named linear's output. If they all round it alike, that is done once."""
+        linears: list[list[ExpertLinear]] = [
+            [getattr(expert, name) for expert in self.experts.values()] for name in names
+        ]
+        routed.measure(inputs, [linear.share for linear in linears[0]])
+        roundings = [[linear.rounding for linear in of_name] for of_name in linears]
+        is_shared = all(rounding.multiplier is None for of_name in roundings for rounding in of_name)
         is_shared = is_shared and roundings.count(roundings[0]) == len(names)
         for number, of_name in enumerate(linears):
             if not number or not is_shared:
                 rounded = rounded_by_expert(inputs, routed.owners, roundings[number])
-            yield routed.times(rounded, [own.weight for own in of_name])
+            yield routed.times(rounded, [linear.weight for linear in of_name])
 
     def _route(self, rows: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        """Each row's weights and experts, as [rows, experts for a token]."""
+        """Return each row's routing weights and chosen experts, both as [rows, experts per token]."""
         routing = self.get_submodule(self._kind.router)(rows)
         if not self._kind.weighs_inputs:
             return routing[1], routing[2]
@@ -125,14 +134,14 @@ class ExpertBlock(nn.Module):
 def with_local_experts(
     layer: nn.Module,
     architecture: Architecture,
-    own: range,
+    local_experts: range,
     tp_all_reduce: Callable[[torch.Tensor], None],
     routed_rows: type[RoutedRows] = RoutedRows,
 ) -> None:
-    """Afterwards the layer's parameters have the names that they have on disk."""
+    """Put an `ExpertBlock` in the place of the layer's experts. Its parameters then have their names on disk."""
     kind = architecture.family.experts
     assert kind
-    block = ExpertBlock(layer.get_submodule(kind.module), architecture, own, tp_all_reduce, routed_rows)
+    block = ExpertBlock(layer.get_submodule(kind.module), architecture, local_experts, tp_all_reduce, routed_rows)
     delattr(layer, kind.module)
     layer.add_module(kind.block, block)
     # The layer's forward pass still finds it under transformers' name, which must not count as a second module.
@@ -140,40 +149,45 @@ def with_local_experts(
 
 
 def route_only(layers: Iterable[nn.Module], real_rows: torch.Tensor | None) -> None:
+    """Have the layers' expert blocks route only `real_rows`, and so no padding. With None they route every row."""
     for block in (module for layer in layers for module in layer.children() if isinstance(module, ExpertBlock)):
         block.real_rows = real_rows
 
 
 def rounded_by_expert(values: torch.Tensor, owners: torch.Tensor, roundings: Sequence[Rounding]) -> torch.Tensor:
-    """Another tool's checkpoint may give each expert a scale, a multiplier and even a format of its own."""
+    """Round each row as its expert's `Rounding` says.
+
+    Another tool's checkpoint may give each expert a scale, a multiplier and even a format of its own.
+    """
     if not len(values):
         return values
 
     def by_row(by_expert: torch.Tensor) -> torch.Tensor:
         return to_device(by_expert, values.device)[owners.clamp(max=len(roundings) - 1)]
 
-    if any(own.multiplier is not None for own in roundings):
+    if any(each.multiplier is not None for each in roundings):
         ones = torch.ones(values.shape[1])
-        multipliers = torch.stack([ones if own.multiplier is None else own.multiplier for own in roundings])
+        multipliers = torch.stack([ones if each.multiplier is None else each.multiplier for each in roundings])
         values = values * by_row(multipliers.to(values.dtype))
-    kinds, result = [(own.number_format, own.scale is not None) for own in roundings], values
+    kinds, result = [(each.number_format, each.scale is not None) for each in roundings], values
     for kind in dict.fromkeys(kinds):
         number_format, is_calibrated = kind
         if number_format is None:
             continue
         if is_calibrated:
-            scales = by_row(torch.tensor([1.0 if own.scale is None else own.scale for own in roundings]))
+            scales = by_row(torch.tensor([1.0 if each.scale is None else each.scale for each in roundings]))
             rounded = _in_parts(number_format, values, scales)
         elif not number_format.has_tensor_scale:
             rounded = _in_parts(number_format, values)
         else:
             rounded = _to_each_experts_range(number_format, values, owners, len(roundings))
-        alike = [own == kind for own in kinds]
+        alike = [other == kind for other in kinds]
         result = rounded if all(alike) else rounded.where(by_row(torch.tensor(alike))[:, None], result)
     return result
 
 
 def _in_parts(number_format: NumberFormat, values: torch.Tensor, scales: torch.Tensor | None = None) -> torch.Tensor:
+    """Round `values` some rows at a time, to bound the memory. `scales` has one for each row."""
     rounded, rows = torch.empty_like(values), max(1, _ELEMENTS_AT_ONCE // values.shape[1])
     for start in range(0, len(values), rows):
         part = slice(start, start + rows)
@@ -184,6 +198,7 @@ def _in_parts(number_format: NumberFormat, values: torch.Tensor, scales: torch.T
 def _to_each_experts_range(
     number_format: NumberFormat, values: torch.Tensor, owners: torch.Tensor, experts: int
 ) -> torch.Tensor:
+    """Round with a dynamic tensor scale for each expert, taken from that expert's rows alone."""
     least, greatest = (
         values.new_zeros(experts + 1).scatter_reduce_(0, owners, of_rows, reduction, include_self=False)[owners]
         for of_rows, reduction in ((values.amin(1), "amin"), (values.amax(1), "amax"))
@@ -191,13 +206,13 @@ def _to_each_experts_range(
     if number_format.scale_format == "e4m3":
         scales = tensor_scales(torch.maximum(-least, greatest), number_format, torch.float32)
         return _in_parts(number_format, values, scales)
-    # A row that is joined by its expert's least and greatest value has that expert's range as its own.
+    # With its expert's least and greatest value appended, a row's per-token scale is that of the whole expert.
     joined = torch.cat([values, least[:, None], greatest[:, None]], dim=1)
     return _in_parts(replace(number_format, granularity="token"), joined)[:, :-2]
 
 
 def routed_rows_on(device: torch.device, dtype: torch.dtype) -> type[RoutedRows]:
-    """The kernels, on a GPU where they have passed their trial. Otherwise the plain loop over the experts."""
+    """Choose the kernels on a GPU where they have passed their trial, and otherwise the plain loop over the experts."""
     if device == HOST or expert_kernels_failure(device, dtype):
         return RoutedRows
     from quantrun.forward.expert_kernels import RoutedOnDevice
@@ -221,7 +236,10 @@ def expert_kernels_failure(device: torch.device, dtype: torch.dtype) -> str | No
 
 
 def _trial(kind: type[RoutedRows], device: torch.device, dtype: torch.dtype) -> list[torch.Tensor]:
-    """With -1, 0 and 1 every sum is exact, in any order and in any dtype."""
+    """Return the products and statistics that `kind` computes from fixed inputs.
+
+    The inputs are -1, 0 and 1, so every sum is exact, in any order and in any dtype.
+    """
     experts, generator = len(_RUNS) - 1, torch.Generator().manual_seed(0)
 
     def drawn(rows: int) -> torch.Tensor:
@@ -229,7 +247,10 @@ def _trial(kind: type[RoutedRows], device: torch.device, dtype: torch.dtype) -> 
 
     routed = kind(torch.arange(len(_RUNS)).repeat_interleave(torch.tensor(_RUNS)).to(device), experts)
     inputs, weights = drawn(sum(_RUNS))[: len(routed.owners)], [drawn(_WIDTH) for _ in range(experts)]
-    shares = [Accumulator(StatisticsLayout(_WIDTH, 1, True, device.type), 0, device) for _ in range(experts)]
-    routed.measure(inputs, shares)
+    accumulators = [Accumulator(StatisticsLayout(_WIDTH, 1, True, device.type), 0, device) for _ in range(experts)]
+    routed.measure(inputs, accumulators)
     outputs = routed.times(inputs, weights)[: sum(_RUNS[:-1])]
-    return [own.cpu() for own in (outputs, *(tensor for share in shares for tensor in share.tensors))]
+    return [
+        result.cpu()
+        for result in (outputs, *(tensor for accumulator in accumulators for tensor in accumulator.tensors))
+    ]

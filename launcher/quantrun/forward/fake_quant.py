@@ -22,7 +22,34 @@ if TYPE_CHECKING:
 CacheHook = Callable[[torch.Tensor, torch.Tensor], tuple[torch.Tensor, torch.Tensor]]
 
 
+def round_as_served(
+    layer: nn.Module, index: int, reader: WeightReader, mesh: "Mesh | None" = None
+) -> list[RemovableHandle]:
+    """Make layer `index` round its linears' inputs and its KV cache as `reader` says, and return the hooks.
+
+    With a mesh, the layer is this TP rank's slice. Experts have no hooks, and round for as long as they are loaded.
+    """
+    family, modules, hooks = reader.source.architecture.family, dict(layer.named_modules()), []
+    for group in reader.source.architecture.groups_of(index):
+        paths = [path for path in group.linears if path in modules]
+        roundings = [reader.input_rounding(family.module_name(index, path)) for path in paths]
+        is_shared = all(each and each.multiplier is None for each in roundings) and len(set(roundings)) == 1
+        row_mesh = mesh if group.split == "row" else None
+        shared = _InputHook(len(paths), row_mesh)
+        for path, rounding in zip(paths, roundings, strict=True):
+            if rounding and isinstance(linear := modules[path], ExpertLinear):
+                linear.rounding = rounding
+            elif rounding:
+                hook = partial(shared if is_shared else _InputHook(1, row_mesh), rounding)
+                hooks.append(modules[path].register_forward_pre_hook(hook))
+    if of_cache := reader.cache_roundings(index):
+        attention = modules[family.attention]
+        hooks.append(hook_cache(attention, lambda k, v: (rounded(k, of_cache[0]), rounded(v, of_cache[1]))))
+    return hooks
+
+
 def rounded(values: torch.Tensor, rounding: Rounding) -> torch.Tensor:
+    """Return `values` after the rounding's multiplier and number format, in their own dtype and shape."""
     if rounding.multiplier is not None:
         values = values * to_device(rounding.multiplier.to(values.dtype), values.device)
     if rounding.number_format is None or not values.numel():
@@ -31,7 +58,10 @@ def rounded(values: torch.Tensor, rounding: Rounding) -> torch.Tensor:
 
 
 def hook_cache(attention: nn.Module, hook: CacheHook) -> RemovableHandle:
-    """Attention hands its cache K and V as a server stores them: after RoPE and any K norm."""
+    """Pass the attention's K and V through `hook`, by standing in for its KV cache.
+
+    Attention hands its cache K and V as a server stores them: after RoPE and any K norm.
+    """
 
     def stand_in(module: nn.Module, arguments: Any, options: dict[str, Any]) -> Any:
         cache = options.get("past_key_values")
@@ -46,34 +76,14 @@ def hook_cache(attention: nn.Module, hook: CacheHook) -> RemovableHandle:
     return attention.register_forward_pre_hook(stand_in, with_kwargs=True)
 
 
-def round_as_served(
-    layer: nn.Module, index: int, reader: WeightReader, mesh: "Mesh | None" = None
-) -> list[RemovableHandle]:
-    """With a mesh, the layer is this rank's shard. Experts have no hooks, and round for as long as they are loaded."""
-    family, modules, hooks = reader.source.architecture.family, dict(layer.named_modules()), []
-    for group in reader.source.architecture.groups_of(index):
-        paths = [path for path in group.linears if path in modules]
-        roundings = [reader.input_rounding(family.module_name(index, path)) for path in paths]
-        is_shared = all(own and own.multiplier is None for own in roundings) and len(set(roundings)) == 1
-        sharded = mesh if group.split == "row" else None
-        shared = _InputHook(len(paths), sharded)
-        for path, rounding in zip(paths, roundings, strict=True):
-            if rounding and isinstance(linear := modules[path], ExpertLinear):
-                linear.rounding = rounding
-            elif rounding:
-                hook = partial(shared if is_shared else _InputHook(1, sharded), rounding)
-                hooks.append(modules[path].register_forward_pre_hook(hook))
-    if of_cache := reader.cache_roundings(index):
-        attention = modules[family.attention]
-        hooks.append(hook_cache(attention, lambda k, v: (rounded(k, of_cache[0]), rounded(v, of_cache[1]))))
-    return hooks
-
-
 class _InputHook:
-    """Rounds once for all the linears that share it."""
+    """Rounds an input once for all the linears that share this hook.
 
-    def __init__(self, linears: int, sharded: "Mesh | None") -> None:
-        self._linears, self._mesh = linears, sharded
+    `row_mesh` is given for a row-parallel linear, whose input channels are divided among the TP ranks.
+    """
+
+    def __init__(self, linears: int, row_mesh: "Mesh | None") -> None:
+        self._linears, self._mesh = linears, row_mesh
         self._given_and_rounded: tuple[torch.Tensor, torch.Tensor] | None = None
         self._uses_left = 0
 

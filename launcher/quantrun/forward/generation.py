@@ -14,24 +14,24 @@ from quantrun.forward.generic_model import release_parameters
 from quantrun.models.weights import WeightReader
 from quantrun.process.host import free_host_memory
 
-# Layers are kept, on the device or else on the host, while this share of the memory that was free at the start is.
-_SPARE_SHARE = 0.5
-# Embedded.
+# Layers are kept between tokens, on the device or else on the host, in up to this fraction of the free memory of each.
+_SPARE_FRACTION = 0.5
+# The embedded tokens, as [tokens, width], and their positions.
 Prompt = tuple[torch.Tensor, BatchPositions]
 
 
 class StreamedModel:
-    """The model that `reader` gives, as a server computes it."""
+    """Runs the model that `reader` gives as a server computes it, and loads each layer just before it is called."""
 
     def __init__(self, reader: WeightReader, device: torch.device, dtype: torch.dtype) -> None:
         self._reader, self._device, self._dtype = reader, device, dtype
         self._family = reader.source.architecture.family
         layers = self._build()
         self._kept: dict[int, dict[str, torch.Tensor]] = {}
-        self._room = {torch.device("cpu"): free_host_memory() * _SPARE_SHARE}
+        self._room = {torch.device("cpu"): free_host_memory() * _SPARE_FRACTION}
         if device.type == "cuda":
             torch.cuda.empty_cache()
-            self._room = {device: torch.cuda.mem_get_info(device)[0] * _SPARE_SHARE, **self._room}
+            self._room = {device: torch.cuda.mem_get_info(device)[0] * _SPARE_FRACTION, **self._room}
         architecture = reader.source.architecture
         for index, layer in enumerate(layers):
             layer.register_forward_pre_hook(partial(self._load, index))
@@ -43,6 +43,7 @@ class StreamedModel:
 
     @torch.no_grad()
     def generate(self, prompt: Prompt, embedder: Embedder, limit: int, end: int | None) -> list[int]:
+        """Return the tokens that follow the prompt: `limit` of them, or fewer if the token `end` comes first."""
         cache = DynamicCache(config=self._decoder.config)
         (embedded, batch_positions), answer = prompt, list[int]()
         while len(answer) < limit and answer[-1:] != [end]:
@@ -72,7 +73,9 @@ class StreamedModel:
         if index not in self._kept and (place := next((p for p, room in self._room.items() if room > size), None)):
             self._room[place] -= size
             self._kept[index] = {path: tensor.to(place) for path, tensor in tensors.items()}
-        layer.load_state_dict({path: own.to(self._device) for path, own in tensors.items()}, strict=False, assign=True)
+        layer.load_state_dict(
+            {path: tensor.to(self._device) for path, tensor in tensors.items()}, strict=False, assign=True
+        )
 
     def _unload(self, layer: torch.nn.Module, inputs: Any, outputs: Any) -> None:
         release_parameters(layer)

@@ -1,4 +1,4 @@
-"""The embedder, stage and generation of the generic path, and the choice between those and a family's."""
+"""The embedder, stage, head and generation of a model without a family record, and the choice of path for each."""
 
 from collections.abc import Sequence
 
@@ -14,95 +14,6 @@ from quantrun.forward.generic_model import GenericModel, release_parameters
 from quantrun.forward.stage import Head, Stage
 from quantrun.models.auto import load_preprocessor
 from quantrun.models.weights import WeightReader
-
-
-def _ready(reader: WeightReader, device: torch.device, dtype: torch.dtype) -> GenericModel:
-    own = GenericModel(reader, device, dtype)
-    own.load_surroundings()
-    return own
-
-
-class GenericEmbedder(Embedder):
-    def __init__(self, reader: WeightReader, device: torch.device, dtype: torch.dtype) -> None:
-        self._own, source = _ready(reader, device, dtype), reader.source
-        if getattr(self._own.model.config, "type_vocab_size", 1) > 1:
-            self._own.separator = load_preprocessor(source, source.trusts_code).sep_token_id
-
-    def rows(self, tokens: Tokens, pictures: Pictures | None = None) -> torch.Tensor:
-        return self._own.run(torch.tensor([tokens]), range(0))[0]
-
-    def batch_positions(self, samples: Sequence[tuple[Tokens, Pictures | None]]) -> BatchPositions:
-        longest = max(len(tokens) for tokens, _ in samples)
-        padded = [[*tokens, *tokens[-1:] * (longest - len(tokens))] for tokens, _ in samples]
-        return BatchPositions(tokens=torch.tensor(padded))
-
-    def unload(self) -> None:
-        self._own.release_embedding()
-
-
-class GenericStage(Stage):
-    """Whole layers, as the model's own modules."""
-
-    def unload(self) -> None:
-        for layer in self.layers.values():
-            release_parameters(layer)
-        self.layers = {}
-
-    def forward(self, hidden: torch.Tensor, batch_positions: BatchPositions) -> torch.Tensor:
-        if not self.layers:
-            return hidden
-        assert batch_positions.tokens is not None
-        output = self._own.run(batch_positions.tokens, range(min(self.layers), max(self.layers) + 1), hidden)
-        if output.dtype != self.dtype:
-            raise RunFailure(
-                f"this model's layers hand on {output.dtype}, which windows would round. "
-                "Pass --set engine.compute_dtype=float32."
-            )
-        return output.contiguous()
-
-    def _build(self) -> None:
-        self._own = _ready(self._reader, self._mesh.device, self.dtype)
-        self._own.learn_to_skip()
-
-    def _load_layer(self, index: int) -> nn.Module:
-        self._own.load(self._own.parameters_of(self._own.layers[index]))
-        return self._own.layers[index]
-
-    def _connect(self, first: int) -> None:
-        """They are in their places."""
-
-
-class GenericHead(Head):
-    """All that the model's own code does after its last layer."""
-
-    def __init__(self, reader: WeightReader, device: torch.device, dtype: torch.dtype) -> None:
-        self._own = _ready(reader, device, dtype)
-        self._own.learn_to_skip()
-        self._own.load_head()
-
-    def __call__(self, hidden: torch.Tensor, tokens: torch.Tensor) -> torch.Tensor:
-        output = self._own.after_layers(tokens[None], hidden[None])
-        # An answer's start and end are each a choice among the positions.
-        logits: torch.Tensor = torch.cat(output[:2]) if hasattr(output, "start_logits") else output[0]
-        return logits.flatten(0, -2)
-
-
-class GenericStreamedModel(StreamedModel):
-    """It keeps no cache, since each model has a kind of its own."""
-
-    @torch.no_grad()
-    def generate(self, prompt: Prompt, embedder: Embedder, limit: int, end: int | None) -> list[int]:
-        tokens, answer = prompt[1].tokens, list[int]()
-        assert tokens is not None
-        while len(answer) < limit and answer[-1:] != [end]:
-            so_far = torch.cat([tokens, tokens.new_tensor([answer])], dim=1)
-            answer.append(int(self._own.whole(so_far)[0][0, -1].argmax()))
-        return answer
-
-    def _build(self) -> list[nn.Module]:
-        self._own = _ready(self._reader, self._device, self._dtype)
-        self._own.load_head()
-        return self._own.layers
 
 
 def make_embedder(reader: WeightReader, device: torch.device, dtype: torch.dtype, trust_remote_code: bool) -> Embedder:
@@ -122,3 +33,94 @@ def make_head(reader: WeightReader, device: torch.device, dtype: torch.dtype) ->
 def make_streamed_model(reader: WeightReader, device: torch.device, dtype: torch.dtype) -> StreamedModel:
     kind = GenericStreamedModel if reader.source.architecture.family.is_generic else StreamedModel
     return kind(reader, device, dtype)
+
+
+class GenericEmbedder(Embedder):
+    """Makes the first layer's input by running the model's forward pass up to that layer."""
+
+    def __init__(self, reader: WeightReader, device: torch.device, dtype: torch.dtype) -> None:
+        self._generic, source = _with_surroundings(reader, device, dtype), reader.source
+        if getattr(self._generic.model.config, "type_vocab_size", 1) > 1:
+            self._generic.separator = load_preprocessor(source, source.trusts_code).sep_token_id
+
+    def rows(self, tokens: Tokens, pictures: Pictures | None = None) -> torch.Tensor:
+        return self._generic.run(torch.tensor([tokens]), range(0))[0]
+
+    def batch_positions(self, samples: Sequence[tuple[Tokens, Pictures | None]]) -> BatchPositions:
+        longest = max(len(tokens) for tokens, _ in samples)
+        padded = [[*tokens, *tokens[-1:] * (longest - len(tokens))] for tokens, _ in samples]
+        return BatchPositions(tokens=torch.tensor(padded))
+
+    def unload(self) -> None:
+        self._generic.release_embedding()
+
+
+class GenericStage(Stage):
+    """Runs whole layers as the model's own modules, without tensor parallelism."""
+
+    def unload(self) -> None:
+        for layer in self.layers.values():
+            release_parameters(layer)
+        self.layers = {}
+
+    def forward(self, hidden: torch.Tensor, batch_positions: BatchPositions) -> torch.Tensor:
+        if not self.layers:
+            return hidden
+        assert batch_positions.tokens is not None
+        output = self._generic.run(batch_positions.tokens, range(min(self.layers), max(self.layers) + 1), hidden)
+        if output.dtype != self.dtype:
+            raise RunFailure(
+                f"this model's layers hand on {output.dtype}, which windows would round. "
+                "Pass --set engine.compute_dtype=float32."
+            )
+        return output.contiguous()
+
+    def _build(self) -> None:
+        self._generic = _with_surroundings(self._reader, self._mesh.device, self.dtype)
+        self._generic.learn_to_skip()
+
+    def _load_layer(self, index: int) -> nn.Module:
+        self._generic.load(self._generic.parameters_of(self._generic.layers[index]))
+        return self._generic.layers[index]
+
+    def _connect(self, first: int) -> None:
+        """Do nothing: the layers never leave the model."""
+
+
+class GenericHead(Head):
+    """Runs all that the model's own code does after its last layer."""
+
+    def __init__(self, reader: WeightReader, device: torch.device, dtype: torch.dtype) -> None:
+        self._generic = _with_surroundings(reader, device, dtype)
+        self._generic.learn_to_skip()
+        self._generic.load_head()
+
+    def __call__(self, hidden: torch.Tensor, tokens: torch.Tensor) -> torch.Tensor:
+        output = self._generic.after_layers(tokens[None], hidden[None])
+        # In question answering, an answer's start and end are each a choice among the positions.
+        logits: torch.Tensor = torch.cat(output[:2]) if hasattr(output, "start_logits") else output[0]
+        return logits.flatten(0, -2)
+
+
+class GenericStreamedModel(StreamedModel):
+    """Generates with a whole pass for each token. It keeps no KV cache, since each model has a kind of its own."""
+
+    @torch.no_grad()
+    def generate(self, prompt: Prompt, embedder: Embedder, limit: int, end: int | None) -> list[int]:
+        tokens, answer = prompt[1].tokens, list[int]()
+        assert tokens is not None
+        while len(answer) < limit and answer[-1:] != [end]:
+            so_far = torch.cat([tokens, tokens.new_tensor([answer])], dim=1)
+            answer.append(int(self._generic.whole(so_far)[0][0, -1].argmax()))
+        return answer
+
+    def _build(self) -> list[nn.Module]:
+        self._generic = _with_surroundings(self._reader, self._device, self._dtype)
+        self._generic.load_head()
+        return self._generic.layers
+
+
+def _with_surroundings(reader: WeightReader, device: torch.device, dtype: torch.dtype) -> GenericModel:
+    generic = GenericModel(reader, device, dtype)
+    generic.load_surroundings()
+    return generic

@@ -19,53 +19,15 @@ from quantrun.models.source import Source
 from quantrun.models.weights import WeightReader
 
 _HIDDEN = "hidden_states"
-# A layer returns its output alone, or first in a tuple of some length.
+# A layer returns its output alone (0), or first in a tuple of some length.
 _RETURN_LENGTHS = (0, 1, 2, 3, 4)
 
 
-def layer_output(returned: Any) -> torch.Tensor:
-    output: torch.Tensor = returned[0] if isinstance(returned, tuple | list) else returned
-    return output
-
-
-def release_parameters(module: nn.Module) -> None:
-    """Buffers stay, as no file holds those that are computed."""
-    module.load_state_dict({name: own.to("meta") for name, own in module.named_parameters()}, strict=False, assign=True)
-
-
-def stored_names_of(model: Any, source: Source) -> dict[str, str]:
-    """For the tensors that transformers would load unchanged. One that is tied may be stored under any of its names."""
-    state = model.state_dict(keep_vars=True)
-    renamings = [own for own in get_model_conversion_mapping(model) if isinstance(own, WeightRenaming)]
-    stored = {
-        name if name in state else rename_source_key(name, renamings, [], model.base_model_prefix, state)[0]: name
-        for name in source.tensors
-    }
-    twins = defaultdict[int, list[str]](list)
-    for name, tensor in state.items():
-        twins[id(tensor)] += [stored[name]] if name in stored else []
-    return {name: stored.get(name, found[0]) for name, tensor in state.items() if (found := twins[id(tensor)])}
-
-
-def _skipped(length: int, *arguments: Any, **options: Any) -> Any:
-    hidden = arguments[0] if arguments else options[_HIDDEN]
-    return (hidden, *[None] * (length - 1)) if length else hidden
-
-
-def _enter(hidden: torch.Tensor, layer: nn.Module, arguments: Any, options: dict[str, Any]) -> Any:
-    return ((hidden, *arguments[1:]), options) if arguments else ((), {**options, _HIDDEN: hidden})
-
-
-def leave_before(layer: nn.Module, arguments: Any, options: dict[str, Any]) -> None:
-    raise Reached(arguments[0] if arguments else options[_HIDDEN])
-
-
-def _leave_after(layer: nn.Module, arguments: Any, returned: Any) -> None:
-    raise Reached(layer_output(returned))
-
-
 class GenericModel:
-    """Masks, positions and whatever else the model derives from the tokens are made anew in every pass."""
+    """Runs any range of a model's layers through the model's own forward pass, and skips the others.
+
+    Masks, positions and whatever else the model derives from the tokens are made anew in every pass.
+    """
 
     def __init__(self, reader: WeightReader, device: torch.device, dtype: torch.dtype) -> None:
         self._reader, self._device, self._dtype = reader, device, dtype
@@ -80,7 +42,7 @@ class GenericModel:
         self._rows: UsedRows | None = None
 
     def load_surroundings(self) -> None:
-        """Every buffer, and the parameters outside the layers, but for the head and the embedding's unused rows."""
+        """Load every buffer and the parameters outside the layers, except the head and the embedding's unused rows."""
         names = {module: name for name, module in self.model.named_modules()}
         embedding, left_out = self.model.get_input_embeddings(), [f"{self.layers_name}."]
         if (head := self.model.get_output_embeddings()) is not None:
@@ -95,7 +57,7 @@ class GenericModel:
             buffer.data = stored.to(self._device, buffer.dtype)
 
     def load(self, names: Iterable[str], read: Callable[[str], torch.Tensor] | None = None) -> None:
-        """`read` takes a stored name."""
+        """Load the parameters that have these names in the model. `read` gives a tensor by its name on disk."""
         read = read or self._reader.read
         tensors = {name: read(self.stored_names[name]).to(self._device, self._dtype) for name in names}
         self.model.load_state_dict(tensors, strict=False, assign=True)
@@ -109,11 +71,12 @@ class GenericModel:
             self._rows.release()
 
     def parameters_of(self, module: nn.Module) -> list[str]:
-        prefix = next(name for name, own in self.model.named_modules() if own is module)
+        """Return the full names of a module's parameters, as `load` takes them."""
+        prefix = next(name for name, other in self.model.named_modules() if other is module)
         return [name for name, _ in module.named_parameters(prefix, remove_duplicate=False)]
 
     def whole(self, tokens: torch.Tensor) -> Any:
-        """`tokens` are on the host."""
+        """Call the model's forward pass on `tokens`, which are on the host, and return its output."""
         tokens = self._rows.send(tokens) if self._rows else to_device(tokens, self._device)
         family, inputs = self._architecture.family, {"input_ids": tokens, "attention_mask": torch.ones_like(tokens)}
         if family.kind == "decoder":
@@ -123,11 +86,11 @@ class GenericModel:
             ends = tokens.eq(self.separator).long()
             inputs["token_type_ids"] = (ends.cumsum(1) - ends).clamp(max=1)
         has_choices = family.architecture.endswith("MultipleChoice")
-        return self.model(**{name: own[:, None] if has_choices else own for name, own in inputs.items()})
+        return self.model(**{name: tensor[:, None] if has_choices else tensor for name, tensor in inputs.items()})
 
     @torch.no_grad()
     def run(self, tokens: torch.Tensor, layers: range, hidden: torch.Tensor | None = None) -> torch.Tensor:
-        """What follows `layers`. `hidden` is the input of the first of them, which layer 0 can do without."""
+        """Return the hidden states after `layers`. `hidden` is the input of the first, which layer 0 can do without."""
         with ExitStack() as changes:
             self._skip(self.layers[: layers.start], changes)
             if hidden is not None:
@@ -147,7 +110,7 @@ class GenericModel:
 
     @torch.no_grad()
     def after_layers(self, tokens: torch.Tensor, hidden: torch.Tensor) -> Any:
-        """The model's output, given that of its last layer."""
+        """Return the model's output, given that of its last layer."""
         with ExitStack() as changes:
             self._skip(self.layers, changes)
             changes.enter_context(self.layers[-1].register_forward_pre_hook(partial(_enter, hidden), with_kwargs=True))
@@ -159,7 +122,10 @@ class GenericModel:
             changes.callback(vars(layer).pop, "forward")
 
     def learn_to_skip(self) -> None:
-        """Finds what the model expects of a layer. It runs a pass, so it must come before any hook that measures."""
+        """Find out what a skipped layer must return: a tensor, or a tuple of which length.
+
+        It runs a pass, so it must come before any hook that measures.
+        """
         tokens, last = torch.ones(1, 3, dtype=torch.long), len(self.layers) - 1
         for length in _RETURN_LENGTHS:
             self._return_length = length
@@ -171,9 +137,10 @@ class GenericModel:
         )
 
     def _find_layers(self) -> str:
+        """Return the model's name for its list of layers, which may differ from the name on disk."""
         family, count = self._architecture.family, self._architecture.layers
         ending = f".0.{family.groups[0].linears[0]}.weight"
-        first = next((own for own, stored in self.stored_names.items() if stored == family.layers + ending), "")
+        first = next((path for path, stored in self.stored_names.items() if stored == family.layers + ending), "")
         name = first.removesuffix(ending)
         if name == first or name.rpartition(".")[2] != family.parts.layers:
             raise generic_refusal(family.name, f"transformers has no parameter by the name {family.layers}{ending}.")
@@ -181,3 +148,53 @@ class GenericModel:
         if not isinstance(layers, nn.ModuleList) or len(layers) != count:
             raise generic_refusal(family.name, f"its config does not make {name} a list of the {count} stored layers.")
         return name
+
+
+def stored_names_of(model: Any, source: Source) -> dict[str, str]:
+    """Map the model's name of each tensor to its name on disk, for those that transformers would load unchanged.
+
+    A tied tensor may be stored under any of its names.
+    """
+    state = model.state_dict(keep_vars=True)
+    renamings = [entry for entry in get_model_conversion_mapping(model) if isinstance(entry, WeightRenaming)]
+    stored = {
+        name if name in state else rename_source_key(name, renamings, [], model.base_model_prefix, state)[0]: name
+        for name in source.tensors
+    }
+    twins = defaultdict[int, list[str]](list)
+    for name, tensor in state.items():
+        twins[id(tensor)] += [stored[name]] if name in stored else []
+    return {name: stored.get(name, found[0]) for name, tensor in state.items() if (found := twins[id(tensor)])}
+
+
+def release_parameters(module: nn.Module) -> None:
+    """Free a module's parameters by moving them to the meta device. Buffers stay, as no file holds computed ones."""
+    module.load_state_dict(
+        {name: tensor.to("meta") for name, tensor in module.named_parameters()}, strict=False, assign=True
+    )
+
+
+def layer_output(returned: Any) -> torch.Tensor:
+    """Return the hidden states among what a layer returned."""
+    output: torch.Tensor = returned[0] if isinstance(returned, tuple | list) else returned
+    return output
+
+
+def leave_before(layer: nn.Module, arguments: Any, options: dict[str, Any]) -> None:
+    """End the forward pass with this module's input, as a forward pre-hook."""
+    raise Reached(arguments[0] if arguments else options[_HIDDEN])
+
+
+def _leave_after(layer: nn.Module, arguments: Any, returned: Any) -> None:
+    raise Reached(layer_output(returned))
+
+
+def _enter(hidden: torch.Tensor, layer: nn.Module, arguments: Any, options: dict[str, Any]) -> Any:
+    """Replace a layer's input with `hidden`, as a forward pre-hook."""
+    return ((hidden, *arguments[1:]), options) if arguments else ((), {**options, _HIDDEN: hidden})
+
+
+def _skipped(length: int, *arguments: Any, **options: Any) -> Any:
+    """Stand in for a layer's forward pass: return its input, alone or first in a tuple of `length`."""
+    hidden = arguments[0] if arguments else options[_HIDDEN]
+    return (hidden, *[None] * (length - 1)) if length else hidden

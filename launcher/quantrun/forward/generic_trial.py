@@ -37,7 +37,7 @@ Inputs = dict[str, list[torch.Tensor]]
 
 
 def try_generic_path(source: Source, candidates: Collection[Candidate], dtype: str, use: Use) -> Family:
-    """The model's record, with what the trial has shown. `dtype` is that of the evaluation."""
+    """Run the trial, and return the model's `Family` with what it has shown. `dtype` is that of the evaluation."""
     family = source.architecture.family
     if family.kind == "encoder_decoder":
         needs_unpacked = _try_without_running(source, candidates, evaluates=use != "not run")
@@ -59,16 +59,18 @@ def try_generic_path(source: Source, candidates: Collection[Candidate], dtype: s
 
 
 def _try_without_running(source: Source, candidates: Collection[Candidate], evaluates: bool) -> bool:
-    """Returns whether the model needs unpacked weights."""
+    """Check an encoder-decoder's linears against its weight files, and return whether it needs unpacked weights."""
     model, architecture = generic_model(source, torch.float32), source.architecture
     if evaluates and model.main_input_name != "input_ids":
         raise Refusal(f"this model takes {model.main_input_name}, and cannot be evaluated on text. Pass --no-eval.")
     in_model = {
-        stored.removesuffix(".weight"): own.removesuffix(".weight")
-        for own, stored in stored_names_of(model, source).items()
+        stored.removesuffix(".weight"): name.removesuffix(".weight")
+        for name, stored in stored_names_of(model, source).items()
     }
     listed = {
-        in_model.get(name, name) for own in architecture.group_ids() for name in architecture.family.linear_names(own)
+        in_model.get(name, name)
+        for group in architecture.group_ids()
+        for name in architecture.family.linear_names(group)
     }
     marker = f".{architecture.family.parts.layers}."
     built = {name for name, module in model.named_modules() if isinstance(module, nn.Linear) and marker in name}
@@ -79,15 +81,20 @@ def _try_without_running(source: Source, candidates: Collection[Candidate], eval
 
 
 def _needs_unpacked_weights(source: Source, candidates: Collection[Candidate], in_model: Callable[[str], str]) -> bool:
+    """Whether transformers would fail to load some candidate's checkpoint while its weights are packed."""
+
     def packed(candidate: Candidate) -> list[str]:
-        groups = (group for group, own in candidate.recipes.items() if is_packed(own.scheme))
+        groups = (group for group, recipe in candidate.recipes.items() if is_packed(recipe.scheme))
         return [in_model(name) for group in groups for name in source.architecture.family.linear_names(group)]
 
     return any(names and not _initializes(source, names) for names in map(packed, candidates))
 
 
 def _initializes(source: Source, packed: list[str]) -> bool:
-    """transformers runs a model's initialization after loading it, when a packed linear has no `weight`."""
+    """Whether the model's initialization works when the `packed` linears have no `weight`.
+
+    transformers runs it in that state, after loading a checkpoint.
+    """
     model = generic_model(source, torch.float32)
     for name in packed:
         del model.get_submodule(name).weight
@@ -102,11 +109,13 @@ def _initializes(source: Source, packed: list[str]) -> bool:
     return True
 
 
-def _as_named_today(stored: str) -> str:
+def _without_legacy_names(stored: str) -> str:
+    """Rename a LayerNorm's `gamma` and `beta` to `weight` and `bias`, as transformers does."""
     return stored.replace("LayerNorm.gamma", "LayerNorm.weight").replace("LayerNorm.beta", "LayerNorm.bias")
 
 
 def is_near(got: torch.Tensor, wanted: torch.Tensor) -> bool:
+    """Whether the shapes are equal, and the error is small beside the norm of `wanted`."""
     return got.shape == wanted.shape and bool((got - wanted).norm() <= _TOLERANCE * wanted.norm())
 
 
@@ -115,9 +124,11 @@ def _record(calls: list[torch.Tensor], linear: nn.Module, arguments: tuple[Any, 
 
 
 class _Trial:
+    """Runs the model on the CPU in float32. Each `check_` method refuses a model that breaks one assumption."""
+
     def __init__(self, source: Source, quantized: Collection[GroupId]) -> None:
         self._source, self._family, self._reader = source, source.architecture.family, WeightReader(source)
-        self._own = GenericModel(self._reader, torch.device("cpu"), torch.float32)
+        self._generic = GenericModel(self._reader, torch.device("cpu"), torch.float32)
         self._layers = range(source.architecture.layers)
         self._groups = [self._family.linear_names(group) for group in sorted(quantized)]
         self._generator = torch.Generator().manual_seed(0)
@@ -125,23 +136,29 @@ class _Trial:
         self._tokens, self._others = torch.randint(known, (2, _SAMPLES, _POSITIONS), generator=self._generator)
 
     def check_tensors(self) -> None:
-        model, stored_names, tensors = self._own.model, self._own.stored_names, self._source.tensors
+        """Check that the files hold every tensor under the expected name, and that none needs a wider dtype."""
+        model, stored_names, tensors = self._generic.model, self._generic.stored_names, self._source.tensors
         buffers, kept_wide = dict(model.named_buffers()), getattr(model, "_keep_in_fp32_modules_strict", None) or ()
         for name, tensor in model.state_dict().items():
             stored = stored_names.get(name, name)
             if name not in buffers or stored not in tensors:
                 require_tensor(tensors, stored, tuple(tensor.shape))
-            if name.startswith(f"{self._own.layers_name}.") and _as_named_today(stored) != self._on_disk(name):
+            if name.startswith(f"{self._generic.layers_name}.") and _without_legacy_names(stored) != self._on_disk(
+                name
+            ):
                 raise self._refusal(f"transformers takes {name} from {stored}.")
             stays_wide = name in buffers or any(part in name for part in kept_wide)
             if stays_wide and tensors[stored].dtype == "float32" != self._source.dtype:
                 raise self._refusal(f"it needs {stored} in float32. Pass --dtype float32.")
 
     def check_linears(self) -> None:
-        """A checkpoint's config tells a loader to quantize every Linear in a numbered layer that it does not name."""
+        """Check that the layers have no Linear beyond those in the files, and that all that is quantized is a Linear.
+
+        A checkpoint's config tells a loader to quantize every Linear in a numbered layer that it does not name.
+        """
         architecture, marker = self._source.architecture, f".{self._family.parts.layers}."
         stored = {name for group in architecture.group_ids() for name in self._family.linear_names(group)}
-        for name, module in self._own.model.named_modules():
+        for name, module in self._generic.model.named_modules():
             if isinstance(module, nn.Linear) and marker in f".{name}" and self._on_disk(name) not in stored:
                 raise self._refusal(f"the linear {name} is not one of those that its weight files show.")
         for name in (name for group in self._groups for name in group):
@@ -149,11 +166,14 @@ class _Trial:
                 raise self._refusal(f"{name} is a {type(module).__name__}, not a Linear.", name)
 
     def check_passes(self) -> None:
-        """Whole passes, with every layer at hand."""
-        own, calls, before = self._own, list[nn.Module](), self._noise.sum()
-        own.load_surroundings()
-        for layer in own.layers:
-            own.load(own.parameters_of(layer), self._stand_in)
+        """Check that a pass with every layer loaded leaves the weights alone and calls each quantized linear.
+
+        The checks that follow compare their results with this pass.
+        """
+        generic, calls, before = self._generic, list[nn.Module](), self._noise.sum()
+        generic.load_surroundings()
+        for layer in generic.layers:
+            generic.load(generic.parameters_of(layer), self._stand_in)
         self._output, self._inputs = self._pass(self._tokens)
         if not self._noise.sum().equal(before):
             raise self._refusal("it changes its weights as it runs.")
@@ -162,12 +182,12 @@ class _Trial:
             if not self._inputs[name]:
                 raise self._refusal(f"it does not call {name} as a module.", name)
         with ExitStack() as hooks, torch.no_grad(), suppress(Reached):
-            for layer in own.layers:
+            for layer in generic.layers:
                 hooks.enter_context(layer.register_forward_pre_hook(lambda called, _: calls.append(called)))
-            if (head := own.model.get_output_embeddings()) is not None:
+            if (head := generic.model.get_output_embeddings()) is not None:
                 hooks.enter_context(head.register_forward_pre_hook(leave_before, with_kwargs=True))
-            own.whole(self._tokens)
-        self._calls_each_once = calls == own.layers
+            generic.whole(self._tokens)
+        self._calls_each_once = calls == generic.layers
 
     @property
     def flattens_inputs(self) -> bool:
@@ -191,7 +211,10 @@ class _Trial:
         return narrow.run(self._tokens, range(1)).dtype == torch_dtype(dtype)
 
     def check_inputs(self) -> None:
-        """Statistics are taken of a group's first linear, and without the padding that follows a sample."""
+        """Check that the model is causal, and that a group's linears are called once with one input, a row per token.
+
+        Statistics are taken of a group's first linear, and without the padding that follows a sample.
+        """
         output, inputs = self._pass(self._tokens[-1:, :_PREFIX])
         if output.shape != (1, _PREFIX, self._source.architecture.hidden):
             raise self._refusal("its layers do not hand on a row of its hidden size for each token.")
@@ -207,18 +230,21 @@ class _Trial:
                     raise self._refusal(f"{other} and {first}, which servers fuse, have different inputs.")
 
     def check_layers_stand_alone(self) -> None:
-        """Two batches take turns, as in a window. That shows state which a layer leaves in a module, too."""
+        """Check that running the layers one at a time gives the result of a whole pass.
+
+        Two batches take turns, as in a window. That also shows any state that a layer leaves in a module.
+        """
         if not self._calls_each_once:
             raise self._refusal(f"it does not run its layers once each, in their order. {_WITHOUT_DATA}")
         # As in a stage, no other layer has its weights.
-        own, batches = GenericModel(self._reader, torch.device("cpu"), torch.float32), (self._tokens, self._others)
-        own.load_surroundings()
-        own.learn_to_skip()
-        hidden = [own.run(tokens, range(0)) for tokens in batches]
+        generic, batches = GenericModel(self._reader, torch.device("cpu"), torch.float32), (self._tokens, self._others)
+        generic.load_surroundings()
+        generic.learn_to_skip()
+        hidden = [generic.run(tokens, range(0)) for tokens in batches]
         try:
-            for index, layer in enumerate(own.layers):
-                own.load(own.parameters_of(layer), self._stand_in)
-                hidden = [own.run(t, range(index, index + 1), h) for t, h in zip(batches, hidden, strict=True)]
+            for index, layer in enumerate(generic.layers):
+                generic.load(generic.parameters_of(layer), self._stand_in)
+                hidden = [generic.run(t, range(index, index + 1), h) for t, h in zip(batches, hidden, strict=True)]
                 release_parameters(layer)
         except QuantrunError:
             raise
@@ -231,30 +257,36 @@ class _Trial:
 
     @cached_property
     def _noise(self) -> torch.Tensor:
-        in_layers = (own for name, own in self._source.tensors.items() if name.startswith(f"{self._family.layers}."))
+        in_layers = (
+            tensor for name, tensor in self._source.tensors.items() if name.startswith(f"{self._family.layers}.")
+        )
         noise = torch.empty(max(math.prod(tensor.shape) for tensor in in_layers))
         return noise.normal_(std=self._source.architecture.hidden**-0.5, generator=self._generator)
 
     def _stand_in(self, stored: str) -> torch.Tensor:
+        """Return noise in place of a stored matrix. Vectors are read from the files."""
         shape = self._source.tensors[stored].shape
         return self._noise[: math.prod(shape)].view(shape) if len(shape) > 1 else self._reader.read(stored)
 
     def _pass(self, tokens: torch.Tensor) -> tuple[torch.Tensor, Inputs]:
+        """Run all layers, and return their output and the inputs of the quantized linears."""
         inputs: Inputs = defaultdict(list)
         with ExitStack() as hooks:
             for name in (name for group in self._groups for name in group):
                 hooks.enter_context(self._module(name).register_forward_pre_hook(partial(_record, inputs[name])))
-            return self._own.run(tokens, self._layers), inputs
+            return self._generic.run(tokens, self._layers), inputs
 
     def _on_disk(self, name: str) -> str:
-        prefix = f"{self._own.layers_name}."
+        """Return the name on disk for a name in the model's layers, or "" for one outside them."""
+        prefix = f"{self._generic.layers_name}."
         return f"{self._family.layers}.{name.removeprefix(prefix)}" if name.startswith(prefix) else ""
 
     def in_model(self, stored: str) -> str:
-        return self._own.layers_name + stored.removeprefix(self._family.layers)
+        """Return the model's name for a name on disk that lies in the layers."""
+        return self._generic.layers_name + stored.removeprefix(self._family.layers)
 
     def _module(self, stored: str) -> nn.Module:
-        module: nn.Module = self._own.model.get_submodule(self.in_model(stored))
+        module: nn.Module = self._generic.model.get_submodule(self.in_model(stored))
         return module
 
     def _refusal(self, reason: str, linear: str | None = None) -> Refusal:

@@ -1,4 +1,4 @@
-"""A batch's rows in the order of their experts, and what each expert does with its run of them."""
+"""A batch's rows sorted by expert, so that each expert multiplies and measures one consecutive run of them."""
 
 from collections.abc import Sequence
 from itertools import pairwise
@@ -9,30 +9,38 @@ from quantrun.forward.statistics import Accumulator
 
 
 class RoutedRows:
-    """Reads the length of each run, which costs nothing on a CPU. A GPU would have to finish its queue first."""
+    """Serves the experts one by one, in a plain loop.
+
+    It reads the length of each run on the host, which costs nothing on a CPU. A GPU would have to finish its queue
+    first.
+    """
 
     def __init__(self, owners: torch.Tensor, experts: int) -> None:
-        """`owners` has each row's expert, ascending. Rows of no expert on this shard come last, as `experts`."""
+        """`owners` has each row's expert, ascending. Rows with no expert on this TP rank come last, as `experts`."""
         self._runs = [slice(*ends) for ends in pairwise(run_edges(owners, experts).tolist())]
-        # Of the rows that the methods take. A subclass may keep some that are no expert's.
+        # The expert of each row that the methods take. A subclass may keep the rows that have no local expert.
         self.owners = owners[: self._runs[-1].stop]
 
     def times(self, inputs: torch.Tensor, weights: Sequence[torch.Tensor]) -> torch.Tensor:
-        """Each row through its expert's weight, which is [outputs, inputs]. A row of no expert gives zeros."""
+        """Multiply each row by its expert's weight, which is [outputs, inputs].
+
+        Where a subclass keeps rows that have no local expert, they give zeros.
+        """
         outputs = inputs.new_empty(len(inputs), len(weights[0]))
         for run, weight in zip(self._runs, weights, strict=True):
             if run.stop > run.start:
                 torch.mm(inputs[run], weight.T, out=outputs[run])
         return outputs
 
-    def measure(self, inputs: torch.Tensor, shares: Sequence[Accumulator | None]) -> None:
-        for run, share in zip(self._runs, shares, strict=True):
-            if share and run.stop > run.start:
-                share.add_channels(inputs[run])
-                if share.panels:
-                    share.add_hessian(inputs[run])
+    def measure(self, inputs: torch.Tensor, accumulators: Sequence[Accumulator | None]) -> None:
+        """Add each expert's rows to its accumulator, if it has one."""
+        for run, accumulator in zip(self._runs, accumulators, strict=True):
+            if accumulator and run.stop > run.start:
+                accumulator.add_channels(inputs[run])
+                if accumulator.panels:
+                    accumulator.add_hessian(inputs[run])
 
 
 def run_edges(owners: torch.Tensor, experts: int) -> torch.Tensor:
-    """Expert n has the rows from edge n to edge n + 1."""
+    """Return the edges of the runs: expert n has the rows from edge n to edge n + 1."""
     return torch.searchsorted(owners, torch.arange(experts + 1, device=owners.device))

@@ -17,7 +17,7 @@ from quantrun.process.activity import Activity
 
 
 def holds(group: LinearGroup, mesh: Mesh) -> bool:
-    """Whether this shard has any of the group. Experts are dealt out whole."""
+    """Whether this TP rank has any of the group's weights. Experts are dealt out whole."""
     return group.expert is None or group.expert % mesh.layout.tp == mesh.position.tp_rank
 
 
@@ -29,7 +29,10 @@ class _Elsewhere(nn.Module):
 
 
 class Stage:
-    """The decoder keeps its code for masks and positions, and loses its embedding, final norm and head."""
+    """Loads and runs this rank's slice of a window's layers, inside transformers' decoder.
+
+    The decoder keeps its code for masks and positions, and loses its embedding, final norm and head.
+    """
 
     def __init__(self, reader: WeightReader, mesh: Mesh, dtype: torch.dtype) -> None:
         self.dtype = dtype
@@ -41,7 +44,7 @@ class Stage:
         self._build()
 
     def load(self, layers: range, activity: Activity) -> None:
-        """Each layer can be loaded once. A stop leaves the rest out."""
+        """Load `layers`, each of which can be loaded only once. A stop leaves the rest out."""
         for index in layers:
             if activity.stop.is_set():
                 break
@@ -53,16 +56,20 @@ class Stage:
         self._connect(layers.start)
 
     def replace(self, layer: int, parameter: str, whole: torch.Tensor) -> None:
+        """Overwrite a loaded parameter with this TP rank's slice of `whole`, if it has one."""
         group = self._family.group_of(parameter.rpartition(".")[0])
         if group is None or holds(group, self._mesh):
-            self.layers[layer].get_parameter(parameter).copy_(whole[self._own_slice(parameter)])
+            self.layers[layer].get_parameter(parameter).copy_(whole[self._local_slice(parameter)])
 
     def unload(self) -> None:
         self._decoder.set_submodule(self._family.parts.layers, nn.ModuleList())
         self.layers = {}
 
     def forward(self, hidden: torch.Tensor, batch_positions: BatchPositions) -> torch.Tensor:
-        """[samples, positions, hidden]. Padding is on the right, where causal attention hides it."""
+        """Run the loaded layers on [samples, positions, hidden].
+
+        Padding is on the right, where causal attention hides it.
+        """
         if not self.layers:
             return hidden
         arguments = batch_positions.arguments(self._decoder.config, hidden)
@@ -76,18 +83,19 @@ class Stage:
         self.unload()
 
     def _connect(self, first: int) -> None:
+        """Put the loaded layers into the decoder, after placeholders for the layers before `first`."""
         parts = self._family.parts
         self._decoder.set_submodule(parts.layers, nn.ModuleList([*[_Elsewhere()] * first, *self.layers.values()]))
-        # The input of any later layer has them already.
+        # The decoder adds learned positions to its input, but the input of any layer after the first has them already.
         if parts.positions and first:
             self._decoder.get_submodule(parts.positions).weight.zero_()
 
     def _load_layer(self, index: int) -> nn.Module:
         layer: nn.Module = self._empty_layers.pop(index)
         if index in self._architecture.expert_layers:
-            own = range(self._mesh.position.tp_rank, self._architecture.experts, self._mesh.layout.tp)
+            local_experts = range(self._mesh.position.tp_rank, self._architecture.experts, self._mesh.layout.tp)
             routed_rows = routed_rows_on(self._mesh.device, self.dtype)
-            with_local_experts(layer, self._architecture, own, self._mesh.tp_all_reduce, routed_rows)
+            with_local_experts(layer, self._architecture, local_experts, self._mesh.tp_all_reduce, routed_rows)
         for group in self._architecture.groups_of(index):
             for path in group.linears if group.expert is None else ():
                 layer.set_submodule(path, self._load_linear(index, path, group, layer.get_submodule(path)))
@@ -109,12 +117,13 @@ class Stage:
 
     def _load_linear(self, index: int, path: str, group: LinearGroup, empty: nn.Module) -> nn.Module:
         def read(parameter: str) -> torch.Tensor:
-            return self._read(self._family.module_name(index, parameter), self._own_slice(parameter))
+            return self._read(self._family.module_name(index, parameter), self._local_slice(parameter))
 
         bias = read(f"{path}.bias") if empty.bias is not None else None
         return megatron.parallel_linear(group.split, read(f"{path}.weight"), bias, self.megatron_config)
 
-    def _own_slice(self, parameter: str) -> tuple[slice, ...]:
+    def _local_slice(self, parameter: str) -> tuple[slice, ...]:
+        """Return the index of this TP rank's slice of a parameter, or () for one that is not split."""
         path, _, kind = parameter.rpartition(".")
         if (group := self._family.group_of(path)) is None or group.expert is not None:
             return ()
@@ -126,6 +135,8 @@ class Stage:
 
 
 class Head:
+    """Computes logits from the last layer's output: the final norm, the output linear and any soft cap."""
+
     def __init__(self, reader: WeightReader, device: torch.device, dtype: torch.dtype) -> None:
         decoder = empty_decoder(reader, device, dtype)
         self._norm = load_final_norm(decoder, reader, device, dtype)
@@ -138,6 +149,6 @@ class Head:
             filled += len(rows)
 
     def __call__(self, hidden: torch.Tensor, tokens: torch.Tensor) -> torch.Tensor:
-        """[positions, width] -> [positions, vocabulary], for some of one sample's positions."""
+        """Map [positions, width] to [positions, vocabulary], for some of one sample's positions."""
         logits = torch.nn.functional.linear(self._norm(hidden).to(self._weight.dtype), self._weight).to(hidden.dtype)
         return logits.div_(self._cap).tanh_().mul_(self._cap) if self._cap else logits

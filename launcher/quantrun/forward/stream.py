@@ -1,4 +1,4 @@
-"""One replica's batches on their way through the model, a window at a time."""
+"""One DP rank's batches on their way through the model, a window at a time."""
 
 from collections.abc import Callable, Iterator
 
@@ -15,9 +15,10 @@ from quantrun.process.activity import Activity
 
 
 class Stream:
-    """Between windows the activations rest on the first stage. Its shards take turns in keeping a batch.
+    """Passes the batches through each window of layers, and stores their activations between windows.
 
-    A window's input stays until the window is solved, so that a stop at any moment has something to save.
+    They are stored on the first pipeline stage, whose TP ranks take turns in keeping a batch. A window's input stays
+    until the window is solved, so that a stop at any moment has something to save.
     """
 
     def __init__(
@@ -31,23 +32,27 @@ class Stream:
         width: int,
     ) -> None:
         self.batches, self.store, self._pictures, self._embedder = batches, store, pictures, embedder
-        # Every stage works them out for itself, so they need not travel with the activations.
+        # Every stage computes the positions for itself, so they need not travel with the activations.
         self._positions_by_batch = [
-            embedder.batch_positions([(ids, pictures.get(n)) for n, ids in own.items()]) for own in batches
+            embedder.batch_positions([(ids, pictures.get(n)) for n, ids in batch.items()]) for batch in batches
         ]
-        # The layer whose input is at rest.
+        # The layer whose input is in the store.
         self.layer = 0
         self._stage, self._mesh, self._width = stage, mesh, width
         self._is_first = mesh.position.pp_rank == 0
         self._is_last = mesh.position.pp_rank == mesh.layout.pp - 1
+        # The batches that fall to this TP rank, and those whose input this rank stores between windows.
         self._kept = range(mesh.position.tp_rank, len(batches), mesh.layout.tp)
-        self._resting = self._kept if self._is_first else range(0)
-        # Where each batch's slot lies in the store.
+        self._stored = self._kept if self._is_first else range(0)
+        # The store's first slot for the batches' inputs, and for their outputs.
         self._inputs, self._outputs = 0, len(batches)
 
     def embed(self, activity: Activity) -> None:
-        """Start from the tokens and images. After a stop the rest stays empty, since layer 0's input is never saved."""
-        samples = {number: ids for index in self._resting for number, ids in self.batches[index].items()}
+        """Store layer 0's input, made from the tokens and images.
+
+        After a stop the remaining samples are left as zeros, since layer 0's input is never saved.
+        """
+        samples = {number: ids for index in self._stored for number, ids in self.batches[index].items()}
 
         def rows_of(number: int) -> torch.Tensor:
             activity.refine(f"embedding sample {number}")
@@ -62,7 +67,7 @@ class Stream:
     def fill(self, layer: int, rows_of: Callable[[int], torch.Tensor], device: torch.device = HOST) -> None:
         """Start at `layer`. `rows_of` gives a sample's input to it, as [tokens, width] on `device`."""
         self.layer = layer
-        for index in self._resting:
+        for index in self._stored:
             hidden = torch.zeros(self._shape(index), dtype=self._stage.dtype, device=device)
             for row, (number, ids) in zip(hidden, self.batches[index].items(), strict=True):
                 row[: len(ids)] = rows_of(number)
@@ -70,8 +75,8 @@ class Stream:
             self.store.put(self._inputs + index, hidden)
 
     def stored_rows(self) -> Iterator[dict[int, torch.Tensor]]:
-        """What `fill` takes, a batch at a time. Over all ranks, each sample comes once."""
-        for index in self._resting:
+        """Yield the stored input of each sample, by its number, a batch at a time. Over all ranks, each comes once."""
+        for index in self._stored:
             rows = zip(self.batches[index].items(), self.store.get(self._inputs + index), strict=True)
             yield {number: row[: len(ids)] for (number, ids), row in rows}
 
@@ -79,7 +84,7 @@ class Stream:
         """Pass all batches through the layers that the stages have loaded. After a stop the pass is worthless."""
 
         def forward(index: int, received: torch.Tensor | None) -> torch.Tensor:
-            # A schedule cannot be left, so the first stage sends a single row in place of each remaining batch.
+            # Megatron's schedule cannot be left early, so after a stop the first stage sends one row for each batch.
             if received is None and self._mesh.tp_any(stopping()):
                 return torch.zeros(1, 1, self._width, dtype=self._stage.dtype, device=self._mesh.device)
             if received is not None and received.shape != self._shape(index):
@@ -97,7 +102,7 @@ class Stream:
             megatron.run_schedule(self._stage.megatron_config, range(count), count, forward)
 
     def move_on(self, layer: int) -> None:
-        """The output that was kept becomes the input of `layer`."""
+        """Make the output that `run` kept the input of `layer`. In a pipeline, the last stage sends it to the first."""
         mesh = self._mesh
         first, last = (mesh.rank_at(mesh.position._replace(pp_rank=stage)) for stage in (0, mesh.layout.pp - 1))
         for index in self._kept:
@@ -114,7 +119,7 @@ class Stream:
         self.layer = layer
 
     def real_rows(self, index: int) -> torch.Tensor | None:
-        """Which of a flattened batch's rows are tokens, or None if all are."""
+        """Return the indices of a flattened batch's rows that are tokens, or None if it has no padding."""
         lengths = [len(ids) for ids in self.batches[index].values()]
         if min(lengths) == max(lengths):
             return None
@@ -125,6 +130,7 @@ class Stream:
         return len(self.batches[index]), max(map(len, self.batches[index].values())), self._width
 
     def _fetch(self, index: int) -> torch.Tensor:
+        """Broadcast a batch's input from the TP rank that stores it, and return it."""
         if index in self._kept:
             hidden = to_device(self.store.get(self._inputs + index), self._mesh.device)
         else:

@@ -9,16 +9,20 @@ import torch
 
 from quantrun.models.weights import HOST
 
+# The smallest copy to the GPU that is tracked, and how much pinned memory such copies may hold before the host waits.
 _LEAST_COUNTED_BYTES, _MOST_PINNED_BYTES = 2**20, 2**28
+# The host may be this many batches ahead of the GPU.
+_MOST_ARRIVING = 2
+
 # Copies to the GPU that may still hold pinned memory: the event after each, and its size.
 _leaving: deque[tuple[torch.cuda.Event, int]] = deque()
 
-# The host may be so many batches ahead of the GPU.
-_MOST_ARRIVING = 2
-
 
 def to_device(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
-    """Waits only if the host is far ahead of the GPU, since torch never gives pinned memory back."""
+    """Copy a host tensor to `device` asynchronously, through pinned memory.
+
+    It waits only if the host is far ahead of the GPU, since torch never gives pinned memory back.
+    """
     if device == HOST:
         return tensor
     copy = tensor.contiguous().pin_memory().to(device, non_blocking=True)
@@ -39,13 +43,19 @@ class Arriving:
         self._copied.record()
 
     def result(self) -> torch.Tensor:
-        """In ordinary memory: torch rounds pinned blocks up to a power of two, and never gives them back."""
+        """Wait for the tensor, and return a copy in ordinary memory.
+
+        torch rounds pinned blocks up to a power of two, and never gives them back.
+        """
         self._copied.synchronize()
         return torch.empty(self._pinned.shape, dtype=self._pinned.dtype).copy_(self._pinned)
 
 
 class BoundaryStore:
-    """Tensors in numbered slots. A slot keeps its shape for the whole run, so it reuses its place on disk."""
+    """Keeps the activations between windows in numbered slots: in host memory up to a budget, and on disk beyond it.
+
+    A slot keeps its shape for the whole run, so it reuses its place on disk.
+    """
 
     def __init__(self, memory_budget: int, spill_dir: Path) -> None:
         self.spilled_bytes = 0

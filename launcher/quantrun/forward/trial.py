@@ -1,4 +1,4 @@
-"""Before a job starts, the model is held against its own forward pass in transformers.
+"""Before a job starts, the model is checked against its own forward pass in transformers.
 
 A model with a family record is tried in miniature: every setting of its config stays, its widths shrink, and its
 weights are random. That reads nothing of the model, and takes about as long for any size.
@@ -40,7 +40,7 @@ _WIDTH_KEYS = ("intermediate_size", "intermediate_size_mlp", "moe_intermediate_s
 
 
 def tried_model(source: Source, candidates: Collection[Candidate], dtype: str, use: Use) -> Source:
-    """The source, with what the trial has shown of it. `dtype` is that of the evaluation."""
+    """Run the trial, and return the source with what it has shown. `dtype` is that of the evaluation."""
     family = source.architecture.family
     if family.is_generic:
         family = try_generic_path(source, candidates, dtype, use)
@@ -53,7 +53,7 @@ def tried_model(source: Source, candidates: Collection[Candidate], dtype: str, u
 
 
 def _looks_ahead(source: Source) -> bool:
-    """Whether padding changes a sample's result. Refuses a model that differs from its own forward pass without it."""
+    """Whether padding changes a sample's result. Refuses a model whose logits are not transformers' even without it."""
     family = source.architecture.family
     try:
         agrees_alone, agrees_padded = _agreement(json.dumps(_miniature_config(source)), family.attention_kernel)
@@ -96,7 +96,7 @@ def _miniature_config(source: Source) -> dict[str, Any]:
 @cache
 @torch.no_grad()
 def _agreement(settings: str, attention_kernel: str) -> tuple[bool, bool]:
-    """Whether quantrun's logits are the model's own: of a sample alone, and of one that is padded in a batch."""
+    """Whether quantrun's logits are the model's own: for a sample without padding, and for a padded one."""
     config: Any = transformers.AutoConfig.for_model(**json.loads(settings))
     with torch.random.fork_rng(devices=[]), tempfile.TemporaryDirectory() as folder:
         torch.default_generator.manual_seed(0)
@@ -124,7 +124,10 @@ def _saved(model: Any, folder: Path) -> WeightReader:
 
 
 def _logits_by_layer(reader: WeightReader, tokens: torch.Tensor) -> torch.Tensor:
-    """As a job computes them, on one rank. What follows the second sample's first tokens stands for padding."""
+    """Compute the logits a layer at a time, as a job on one rank does.
+
+    What follows the second sample's first tokens stands for padding.
+    """
     position = SimpleNamespace(tp_rank=0)
     mesh = SimpleNamespace(layout=Layout(1, 1, 1), position=position, device=HOST, tp_all_reduce=lambda sums: sums)
     embedder = Embedder(reader, HOST, torch.float32, trust_remote_code=False)
@@ -139,8 +142,8 @@ def _logits_by_layer(reader: WeightReader, tokens: torch.Tensor) -> torch.Tensor
 
 
 class _StageWithoutGroups(Stage):
-    """Megatron's linears need process groups, which are made after the trial."""
+    """A stage that keeps plain linears, since Megatron's need process groups that are made after the trial."""
 
     def _load_linear(self, index: int, path: str, group: LinearGroup, empty: nn.Module) -> nn.Module:
-        """Its weights are then read with those of the norms."""
+        """Keep the empty linear. `_load_layer` then reads its weights with those of the norms."""
         return empty
