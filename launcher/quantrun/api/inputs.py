@@ -29,9 +29,10 @@ from quantrun.plan.plan import Plan, make_plan, plan_model
 from quantrun.store.folder import OutputFolder
 from quantrun.store.inventory import content_digest
 
+# The names under which this module writes to the output folder.
 _STORED = re.compile(r"(source|tokenizer|data)-[0-9a-f]+|samples-[0-9a-f]+\.jsonl|pixels|\.data\.partial")
 
-# All else is dropped before a collator sees a tokenized record.
+# All other keys are dropped before a collator sees a tokenized record.
 _MODEL_INPUTS = (
     "input_ids",
     "attention_mask",
@@ -42,12 +43,12 @@ _MODEL_INPUTS = (
     "image_grid_thw",
     "pixel_attention_mask",
 )
-# Short records may be packed, and some may be unusable.
+# How many raw records are saved for each sample: short records may be packed, and some may be unusable.
 _RECORDS_PER_SAMPLE = 20
 
 
 class Given(NamedTuple):
-    """Each may be None."""
+    """The inputs that the caller passed as objects in memory. Each may be None."""
 
     model: Any
     tokenizer: Any
@@ -82,13 +83,14 @@ def store_inputs(job: Job, given: Given) -> Stored:
             raise RunFailure(f"taking the model and the data failed with {cause}") from error
 
 
-def take_back(stored: Stored) -> None:
+def discard_inputs(stored: Stored) -> None:
     """Remove the inputs of a job that its ranks have refused, unless another job has taken the folder since."""
     with suppress(Refusal), stored.plan.output.locked():
         _remove_inputs(stored.plan.output, stored.before)
 
 
 def _remove_inputs(output: OutputFolder, before: set[Path] | None) -> None:
+    """Remove the inputs that were written since `before`, unless a job file has appeared in the folder too."""
     made = set(output.root.iterdir()) - (before or set())
     if output.job_file in made:
         return
@@ -113,35 +115,37 @@ def _check(given: Given) -> None:
 
 def _stored(job: Job, given: Given, root: Path) -> tuple[Job, Plan]:
     if given.model is not None:
-        tokenizer = given.tokenizer or (None if job.model.tokenizer else _own_tokenizer(given.model, job))
-        job = job.changed(model={"source": _saved(root, "source", _twin(given.model), tokenizer)})
+        tokenizer = given.tokenizer or (None if job.model.tokenizer else _tokenizer_of(given.model, job))
+        job = job.changed(model={"source": _saved(root, "source", _shallow_copy(given.model), tokenizer)})
     elif given.tokenizer is not None:
         job = job.changed(model={"tokenizer": _saved(root, "tokenizer", given.tokenizer)})
     of_model = plan_model(job)
     reads_data = of_model.needs_data or evaluates_on_data(job.changed(data={"source": str(root)}), False)
     if reads_data and given.calibration_fn:
-        job = job.changed(data=record_calls(given.calibration_fn, _twin(given.model), job, of_model.model, root))
+        job = job.changed(
+            data=record_calls(given.calibration_fn, _shallow_copy(given.model), job, of_model.model, root)
+        )
     elif reads_data and given.data is not None:
         job = job.changed(data=data_section(given.data, given.collator, job, of_model.model, root))
     return job, make_plan(job, "run", of_model)
 
 
-def _twin(model: Any) -> Any:
-    """It shares the weights. Saving a model changes its configs."""
-    twin = copy.copy(model)
+def _shallow_copy(model: Any) -> Any:
+    """Return a copy with the same weights but separate configs, since saving a model changes its configs."""
+    copied = copy.copy(model)
     for name in ("config", "generation_config"):
-        vars(twin).update({name: copy.deepcopy(vars(model)[name])} if name in vars(model) else {})
-    return twin
+        vars(copied).update({name: copy.deepcopy(vars(model)[name])} if name in vars(model) else {})
+    return copied
 
 
-def _own_tokenizer(model: Any, job: Job) -> Any:
-    """That of the folder or hub name from which the model was loaded, if it has one."""
+def _tokenizer_of(model: Any, job: Job) -> Any:
+    """Load the tokenizer or processor of the folder or hub name that the model came from, or return None."""
     kind: Any = transformers.AutoProcessor if hasattr(model.config, "vision_config") else transformers.AutoTokenizer
     name = model.name_or_path
     if name and (not Path(name).is_dir() or has_vocabulary(Path(name))):
         try:
             return kind.from_pretrained(name, trust_remote_code=job.model.trust_remote_code)
-        except Exception as error:  # Each backend has its own.
+        except Exception as error:  # Each backend raises its own kinds of error.
             raise Refusal(
                 f"the model's tokenizer cannot be loaded from {name}: {first_line(error).rstrip('.')}. The checkpoint "
                 "needs one, so pass it as tokenizer."
@@ -150,7 +154,10 @@ def _own_tokenizer(model: Any, job: Job) -> Any:
 
 
 def _saved(root: Path, name: str, *parts: Any) -> str:
-    """Named after its content, so that a stopped job finds the files that it began with."""
+    """Save the parts into one folder under `root`, and return its path.
+
+    The folder is named after its content, so that a stopped job finds the files that it began with.
+    """
     with tempfile.TemporaryDirectory(prefix=f".{name}-", dir=root) as scratch:
         folder = Path(scratch, name)
         for part in parts:
@@ -162,6 +169,8 @@ def _saved(root: Path, name: str, *parts: Any) -> str:
 
 
 class _Collector:
+    """Gathers samples from batches of a model's inputs."""
+
     def __init__(self, job: Job, source: ModelFiles, root: Path) -> None:
         self.samples, self._job, self._source, self._root = Samples([]), job, source, root
 
@@ -169,7 +178,7 @@ class _Collector:
         given = {name: torch.as_tensor(inputs[name]) for name in _MODEL_INPUTS[:3] if inputs.get(name) is not None}
         # A multiple-choice model takes [samples, choices, positions].
         if "input_ids" in given and given["input_ids"].dim() == 3:
-            given = {name: own.flatten(0, 1) for name, own in given.items()}
+            given = {name: tensor.flatten(0, 1) for name, tensor in given.items()}
         positions = given.get("position_ids")
         positions = positions if positions is not None and positions.dim() <= 2 else None
         sequences = list(sequences_of(given.get("input_ids"), positions, given.get("attention_mask")))
@@ -178,7 +187,10 @@ class _Collector:
         self.samples.sequences.extend(sequences)
 
     def section(self, most: int) -> dict[str, Any]:
-        """A share is left over for the evaluation."""
+        """Write the samples to a file, and return a data section that calibrates on up to `most` of them.
+
+        A fraction is left over for the evaluation, unless that has its own source.
+        """
         if not (count := len(self.samples.sequences)):
             raise Refusal("the calibration gave the model no tokens.")
         job, section = self._job, as_data_section(self.samples, self._root)
@@ -190,11 +202,14 @@ class _Collector:
 def record_calls(
     calibration_fn: Callable[[Any], object], model: Any, job: Job, source: ModelFiles, root: Path
 ) -> dict[str, Any]:
-    """`model` is a twin of the caller's, and really runs. Of a generation, only the prompt counts."""
+    """Run `calibration_fn`, and return a data section with the samples that it fed the model.
+
+    `model` is a shallow copy of the caller's, and really runs. Of a generation, only the prompt is recorded.
+    """
     collector, forward, modes = (
         _Collector(job, source, root),
         model.forward,
-        {own: own.training for own in model.modules()},
+        {module: module.training for module in model.modules()},
     )
 
     @functools.wraps(forward)
@@ -215,6 +230,7 @@ def record_calls(
 
 
 def data_section(data: Any, collator: Any, job: Job, source: ModelFiles, root: Path) -> dict[str, Any]:
+    """Write enough of a dataset, list or loader to `root`, and return the data section that reads it."""
     if isinstance(data, Mapping) or not (isinstance(data, Iterable) or hasattr(data, "__getitem__")):
         parts = f" Give one of its parts: {', '.join(map(str, data))}." if isinstance(data, Mapping) else ""
         raise Refusal(f"data is a {type(data).__name__}, not a dataset, a list or a loader.{parts}")
@@ -226,8 +242,8 @@ def data_section(data: Any, collator: Any, job: Job, source: ModelFiles, root: P
     items = chain([first], items)
     is_raw = isinstance(first, str) or (isinstance(first, Mapping) and "input_ids" not in first)
     if is_raw and not collator and not isinstance(data, DataLoader):
-        is_slow = isinstance(first, Mapping) and any(hasattr(value, "getbands") for value in first.values())
-        return {"source": _saved_records(islice(items, wanted * (2 if is_slow else _RECORDS_PER_SAMPLE)), root)}
+        has_images = isinstance(first, Mapping) and any(hasattr(value, "getbands") for value in first.values())
+        return {"source": _saved_records(islice(items, wanted * (2 if has_images else _RECORDS_PER_SAMPLE)), root)}
     if collator:
         items = _collated(items, collator, 1 if source.takes_images else job.data.batch_size, is_raw)
     collector = _Collector(job, source, root)
@@ -242,7 +258,7 @@ def data_section(data: Any, collator: Any, job: Job, source: ModelFiles, root: P
 
 
 def _in_random_order(data: Any, seed: int) -> Iterator[Any]:
-    """What cannot be indexed keeps its own."""
+    """Iterate over the data in a seeded random order, or in its given order if it cannot be indexed."""
     is_indexed = hasattr(data, "__len__") and hasattr(data, "__getitem__") and not isinstance(data, IterableDataset)
     return (data[n] for n in random.Random(seed).sample(range(len(data)), len(data))) if is_indexed else iter(data)
 
@@ -255,7 +271,10 @@ def _collated(records: Iterator[Any], collator: Any, size: int, is_raw: bool) ->
 
 
 def _as_inputs(item: Any) -> Mapping[str, Any]:
-    """A TensorDataset gives the ids, and then perhaps their mask."""
+    """Turn one item of the data into a model's keyword inputs.
+
+    A TensorDataset gives the ids, and then perhaps their mask.
+    """
     if isinstance(item, Mapping):
         inputs = {name: item[name] for name in _MODEL_INPUTS if item.get(name) is not None and name != "labels"}
         if isinstance(ids := inputs.get("input_ids"), list) and ids and isinstance(ids[0], torch.Tensor):
@@ -265,15 +284,18 @@ def _as_inputs(item: Any) -> Mapping[str, Any]:
         return _as_inputs(item[0])
     if not isinstance(item, Sequence) or not item or not isinstance(item[0], torch.Tensor):
         return {"input_ids": torch.as_tensor(item)}
-    masks = (own for own in item[1:2] if getattr(own, "shape", None) == item[0].shape and own.max() <= 1)
+    masks = (second for second in item[1:2] if getattr(second, "shape", None) == item[0].shape and second.max() <= 1)
     return {"input_ids": item[0], "attention_mask": next(masks, None)}
 
 
 def _saved_records(items: Iterable[Any], root: Path) -> str:
-    """Their shape is recognized like that of any other source."""
-    plain = ({"text": own} if isinstance(own, str) else own for own in items)
+    """Save raw texts or records as a dataset under `root`, and return its path.
+
+    The job then recognizes their shape as it does for any other source.
+    """
+    plain = ({"text": item} if isinstance(item, str) else item for item in items)
     records = [
-        {key: value.tolist() if hasattr(value, "tolist") else value for key, value in own.items()} for own in plain
+        {key: value.tolist() if hasattr(value, "tolist") else value for key, value in item.items()} for item in plain
     ]
     try:
         columns = dict.fromkeys(key for record in records for key in record)

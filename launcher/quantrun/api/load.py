@@ -15,59 +15,8 @@ from quantrun.models.headers import entry_point, read_headers, read_metadata
 from quantrun.models.source import are_plain
 from quantrun.store.files import read_json_object
 
-_HALF = 64
-
-
-def lacks_int8_instructions() -> bool:
-    """Without them torchao's product is a plain loop, some 30 times slower than float32."""
-    is_x86 = platform.machine() in ("x86_64", "AMD64")
-    return is_x86 and torch.backends.mkldnn.is_available() and not torch.cpu._is_vnni_supported()
-
-
-class TorchaoLinear(torch.nn.Module):
-    def __init__(self, weight: torch.Tensor, bias: torch.Tensor | None) -> None:
-        super().__init__()
-        self.weight, self.bias = torch.nn.Parameter(weight, requires_grad=False), bias
-
-    def forward(self, inputs: torch.Tensor) -> torch.Tensor:
-        # A static scale must have as many axes as the input, and it is stored with two.
-        rows = inputs.reshape(-1, inputs.shape[-1])
-        return torch.nn.functional.linear(rows, self.weight, self.bias).view(*inputs.shape[:-1], -1)
-
-
-class Avx2Linear(torch.nn.Module):
-    """AVX2 sums pairs of products in 16 bits, which 8-bit inputs can overflow and 7-bit ones cannot.
-
-    So the positive and the negative inputs are multiplied apart, unless they are to be rounded to 7 bits.
-    """
-
-    def __init__(self, weight: Any, bias: torch.Tensor | None, reduce_range: bool) -> None:
-        """`weight` is torchao's Int8Tensor."""
-        super().__init__()
-        self.bias, self._reduces_range, self._input_scale = bias, reduce_range, weight.act_quant_scale
-        self._multiplier = weight.act_pre_scale
-        self._packed = torch.ops.onednn.qlinear_prepack(weight.qdata.contiguous(), None)
-        self._scales = weight.scale.float().flatten()
-        self._zero_points = torch.zeros(len(self._scales), dtype=torch.long)
-
-    def forward(self, inputs: torch.Tensor) -> torch.Tensor:
-        rows = inputs.detach().reshape(-1, inputs.shape[-1]).float()
-        rows, step = rows if self._multiplier is None else rows * self._multiplier, self._input_scale
-        if step is None:
-            step = (rows.abs().amax(1, keepdim=True) / 127.5).clamp_(min=torch.finfo(torch.float32).eps)
-        if self._reduces_range:
-            step = 2 * step
-            output = self._product((rows / step).round_().add_(_HALF).clamp_(0, 2 * _HALF), zero_point=_HALF)
-        else:
-            codes = (rows / step).round_()
-            output = self._product(codes.clamp(0, 127)).sub_(self._product(codes.neg_().clamp_(0, 128)))
-        output = output.mul_(step) if self.bias is None else output.mul_(step).add_(self.bias.detach())
-        return output.to(inputs.dtype).view(*inputs.shape[:-1], -1)
-
-    def _product(self, codes: torch.Tensor, zero_point: int = 0) -> torch.Tensor:
-        operands = codes.to(torch.uint8), 1.0, zero_point, self._packed, self._scales, self._zero_points, None
-        product: torch.Tensor = torch.ops.onednn.qlinear_pointwise(*operands, 1.0, 0, torch.float32, "none", [], "")
-        return product
+# The zero point of activations that are rounded to 7 bits.
+_ZERO_POINT = 64
 
 
 def load(
@@ -78,7 +27,7 @@ def load(
     reduce_range: bool = False,
     trust_remote_code: bool = False,
 ) -> Any:
-    """The model in an `hf` or `torchao` folder, in evaluation mode.
+    """Load the model in an `hf` or `torchao` folder, in evaluation mode.
 
     `reduce_range` rounds activations to 7 bits, which doubles the speed of `torchao` on x86 CPUs without VNNI.
     """
@@ -106,7 +55,10 @@ def load(
 
 
 def _load_torchao(folder: Path, kind: Any, dtype: str, device: str, reduce_range: bool) -> Any:
-    """transformers does not read static input scales, so it gets plain weights, which then make way."""
+    """Build the model from dequantized weights, and then replace its quantized linears.
+
+    transformers cannot load it directly, since it does not read static input scales.
+    """
     try:
         from torchao.prototype.safetensors.safetensors_support import unflatten_tensor_state_dict
     except ImportError:
@@ -125,9 +77,69 @@ def _load_torchao(folder: Path, kind: Any, dtype: str, device: str, reduce_range
     modules = dict(model.named_modules())
     for name, weight in quantized.items():
         path, prefix = name.removesuffix(".weight"), f"{model.base_model_prefix}."
-        path = next(own for own in (path, prefix + path, path.removeprefix(prefix)) if own in modules)
+        path = next(spelling for spelling in (path, prefix + path, path.removeprefix(prefix)) if spelling in modules)
         if device == "cpu" and getattr(weight, "act_quant_kwargs", None) and lacks_int8_instructions():
             model.set_submodule(path, Avx2Linear(weight, modules[path].bias, reduce_range))
         else:
             model.set_submodule(path, TorchaoLinear(weight, modules[path].bias))
     return model.to(device)
+
+
+def lacks_int8_instructions() -> bool:
+    """Whether this is an x86 CPU without VNNI, for which PyTorch has oneDNN.
+
+    Without VNNI, torchao's int8 product is a plain loop, some 30 times slower than float32.
+    """
+    is_x86 = platform.machine() in ("x86_64", "AMD64")
+    return is_x86 and torch.backends.mkldnn.is_available() and not torch.cpu._is_vnni_supported()
+
+
+class TorchaoLinear(torch.nn.Module):
+    """A linear whose weight is one of torchao's quantized tensors, and which runs on torchao's kernels."""
+
+    def __init__(self, weight: torch.Tensor, bias: torch.Tensor | None) -> None:
+        super().__init__()
+        self.weight, self.bias = torch.nn.Parameter(weight, requires_grad=False), bias
+
+    def forward(self, inputs: torch.Tensor) -> torch.Tensor:
+        # A static scale must have as many axes as the input, and it is stored with two.
+        rows = inputs.reshape(-1, inputs.shape[-1])
+        return torch.nn.functional.linear(rows, self.weight, self.bias).view(*inputs.shape[:-1], -1)
+
+
+class Avx2Linear(torch.nn.Module):
+    """An int8 linear that runs on oneDNN, for x86 CPUs without VNNI.
+
+    AVX2 sums pairs of products in 16 bits, which 8-bit inputs can overflow and 7-bit ones cannot. So the positive and
+    the negative inputs are multiplied separately, unless they are to be rounded to 7 bits.
+    """
+
+    def __init__(self, weight: Any, bias: torch.Tensor | None, reduce_range: bool) -> None:
+        """Pack `weight`, which is torchao's Int8Tensor, for oneDNN."""
+        super().__init__()
+        self.bias, self._reduces_range, self._input_scale = bias, reduce_range, weight.act_quant_scale
+        self._multiplier = weight.act_pre_scale
+        self._packed = torch.ops.onednn.qlinear_prepack(weight.qdata.contiguous(), None)
+        self._scales = weight.scale.float().flatten()
+        self._zero_points = torch.zeros(len(self._scales), dtype=torch.long)
+
+    def forward(self, inputs: torch.Tensor) -> torch.Tensor:
+        rows = inputs.detach().reshape(-1, inputs.shape[-1]).float()
+        rows, step = rows if self._multiplier is None else rows * self._multiplier, self._input_scale
+        if step is None:
+            step = (rows.abs().amax(1, keepdim=True) / 127.5).clamp_(min=torch.finfo(torch.float32).eps)
+        if self._reduces_range:
+            step = 2 * step
+            output = self._product(
+                (rows / step).round_().add_(_ZERO_POINT).clamp_(0, 2 * _ZERO_POINT), zero_point=_ZERO_POINT
+            )
+        else:
+            codes = (rows / step).round_()
+            output = self._product(codes.clamp(0, 127)).sub_(self._product(codes.neg_().clamp_(0, 128)))
+        output = output.mul_(step) if self.bias is None else output.mul_(step).add_(self.bias.detach())
+        return output.to(inputs.dtype).view(*inputs.shape[:-1], -1)
+
+    def _product(self, codes: torch.Tensor, zero_point: int = 0) -> torch.Tensor:
+        operands = codes.to(torch.uint8), 1.0, zero_point, self._packed, self._scales, self._zero_points, None
+        product: torch.Tensor = torch.ops.onednn.qlinear_pointwise(*operands, 1.0, 0, torch.float32, "none", [], "")
+        return product

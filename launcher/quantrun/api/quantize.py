@@ -25,11 +25,13 @@ if TYPE_CHECKING:
     from quantrun.api.inputs import Stored
 
 PathLike = str | os.PathLike[str]
-_USUAL_LOSS = 0.01
+_DEFAULT_TOLERABLE_LOSS = 0.01
 
 
 @dataclass(frozen=True)
 class Result:
+    """A finished job: its output folder, its report and its checkpoints."""
+
     output: Path
     _report: Report = field(repr=False)
 
@@ -40,16 +42,17 @@ class Result:
 
     @property
     def page(self) -> Path:
+        """The path of the HTML report."""
         return OutputFolder(self.output).page
 
     @property
     def checkpoints(self) -> list[Path]:
-        """By algorithm and then by format, in the job's order."""
+        """The checkpoints' folders, by algorithm and then by format, in the job's order."""
         return [Path(entry.path) for entry in self._report.checkpoints]
 
     @property
     def checkpoint(self) -> Path:
-        """The first."""
+        """The folder of the first checkpoint."""
         if not self.checkpoints:
             raise Refusal(f"the job in {self.output} wrote no checkpoint, since output.export is false.")
         return self.checkpoints[0]
@@ -83,16 +86,17 @@ def quantize(
 
     `model` is a transformers model, which stays unchanged; a model's name or folder; or a job, as a file, a mapping or
     a `Job`. `data` is a source as in a job, a `datasets.Dataset`, a list of texts or records, or a data loader.
-    `calibration_fn(model)` feeds the model in its place. With `eval_fn(model)`, for which higher is better, layers are
-    widened until at most the share `tolerable_loss` of it is lost. `settings` sets any job key, as `section.key`.
+    `calibration_fn(model)` feeds the model in place of `data`. With `eval_fn(model)`, a score for which higher is
+    better, layers are given more bits until at most the fraction `tolerable_loss` of the score is lost. `settings` sets
+    any job key, as `section.key`.
 
     Raises `Refusal` for a job that cannot work, `AccuracyMissed` for a result outside its limits, `RunFailure` for any
     other failure, and `Stopped`. Under torchrun, every rank calls it.
     """
     is_named = isinstance(model, Job | Mapping | str | os.PathLike)
-    has_named_data, has_named_tokenizer = (isinstance(own, str | os.PathLike) for own in (data, tokenizer))
+    has_named_data, has_named_tokenizer = (isinstance(part, str | os.PathLike) for part in (data, tokenizer))
     if eval_fn and tolerable_loss is None:
-        tolerable_loss = _USUAL_LOSS
+        tolerable_loss = _DEFAULT_TOLERABLE_LOSS
     given = {
         "output.dir": output,
         "output.formats": formats,
@@ -109,10 +113,10 @@ def quantize(
     overrides = {**(settings or {}), **{key: value for key, value in given.items() if value is not None}}
     replaced: dict[str, Any] = {"data.mix": ()} if data is not None or calibration_fn else {}
     if calibration_fn or not (data is None or has_named_data):
-        # They describe the job's own source.
+        # These keys describe the job's data source, which the data in memory replaces.
         replaced |= dict.fromkeys(f"data.{key}" for key in ("config", "split", "revision", "encoding"))
     named = {"quantization.scheme": None, "quantization.method": None} if algorithm else {}
-    overrides = {key: os.fspath(own) if isinstance(own, os.PathLike) else own for key, own in overrides.items()}
+    overrides = {key: os.fspath(value) if isinstance(value, os.PathLike) else value for key, value in overrides.items()}
     base = _settings_of(model) if is_named else {"model": "in memory"}
     job = build_job(base, {**replaced, **named, **overrides})
     if (eval_fn is None) != (job.tune.tolerable_loss is None):
@@ -132,9 +136,9 @@ def quantize(
         call(job, metric, stored.plan if stored else None)
     except Refusal:
         if stored and is_first_rank:
-            from quantrun.api.inputs import take_back
+            from quantrun.api.inputs import discard_inputs
 
-            take_back(stored)
+            discard_inputs(stored)
         raise
     except OSError as error:
         raise RunFailure(describe_os_error(error)) from error
@@ -165,7 +169,10 @@ def _settings_of(named: Any) -> dict[str, Any]:
 
 
 def _metric(eval_fn: Callable[[Any], float], job: Job, callers_model: Any) -> Callable[[Path], float]:
-    """The original is loaded like each trial, so that eval_fn cannot change the caller's."""
+    """Return a function that loads a checkpoint's folder and scores it with `eval_fn`.
+
+    The original model is loaded from its folder like each trial, so that `eval_fn` cannot change the caller's.
+    """
     import torch
 
     from quantrun.api.load import load

@@ -1,4 +1,4 @@
-"""What `ptq` is told, under NeMo's names and with its defaults."""
+"""The arguments of `ptq`, under NeMo's names and with its defaults."""
 
 from dataclasses import dataclass, field
 from typing import Optional, Union
@@ -28,7 +28,7 @@ class ExportConfig:
     inference_tp: int = 1
     inference_pp: int = 1
     generate_sample: bool = False
-    # Not NeMo's, which always overwrites.
+    # NeMo has no such setting: it always overwrites.
     overwrite: bool = False
 
 

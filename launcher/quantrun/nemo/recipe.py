@@ -30,7 +30,7 @@ def ptq_task(
     python: str = sys.executable,
     **arguments: Any,
 ) -> run.Script:
-    """A task for `Experiment.add`. It takes `ptq`'s arguments but for the forward loop, and checks no path.
+    """A task for `Experiment.add`. It takes `ptq`'s arguments except the forward loop, and checks no path.
 
     `python` is the interpreter that has quantrun, where the task runs.
     """
@@ -44,7 +44,7 @@ def ptq_task(
         if value is not None and value is not False
     ]
     # NeMo-Run passes a script's arguments through a shell unquoted, but writes inline text to a file as it is.
-    # The variables are those by which another environment's packages would take the place of this one's.
+    # The variables are unset so that another environment's packages cannot take the place of this one's.
     return run.Script(
         inline=f"unset PYTHONPATH PYTHONHOME\nexec {shlex.join([python, '-P', '-m', 'quantrun', 'ptq', *flags])}\n"
     )

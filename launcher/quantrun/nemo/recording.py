@@ -1,4 +1,4 @@
-"""Finding out what a user's forward loop feeds a model, by giving it one that only takes notes."""
+"""Finding out what a user's forward loop feeds a model, by giving it a stand-in that records its inputs."""
 
 from collections.abc import Callable
 from functools import cached_property
@@ -18,7 +18,7 @@ from quantrun.models.source import ModelConfig
 
 
 class _NemoTokenizer:
-    """The part of NeMo's wrapper that calibration loops use."""
+    """The part of NeMo's tokenizer wrapper that calibration loops use."""
 
     def __init__(self, tokenizer: Any) -> None:
         self.tokenizer, self.vocab_size = tokenizer, len(tokenizer)
@@ -34,7 +34,7 @@ class _NemoTokenizer:
 
 
 class _Recorder(megatron.Scheduled):
-    """A pipeline stage whose outputs are zeros of the usual shapes."""
+    """A pipeline stage that records its inputs, and whose outputs are zeros of the usual shapes."""
 
     def __init__(self, model: ModelConfig, trust_remote_code: bool, mesh: Mesh, pixel_folder: Path) -> None:
         super().__init__(megatron.transformer_config(mesh.layout, torch.float32))
@@ -60,13 +60,13 @@ class _Recorder(megatron.Scheduled):
         images: Any = None,
         **others: Any,
     ) -> torch.Tensor:
-        stage, layout = self._mesh.position.pp_rank, self._mesh.layout
+        pp_rank, layout = self._mesh.position.pp_rank, self._mesh.layout
         shape = (1, 1) if self.received is None else self.received.shape[1::-1]
         if input_ids is not None:
             shape = torch.atleast_2d(input_ids).shape[:2]
-        # It is raised once the loop is over, on all ranks alike. Here, it would leave other stages waiting.
+        # A refusal is raised on all ranks once the loop is over. Raising it here would leave other stages waiting.
         try:
-            if stage == 0 and not self.problem:
+            if pp_rank == 0 and not self.problem:
                 sequences = list(sequences_of(input_ids, position_ids, attention_mask))
                 if pixels := pixels_of({**others, "images": images}, self._model.takes_images, len(sequences)):
                     self.pictures[len(self.sequences)] = kept_pixels(
@@ -77,7 +77,7 @@ class _Recorder(megatron.Scheduled):
         except Refusal as refusal:
             self.problem = str(refusal)
         zero = torch.zeros((), device=self.device)
-        if stage < layout.pp - 1:
+        if pp_rank < layout.pp - 1:
             return zero.expand(shape[1], shape[0], 1).contiguous()
         vocabulary = self._model.architecture.vocabulary or self._model.config.get("vocab_size", 1)
         return zero.expand(*shape) if labels is not None else zero.expand(*shape, vocabulary)
@@ -91,20 +91,23 @@ def record_samples(
     layout: Layout,
     pixel_folder: Path,
 ) -> tuple[Samples, int]:
-    """With the largest batch. The loop runs once on each rank, in the groups that it would have under NeMo."""
+    """Run the forward loop, and return the samples that it fed the model and its largest batch size.
+
+    The loop runs once on each rank, in the process groups that it would have under NeMo.
+    """
     set_aside, on_device = megatron.callers_groups_set_aside(), megatron.running_on(world.device)
     with set_aside, joined_mesh(world, layout) as mesh, torch.no_grad(), on_device:
         forward_loop(recorder := _Recorder(model, trust_remote_code, mesh, pixel_folder))
-        # Also where the ranks wait for the slowest loop, which may take longer than disconnecting is given.
+        # The ranks also wait here for the slowest loop, which may take longer than the timeout for disconnecting.
         world.refuse_together(recorder.problem)
-    speaks = mesh.position.tp_rank == mesh.position.pp_rank == 0
+    reports_samples = mesh.position.tp_rank == mesh.position.pp_rank == 0
     seen = [(tokens, recorder.pictures.get(number)) for number, tokens in enumerate(recorder.sequences)]
-    replicas = [own for own in world.all_gather(seen if speaks else None) if own]
-    # A loop that knows nothing of replicas feeds each the same.
-    distinct = [own for number, own in enumerate(replicas) if own not in replicas[:number]]
+    by_dp_rank = [fed for fed in world.all_gather(seen if reports_samples else None) if fed]
+    # A loop that knows nothing of data parallelism feeds each DP rank the same samples.
+    distinct = [fed for number, fed in enumerate(by_dp_rank) if fed not in by_dp_rank[:number]]
     if not distinct:
         raise Refusal("the forward loop gave the model no tokens.")
-    sequences, pictures = zip(*(sample for own in distinct for sample in own), strict=True)
-    return Samples(list(sequences), {n: own for n, own in enumerate(pictures) if own}), max(
+    sequences, pictures = zip(*(sample for fed in distinct for sample in fed), strict=True)
+    return Samples(list(sequences), {n: images for n, images in enumerate(pictures) if images}), max(
         world.all_gather(recorder.batch_size)
     )

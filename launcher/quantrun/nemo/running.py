@@ -17,19 +17,24 @@ ForwardLoop = Callable[[Any], Any]
 
 
 def run_request(request: Request, forward_loop: ForwardLoop | None) -> None:
+    """Run the job that `ptq` was asked for. With a forward loop, it calibrates on what that loop feeds the model."""
     with in_nemos_words():
         job = job_of(request, {"data.source": None, "data.seq_len": None} if forward_loop else {})
         call(_with_recorded_samples(job, forward_loop) if forward_loop else job)
 
 
 def _is_calibrated(job: Job) -> bool:
-    """With the refusals that need no data, so that they come before the loop is run."""
+    """Whether the job needs calibration data.
+
+    It also raises the refusals that need no data, so that they come before the loop is run.
+    """
     needs_data = plan_model(job).needs_data
     OutputFolder.of(job).check(job.output.overwrite)
     return needs_data
 
 
 def _with_recorded_samples(job: Job, forward_loop: ForwardLoop) -> Job:
+    """Return the job with the forward loop's samples as its data, or unchanged if it needs no data."""
     from quantrun.data.model_inputs import as_data_section
     from quantrun.nemo.recording import record_samples
 

@@ -1,4 +1,4 @@
-"""From NeMo's arguments to a job, and from a job's refusals back to NeMo's words."""
+"""Translating NeMo's arguments into a job, and a job's refusals back into NeMo's words."""
 
 import re
 import sys
@@ -46,6 +46,7 @@ _SETTING = re.compile(rf"(?<![\w./-])({'|'.join(map(re.escape, _FLAGS))})(?![\w=
 
 @contextmanager
 def in_nemos_words() -> Iterator[None]:
+    """Reword any refusal from within, so that it names NeMo's flags in place of quantrun's settings."""
     try:
         yield
     except Refusal as refusal:
@@ -70,14 +71,14 @@ def _chosen(name: str, value: object, table: Mapping[str, str]) -> str:
 
 
 def job_of(request: Request, overrides: Mapping[str, Any] | None = None) -> Job:
-    """Settings that NeMo would pass over without a word are passed over with one."""
+    """Build the job for `ptq`'s arguments. Warn of settings that have no effect, which NeMo ignores silently."""
     export, data = request.export_config, request.quantization_config
     place = Path(export.path).expanduser().resolve()
     export_format = _chosen("export_format", export.export_format, _FORMATS)
-    quantization, idle = _quantization(data)
-    idle += ["decoder_type"] if export.decoder_type and export_format != "trtllm" else []
-    if idle and is_first_process():
-        print(f"warning: this job makes no use of {' or '.join(idle)}.", file=sys.stderr, flush=True)
+    quantization, unused = _quantization(data)
+    unused += ["decoder_type"] if export.decoder_type and export_format != "trtllm" else []
+    if unused and is_first_process():
+        print(f"warning: this job makes no use of {' or '.join(unused)}.", file=sys.stderr, flush=True)
     settings = {
         "model": {
             "source": str(request.model_path),
@@ -115,7 +116,7 @@ def job_of(request: Request, overrides: Mapping[str, Any] | None = None) -> Job:
     if request.calibration_ep != 1:
         if not find_model(job.model).architecture.experts:
             raise Refusal("calibration_ep divides experts among ranks, and this model has none. Leave it at 1.")
-        # Experts are divided over the tensor-parallel group.
+        # Experts are divided over the TP group.
         job = build_job(settings, {"parallel.tp": request.calibration_tp * request.calibration_ep})
     usual = QuantizationConfig()
     for_text = {"source": usual.calibration_dataset, "seq_len": usual.calibration_seq_len}
@@ -123,17 +124,20 @@ def job_of(request: Request, overrides: Mapping[str, Any] | None = None) -> Job:
     if (left := [key for key, value in for_text.items() if getattr(job.data, key) == value]) and _takes_images(job):
         job = job.changed(data=dict.fromkeys(left))
     job = build_job(job.model_dump(), overrides or {})
-    return job if job.parallel.dp else job.changed(parallel={"dp": _replicas(request, job)})
+    return job if job.parallel.dp else job.changed(parallel={"dp": _dp_size(request, job)})
 
 
 def _takes_images(job: Job) -> bool:
-    """No NeMo checkpoint does, and all ranks would read its index to learn that."""
+    """Whether the job's model is a Hugging Face model that takes images.
+
+    A NeMo checkpoint counts as a text model, since all ranks would have to read its index to find out.
+    """
     path = Path(job.model.source).expanduser()
     return (not path.exists() or (path / "config.json").exists()) and locate_model(job.model).takes_images
 
 
 def _quantization(config: QuantizationConfig) -> tuple[dict[str, Any], list[str]]:
-    """With the names of the settings that were changed and have no effect."""
+    """Return the job's quantization section, and the names of the settings that were changed but have no effect."""
     name = str(config.algorithm or "no_quant").strip().lower()
     if name not in ALGORITHMS:
         if name.endswith(".json"):
@@ -154,15 +158,15 @@ def _quantization(config: QuantizationConfig) -> tuple[dict[str, Any], list[str]
     return section, [key for key in used if not used[key] and getattr(config, key) != getattr(defaults, key)]
 
 
-def _replicas(request: Request, job: Job) -> int | None:
-    """None leaves them to the ranks that torchrun or srun started."""
+def _dp_size(request: Request, job: Job) -> int | None:
+    """Return the number of DP ranks, or None to let it follow from the ranks that torchrun or srun started."""
     tp, pp, is_started = job.parallel.tp or 1, job.parallel.pp or 1, bool(started_ranks() or srun_task())
     if request.devices is None and request.num_nodes is None:
         return None if is_started else 1
     devices, nodes = request.devices, 1 if request.num_nodes is None else request.num_nodes
     if nodes > 1 and not is_started:
         raise Refusal(f"num_nodes is {nodes}, but only this process was started. Start it with srun or torchrun.")
-    # NeMo takes TP devices on each of PP nodes where it is not told. A launcher knows better.
+    # By default NeMo takes TP devices on each of PP nodes. Here a missing count comes from the launcher, if any.
     place, task = started_ranks(), srun_task()
     if request.num_nodes is None:
         nodes = place.size // place.local_size if place else task.nodes if task else 1

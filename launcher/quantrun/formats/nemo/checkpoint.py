@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from quantrun.errors import Refusal
-from quantrun.formats.nemo.classes import COMMON_DEFAULTS, KNOWN_CLASSES, SEEING_CLASSES, class_defaults
+from quantrun.formats.nemo.classes import COMMON_DEFAULTS, KNOWN_CLASSES, VISION_CLASSES, class_defaults
 from quantrun.formats.nemo.graph import Call, Settings, arguments_of, read_nemo_model, read_run_config
 from quantrun.formats.nemo.index import Index, read_index
 from quantrun.formats.nemo.locating import is_nemo, weights_folder
@@ -26,6 +26,8 @@ _BRIDGE_DEFAULTS = {"share_embeddings_and_output_weights": True, "add_bias_linea
 
 
 class Vocabulary(NamedTuple):
+    """A tokenizer's size, special tokens and ids by token, as far as its files show them."""
+
     size: int | None = None
     bos: int | None = None
     eos: int | None = None
@@ -34,6 +36,8 @@ class Vocabulary(NamedTuple):
 
 @dataclass(frozen=True)
 class Description:
+    """What a checkpoint's io.json or run_config.yaml says of its model and tokenizer."""
+
     # The file that it comes from.
     path: Path
     class_name: str
@@ -42,20 +46,25 @@ class Description:
     tokenizer: Path | str | None
     # Side files that lie apart from the tokenizer, by the name that they have in a Hugging Face folder.
     side_files: dict[Path, Path] = field(default_factory=dict)
-    # Why the tokenizer's files are not the tokenizer that the model was trained with. Completes 'its tokenizer ...'.
+    # Why the tokenizer's files are not the tokenizer that the model was trained with. The text follows the words
+    # 'the tokenizer of CHECKPOINT'.
     tokenizer_problem: str | None = None
     # The settings of a vision tower.
     tower: dict[str, Any] | None = None
 
 
 def describe(checkpoint: Path) -> Description:
+    """Read the description of a NeMo or Megatron-Bridge checkpoint. Refuse an adapter or an unsupported class."""
     if (weights_folder(checkpoint) / "adapter_metadata.json").exists():
         raise adapter_refusal(checkpoint)
     return _of_nemo(checkpoint / "context") if is_nemo(checkpoint) else _of_bridge(checkpoint)
 
 
 def _within(folder: Path, name: Any) -> Path | None:
-    """A checkpoint must not point the export at other files of its user's."""
+    """Return the subfolder of `folder` that `name` names, or None if it names none.
+
+    Absolute paths and `..` are ruled out, since a checkpoint must not point the export at the user's other files.
+    """
     is_inside = isinstance(name, str) and "\0" not in name and not Path(name).is_absolute()
     return folder / name if is_inside and ".." not in Path(name).parts and (folder / name).is_dir() else None
 
@@ -64,9 +73,9 @@ def _of_nemo(context: Path) -> Description:
     path = context / "io.json"
     model = read_nemo_model(path).arguments
     config, tower = model.get("config"), None
-    if isinstance(config, Call) and config.target.startswith("nemo.") and config.name in SEEING_CLASSES:
+    if isinstance(config, Call) and config.target.startswith("nemo.") and config.name in VISION_CLASSES:
         tower = TOWER_DEFAULTS | arguments_of(config.arguments.get("vision_transformer_config"))
-        default = SEEING_CLASSES[config.name]
+        default = VISION_CLASSES[config.name]
         config = config.arguments.get("language_transformer_config") or (
             Call(f"nemo.{default}", {}) if default else config
         )
@@ -92,10 +101,13 @@ def _of_nemo(context: Path) -> Description:
 
 
 def _settings(config: Call) -> dict[str, Any]:
-    """`seq_length` is the context length of an imported model, and the samples' length where a recipe set it."""
+    """Return the config's arguments over its class's defaults, with the model's context length as `seq_length`.
+
+    `seq_length` is the context length of an imported model, but the samples' length where a training recipe set it.
+    """
     defaults, length = class_defaults(config.name), config.arguments.get("seq_length")
     is_stock_model = "hidden_size" not in config.arguments
-    # NeMo imports a Mistral without a sliding window with None.
+    # NeMo sets it to None when it imports a Mistral that has no sliding window.
     if length is None or (is_stock_model and type(length) is int and length < defaults["seq_length"]):
         length = defaults["seq_length"]
     return defaults | config.arguments | {"seq_length": length}
@@ -126,6 +138,7 @@ def _of_bridge(checkpoint: Path) -> Description:
 
 
 def read_checkpoint(checkpoint: Path, described: Description, vocabulary: Vocabulary) -> tuple[dict[str, Any], Index]:
+    """Return the model's Hugging Face config and the index of its tensors."""
     config = hub_config(described.class_name, Settings(described.settings, described.path))
     index = read_index(weights_folder(checkpoint))
     # Without a size, Megatron took the tokenizer's and padded it.
@@ -142,12 +155,16 @@ def read_checkpoint(checkpoint: Path, described: Description, vocabulary: Vocabu
         "text_config": {key: value for key, value in config.items() if key != "architectures"},
         "vision_config": hub_tower(Settings(described.tower, described.path)),
         "tie_word_embeddings": config["tie_word_embeddings"],
-        **{f"{kind}_token_index": vocabulary.ids[own] for kind, own in _IMAGE_TOKENS.items() if own in vocabulary.ids},
+        **{
+            f"{kind}_token_index": vocabulary.ids[token]
+            for kind, token in _IMAGE_TOKENS.items()
+            if token in vocabulary.ids
+        },
     }, index
 
 
 def read_vocabulary(folder: Path) -> Vocabulary:
-    """A SentencePiece model alone does not show its size here."""
+    """Read the vocabulary from a tokenizer's JSON files. With only a SentencePiece model, the size stays unknown."""
 
     def document(name: str) -> dict[str, Any]:
         return read_json_object(folder / name) if (folder / name).exists() else {}

@@ -16,11 +16,11 @@ from quantrun.models.on_disk import OnDisk, in_archive
 
 
 class DamagedChunk(RunFailure):
-    pass
+    """A chunk cannot be read, or is not the tensor that the index says it is."""
 
 
-class _Window(io.RawIOBase):
-    """A span as a file of its own, since a zip archive is read from its end."""
+class _SpanFile(io.RawIOBase):
+    """Presents a span as a whole file, since a zip archive is read from its end."""
 
     def __init__(self, file: BinaryIO, span: Span) -> None:
         self._file, self._span = file, span
@@ -43,8 +43,8 @@ class _Window(io.RawIOBase):
 
 @lru_cache(maxsize=1024)
 def _contents(span: Span, changed_at: int) -> OnDisk:
-    """`changed_at` only keys the cache."""
-    with span.file.open("rb") as file, zipfile.ZipFile(_Window(file, span)) as archive:
+    """Return where the tensor that is saved in the span lies on disk. `changed_at` only keys the cache."""
+    with span.file.open("rb") as file, zipfile.ZipFile(_SpanFile(file, span)) as archive:
         tensor = in_archive(read_pickled_table(archive), archive, span.file, span.offset)
     if tensor.offset + tensor.span > span.offset + span.length:
         raise ValueError("its data is cut short")
@@ -63,9 +63,9 @@ def _locate(chunk: Chunk, dtype: str) -> OnDisk:
 
 
 def read_rows(tensor: ChunkedTensor, rows: torch.Tensor, columns: slice = slice(None)) -> torch.Tensor:
-    """As stored. A vector's rows are its elements."""
+    """Read these rows and columns of the tensor, in its stored dtype. A vector's rows are its elements."""
     wanted = range(tensor.shape[1])[columns] if len(tensor.shape) > 1 else range(1)
-    # As integers of the same size, since FP8 cannot be indexed.
+    # The values are gathered as integers of the same size, since FP8 cannot be indexed.
     result = torch.empty(len(rows), len(wanted), dtype=getattr(torch, f"int{8 * DTYPES[tensor.dtype].bytes}"))
     stored_rows, lead = tensor.rows.of(rows), len(tensor.places)
     for chunk in tensor.chunks:
@@ -83,9 +83,10 @@ def read_rows(tensor: ChunkedTensor, rows: torch.Tensor, columns: slice = slice(
 
 
 def read_part(tensor: ChunkedTensor, part: tuple[slice, ...] = ()) -> torch.Tensor:
+    """Read the slices `part` of the tensor, or all of it."""
     return read_rows(tensor, torch.arange(tensor.shape[0])[part[:1]], *part[1:])
 
 
 def read_object(span: Span) -> bytes:
     with span.file.open("rb") as file:
-        return _Window(file, span).read()
+        return _SpanFile(file, span).read()

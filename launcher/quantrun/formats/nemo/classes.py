@@ -2,7 +2,7 @@
 
 from typing import Any
 
-# Megatron's, and those that all of NeMo's classes for these families share.
+# Megatron's defaults, and those that all of NeMo's classes for these families share.
 COMMON_DEFAULTS: dict[str, Any] = {
     "num_query_groups": None,
     "kv_channels": None,
@@ -117,8 +117,8 @@ _CLASSES: dict[str, tuple[str | None, dict[str, Any]]] = {
     "Qwen3Config32B": ("Qwen3Config", _shape(64, 5120, 25600, 64)),
 }
 KNOWN_CLASSES = tuple(_CLASSES)
-# Those of Llama 4 with its vision tower, and the class of the decoder if they are given none.
-SEEING_CLASSES = {
+# The config classes of Llama 4 with its vision tower, each with the decoder's class that it takes by default.
+VISION_CLASSES = {
     "Llama4OmniConfig": None,
     "Llama4ScoutExperts16Config": "Llama4Experts16Config",
     "Llama4MaverickExperts128Config": "Llama4Experts128Config",
@@ -126,9 +126,9 @@ SEEING_CLASSES = {
 
 
 def mixture_of(name: str) -> str | None:
-    """The family of a class that has experts."""
+    """Return the family of a config class that has experts, or None for any other class."""
     families = {"Mixtral": "mixtral", "Llama4": "llama4_text"}
-    return next((own for start, own in families.items() if name in _CLASSES and name.startswith(start)), None)
+    return next((family for start, family in families.items() if name in _CLASSES and name.startswith(start)), None)
 
 
 def class_defaults(name: str) -> dict[str, Any]:

@@ -22,11 +22,13 @@ _TOKENIZER, _GENERATION = "nemo_tokenizer", Path("generation_config.json")
 _FIDDLE = "fiddle._src.config"
 
 _FLOAT_BITS = {8: (4, 3), 4: (2, 1)}
-# For each quantizer of a module: its number format, and the shape of its amax if it has one. None is disabled.
+# For each quantizer of a module: its number format, and the shape of its amax if it has one.
+# A quantizer without a number format is disabled.
 Quantizers = dict[str, tuple[NumberFormat | None, tuple[int, ...] | None]]
 
 
 def place_in_context(side_file: Path) -> Path:
+    """Return the path within the checkpoint at which one of the source's side files goes."""
     if side_file == _GENERATION:
         return Path("context", "artifacts", side_file)
     is_preprocessing = is_tokenizer_file(side_file) or side_file.match("*processor_config.json")
@@ -34,7 +36,7 @@ def place_in_context(side_file: Path) -> Path:
 
 
 def context_documents(source: Source, tied: bool) -> dict[str, Any]:
-    """io.json is the last."""
+    """Return the documents of `context/` by their paths, with io.json last."""
     config, generation, documents = source.config, None, {}
     if _GENERATION in source.side_files():
         generation = Call(
@@ -51,15 +53,18 @@ def context_documents(source: Source, tied: bool) -> dict[str, Any]:
             {"pretrained_model_name": _TOKENIZER},
         )
         file = source.tokenizer_folder / "tokenizer_config.json"
-        own = read_json_object(file) if file.exists() else {}
-        if (readable := _for_transformers_4(own)) != own:
+        tokenizer_config = read_json_object(file) if file.exists() else {}
+        if (readable := _for_transformers_4(tokenizer_config)) != tokenizer_config:
             documents[f"context/{_TOKENIZER}/{file.name}"] = readable
     graph = _fiddle_graph(Call("nemo.lightning.io.pl.TrainerContext", {"model": model, "trainer": None}))
     return {**documents, "context/model.yaml": yaml.safe_dump(_as_yaml(model)), "context/io.json": graph}
 
 
 def _for_transformers_4(settings: dict[str, Any]) -> dict[str, Any]:
-    """NeMo 2.7 has that release, which fails on two things that transformers 5 writes. Both read the result."""
+    """Return a tokenizer config that both transformers 4 and 5 read.
+
+    NeMo 2.7 has transformers 4, which fails on two things that transformers 5 writes.
+    """
     settings = dict(settings)
     if settings.get("tokenizer_class") in (None, "TokenizersBackend"):
         settings["tokenizer_class"] = "PreTrainedTokenizerFast"
@@ -86,7 +91,7 @@ def _container(kind: str, values: list[Any]) -> dict[str, Any]:
 
 
 def _fiddle_graph(root: Call) -> dict[str, Any]:
-    """NeMo finds the part that it is asked for by its path."""
+    """Serialize a call as a Fiddle graph. Values carry their paths, by which NeMo finds the part that it loads."""
     objects: dict[str, Any] = {}
 
     def stored(node: dict[str, Any]) -> dict[str, Any]:
@@ -125,12 +130,12 @@ def _fiddle_graph(root: Call) -> dict[str, Any]:
 
 
 def amax_of(scale: torch.Tensor, number_format: NumberFormat) -> torch.Tensor:
-    """What modelopt turns back into this scale. For NVFP4 that is the global one."""
+    """Return the amax that modelopt turns back into this scale. For NVFP4, `scale` is the global scale."""
     return scale.float() * number_format.code_range[1] * (FP8_MAX if number_format.scale_format == "e4m3" else 1)
 
 
 def weight_quantizers(scheme: Scheme) -> dict[str, NumberFormat]:
-    """W4A8 passes its 4-bit weights through FP8."""
+    """Return the number format of each weight quantizer, by name. W4A8 has two: its 4-bit weights pass through FP8."""
     fp8 = SCHEMES["fp8"]
     assert fp8
     if scheme.name == "w4a8":
@@ -139,14 +144,14 @@ def weight_quantizers(scheme: Scheme) -> dict[str, NumberFormat]:
 
 
 def amax_buffer_shape(number_format: NumberFormat, shape: tuple[int, int]) -> tuple[int, ...]:
-    """In the module. The checkpoint holds it as rows and columns."""
+    """Return the shape of a weight's amax in modelopt's module. The checkpoint holds it as rows and columns."""
     rows, columns = number_format.scale_shape(*shape)
     if number_format.has_tensor_scale:
         return ()
     return (rows, 1, columns, 1) if number_format.granularity == "block" else (rows * columns, 1)
 
 
-def _attributes(number_format: NumberFormat | None) -> dict[str, Any]:
+def _quantizer_config(number_format: NumberFormat | None) -> dict[str, Any]:
     if number_format is None:
         return {"enable": False}
     size, bits = number_format.group_size, number_format.bits
@@ -162,8 +167,12 @@ def _attributes(number_format: NumberFormat | None) -> dict[str, Any]:
 
 
 def model_state(candidate: Candidate, architecture: Architecture) -> dict[str, Any]:
-    """Patterns cannot name layers, which each pipeline stage counts from zero. Each module's own state does that."""
-    patterns: dict[str, Any] = {"default": _attributes(None)}
+    """Return modelopt's state of the whole model, which configures the quantizers by patterns of their names.
+
+    Patterns cannot name layers, since each pipeline stage counts them from zero. So a kind of linear that is quantized
+    in only some layers is disabled here, and enabled by each module's state.
+    """
+    patterns: dict[str, Any] = {"default": _quantizer_config(None)}
     is_everywhere, root = dict[str, bool](), LANGUAGE if architecture.family.vision else ""
     for group in architecture.group_ids():
         kind = architecture.family.group(group.group).kind
@@ -171,19 +180,20 @@ def model_state(candidate: Candidate, architecture: Architecture) -> dict[str, A
     for scheme in candidate.schemes:
         for kind, everywhere in is_everywhere.items():
             linear = LINEARS[kind].replace(EXPERTS, "local_experts.*")
-            weights = [_attributes(part) | {"enable": everywhere} for part in weight_quantizers(scheme).values()]
+            weights = [_quantizer_config(part) | {"enable": everywhere} for part in weight_quantizers(scheme).values()]
             patterns[f"{root}*{linear}.weight_quantizer"] = weights if len(weights) > 1 else weights[0]
-            patterns[f"{root}*{linear}.input_quantizer"] = _attributes(scheme.activations if everywhere else None)
+            patterns[f"{root}*{linear}.input_quantizer"] = _quantizer_config(scheme.activations if everywhere else None)
     if candidate.kv_cache:
-        patterns[f"{root}*[kv]_bmm_quantizer"] = _attributes(candidate.kv_cache)
+        patterns[f"{root}*[kv]_bmm_quantizer"] = _quantizer_config(candidate.kv_cache)
     mode = {"config": {"quant_cfg": patterns, "algorithm": "max"}, "metadata": {}}
     return {"modelopt_state_dict": [("quantize", mode)], "modelopt_version": "0.37.0"}
 
 
 def module_state(quantizers: Quantizers) -> dict[str, Any]:
+    """Return modelopt's state of one module's quantizers, which Megatron keeps as the module's `_extra_state`."""
     states = {}
     for name, (number_format, shape) in quantizers.items():
-        attributes = _attributes(number_format)
+        attributes = _quantizer_config(number_format)
         buffers = {} if shape is None else {"_amax": {"shape": torch.Size(shape), "dtype": torch.float32}}
         states[name] = {
             "_disabled": not attributes.pop("enable"),

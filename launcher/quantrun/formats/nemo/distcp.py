@@ -1,6 +1,6 @@
 """Writing a PyTorch distributed checkpoint from one process, a chunk at a time.
 
-torch's and Megatron's writers want every tensor in memory and a process group, and cannot continue.
+torch's and Megatron's writers want every tensor in memory and a process group, and cannot resume a stopped write.
 """
 
 import io
@@ -29,7 +29,7 @@ _OBJECTS = "objects.distcp"
 
 
 class Written(NamedTuple):
-    """A run of a tensor's rows. The tensor's name is that of its bundle's specs."""
+    """Where one chunk, a run of a tensor's rows, was written. `name` is the tensor's name in its bundle's specs."""
 
     name: str
     shape: list[int]
@@ -39,7 +39,7 @@ class Written(NamedTuple):
 
 
 class Placement(NamedTuple):
-    """Where an index shows a written tensor: under which key, and from where on in a tensor of which shape."""
+    """Where an index puts a written tensor: at `origin` within the tensor of this `key` and `shape`."""
 
     key: str
     shape: tuple[int, ...]
@@ -48,7 +48,9 @@ class Placement(NamedTuple):
 
 @dataclass(frozen=True)
 class IndexPlan:
-    # Within the checkpoint.
+    """What one index of the checkpoint is to hold."""
+
+    # Relative to the checkpoint.
     folder: str
     placements: dict[str, Placement]
     objects: dict[str, Any]
@@ -58,7 +60,10 @@ class IndexPlan:
 
 @dataclass(frozen=True)
 class DistributedWeights:
-    """The tensors are written once, into the folder of the first index. The others refer to them there."""
+    """The weights of a distributed checkpoint, with one or more indexes of them.
+
+    The tensors are written once, into the folder of the first index. The other indexes refer to them there.
+    """
 
     bundles: list[Bundle]
     indexes: list[IndexPlan]
@@ -68,6 +73,7 @@ class DistributedWeights:
         return sum(bundle.bytes for bundle in self.bundles)
 
     def write(self, checkpoint: Path, file_bytes: int, on_done: Callable[[int], None]) -> None:
+        """Write the weight files and then the indexes, skipping what a stopped export has finished."""
         folder = checkpoint / self.indexes[0].folder
         folder.mkdir(exist_ok=True)
         if (folder / "metadata.json").exists():
@@ -85,7 +91,10 @@ class DistributedWeights:
 
 
 def _write_file(path: Path, bundles: list[Bundle], on_done: Callable[[int], None]) -> list[Written]:
-    """Its table of contents waits beside it until the index is written."""
+    """Write one weight file, unless it is already there, and return its chunks.
+
+    The list of chunks is kept in a hidden file beside it until the index is written, so that an export can resume.
+    """
     contents = path.with_name(f".{path.name}.chunks")
     if path.exists() and contents.exists():
         on_done(sum(bundle.bytes for bundle in bundles))
@@ -95,9 +104,9 @@ def _write_file(path: Path, bundles: list[Bundle], on_done: Callable[[int], None
         for bundle in bundles:
             for name, values, _ in bundle.produce():
                 start = file.tell()
-                # A view would bring its whole storage along.
-                is_own = values.is_contiguous() and values.untyped_storage().nbytes() == values.nbytes
-                torch.save(values if is_own else values.clone(memory_format=torch.contiguous_format), file)
+                # Given a view, torch.save would write the whole storage behind it.
+                is_whole_storage = values.is_contiguous() and values.untyped_storage().nbytes() == values.nbytes
+                torch.save(values if is_whole_storage else values.clone(memory_format=torch.contiguous_format), file)
                 written.append(Written(name, list(values.shape), path.name, start, file.tell() - start))
             on_done(bundle.bytes)
     write_json(contents, written)
@@ -105,6 +114,7 @@ def _write_file(path: Path, bundles: list[Bundle], on_done: Callable[[int], None
 
 
 def saved(value: Any) -> bytes:
+    """Return the bytes that `torch.save` writes for the value."""
     buffer = io.BytesIO()
     torch.save(value, buffer)
     return buffer.getvalue()
@@ -113,6 +123,7 @@ def saved(value: Any) -> bytes:
 def _write_index(
     folder: Path, plan: IndexPlan, written: list[Written], specs: dict[str, TensorSpec], lead: str
 ) -> None:
+    """Write one index and its objects. `lead` is the path from `folder` to the folder of the weight files."""
     # It takes a second to import, which the other formats need not wait for.
     from torch.distributed.checkpoint import metadata as dcp
     from torch.distributed.checkpoint.filesystem import _StorageInfo
@@ -142,7 +153,10 @@ def _write_index(
 
 
 def _placed(written: Iterable[Written], placements: dict[str, Placement]) -> Iterator[tuple[Written, Placement]]:
-    """A tensor that came in several runs of rows has them one below the other. Stacked ones come whole."""
+    """Yield each chunk with its placement.
+
+    The chunks of one tensor lie one below the other. A tensor that is part of a stack comes as a single chunk.
+    """
     rows: dict[str, int] = {}
     for chunk in written:
         place, above = placements[chunk.name], rows.get(chunk.name, 0)
@@ -151,7 +165,10 @@ def _placed(written: Iterable[Written], placements: dict[str, Placement]) -> Ite
 
 
 def _finish(folder: Path, metadata: Any, common_state: Any) -> None:
-    """megatron-core 0.15 needs common.pt, which later releases no longer write."""
+    """Write the files that make `folder` a checkpoint, with metadata.json last.
+
+    megatron-core 0.15 needs common.pt, which later releases no longer write.
+    """
     folder.mkdir(exist_ok=True)
     for name, content in {".metadata": pickle.dumps(metadata, 4), "common.pt": saved(common_state)}.items():
         with whole_file(folder / name) as file:

@@ -1,4 +1,7 @@
-"""The two files in which a model is described as calls, turned into plain values. No call is made."""
+"""Reading NeMo's io.json and Megatron-Bridge's run_config.yaml into plain values.
+
+Both describe a model as Python calls. No call is made.
+"""
 
 import math
 import re
@@ -22,6 +25,8 @@ UNSET = (None, False)
 
 @dataclass(frozen=True)
 class Call:
+    """A call of a Python class or function, as data."""
+
     # A dotted name. One that is only referred to, such as a dtype, has no arguments.
     target: str
     arguments: dict[str, Any]
@@ -37,7 +42,7 @@ def _check_size(path: Path) -> None:
 
 
 def read_nemo_model(path: Path) -> Call:
-    """The `model` of NeMo's io.json, which is a Fiddle graph. The trainer beside it is not looked at."""
+    """Return the `model` of NeMo's io.json, which is a Fiddle graph. The trainer beside it is not looked at."""
     _check_size(path)
     graph, done = read_json_object(path), dict[str, Any]()
 
@@ -78,14 +83,14 @@ def read_nemo_model(path: Path) -> Call:
 
 
 def read_run_config(path: Path) -> dict[str, Any]:
-    """The sections of Megatron-Bridge's run_config.yaml."""
+    """Return the sections of Megatron-Bridge's run_config.yaml."""
     _check_size(path)
     done: dict[int, Any] = {}
 
     def plain(value: Any) -> Any:
         if not isinstance(value, dict):
             return value
-        if id(value) not in done:  # Aliases can repeat a mapping beyond counting.
+        if id(value) not in done:  # Nested YAML aliases can repeat a mapping exponentially often.
             arguments = {key: plain(item) for key, item in value.items()}
             done[id(value)] = Call(str(value["_target_"]), arguments) if "_target_" in value else arguments
         return done[id(value)]
@@ -98,12 +103,15 @@ def read_run_config(path: Path) -> dict[str, Any]:
 
 
 def arguments_of(section: Any) -> dict[str, Any]:
+    """Return a call's arguments, a mapping as it is, and an empty mapping for anything else."""
     return section.arguments if isinstance(section, Call) else section if isinstance(section, dict) else {}
 
 
 @dataclass(frozen=True)
 class Settings:
-    # With the defaults of their class.
+    """A model's Megatron settings, with checked access. Refusals name `path`, the file that they come from."""
+
+    # They include the defaults of the config class.
     values: dict[str, Any]
     path: Path
 

@@ -28,6 +28,8 @@ _OTHER_DTYPES = ("float8_e5m2", "uint16", "uint32", "uint64", "complex64")
 
 
 class _Record:
+    """Stands in for a pickled object of an allowed class, and only keeps its state."""
+
     state: Any = None
 
     def __init__(self, *arguments: Any) -> None:
@@ -51,13 +53,16 @@ class _InertUnpickler(pickle.Unpickler):
 
 
 def load_inert(file: BinaryIO) -> Any:
-    """Shapes come as tuples, dtypes as their names, and other objects as records of their state."""
+    """Unpickle a file without importing or running anything that it names.
+
+    Shapes come as tuples, dtypes as their names, and other objects as records of their state.
+    """
     return _InertUnpickler(file).load()
 
 
 @dataclass(frozen=True)
 class Span:
-    """Bytes that `torch.save` wrote."""
+    """The bytes of a file that one call of `torch.save` wrote."""
 
     file: Path
     offset: int
@@ -66,6 +71,8 @@ class Span:
 
 @dataclass(frozen=True)
 class Chunk:
+    """A rectangular part of a tensor, which begins at `origin` and is stored in `span`."""
+
     span: Span
     origin: tuple[int, ...]
     shape: tuple[int, ...]
@@ -73,6 +80,8 @@ class Chunk:
 
 @dataclass(frozen=True)
 class IndexedTensor:
+    """A tensor as the index lists it."""
+
     dtype: str
     shape: tuple[int, ...]
     chunks: tuple[Chunk, ...]
@@ -80,6 +89,8 @@ class IndexedTensor:
 
 @dataclass(frozen=True)
 class Index:
+    """A checkpoint's tensors and pickled objects, by key."""
+
     folder: Path
     tensors: dict[str, IndexedTensor]
     objects: dict[str, Span]

@@ -5,13 +5,14 @@ from pathlib import Path
 
 from quantrun.errors import Refusal
 
-# From NeMo's log folder down: experiment, version, checkpoints, checkpoint.
+# The levels below NeMo's log folder: experiment, version, checkpoints, checkpoint.
 _DEPTH = 4
 _STEP = re.compile(r"(?:step=|^iter_)(\d{1,18})")
 _TRACKER = "latest_checkpointed_iteration.txt"
 
 
 def is_nemo(folder: Path) -> bool:
+    """Whether the folder is laid out as NeMo 2 does it, and not as Megatron-Bridge or Hugging Face."""
     return (folder / "weights").is_dir() and not (folder / "config.json").exists()
 
 
@@ -27,7 +28,7 @@ def nemo_1_refusal(path: Path) -> Refusal:
 
 
 def find_checkpoint(folder: Path) -> Path | None:
-    """`folder` itself, or the last complete checkpoint of the training run in it. None if it holds neither."""
+    """Return `folder` if it is a checkpoint, or the last complete one of the training run in it, or else None."""
     if (folder / "model_config.yaml").exists():
         raise nemo_1_refusal(folder)
     if folder.name in ("weights", "context") and is_nemo(folder.parent):
@@ -55,7 +56,10 @@ def _is_checkpoint(folder: Path) -> bool:
 
 
 def _checkpoints_below(folder: Path) -> list[Path]:
-    """Only under the names that trainers give, so that a folder of unrelated models stands for none of them."""
+    """Return the checkpoints at the first level below `folder` that has any.
+
+    Only names that trainers give count, so that a folder of unrelated models stands for none of them.
+    """
     level = [folder]
     for _ in range(_DEPTH):
         level = sorted(child for parent in level for child in parent.glob("[!.]*/") if child.is_dir())[:1000]
@@ -66,6 +70,7 @@ def _checkpoints_below(folder: Path) -> list[Path]:
 
 
 def _incomplete(checkpoint: Path) -> str | None:
+    """Return why the checkpoint is incomplete, or None if it is complete."""
     if Path(f"{str(checkpoint).removesuffix('-EMA')}-unfinished").exists():
         return "NeMo has marked it as unfinished"
     if is_nemo(checkpoint) or (checkpoint / "context").is_dir():
@@ -76,7 +81,10 @@ def _incomplete(checkpoint: Path) -> str | None:
 
 
 def _recency(checkpoint: Path) -> tuple[bool, int, bool, int]:
-    """Megatron's tracker names the last iteration that was saved to the end."""
+    """Return a key that sorts the latest checkpoint last.
+
+    Megatron's tracker file counts most, since it names the last iteration that was saved to the end.
+    """
     step, tracker = _STEP.search(checkpoint.name), checkpoint.parent / _TRACKER
     number = int(step[1]) if step else -1
     is_tracked = tracker.is_file() and tracker.read_bytes()[:40].strip() == str(number).encode()

@@ -1,4 +1,4 @@
-"""The settings that Mixtral and Llama 4 add to those of a dense model, in both directions."""
+"""Translating the settings that Mixtral and Llama 4 add to those of a dense model, from NeMo and to it."""
 
 from typing import Any
 
@@ -7,7 +7,7 @@ from quantrun.formats.nemo.graph import UNSET, Required, Settings
 from quantrun.models.architecture import MAX_EXPERTS, Architecture, text_config
 
 _PLAIN_ROUTING: Required = {
-    # Sinkhorn's also decides the routing of a model that is served.
+    # Sinkhorn balancing is left out, since it also changes the routing at inference.
     "moe_router_load_balancing_type": ("aux_loss", "seq_aux_loss", "global_aux_loss", "none"),
     **dict.fromkeys(
         (
@@ -44,27 +44,29 @@ REQUIRED_OF_MIXTURES: dict[str, Required] = {
 
 
 def _every(step: int, layers: int) -> list[int]:
+    """Return a 0 or 1 for each layer, with 1 for every `step`-th."""
     return [int((layer + 1) % step == 0) for layer in range(layers)]
 
 
 def _step_of(pattern: list[Any]) -> int | None:
-    """The n for which every n-th layer is marked, and no other."""
+    """Return the n for which every n-th layer is marked and no other, or None if there is no such n."""
     step = pattern.index(1) + 1 if 1 in pattern else len(pattern) + 1
     return step if pattern == _every(step, len(pattern)) else None
 
 
 def hub_mixture(family: str, settings: Settings) -> dict[str, Any]:
+    """Return the keys that a mixture of experts adds to the Hugging Face config."""
     layers, width = (
         settings.count("num_layers"),
         settings.count("moe_ffn_hidden_size", settings.count("ffn_hidden_size")),
     )
-    own: dict[str, Any] = {
+    common: dict[str, Any] = {
         "num_local_experts": settings.count("num_moe_experts"),
         "num_experts_per_tok": settings.count("moe_router_topk"),
         "intermediate_size": width,
     }
     if family == "mixtral":
-        return own | {"sliding_window": None}
+        return common | {"sliding_window": None}
     pattern = settings.values["moe_layer_freq"]
     step = 1 if pattern == 1 else _step_of(pattern) if isinstance(pattern, list) and len(pattern) == layers else None
     if step is None or layers > MAX_EXPERTS:
@@ -72,7 +74,7 @@ def hub_mixture(family: str, settings: Settings) -> dict[str, Any]:
     if settings.count("moe_shared_expert_intermediate_size") != width:
         raise Refusal(f"{settings.path} has a shared expert of another width than the rest, which Llama 4 has not.")
     without_rope = _every(settings.count("nope_layer_interval", layers + 1), layers)
-    return own | {
+    return common | {
         "intermediate_size_mlp": settings.count("ffn_hidden_size"),
         "interleave_moe_layer_step": step,
         # Despite its name, it marks the layers that have RoPE.
@@ -87,12 +89,13 @@ def _expert_pattern(architecture: Architecture) -> list[int]:
 
 
 def _nope_interval(text: dict[str, Any]) -> int | None:
+    """Return the n for which every n-th layer has no RoPE, or None if the layers follow no such pattern."""
     listed = text.get("no_rope_layers")
     return _step_of([int(not has) for has in listed]) if listed else text.get("no_rope_layer_interval", 4)
 
 
 def mixture_objection(config: dict[str, Any], architecture: Architecture) -> str | None:
-    """Completes 'the format ...'."""
+    """Return why NeMo cannot describe these experts, or None. The text follows the words 'the format'."""
     if architecture.family.name == "mixtral":
         return "routes a Mixtral's token to two experts or more" if architecture.experts_per_token == 1 else None
     if architecture.experts_per_token > 1:
@@ -103,11 +106,12 @@ def mixture_objection(config: dict[str, Any], architecture: Architecture) -> str
 
 
 def nemo_mixture(config: dict[str, Any], architecture: Architecture) -> dict[str, Any]:
+    """Return the arguments that a mixture of experts adds to NeMo's config class."""
     text, pattern = text_config(config), _expert_pattern(architecture)
-    own = {"num_moe_experts": architecture.experts, "moe_router_topk": architecture.experts_per_token}
+    common = {"num_moe_experts": architecture.experts, "moe_router_topk": architecture.experts_per_token}
     if architecture.family.name == "mixtral":
-        return own
-    return own | {
+        return common
+    return common | {
         "moe_ffn_hidden_size": architecture.expert_width,
         "moe_shared_expert_intermediate_size": architecture.expert_width,
         "moe_layer_freq": 1 if all(pattern) else pattern,

@@ -19,7 +19,8 @@ LINEARS = {
     "expert_gate_up": f"{EXPERTS}.linear_fc1",
     "expert_down": f"{EXPERTS}.linear_fc2",
 }
-# The first is the usual key. The second is that of layers built without Transformer Engine's names, and before experts.
+# The first is the usual key. The second is used by layers built without Transformer Engine's names, and for a norm
+# that feeds experts.
 NORM_WEIGHTS = {
     "input_layernorm": ("self_attention.linear_qkv.layer_norm_weight", "input_layernorm.weight"),
     "post_attention_layernorm": ("mlp.linear_fc1.layer_norm_weight", "pre_mlp_layernorm.weight"),
@@ -29,24 +30,28 @@ NORM_WEIGHTS = {
 
 
 class Rows(NamedTuple):
-    """Where a linear's rows lie in a fused one: in runs, from `start` on and `stride` apart."""
+    """Where a linear's rows lie in a fused linear: in runs of `run` rows, from `start` on and `stride` apart."""
 
     start: int = 0
     run: int = 1
     stride: int = 1
 
     def of(self, rows: Any) -> Any:
-        """Takes a row's number, or a tensor of them."""
+        """Map a row's number, or a tensor of them, to its number in the fused linear."""
         return self.start + rows // self.run * self.stride + rows % self.run
 
 
 def interleaved(lengths: dict[str, int], turns: int) -> dict[str, Rows]:
-    """In each turn, every member has an equal share of its rows."""
+    """Return where each member's rows lie in a fused tensor, given how many rows each has.
+
+    The members take `turns` turns. In each, every member in order adds the next 1/`turns` of its rows.
+    """
     runs = [length // turns for length in lengths.values()]
     return {path: Rows(sum(runs[:place]), runs[place], sum(runs)) for place, path in enumerate(lengths)}
 
 
 def numbered_linear(group: LinearGroup) -> str:
+    """Return the path of the group's linear. An expert's has its number in it, as when experts are not stacked."""
     return LINEARS[group.kind].replace(EXPERTS, f"{EXPERTS}.{group.expert}")
 
 
@@ -55,5 +60,9 @@ def is_gated(group_name: str) -> bool:
 
 
 def turns_of(group: LinearGroup, architecture: Architecture) -> int:
-    """Each KV head follows its own query heads. All of the gate comes before the up projection."""
+    """Return in how many turns Megatron interleaves the rows of a fused group.
+
+    QKV has one turn for each KV head, which follows its query heads. Other groups have a single turn, so all of the
+    gate comes before the up projection.
+    """
     return architecture.kv_heads if architecture.family.kv_linears[0] in group.linears else 1

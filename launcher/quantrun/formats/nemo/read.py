@@ -1,4 +1,4 @@
-"""A NeMo checkpoint as the model that NeMo restores from it: each weight as its quantizer leaves it."""
+"""Reading a NeMo checkpoint as the model that NeMo restores from it, with each weight as its quantizer rounds it."""
 
 import io
 import math
@@ -26,6 +26,36 @@ from quantrun.quant.schemes import KV_CACHE_FORMATS, SCHEMES, NumberFormat
 from quantrun.quant.tensors import Grid
 
 
+def open_nemo(folder: Path, findings: Findings) -> tuple[ModelConfig, View]:
+    """Open a NeMo checkpoint for verification, and note in `findings` what is wrong with it."""
+    try:
+        model = find_model(ModelSection(source=str(folder.absolute()), offline=True))
+        assert model.index
+        finder, architecture = TensorFinder(model.index), model.architecture
+        stored: dict[str, StoredTensor] = {**model_tensors(finder, architecture, model.config)}
+        encodings: dict[str, Encoding] = {}
+        for layer in range(architecture.layers):
+            encodings |= _read_quantizers(finder, architecture, layer, stored, findings)
+        second = TensorFinder(read_index(folder / "megatron")) if (folder / "megatron").exists() else None
+        if second:
+            _check_second_index(second, finder, findings)
+        # NeMo 2.7 takes the cache's format from the model's state, so only megatron/ has it by module.
+        cache = _cache_format(second or finder)
+    except QuantrunError as error:
+        raise Unreadable("the checkpoint", f"cannot be restored: {str(error).rstrip('.')}") from None
+    for key in finder.unused():
+        if "_quantizer." not in key:
+            findings.fault(key, "is stored, but the config gives it no place in the model")
+    if encodings and not (model.index.folder / "modelopt_state" / "common.pt").exists():
+        findings.fault("weights/modelopt_state/common.pt", "is missing, so NeMo would restore no quantizer")
+    declared = Declared(
+        lambda module: encodings.get(module, Encoding()), (("k_amax",), ("v_amax",)) if cache else (), cache
+    )
+    view = hub_style_view(_Chunks(stored), architecture, declared)
+    matrices = {name: held._replace(module=_Module(**vars(held.module))) for name, held in view.matrices.items()}
+    return model, replace(view, matrices=matrices)
+
+
 class _Chunks(Tensors):
     def chunked(self, name: str) -> ChunkedTensor:
         stored = self.stored[name]
@@ -38,6 +68,8 @@ class _Chunks(Tensors):
 
 
 class _Rounded(Encoding):
+    """A linear that is stored in floats, and that its quantizer rounds in each forward pass."""
+
     rounds_late = True
 
     def parts(self, outputs: int, inputs: int) -> dict[str, TensorRule]:
@@ -68,45 +100,16 @@ class _Module(Module):
         amax = self.get("amax")
         if amax is not None and weights.scale_format == "e4m3":
             return rounded_activations(weights, float(tensor_scale(amax, weights, torch.float32)))(weight)
-        # Without an amax, scales follow from the weights. Some rows show only their own.
+        # Without an amax, scales follow from the weights. A few rows do not show a scale that spans other rows too.
         if amax is None:
             if weights.granularity in ("tensor", "block"):
                 return weight
             grid = fit_grid(weight, weights, torch.float32)
         else:
             side = (weights.group_size or 1) if weights.granularity == "block" else 1
-            own = amax.view(1, 1) if weights.granularity == "tensor" else amax[rows // side]
-            grid = Grid(scale=own.float() / weights.code_range[1])
+            amax_of_rows = amax.view(1, 1) if weights.granularity == "tensor" else amax[rows // side]
+            grid = Grid(scale=amax_of_rows.float() / weights.code_range[1])
         return grid.values(nearest_codes(weight, grid, weights))
-
-
-def open_nemo(folder: Path, findings: Findings) -> tuple[ModelConfig, View]:
-    try:
-        model = find_model(ModelSection(source=str(folder.absolute()), offline=True))
-        assert model.index
-        finder, architecture = TensorFinder(model.index), model.architecture
-        stored: dict[str, StoredTensor] = {**model_tensors(finder, architecture, model.config)}
-        encodings: dict[str, Encoding] = {}
-        for layer in range(architecture.layers):
-            encodings |= _read_quantizers(finder, architecture, layer, stored, findings)
-        second = TensorFinder(read_index(folder / "megatron")) if (folder / "megatron").exists() else None
-        if second:
-            _check_second_index(second, finder, findings)
-        # NeMo 2.7 takes the cache's format from the model's state, so only the later index has it by module.
-        cache = _cache_format(second or finder)
-    except QuantrunError as error:
-        raise Unreadable("the checkpoint", f"cannot be restored: {str(error).rstrip('.')}") from None
-    for key in finder.unused():
-        if "_quantizer." not in key:
-            findings.fault(key, "is stored, but the config gives it no place in the model")
-    if encodings and not (model.index.folder / "modelopt_state" / "common.pt").exists():
-        findings.fault("weights/modelopt_state/common.pt", "is missing, so NeMo would restore no quantizer")
-    declared = Declared(
-        lambda module: encodings.get(module, Encoding()), (("k_amax",), ("v_amax",)) if cache else (), cache
-    )
-    view = hub_style_view(_Chunks(stored), architecture, declared)
-    matrices = {name: held._replace(module=_Module(**vars(held.module))) for name, held in view.matrices.items()}
-    return model, replace(view, matrices=matrices)
 
 
 def _check_second_index(second: TensorFinder, first: TensorFinder, findings: Findings) -> None:
@@ -118,8 +121,12 @@ def _check_second_index(second: TensorFinder, first: TensorFinder, findings: Fin
         findings.fault("megatron/.metadata", "does not list the tensors that weights/.metadata does")
 
 
-def _quantizer_states(finder: TensorFinder, key: str, shard: str) -> dict[str, Any]:
-    span = finder.index.objects.get(f"{key}._extra_state/shard_{shard}")
+def _quantizer_states(finder: TensorFinder, key: str, state_id: str) -> dict[str, Any]:
+    """Return the states of a module's enabled quantizers, by name.
+
+    `state_id` ends Megatron's key for the state: an expert's number and the number of experts, or else `0_1`.
+    """
+    span = finder.index.objects.get(f"{key}._extra_state/shard_{state_id}")
     if span is None:
         return {}
     try:
@@ -131,7 +138,11 @@ def _quantizer_states(finder: TensorFinder, key: str, shard: str) -> dict[str, A
         state = (
             torch.load(io.BytesIO(content), "cpu", weights_only=True) if is_archive else load_inert(io.BytesIO(content))
         )
-        return {name: own for name, own in state.get("modelopt_quantizer_state", {}).items() if not own["_disabled"]}
+        return {
+            name: quantizer
+            for name, quantizer in state.get("modelopt_quantizer_state", {}).items()
+            if not quantizer["_disabled"]
+        }
     except Exception as error:  # A malformed pickle can raise nearly anything.
         raise Unreadable(f"{key}._extra_state", f"cannot be read: {first_line(error):.200}") from None
 
@@ -157,7 +168,10 @@ def _cache_format(finder: TensorFinder) -> NumberFormat | None:
 def _read_quantizers(
     finder: TensorFinder, architecture: Architecture, layer: int, stored: dict[str, StoredTensor], findings: Findings
 ) -> dict[str, Encoding]:
-    """Adds each linear's share of the weight's amax to `stored`."""
+    """Return the encodings of a layer's quantized linears, and add its amaxes and smoothing scales to `stored`.
+
+    Each linear gets its rows of the fused weight's amax.
+    """
 
     def take(path: str, shape: tuple[int, ...], length: int, rows: names.Rows, expert: int | None) -> ChunkedTensor:
         if expert is None:
@@ -178,8 +192,8 @@ def _read_quantizers(
     for group in architecture.groups_of(layer):
         linear, (outputs, inputs) = names.LINEARS[group.kind], architecture.group_shape(group)
         modules = {path: architecture.family.module_name(layer, path) for path in group.linears}
-        shard = "0_1" if group.expert is None else f"{group.expert}_{architecture.experts}"
-        states = _quantizer_states(finder, finder.key(linear, layer), shard)
+        state_id = "0_1" if group.expert is None else f"{group.expert}_{architecture.experts}"
+        states = _quantizer_states(finder, finder.key(linear, layer), state_id)
         of_inputs = _number_format(states["input_quantizer"]) if "input_quantizer" in states else None
         for name, state in states.items():
             number_format, buffers = _number_format(state), state["_pytorch_state_metadata"]["buffers"]
@@ -192,9 +206,9 @@ def _read_quantizers(
             is_single, key = number_format.has_tensor_scale or not is_weights, f"{linear}.{name}._amax"
             checked(key, shape := (1,) if is_single else number_format.scale_shape(outputs, inputs), group.expert)
             rows = {path: max(1, architecture.linear_shapes()[path][0] * shape[0] // outputs) for path in modules}
-            # The gate's and the up projection's lie in the order of the ranks that saved them.
-            ranks = math.prod(shape) // math.prod(buffers["_amax"]["shape"])
-            turns = ranks if names.is_gated(group.name) else names.turns_of(group, architecture)
+            # The amaxes of the gate and the up projection lie in the order of the TP ranks that saved them.
+            saved_tp = math.prod(shape) // math.prod(buffers["_amax"]["shape"])
+            turns = saved_tp if names.is_gated(group.name) else names.turns_of(group, architecture)
             placed = dict.fromkeys(rows, names.Rows()) if is_single else names.interleaved(rows, turns)
             for path, module in modules.items() if is_weights or name == "input_quantizer" else ():
                 part = "amax" if is_weights else "input_amax"

@@ -1,4 +1,4 @@
-"""Between Megatron's settings of a model and the Hugging Face config of the same model, in both directions."""
+"""Translating between Megatron's settings of a model and the Hugging Face config of the same model."""
 
 import math
 from dataclasses import replace
@@ -52,7 +52,7 @@ _SIZES = {
 _ROPE_NAMES = dict(
     zip(LLAMA3_ROPE, ("factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings"), strict=True)
 )
-# NeMo's module, model class and config class.
+# For each family: NeMo's module, model class and config class.
 _CLASSES = {
     "llama": ("llama", "LlamaModel", "LlamaConfig"),
     "mistral": ("mistral", "MistralModel", "MistralConfig7B"),
@@ -64,16 +64,17 @@ _CLASSES = {
 
 
 def required_settings(class_name: str) -> Required:
+    """Return the values that a model of this config class must have to belong to a supported family."""
     mixture = mixture_of(class_name)
     return {**_REQUIRED, **(REQUIRED_OF_MIXTURES[mixture] if mixture else _REQUIRED_OF_DENSE)}
 
 
 def hub_config(class_name: str, settings: Settings) -> dict[str, Any]:
-    """Of the decoder. The vocabulary's size and special tokens are left to the caller."""
+    """Return the decoder's Hugging Face config. The vocabulary's size and special tokens are left to the caller."""
     settings.require(required_settings(class_name))
     heads, mixture = settings.count("num_attention_heads"), mixture_of(class_name)
     implied = {"num_query_groups": heads, "kv_channels": settings.count("hidden_size") // heads}
-    family, own = (
+    family, family_config = (
         (mixture, hub_mixture(mixture, settings)) if mixture else _family(class_name, settings.values, settings.path)
     )
     return {
@@ -87,7 +88,7 @@ def hub_config(class_name: str, settings: Settings) -> dict[str, Any]:
         "rope_theta": float(settings.number("rotary_base")),
         "rope_scaling": _rope_scaling(settings),
         "tie_word_embeddings": bool(settings.values["share_embeddings_and_output_weights"]),
-        **own,
+        **family_config,
     }
 
 
@@ -106,7 +107,10 @@ def _rope_scaling(settings: Settings) -> dict[str, Any] | None:
 
 
 def as_nemo_keeps(config: dict[str, Any]) -> dict[str, Any]:
-    """Of Llama 4's RoPE scaling it keeps only the factor, and its converter takes the rest from Llama 3."""
+    """Return the config as it reads after a round trip through NeMo.
+
+    NeMo keeps only the factor of Llama 4's RoPE scaling, and its converter takes the rest from Llama 3.
+    """
     scaling = read_numerics(config).rope_scaling
     if not str(config.get("model_type")).startswith("llama4") or not scaling or scaling["rope_type"] != "llama3":
         return config
@@ -116,7 +120,10 @@ def as_nemo_keeps(config: dict[str, Any]) -> dict[str, Any]:
 
 
 def _family(class_name: str, settings: dict[str, Any], path: Path) -> tuple[str, dict[str, Any]]:
-    """By what the layers have, since Megatron-Bridge can describe all families with one class."""
+    """Return a dense model's family, and the config keys that are particular to it.
+
+    It goes by the layers' features, since Megatron-Bridge can describe all families with one class.
+    """
     window, all_biases = settings["window_size"], bool(settings["add_bias_linear"])
     features = {
         "qwen3": bool(settings["qk_layernorm"]),
@@ -130,13 +137,13 @@ def _family(class_name: str, settings: dict[str, Any], path: Path) -> tuple[str,
     if family == "mistral":
         if window is not None and not (isinstance(window, list) and window[1:] == [0] and type(window[0]) is int):
             raise Refusal(f"{path}: 'window_size' must be a number of earlier tokens and 0.")
-        # NeMo's converters carry the number over as it is, although Megatron counts one more token in.
+        # NeMo's converters carry the number over as it is, although Megatron counts one more token in the window.
         return family, {"sliding_window": window[0] if window and window[0] > 0 else None}
     return family, {"attention_bias": all_biases, "mlp_bias": all_biases} if family == "llama" else {}
 
 
 def nemo_objection(config: dict[str, Any], architecture: Architecture) -> str | None:
-    """Why NeMo cannot describe this model. Completes 'the format ...'."""
+    """Return why NeMo cannot describe this model, or None. The text follows the words 'the format'."""
     numerics, family = read_numerics(config), architecture.family.name
     kind = numerics.rope_scaling["rope_type"] if numerics.rope_scaling else None
     if kind not in (None, "linear") and (kind != "llama3" or not family.startswith("llama")):
@@ -154,7 +161,10 @@ def nemo_objection(config: dict[str, Any], architecture: Architecture) -> str | 
 
 
 def nemo_model(config: dict[str, Any], architecture: Architecture, dtype: str, generation: Call | None) -> Call:
-    """Every setting whose default differs between NeMo's classes is given."""
+    """Return the call that builds this model in NeMo.
+
+    It gives every setting whose default differs between NeMo's classes.
+    """
     module, model_class, config_class = _CLASSES[architecture.family.name]
     numerics, shape = read_numerics(config), architecture
     sizes = shape.layers, shape.hidden, shape.intermediate, shape.heads, shape.kv_heads, shape.head_dim
@@ -173,7 +183,7 @@ def nemo_model(config: dict[str, Any], architecture: Architecture, dtype: str, g
         **precision,
         **(nemo_mixture(config, architecture) if architecture.experts else {}),
         **({"generation_config": generation} if generation else {}),
-        # With it, the config cannot even be built where Transformer Engine is missing.
+        # With RoPE fusion, the config cannot even be built where Transformer Engine is missing.
         "apply_rope_fusion": False,
     }
     if architecture.family.name in ("qwen3", "mixtral"):

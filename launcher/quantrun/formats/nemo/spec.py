@@ -1,7 +1,7 @@
-"""What NeMo's quantizers can hold.
+"""What the `nemo` format can hold, which is set by NeMo's quantizers.
 
-NeMo keeps decoded weights, and rounds them again in every forward pass. That changes nothing as long as it has the
-same scales. But modelopt 0.37 stores the row scales of `linear_fc1` in the order of the ranks that saved them, and at
+NeMo keeps decoded weights, and rounds them again in every forward pass. That changes nothing as long as it has the same
+scales. But modelopt 0.37 stores the row scales of `linear_fc1` in the order of the TP ranks that saved them, and at
 another TP gives them to the wrong rows without an error. So unless the job names one TP, that linear is left to take
 its scales from its own weights, which is right if the largest weight under each scale is the largest positive code.
 """
@@ -21,15 +21,21 @@ _LOST_ROPE = "NeMo keeps only the factor of Llama 4's RoPE scaling, also when it
 
 
 def has_scales_in_rank_order(group: GroupId, recipe: Recipe) -> bool:
+    """Whether modelopt orders this group's weight scales by TP rank, as it does the row scales of `linear_fc1`."""
     return is_gated(group.group) and not recipe.scheme.weights.has_tensor_scale
 
 
 def _weights_imply_scales(recipe: Recipe) -> bool:
+    """Whether NeMo gets the same scales back when it derives them from the decoded weights."""
     return not recipe.uses_gptq and (recipe.narrow or not recipe.scale_search)
 
 
 def fitted_to_nemo(candidates: tuple[Candidate, ...], options: OutputSection) -> tuple[Candidate, ...]:
-    """A scale search clips, which would put some weights on the one code that has no positive twin."""
+    """Return the candidates, with the lowest code ruled out where NeMo must derive searched scales from the weights.
+
+    A scale search clips, which would put some weights on that code. It has no positive counterpart, so NeMo would
+    derive another scale.
+    """
 
     def fitted(group: GroupId, recipe: Recipe) -> Recipe:
         clips = recipe.scale_search and not recipe.uses_gptq

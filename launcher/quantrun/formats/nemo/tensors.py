@@ -27,9 +27,11 @@ _KEYS_SHOWN = 3
 
 @dataclass(frozen=True)
 class ChunkedTensor(ScatteredTensor):
+    """A Hugging Face tensor, as some of the rows of a Megatron tensor that is stored in chunks."""
+
     chunks: tuple[Chunk, ...]
     rows: Rows
-    # On the first axes, where layers or experts are stacked under one key.
+    # Its index on each leading axis of the stored tensor, as where layers or experts are stacked under one key.
     places: tuple[int, ...]
 
     @property
@@ -43,7 +45,7 @@ class ChunkedTensor(ScatteredTensor):
 
 
 class TensorFinder:
-    """Remembers which keys were asked for."""
+    """Looks up tensors in an index by their Megatron paths, and remembers which keys were taken."""
 
     def __init__(self, index: Index) -> None:
         self.index, self._used = index, dict[str, None]()
@@ -52,6 +54,7 @@ class TensorFinder:
         self._stacks: dict[str, dict[tuple[int, ...] | None, list[Chunk]]] = {}
 
     def beside_the_decoder(self, prefix: str) -> "TensorFinder":
+        """Return a finder for the keys under `prefix`, outside the language model. Both share the taken keys."""
         other = copy.copy(self)
         other.prefix = self.prefix.removesuffix(LANGUAGE) + prefix
         return other
@@ -60,19 +63,24 @@ class TensorFinder:
         return self.prefix + (path if layer is None else f"{names.LAYERS}.{layer}.{path}")
 
     def shape(self, path: str, layer: int | None = None) -> tuple[int, ...] | None:
+        """Return the tensor's shape without the axis that stacks layers, or None if it is not stored."""
         found = self._find(path, layer)
         return self.index.tensors[found[0]].shape[found[1] is not None :] if found else None
 
     def _find(self, path: str, layer: int | None) -> tuple[str, int | None] | None:
-        if (own := self.key(path, layer)) in self.index.tensors:
-            return own, None
+        """Return the tensor's key, and its index on the first axis if layers are stacked under that key."""
+        if (unstacked_key := self.key(path, layer)) in self.index.tensors:
+            return unstacked_key, None
         stacked = self.index.tensors.get(key := self.key(f"{names.LAYERS}.{path}"))
         return (key, layer) if layer is not None and stacked and stacked.shape[:1] > (layer,) else None
 
     def take(
         self, path: str, layer: int | None, stored: tuple[int, ...], length: int, rows: Rows, at: tuple[int, ...] = ()
     ) -> ChunkedTensor:
-        """`length` of the rows of a tensor that must have the shape `stored`, and is first indexed by `at`."""
+        """Return the `length` rows that `rows` selects of a stored tensor, and mark its key as taken.
+
+        The tensor must have the shape `stored`. It is indexed by `at` before the rows are selected.
+        """
         if not (found := self._find(path, layer)):
             raise Refusal(f"the model's config calls for {self.key(path, layer)}, which {self.index.folder} lacks.")
         (key, place), shape = found, self.shape(path, layer) or ()
@@ -104,14 +112,16 @@ class TensorFinder:
         return (*self._stacks[key][places], *spanning)
 
     def unused(self) -> list[str]:
+        """Return the keys that were never taken, apart from those of training state."""
         return sorted(key for key in self.index.tensors if key not in self._used and not _NO_PARAMETER.search(key))
 
 
 def model_tensors(finder: TensorFinder, architecture: Architecture, config: dict[str, Any]) -> dict[str, ChunkedTensor]:
+    """Return all tensors of the model by Hugging Face name. Refuse a checkpoint that does not fit the config."""
     family, hidden, tensors = architecture.family, architecture.hidden, {}
     for name, path in {family.embedding: names.EMBEDDING, family.head: names.HEAD}.items():
         if name == family.embedding or not architecture.tied:
-            # Megatron pads the vocabulary until its ranks divide it.
+            # Megatron pads the vocabulary until it divides evenly among the TP ranks.
             padded = max((finder.shape(f"{path}.weight") or (0,))[0], architecture.vocabulary)
             tensors[f"{name}.weight"] = finder.take(
                 f"{path}.weight", None, (padded, hidden), architecture.vocabulary, Rows()
@@ -130,11 +140,11 @@ def model_tensors(finder: TensorFinder, architecture: Architecture, config: dict
 
 def _tower(finder: TensorFinder, vision_config: dict[str, Any], hidden: int) -> dict[str, ChunkedTensor]:
     tensors, whole, layers = {}, finder.beside_the_decoder(""), finder.beside_the_decoder(TOWER)
-    for key, layer, shape, own, turns in tower_tensors(vision_config, hidden):
+    for key, layer, shape, hub_names, turns in tower_tensors(vision_config, hidden):
         # The class token is a vector under two axes of length 1.
         at = (0, 0) if len(shape) == 3 else ()
-        length = shape[len(at)] // len(own)
-        for name, rows in names.interleaved(dict.fromkeys(own, length), turns).items():
+        length = shape[len(at)] // len(hub_names)
+        for name, rows in names.interleaved(dict.fromkeys(hub_names, length), turns).items():
             tensors[name] = (whole if layer is None else layers).take(key, layer, shape, length, rows, at)
     return tensors
 
@@ -157,17 +167,20 @@ def _layer(finder: TensorFinder, architecture: Architecture, layer: int) -> dict
 def _group(
     finder: TensorFinder, architecture: Architecture, layer: int, group: LinearGroup
 ) -> dict[str, ChunkedTensor]:
+    """Return the weights and biases of a fused group's linears, by their paths within the layer."""
     lengths = {path: architecture.linear_shapes()[path][0] for path in group.linears}
     placed, tensors = names.interleaved(lengths, names.turns_of(group, architecture)), {}
     for path, half in zip(group.linears, "wvv", strict=False):
         for part in ("weight", "bias") if path in architecture.biased else ("weight",):
-            own, stacked = (f"{linear}.{part}" for linear in (names.numbered_linear(group), names.LINEARS[group.kind]))
+            numbered, stacked = (
+                f"{linear}.{part}" for linear in (names.numbered_linear(group), names.LINEARS[group.kind])
+            )
             shape, length = architecture.group_shape(group)[: 1 + (part == "weight")], lengths[path]
             # Newer Megatron can keep the gate and the up projection apart, and then also the experts.
-            if finder.shape(f"{own}_{half}", layer):
-                tensor = finder.take(f"{own}_{half}", layer, (length, *shape[1:]), length, Rows())
-            elif group.expert is None or finder.shape(own, layer):
-                tensor = finder.take(own, layer, shape, length, placed[path])
+            if finder.shape(f"{numbered}_{half}", layer):
+                tensor = finder.take(f"{numbered}_{half}", layer, (length, *shape[1:]), length, Rows())
+            elif group.expert is None or finder.shape(numbered, layer):
+                tensor = finder.take(numbered, layer, shape, length, placed[path])
             else:
                 stack = (architecture.experts, *shape)
                 tensor = finder.take(stacked, layer, stack, length, placed[path], (group.expert,))
@@ -183,7 +196,10 @@ def adapter_refusal(folder: object) -> Refusal:
 
 
 def check_not_adapted(index: Index) -> None:
-    """These would change what the weights compute, so no setting lets them be dropped."""
+    """Refuse a checkpoint that holds a LoRA adapter or smoothing scales.
+
+    Both change what the weights compute, so no setting lets them be dropped.
+    """
     if any(".adapter." in key.replace(f"{TOWER}adapter.", "") for key in index.tensors):
         raise adapter_refusal(index.folder)
     if key := next((key for key in index.tensors if key.endswith("._pre_quant_scale")), None):
@@ -191,7 +207,7 @@ def check_not_adapted(index: Index) -> None:
 
 
 def mismatch_warning(finder: TensorFinder, legacy: bool) -> str | None:
-    """Of keys that the model has no place for."""
+    """Refuse stored tensors that the model has no place for. With `legacy`, return a warning about them instead."""
     if not (unused := finder.unused()):
         return None
     folder = finder.index.folder

@@ -1,4 +1,4 @@
-"""Llama 4's vision tower and projector in NeMo: their settings in both directions, and their tensors' keys."""
+"""Llama 4's vision tower and projector: their settings from NeMo and to it, and their tensors' keys."""
 
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -7,7 +7,7 @@ from quantrun.errors import Refusal
 from quantrun.formats.nemo.graph import UNSET, Call, Required, Settings
 
 TOWER, LANGUAGE = "vision_model.", "language_model."
-# NeMo's name and default, and transformers'.
+# For each setting: NeMo's name, NeMo's default, transformers' name, transformers' default.
 _SIZES = (
     ("num_layers", 34, "num_hidden_layers", 34),
     ("hidden_size", 1408, "hidden_size", 768),
@@ -33,9 +33,12 @@ _MOST_LAYERS = 1024
 
 
 def hub_tower(settings: Settings) -> dict[str, Any]:
-    """As `vision_config`. What else could differ shows in the shapes of the tensors."""
+    """Return the Hugging Face `vision_config` for NeMo's settings of a tower.
+
+    Settings that are not checked here show in the shapes of the tensors, which are checked.
+    """
     settings.require({**REQUIRED_OF_TOWER, "img_w": (settings.count("img_h"),)})
-    config = {hub: settings.number(own, kinds=(type(default),)) for own, default, hub, _ in _SIZES}
+    config = {hub: settings.number(nemo, kinds=(type(default),)) for nemo, default, hub, _ in _SIZES}
     if config["num_hidden_layers"] > _MOST_LAYERS:
         raise Refusal(f"{settings.path}: a vision tower may have {_MOST_LAYERS} layers at most.")
     config |= dict.fromkeys(_ADAPTER_WIDTHS, config["vision_output_dim"])
@@ -45,20 +48,20 @@ def hub_tower(settings: Settings) -> dict[str, Any]:
 
 
 def tower_objection(vision_config: dict[str, Any]) -> str | None:
-    """Completes 'the format ...'."""
-    own = _HUB_DEFAULTS | vision_config
-    if own["intermediate_size"] * own["pixel_shuffle_ratio"] ** 2 != own["hidden_size"]:
+    """Return why NeMo cannot describe this vision tower, or None. The text follows the words 'the format'."""
+    config = _HUB_DEFAULTS | vision_config
+    if config["intermediate_size"] * config["pixel_shuffle_ratio"] ** 2 != config["hidden_size"]:
         return "has a vision tower whose MLP is as wide as its shuffled patches"
-    if any(own[key] != own["vision_output_dim"] for key in _ADAPTER_WIDTHS):
+    if any(config[key] != config["vision_output_dim"] for key in _ADAPTER_WIDTHS):
         return "has a vision adapter of one width"
-    base = (own.get("rope_parameters") or own).get("rope_theta", 10000)
+    base = (config.get("rope_parameters") or config).get("rope_theta", 10000)
     return None if base == 10000 else "has a vision tower with the RoPE base 10000"
 
 
 def nemo_tower(vision_config: dict[str, Any], hidden: int, precision: dict[str, Any]) -> dict[str, Call]:
-    """Arguments of `Llama4OmniConfig`."""
+    """Return the arguments of `Llama4OmniConfig` that describe the tower and the projector."""
     given = _HUB_DEFAULTS | vision_config
-    tower = {own: given[hub] for own, _, hub, _ in _SIZES}
+    tower = {nemo: given[hub] for nemo, _, hub, _ in _SIZES}
     heads = tower["num_attention_heads"]
     tower |= {"img_w": tower["img_h"], "num_query_groups": heads, "kv_channels": tower["hidden_size"] // heads}
     projector = {"projector_type": "mcore_affine", "input_size": tower["output_dim"], "bias": False}
@@ -74,19 +77,21 @@ def nemo_tower(vision_config: dict[str, Any], hidden: int, precision: dict[str, 
 
 
 class TowerTensor(NamedTuple):
-    # Within the model, or within a layer of the tower.
+    """One Megatron tensor of the tower or the projector, and the Hugging Face tensors that it holds."""
+
+    # Relative to the model, or to a layer of the tower if `layer` is set.
     key: str
     layer: int | None
     shape: tuple[int, ...]
-    # Its Hugging Face name, or those of q, k and v, which take turns head by head.
+    # Its Hugging Face name, or those of q, k and v, whose rows are interleaved in `turns` turns, one for each head.
     names: tuple[str, ...]
     turns: int = 1
 
 
 def tower_tensors(vision_config: dict[str, Any], hidden: int) -> Iterator[TowerTensor]:
-    own = _HUB_DEFAULTS | vision_config
-    width, mlp, output = own["hidden_size"], own["intermediate_size"], own["vision_output_dim"]
-    patches, pixels = (own["image_size"] // own["patch_size"]) ** 2, 3 * own["patch_size"] ** 2
+    config = _HUB_DEFAULTS | vision_config
+    width, mlp, output = config["hidden_size"], config["intermediate_size"], config["vision_output_dim"]
+    patches, pixels = (config["image_size"] // config["patch_size"]) ** 2, 3 * config["patch_size"] ** 2
     outside = {
         "class_token": ("class_embedding", (1, 1, width)),
         "position_embeddings.weight": ("positional_embedding_vlm", (patches + 1, width)),
@@ -112,8 +117,8 @@ def tower_tensors(vision_config: dict[str, Any], hidden: int) -> Iterator[TowerT
         "mlp.linear_fc1.": (["mlp.fc1"], (mlp, width)),
         "mlp.linear_fc2.": (["mlp.fc2"], (width, mlp)),
     }
-    for layer in range(own["num_hidden_layers"]):
+    for layer in range(config["num_hidden_layers"]):
         for start, (modules, weight) in inside.items():
             for part, stored in {"weight": weight, "bias": weight[:1]}.items():
                 names = tuple(f"{TOWER}model.layers.{layer}.{module}.{part}" for module in modules)
-                yield TowerTensor(start + part, layer, stored, names, own["num_attention_heads"] if names[1:] else 1)
+                yield TowerTensor(start + part, layer, stored, names, config["num_attention_heads"] if names[1:] else 1)

@@ -1,8 +1,9 @@
-"""The `nemo` format: a NeMo 2 checkpoint, with decoded weights and the amax that gives back their codes.
+"""Writing the `nemo` format: a NeMo 2 checkpoint, with decoded weights and the amax that gives back their codes.
 
 modelopt 0.37, which NeMo 2.7 has, and 0.49 cannot read each other's module states, and want other keys for
-`linear_fc1`. So a quantized checkpoint has two indexes of the same tensors: `weights/` and `megatron/`. One with
-experts has only the first, since a chunk cannot have the experts' axis for one reader and lack it for the other.
+`linear_fc1`. So a quantized checkpoint has two indexes of the same tensors: `weights/` for NeMo, and `megatron/` for
+later modelopt releases. One with experts has only the first, since a chunk cannot have the experts' axis for one reader
+and lack it for the other.
 """
 
 import pickle
@@ -42,19 +43,22 @@ _HALVES = ("_w", "_v")
 
 
 class _Slot(NamedTuple):
-    """The key under which a tensor or a module's state lies, and its place on each axis that stacks its like."""
+    """The key of a tensor or of a module's state, and its index on each axis that stacks layers or experts."""
 
     key: str
     places: tuple[int, ...] = ()
+    # The length of each of those axes.
     counts: tuple[int, ...] = ()
 
     @property
     def state_key(self) -> str:
-        places, counts = (".".join(map(str, own)) for own in (self.places or (0,), self.counts or (1,)))
+        places, counts = (".".join(map(str, numbers)) for numbers in (self.places or (0,), self.counts or (1,)))
         return f"{self.key}._extra_state/shard_{places}_{counts}"
 
 
 class Nemo:
+    """Lays out one export as a NeMo 2 checkpoint."""
+
     def __init__(self, export: Export) -> None:
         self._export, self._source, self._candidate = export, export.source, export.candidate
         self._architecture = export.source.architecture
@@ -70,24 +74,24 @@ class Nemo:
 
     def contents(self) -> Contents:
         accounting, head = account_for_tensors(self._export, self._reader), f"{self._family.head}.weight"
-        own_head = has_separate_head(self._source, accounting)
+        stores_head = has_separate_head(self._source, accounting)
         bundles = [self._copy(f"{names.EMBEDDING}.weight", self._source.embedding_tensor)]
         for layer in range(self._architecture.layers):
             bundles += [self._group(GroupId(layer, group.name)) for group in self._architecture.groups_of(layer)]
             bundles.append(self._small_tensors(layer))
         bundles.append(self._copy(f"{names.FINAL_NORM}.weight", f"{self._family.final_norm}.weight"))
-        if own_head:
+        if stores_head:
             bundles.append(self._copy(f"{names.HEAD}.weight", head))
-        bundles += map(self._of_the_tower, self._tower)
+        bundles += map(self._tower_bundle, self._tower)
         specs = {name: spec for bundle in bundles for name, spec in bundle.specs.items()}
-        has_two = self._is_quantized and not self._architecture.experts
-        indexes = [self._index(specs, for_nemo) for for_nemo in ((True, False) if has_two else (True,))]
+        has_two_indexes = self._is_quantized and not self._architecture.experts
+        indexes = [self._index(specs, for_nemo) for for_nemo in ((True, False) if has_two_indexes else (True,))]
         casts = []
         if self._candidate.kv_cache:
             casts.append("NeMo 2.7 has no KV cache quantizers, so only later modelopt releases apply those scales")
         return Contents(
             [DistributedWeights(bundles, indexes)],
-            context_documents(self._source, tied=not own_head),
+            context_documents(self._source, tied=not stores_head),
             without_unused(accounting, self._used),
             casts,
             place_side_file=place_in_context,
@@ -105,17 +109,17 @@ class Nemo:
         return list(tower_tensors(config["vision_config"], self._architecture.hidden)) if self._family.vision else []
 
     def _tower_slot(self, path: str, layer: int | None) -> _Slot:
-        """modelopt leaves the tower's layers stacked."""
+        """Return the slot of a path in the tower. Its layers are always stacked, since modelopt leaves them so."""
         depth = 1 + (self._tower[-1].layer or 0)
         return _Slot(path) if layer is None else _Slot(f"{TOWER}{names.LAYERS}.{path}", (layer,), (depth,))
 
-    def _of_the_tower(self, tensor: TowerTensor) -> Bundle:
+    def _tower_bundle(self, tensor: TowerTensor) -> Bundle:
         self._used.update(tensor.names)
         name = tensor.names[0]
         self._slots[name] = slot = self._tower_slot(tensor.key, tensor.layer)
 
         def produce() -> Iterator[Piece]:
-            fused = _fused([self._reader.read(own) for own in tensor.names], tensor.turns)
+            fused = _fused([self._reader.read(stored) for stored in tensor.names], tensor.turns)
             yield Piece(name, fused.view(*[1] * len(slot.places), *tensor.shape))
 
         return Bundle({name: TensorSpec(self._source.dtype, tensor.shape)}, produce)
@@ -127,7 +131,7 @@ class Nemo:
         return _Slot(key, *zip(*axes, strict=True))
 
     def _in_layer(self, layer: int, specs: dict[str, TensorSpec], produce: Any, expert: int | None = None) -> Bundle:
-        """`produce` gives paths within the layer, and their tensors."""
+        """Bundle tensors of one layer and record their slots. `produce` yields (path within the layer, tensor)."""
         prefix = f"layer {layer}, expert {expert}: "
         self._slots |= {prefix + path: self._slot(layer, path, expert) for path in specs}
 
@@ -138,7 +142,7 @@ class Nemo:
         return Bundle({prefix + path: spec for path, spec in specs.items()}, pieces)
 
     def _small_tensors(self, layer: int) -> Bundle:
-        """Those that belong to no linear."""
+        """Bundle the layer's tensors outside its fused groups: some norms, the router and the KV cache's amaxes."""
         keys, tensors = {path: names.NORM_WEIGHTS[path][0] for path in self._family.head_norms}, {}
         if (experts := self._family.experts) and layer in self._architecture.expert_layers:
             keys[f"{experts.block}.{experts.router}"] = f"{names.ROUTER}.weight"
@@ -152,7 +156,7 @@ class Nemo:
         return self._in_layer(layer, Bundle.of(tensors).specs, tensors.items)
 
     def _group(self, group_id: GroupId) -> Bundle:
-        """A fused group's linears, with the norm before them."""
+        """Bundle a fused group's linears, their amaxes and the norm that feeds them."""
         group, recipe = self._family.group(group_id.group), self._candidate.recipes.get(group_id)
         linear, shape, dtype = names.LINEARS[group.kind], self._architecture.group_shape(group), self._source.dtype
         parts = {"weight": shape, **({"bias": shape[:1]} if group.linears[0] in self._architecture.biased else {})}
@@ -166,7 +170,7 @@ class Nemo:
         specs |= {norm: TensorSpec(dtype, shape[1:])} if norm else {}
         if recipe:
             specs |= {f"{linear}.{name}._amax": spec for name, spec in _amax_specs(recipe.scheme, shape).items()}
-            # Later releases misplace the scales of blocks as well, and refuse an amax that they have no use for.
+            # Later modelopt releases misplace block scales as well, and refuse an amax that they have no use for.
             if names.is_gated(group.name) and recipe.scheme.weights.granularity == "block" and not self._tp:
                 del specs[f"{linear}.weight_quantizer._amax"]
         plain = [f"{path}.{part}" for path in group.linears for part in parts if part == "bias" or not recipe]
@@ -178,7 +182,10 @@ class Nemo:
             if recipe:
                 solved = self._export.journal.read(self._candidate.name, group_id)
                 whole |= solved.tensors
-                whole |= {f"{path}.weight": own.decode().to(torch_dtype(dtype)) for path, own in solved.linears.items()}
+                whole |= {
+                    f"{path}.weight": quantized.decode().to(torch_dtype(dtype))
+                    for path, quantized in solved.linears.items()
+                }
                 for name, amax in self._amaxes(group, recipe.scheme, solved.linears, whole).items():
                     if (key := f"{linear}.{name}._amax") in specs:
                         yield key, amax
@@ -194,13 +201,14 @@ class Nemo:
     def _amaxes(
         self, group: LinearGroup, scheme: Scheme, linears: dict[str, QuantizedLinear], decoded: dict[str, torch.Tensor]
     ) -> dict[str, torch.Tensor]:
-        first, (own, *passed_through) = linears[group.linears[0]], weight_quantizers(scheme)
+        """Return the amax of each of a fused group's quantizers, by the quantizer's name."""
+        first, (weight_quantizer, *passed_through) = linears[group.linears[0]], weight_quantizers(scheme)
         if scheme.weights.has_tensor_scale:
             scale = (first.scale if first.global_scale is None else first.global_scale).view(1)
         else:
             turns = (self._tp or 1) if names.is_gated(group.name) else names.turns_of(group, self._architecture)
             scale = _fused([linears[path].scale for path in group.linears], turns)
-        amaxes = {own: amax_of(scale, scheme.weights)}
+        amaxes = {weight_quantizer: amax_of(scale, scheme.weights)}
         for name in passed_through:
             largest = max(float(decoded[f"{path}.weight"].abs().max()) for path in group.linears)
             amaxes[name] = torch.tensor([largest or 1.0])
@@ -209,6 +217,7 @@ class Nemo:
         return amaxes
 
     def _index(self, specs: dict[str, TensorSpec], for_nemo: bool) -> IndexPlan:
+        """Plan the index `weights/` if `for_nemo`, and otherwise `megatron/`."""
         prefix, placements = "module." if for_nemo else "", {}
         for name, spec in specs.items():
             (key, places, counts), shape, origin = self._slots[name], spec.shape, [0] * len(spec.shape)
@@ -223,7 +232,10 @@ class Nemo:
         return IndexPlan("weights" if for_nemo else "megatron", placements, objects, states)
 
     def _modules(self, for_nemo: bool) -> dict[_Slot, Quantizers | None]:
-        """All of which Megatron asks for a state, some only when they are Transformer Engine's."""
+        """Return each module whose `_extra_state` Megatron asks for, with its quantizers if it has any.
+
+        Megatron asks for some of them only when they are Transformer Engine's.
+        """
         slots = [_Slot(self._root + path) for path in (names.FINAL_NORM, names.HEAD)]
         for key, layer, *_ in self._tower:
             slots.append(self._tower_slot(key.rpartition(".")[0], layer))
@@ -246,17 +258,17 @@ class Nemo:
             modules[slot := self._slot(layer, names.LINEARS[group.kind], group.expert)] = None
             if recipe := self._candidate.recipes.get(group_id := GroupId(layer, group.name)):
                 (outputs, inputs), scheme = self._architecture.group_shape(group), recipe.scheme
-                own: Quantizers = {"output_quantizer": (None, None)}
-                own["input_quantizer"] = scheme.activations, () if scheme.activations else None
+                quantizers: Quantizers = {"output_quantizer": (None, None)}
+                quantizers["input_quantizer"] = scheme.activations, () if scheme.activations else None
                 for name, number_format in weight_quantizers(scheme).items():
                     in_rank_order = has_scales_in_rank_order(group_id, recipe) and not number_format.has_tensor_scale
-                    # Later releases tell from this shape in which order the rows were saved, but not for blocks.
+                    # Later modelopt releases tell the saved order of the rows from this shape, but not for blocks.
                     is_misplaced = in_rank_order and (for_nemo or number_format.granularity == "block")
                     shape = amax_buffer_shape(
                         number_format, (outputs // (self._tp or 1 if in_rank_order else 1), inputs)
                     )
-                    own[name] = number_format, None if is_misplaced and not self._tp else shape
-                modules[slot] = own
+                    quantizers[name] = number_format, None if is_misplaced and not self._tp else shape
+                modules[slot] = quantizers
         return modules
 
 
@@ -269,5 +281,5 @@ def _amax_specs(scheme: Scheme, shape: tuple[int, int]) -> dict[str, TensorSpec]
 
 
 def _fused(members: list[torch.Tensor], turns: int) -> torch.Tensor:
-    """Their rows, an equal share of each member in every turn."""
+    """Interleave the members' rows in `turns` turns, as `names.interleaved` describes."""
     return torch.cat([member.unflatten(0, (turns, -1)) for member in members], dim=1).flatten(0, 1)
