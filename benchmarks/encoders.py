@@ -14,7 +14,7 @@ import typer
 
 import quantrun
 
-_CALIBRATED, _JUDGED, _BATCH = 256, 500, 16
+_CALIBRATED, _EVALUATED, _BATCH = 256, 500, 16
 _LEAST_AGREEMENT = 0.98
 
 
@@ -23,14 +23,18 @@ def encoder(
     model: str = "distilbert/distilbert-base-uncased-finetuned-sst-2-english",
 ) -> None:
     """Fails if a torchao checkpoint agrees on less than 98%."""
-    found = {own.strip() for own in re.split(r"(?<=[.!?])\s+|\n", data.read_text(encoding="utf-8-sig"))}
-    sentences = random.Random(0).sample(sorted(own for own in found if 30 < len(own) < 200), _CALIBRATED + _JUDGED)
+    found = {sentence.strip() for sentence in re.split(r"(?<=[.!?])\s+|\n", data.read_text(encoding="utf-8-sig"))}
+    sentences = random.Random(0).sample(
+        sorted(sentence for sentence in found if 30 < len(sentence) < 200), _CALIBRATED + _EVALUATED
+    )
     tokenizer = transformers.AutoTokenizer.from_pretrained(model)
     original = transformers.AutoModelForSequenceClassification.from_pretrained(model)
-    judged = sorted(sentences[_CALIBRATED:], key=len)
-    batches = [tokenizer(judged[n : n + _BATCH], padding=True, return_tensors="pt") for n in range(0, _JUDGED, _BATCH)]
+    evaluated = sorted(sentences[_CALIBRATED:], key=len)
+    batches = [
+        tokenizer(evaluated[n : n + _BATCH], padding=True, return_tensors="pt") for n in range(0, _EVALUATED, _BATCH)
+    ]
     expected, seconds = _classes(original, batches)
-    print(f"original: {_JUDGED / seconds:.1f} sentences/s, {expected.float().mean():.0%} in class 1", flush=True)
+    print(f"original: {_EVALUATED / seconds:.1f} sentences/s, {expected.float().mean():.0%} in class 1", flush=True)
     calibration, agreements = datasets.Dataset.from_dict({"sentence": sentences[:_CALIBRATED]}), []
     with tempfile.TemporaryDirectory(prefix="quantrun-encoder-") as scratch:
         algorithms = "int8", "int8_dynamic", "int8_weight"
@@ -38,10 +42,10 @@ def encoder(
         for algorithm, folder in zip(algorithms, result.checkpoints, strict=True):
             for reduced in (False, True)[: 1 if algorithm == "int8_weight" else 2]:
                 classes, seconds = _classes(quantrun.load(folder, reduce_range=reduced), batches)
-                agreement = int((classes == expected).sum()) / _JUDGED
+                agreement = int((classes == expected).sum()) / _EVALUATED
                 agreements += [] if reduced else [agreement]
                 name = algorithm + ", reduced range" * reduced
-                print(f"{name}: agrees on {agreement:.1%}, {_JUDGED / seconds:.1f} sentences/s", flush=True)
+                print(f"{name}: agrees on {agreement:.1%}, {_EVALUATED / seconds:.1f} sentences/s", flush=True)
         plain = transformers.AutoModelForSequenceClassification.from_pretrained(result.checkpoints[1])
         middle = batches[len(batches) // 2]
         print(f"int8_dynamic in plain transformers: {_BATCH / _classes(plain, [middle])[1]:.1f} sentences/s")
@@ -55,7 +59,7 @@ def encoder(
 
 @torch.no_grad()
 def _classes(model: Any, batches: list[Any]) -> tuple[torch.Tensor, float]:
-    """With the seconds taken."""
+    """Return the class that the model predicts for each sentence, and the seconds that this took."""
     model(batches[0]["input_ids"][:1])
     started = time.perf_counter()
     logits = [model(batch["input_ids"], attention_mask=batch["attention_mask"]).logits for batch in batches]

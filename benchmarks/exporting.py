@@ -105,7 +105,7 @@ def _journal(folder: Path, tokenizer: str, layers: int) -> Path:
 
 
 def _copy(folder: Path) -> float:
-    """An export ends with its bytes on the disk, so the copy does too."""
+    """Return the seconds that copying the model takes, with a sync, as an export also ends with its bytes on disk."""
     os.sync()
     started = time.perf_counter()
     subprocess.run(["cp", "-r", "--reflink=never", folder / "model", folder / "copy"], check=True)
@@ -123,7 +123,10 @@ def _export(folder: Path, algorithm: str, format_name: str, tp: int) -> tuple[fl
 
 
 def _measured(*arguments: str) -> tuple[float, int]:
-    """Seconds and peak resident bytes. GNU time stands between, as a child's peak would start from this process's."""
+    """Run quantrun, and return its seconds and peak resident bytes.
+
+    GNU time starts it, as the peak of a direct child would start from this process's.
+    """
     os.sync()
     command = ["time", "--format=%e %M", sys.executable, "-m", "quantrun", *arguments]
     ended = subprocess.run(command, stderr=subprocess.PIPE, text=True)

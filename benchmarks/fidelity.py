@@ -28,7 +28,7 @@ def load_float32(name: str | Path) -> Any:
 
 
 def leading_tokens(model: str, text_file: Path, samples: int, seq_len: int) -> torch.Tensor:
-    """The start of a text as [samples, seq_len] token ids."""
+    """Return the start of a text as token ids of shape [samples, seq_len]."""
     wanted = samples * seq_len
     text = text_file.read_text(encoding="utf-8-sig")[: 16 * wanted]
     ids = AutoTokenizer.from_pretrained(model)(text, add_special_tokens=False, verbose=False)["input_ids"]

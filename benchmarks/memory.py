@@ -48,12 +48,13 @@ def memory(
         size = describe_bytes(report["checkpoints"][0]["source_weight_bytes"])
         print(f"{depth} layers, {size} of weights:", {name: describe_bytes(peak) for name, peak in peaks[-1].items()})
     growth = {name: peaks[1][name] / peaks[0][name] - 1 for name in peaks[0]}
-    print("Growth:", {name: f"{share:+.1%}" for name, share in growth.items()})
+    print("Growth:", {name: f"{fraction:+.1%}" for name, fraction in growth.items()})
     if max(growth.values()) >= ALLOWED_GROWTH:
         raise SystemExit(f"Peak memory grew by {ALLOWED_GROWTH:.0%} or more.")
 
 
 def rank_peaks(report: dict[str, Any]) -> dict[str, int]:
+    """Return each rank's peak host memory less its imports, and its peak GPU memory if it has a GPU."""
     peaks = {}
     for rank in report["ranks"]:
         peaks[f"rank {rank['rank']}"] = rank["peak_memory_bytes"] - rank["import_memory_bytes"]

@@ -11,7 +11,7 @@ from benchmarks.fidelity import load_float32
 
 
 def load_modelopt(checkpoint: Path, source: str) -> Any:
-    """The source's architecture, computing with the checkpoint's values as a server would."""
+    """Load a modelopt checkpoint into the source's architecture, so that it computes as a server would."""
     model = load_float32(source)
     stored = {name: tensor for file in checkpoint.glob("*.safetensors") for name, tensor in load_file(file).items()}
     for name in [name.removesuffix(".weight_scale") for name in stored if name.endswith(".weight_scale")]:

@@ -21,7 +21,7 @@ from quantrun.process.host import peak_host_memory
 
 
 class Trial:
-    """A loaded model, its batches, and a clock for calibrating and solving alone."""
+    """One run of a peer: the loaded model, its batches, and a clock that times only calibrating and solving."""
 
     def __init__(self, workload: Workload, checkpoint: Path, evaluated_samples: int = 0) -> None:
         self.workload, self.checkpoint, self.seconds = workload, checkpoint, 0.0
@@ -35,7 +35,7 @@ class Trial:
         self._expected = [logits.cpu() for logits in self._held_out_logits()]
 
     def evaluate(self) -> None:
-        """Takes the KL from the source, as a job of quantrun's does. Without held-out samples it does nothing."""
+        """Set `kl` to the KL from the source, as a quantrun job measures it, or to None without held-out samples."""
         divergences = []
         for expected, got in zip(self._expected, self._held_out_logits(), strict=True):
             source, quantized = (logits.to(got.device).float().log_softmax(-1) for logits in (expected, got))

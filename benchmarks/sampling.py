@@ -35,10 +35,12 @@ def _write(path: Path, text: str, size: int) -> None:
             csv.writer(file).writerows([["id", "text"]])
             csv.writer(file).writerows(enumerate(texts))
         elif path.suffix == ".json":
-            file.writelines(f"{',' if n else '['}{json.dumps({'text': own})}" for n, own in enumerate(texts))
+            file.writelines(f"{',' if n else '['}{json.dumps({'text': record})}" for n, record in enumerate(texts))
             file.write("]")
         else:
-            file.writelines(f"{json.dumps({'text': own}) if path.suffix == '.jsonl' else own}\n" for own in texts)
+            file.writelines(
+                f"{json.dumps({'text': record}) if path.suffix == '.jsonl' else record}\n" for record in texts
+            )
 
 
 def _measure(path: str, tokenizer_name: str) -> None:

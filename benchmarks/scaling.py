@@ -68,6 +68,6 @@ def evaluation(data: Data, model: str = DEFAULT_MODEL, algorithm: str = "fp8", d
     if report["data"]["samples"] < workload.samples:
         raise SystemExit(f"{data} gives only {report['data']['samples']} of {workload.samples} samples.")
     spent, total = (report["ranks"][0]["seconds"][phase] for phase in ("evaluate", "total"))
-    share = spent / (total - spent)
-    print(f"{report['evaluation']['tokens']} tokens took {spent:.1f} s of {total:.1f} s, and added {share:.0%}.")
-    raise typer.Exit(int(share > 0.25))
+    fraction = spent / (total - spent)
+    print(f"{report['evaluation']['tokens']} tokens took {spent:.1f} s of {total:.1f} s, and added {fraction:.0%}.")
+    raise typer.Exit(int(fraction > 0.25))

@@ -47,7 +47,9 @@ def tuning(
         target = 0.5 * json.loads((plain / "report.json").read_text())["evaluation"]["results"]["int4_gptq"]["kl"]
         run_quantrun(workload, tuned, *flags, "--tune", f"--max-kl={target}", evaluates=True)
         report = json.loads((tuned / "report.json").read_text())
-        before, after = (measure_fidelity(source, load_float32(own / "hf"), tokens).kl for own in (plain, tuned))
+        before, after = (
+            measure_fidelity(source, load_float32(job_folder / "hf"), tokens).kl for job_folder in (plain, tuned)
+        )
         for name, kl, folder in (("plain", before, plain), ("tuned", after, tuned)):
             print(f"{name}: KL {kl:.4f}, {describe_bytes((folder / 'hf' / 'model.safetensors').stat().st_size)}")
         trials, bits = report["tuning"]["trials"], report["tuning"]["trials"][report["tuning"]["chosen"]]["bits"]
@@ -67,7 +69,7 @@ def tuning(
 
 
 def _random_mix(tuning: TuningSpace, bits: float, seed: int) -> Mix:
-    """The first of at least so many bits."""
+    """Widen units in a random order until the mix has at least `bits` bits per weight."""
     mix: dict[Unit, int] = {}
     for unit in random.Random(seed).sample(list(tuning.units), len(tuning.units)):
         if tuning.bits(mix) < bits:

@@ -21,7 +21,7 @@ class Workload(BaseModel, frozen=True):
     threads: int
 
     def tokens(self) -> torch.Tensor:
-        """[samples, seq_len]: the very samples that quantrun draws."""
+        """Return the same samples that quantrun draws, as token ids of shape [samples, seq_len]."""
         data = DataSection(source=str(self.data), samples=self.samples)
         sequences = choose_samples(data, self.seq_len, AutoTokenizer.from_pretrained(self.model)).sequences
         if sum(map(len, sequences)) < self.samples * self.seq_len:

@@ -27,7 +27,7 @@ def canonical(name: str) -> str:
 
 
 def describe() -> dict[str, Any]:
-    """This interpreter, and each package that it has with what that requires."""
+    """Describe this interpreter, and each installed package with its requirements."""
     packages: dict[str, Any] = {}
     for found in distributions():
         if name := found.metadata["Name"]:
@@ -67,7 +67,7 @@ def collect(host: dict[str, Any], folder: Path, extras: str, others: list[str]) 
 
 
 def resolve(uv: Path, host: dict[str, Any], wanted: list[str], scratch: Path) -> list[str]:
-    """What an install on the host would fetch, as name==version.
+    """Return what an install on the host would fetch, as name==version.
 
     uv is shown a folder that holds the metadata of the host's packages, and so takes those to be installed.
     """

@@ -23,7 +23,7 @@ def report_of(job: Job) -> dict[str, Any] | None:
 
 
 def fallbacks(report: dict[str, Any]) -> Iterator[str]:
-    """The kernels that a rank on a GPU did without."""
+    """Yield a problem for each kernel that failed, or that a rank on a GPU did without."""
     for rank in report["ranks"]:
         for task, kernel in rank["kernels"].items():
             if kernel["failure"] or (rank["device"] != "cpu" and kernel["used"] != "triton"):
@@ -31,7 +31,10 @@ def fallbacks(report: dict[str, Any]) -> Iterator[str]:
 
 
 def expert_layer_disagreements(job: Job, reference: Job) -> Iterator[str]:
-    """Of a layer in bfloat16 with one in float32. Rounding sends a few tokens to other experts, so limits are wider."""
+    """Yield where a job on a layer of experts in bfloat16 differs too much from its reference in float32.
+
+    Rounding sends a few tokens to other experts, so the limits are wider than in `disagreements`.
+    """
     report, expected = report_of(job), report_of(reference)
     if report is None or expected is None:
         yield "the job did not finish"
@@ -50,16 +53,17 @@ def expert_layer_disagreements(job: Job, reference: Job) -> Iterator[str]:
 
 
 def disagreements(job: Job, reference: Job) -> Iterator[str]:
+    """Yield where a job differs too much from its reference: in KL if it was evaluated, or else in its journal."""
     report, expected = report_of(job), report_of(reference)
     if report is None or expected is None:
         yield "the job did not finish"
     elif expected["evaluation"]:
-        for name, own in expected["evaluation"]["results"].items():
+        for name, on_cpu in expected["evaluation"]["results"].items():
             kl = report["evaluation"]["results"][name]["kl"]
-            if kl is None or not abs(kl - own["kl"]) <= _KL * own["kl"]:
-                yield f"{name}: KL is {kl}, and {own['kl']} on the CPU"
+            if kl is None or not abs(kl - on_cpu["kl"]) <= _KL * on_cpu["kl"]:
+                yield f"{name}: KL is {kl}, and {on_cpu['kl']} on the CPU"
     else:
-        yield from _of_journals(*(Journal(OutputFolder.of(own).journal) for own in (job, reference)))
+        yield from _of_journals(*(Journal(OutputFolder.of(each).journal) for each in (job, reference)))
 
 
 def _of_journals(journal: Journal, reference: Journal) -> Iterator[str]:
@@ -67,7 +71,7 @@ def _of_journals(journal: Journal, reference: Journal) -> Iterator[str]:
         layers = 1 + max((int(file.name[:4]) for file in (reference.folder / candidate.name).iterdir()), default=-1)
         for entry in candidate.entries(layers):
             is_searched = entry in candidate.recipes and candidate.recipes[entry].needs_hessian
-            got, expected = (own.read(candidate.name, entry) for own in (journal, reference))
+            got, expected = (each.read(candidate.name, entry) for each in (journal, reference))
             problems = _of_searches(got, expected) if is_searched else _of_roundings(got, expected)
             yield from (f"{candidate.name}, layer {entry.layer}: {problem}" for problem in problems)
 
@@ -80,15 +84,15 @@ def _of_searches(got: SolvedGroup, expected: SolvedGroup) -> Iterator[str]:
 
 
 def _of_roundings(got: SolvedGroup, expected: SolvedGroup) -> Iterator[str]:
-    pairs = {name: (got.tensors[name], own) for name, own in expected.tensors.items()}
+    pairs = {name: (got.tensors[name], tensor) for name, tensor in expected.tensors.items()}
     for path, linear in expected.linears.items():
-        own = got.linears[path]
-        if not (equal := float(own.codes.float().eq(linear.codes.float()).float().mean())) >= _EQUAL_CODES:
+        solved = got.linears[path]
+        if not (equal := float(solved.codes.float().eq(linear.codes.float()).float().mean())) >= _EQUAL_CODES:
             yield f"only {equal:.2%} of the codes of {path} are the CPU's"
-        if not (equal := float(torch.isclose(own.step, linear.step, _SCALES, 0).float().mean())) >= _EQUAL_CODES:
+        if not (equal := float(torch.isclose(solved.step, linear.step, _SCALES, 0).float().mean())) >= _EQUAL_CODES:
             yield f"only {equal:.2%} of the scales of {path} are the CPU's"
-        if own.input_scale is not None and linear.input_scale is not None:
-            pairs[f"{path}.input_scale"] = own.input_scale, linear.input_scale
+        if solved.input_scale is not None and linear.input_scale is not None:
+            pairs[f"{path}.input_scale"] = solved.input_scale, linear.input_scale
     for name, (tensor, wanted) in pairs.items():
         if not (distance := float((tensor - wanted).norm() / wanted.norm())) <= _SCALES:
             yield f"{name} is {distance:.1e} from the CPU's"

@@ -36,11 +36,11 @@ class Inputs:
     layers: int
 
     def size(self, samples: int) -> Size:
-        """Of the data for a job on a larger model."""
+        """Return the size of the data for a job on one of the larger models."""
         return Size(samples, 512) if self.is_full_size else Size(16, 64)
 
     def data(self, size: Size, is_ragged: bool = False) -> Path:
-        """Records of token ids, with some to hold out. Ragged ones have any length from a tenth of the full one."""
+        """Return a file of token id records, with some to hold out. Ragged ones are from 10% to 100% of full length."""
         file = self.folder / f"{'ragged' if is_ragged else 'even'}-{size.samples}x{size.seq_len}.jsonl"
         if not file.exists():
             torch.manual_seed(0)
@@ -91,7 +91,7 @@ def _save(folder: Path, model_type: str, dtype: torch.dtype, layers: int, **shap
 
 
 def _save_deep_llama(folder: Path, layers: int, **shape: Any) -> None:
-    """Each layer is the first with its rows rotated: drawing 8 billion weights would take minutes."""
+    """Save a Llama whose layers are the first with its rows rotated. Drawing 8 billion weights would take minutes."""
     model = _random_model("llama", torch.bfloat16, 1, **shape)
     model.config.update({"num_hidden_layers": layers, "architectures": [type(model).__name__]})
     model.config.save_pretrained(folder)

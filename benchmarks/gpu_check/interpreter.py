@@ -15,7 +15,10 @@ _interpreted = cache(interpreter.InterpretedFunction)
 
 
 def _widened(handle: Any) -> Any:
-    """numpy has no bfloat16, so the interpreter holds its bits as integers, and would multiply those."""
+    """Convert a bfloat16 tensor of the interpreter to float32, and return any other as it is.
+
+    numpy has no bfloat16, so the interpreter holds its bits as integers, and would multiply those.
+    """
     if handle.dtype.scalar != tl.bfloat16:
         return handle
     return interpreter.TensorHandle((handle.data.astype(np.uint32) << 16).view(np.float32), tl.float32)
@@ -23,7 +26,10 @@ def _widened(handle: Any) -> Any:
 
 @contextmanager
 def interpreted_kernels(before_launch: Callable[[tuple[Any, ...]], None] = lambda arguments: None) -> Iterator[None]:
-    """TRITON_INTERPRET would have to be set before Triton is imported, and hold for the whole process."""
+    """Run Triton's kernels in its interpreter within the block.
+
+    TRITON_INTERPRET would have to be set before Triton is imported, and would hold for the whole process.
+    """
     builder = interpreter.InterpreterBuilder
     dot, cast, patch_tensor = builder.create_dot, builder.cast_impl, interpreter._patch_lang_tensor
 
@@ -40,7 +46,7 @@ def interpreted_kernels(before_launch: Callable[[tuple[Any, ...]], None] = lambd
             patched.restore()
 
     def cast_to_nearest(self: Any, source: Any, target: Any) -> Any:
-        """A GPU rounds to bfloat16, where the interpreter cuts off."""
+        """Round to the nearest bfloat16 as a GPU does, where the interpreter would truncate."""
         if target.scalar != tl.bfloat16:
             return cast(self, _widened(source), target)
         return interpreter.TensorHandle(torch.tensor(source.data).bfloat16().view(torch.uint16).numpy(), tl.bfloat16)
@@ -49,7 +55,7 @@ def interpreted_kernels(before_launch: Callable[[tuple[Any, ...]], None] = lambd
         return dot(self, _widened(left), _widened(right), *others)
 
     def with_loop_bounds(tensor: Any, scope: Any) -> None:
-        """Triton 3.6 makes a loop's bound of an array of one element, which numpy no longer allows."""
+        """Let a tensor be a loop's bound. Triton 3.6 converts an array of one element, which recent numpy refuses."""
         patch_tensor(tensor, scope)
         scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
 

@@ -48,7 +48,7 @@ def small_jobs(inputs: Inputs, device: str, layout: Layout, folder: str) -> dict
 
 
 def format_jobs(inputs: Inputs, device: str) -> dict[str, Job]:
-    """On two layers of a real model's width."""
+    """Return jobs that between them write every format, on two layers of a real model's width."""
     cases = {
         f"{algorithm} as {names}": _Case("two-layers", {"quantization.algorithm": algorithm, "output.formats": names})
         for algorithm, names in _FORMATS.items()
@@ -66,13 +66,13 @@ def expert_layer_job(inputs: Inputs, device: str, dtype: str) -> Job:
 
 
 def launched_job(inputs: Inputs, device: str, layout: Layout) -> Job:
-    """For several ranks, with exchanges of a real size, and with evaluation and export."""
+    """Return a job for several ranks, with collectives of a real size, evaluation and export."""
     case = _Case("two-layers", {**_EVALUATED, "evaluation.samples": 8}, is_ragged=True)
     return _job(inputs, "launched", device, case, inputs.size(256), layout)
 
 
 def race_job(inputs: Inputs, device: str, algorithm: str) -> Job:
-    """With the default size of data, evaluation and export."""
+    """Return the job that is timed against the peers, with the default size of data, evaluation and export."""
     case = _Case("8b", {"quantization.algorithm": algorithm, "evaluation.enabled": True})
     return _job(inputs, f"race/{algorithm}", device, case, inputs.size(512))
 

@@ -109,21 +109,21 @@ def _run_experts(
         torch.randn(rows, shape.inputs, dtype=torch.bfloat16, device=device)
         for rows in (shape.rows, *[shape.outputs] * shape.experts)
     )
-    shares = [Accumulator(StatisticsLayout(shape.inputs, 1, True, device.type), 0, device) for _ in weights]
+    accumulators = [Accumulator(StatisticsLayout(shape.inputs, 1, True, device.type), 0, device) for _ in weights]
 
     def run() -> torch.Tensor:
-        (routed := kind(owners, shape.experts)).measure(inputs, shares)
+        (routed := kind(owners, shape.experts)).measure(inputs, accumulators)
         return routed.times(inputs, weights)
 
     seconds, outputs = _quickest(run, device)
     results = {"the products": outputs.float()}
     for part, name in enumerate(("the token counts", "the channel maxima", "the panels of H")):
-        results[name] = torch.cat([share.tensors[part] for share in shares]).float()
+        results[name] = torch.cat([accumulator.tensors[part] for accumulator in accumulators]).float()
     return seconds, results
 
 
 def _quickest(run: Callable[[], Value], device: torch.device) -> tuple[float, Value]:
-    """The seconds of the quickest round, as the first builds the kernels, and the last round's result."""
+    """Return the seconds of the quickest round, as the first builds the kernels, and the last round's result."""
     seconds = []
     for _ in range(3 if device.type == "cuda" else 1):
         started, result = time.perf_counter(), run()
@@ -134,7 +134,7 @@ def _quickest(run: Callable[[], Value], device: torch.device) -> tuple[float, Va
 
 
 def main(file: Path, device: torch.device) -> None:
-    """`file` holds the checks so far, should a kernel bring the process down."""
+    """Run the checks, and write `file` after each in case a kernel brings the process down."""
     with ExitStack() as held:
         held.enter_context(rank_settings(device))
         if device.type == "cpu":

@@ -109,7 +109,7 @@ def formats(setting: Setting, processes: Processes) -> None:
 
 
 def race(algorithm: str, peer: str, setting: Setting, processes: Processes) -> None:
-    """Both as whole processes, from their start to a checkpoint on the disk."""
+    """Time quantrun and a peer as whole processes, each from its start to a checkpoint on the disk."""
     job = race_job(setting.inputs, setting.device, algorithm)
     with setting.results.check(f"quantrun run, {algorithm}") as check:
         if algorithm not in setting.raced:
@@ -129,7 +129,7 @@ def race(algorithm: str, peer: str, setting: Setting, processes: Processes) -> N
 
 
 def _run_peer(peer: str, job: Job, processes: Processes) -> dict[str, Any]:
-    """Another tool's failure is no failure of the check."""
+    """Run another tool on the job's model and data, and return its figures. If it fails, the check is skipped."""
     if not find_spec(library := peer.partition("-")[0]):
         raise Skipped(f"{library} is not installed")
     data, folder = job.data, processes.folder / peer
@@ -151,7 +151,7 @@ def _run_peer(peer: str, job: Job, processes: Processes) -> dict[str, Any]:
 
 
 def _finished(job: Job, problems: Problems, check: Check) -> dict[str, Any] | None:
-    """The job's report, if it has one. The check fails without one, after a problem, and if a kernel fell back."""
+    """Return the job's report, if any. The check fails without one, after a problem, or if a kernel fell back."""
     report, problem = report_of(job), problems.get(job.output.dir)
     if report is None or problem:
         check.problems.append(f"the job did not end well: {problem}")

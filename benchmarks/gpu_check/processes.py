@@ -30,7 +30,10 @@ class Processes:
     deadline: float
 
     def python(self, module: str, *arguments: object, **variables: str) -> str | None:
-        """Returns what went wrong, if anything did, and then shows the first traceback and the end of the output."""
+        """Run a module in a new process, and return what went wrong, if anything did.
+
+        It prints the first traceback in the output and, after a failure, the output's end.
+        """
         if time.monotonic() >= self.deadline:
             return "the part was out of time before this began. --minutes gives more"
         log = self.folder / "console.log"
@@ -59,7 +62,7 @@ class Processes:
         return {job.output.dir: problem} if (problem := self.python("quantrun", "run", file)) else {}
 
     def run_jobs(self, jobs: Iterable[Job], ranks: int) -> Problems:
-        """Runs them in one launch if all goes well. After a job that fails, new ranks take the rest."""
+        """Run the jobs in one launch if all goes well. After a job that fails, new ranks take the rest."""
         remaining, listing, problems = list(jobs), self.folder / "jobs.json", Problems()
         torchrun = "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={ranks}"
         while remaining:
@@ -74,7 +77,7 @@ class Processes:
 
 
 def _kill_with_children(process: subprocess.Popen[bytes]) -> None:
-    """torchrun's ranks have sessions of their own, and would keep their GPUs."""
+    """Kill a process and its descendants. torchrun's ranks have sessions of their own, and would keep their GPUs."""
     if process.poll() is None:
         parent = psutil.Process(process.pid)
         for member in [*parent.children(recursive=True), parent]:

@@ -17,8 +17,8 @@ from quantrun.store.files import write_text
 
 
 def listed_jobs(listing: Path) -> Iterator[tuple[Job, torch.device]]:
-    """Each with this rank's device. The ranks are joined before the first, and part after the last."""
-    jobs, place = [Job.model_validate(own) for own in json.loads(listing.read_bytes())], started_ranks()
+    """Yield each job with this rank's device. The process group is created before the first and ends after the last."""
+    jobs, place = [Job.model_validate(settings) for settings in json.loads(listing.read_bytes())], started_ranks()
     assert place
     device = device_of(jobs[0], place)
     join_and_stay(device, jobs[0].parallel)
@@ -30,12 +30,15 @@ def listed_jobs(listing: Path) -> Iterator[tuple[Job, torch.device]]:
 
 
 def progress_file(listing: Path) -> Path:
-    """Holds how many of the jobs have been begun."""
+    """Return the file that holds how many of the jobs have been begun."""
     return listing.with_suffix(".begun")
 
 
 def main(listing: Path) -> None:
-    """A failure ends the ranks: peers would wait in the job's collectives, and an error of CUDA's stays for good."""
+    """Run the listed jobs until one fails.
+
+    A failure ends the ranks, since peers would wait in the job's collectives and a CUDA error is permanent.
+    """
     for number, (job, device) in enumerate(listed_jobs(listing), 1):
         if torch.distributed.get_rank() == 0:
             write_text(progress_file(listing), str(number))

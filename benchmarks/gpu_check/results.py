@@ -32,7 +32,7 @@ class Check:
 
 @contextmanager
 def catching(check: Check) -> Iterator[Check]:
-    """An exception in the block fails the check, and goes no further."""
+    """Turn an exception in the block into a failed check, or for Skipped a skipped one."""
     try:
         yield check
     except Skipped as reason:
@@ -43,7 +43,7 @@ def catching(check: Check) -> Iterator[Check]:
 
 
 class Results:
-    """Parts that an earlier run left in the file stay there, until they are run again."""
+    """Prints and saves each check. Parts that an earlier run left in the file stay there until they are run again."""
 
     def __init__(self, file: Path, machine: dict[str, Any]) -> None:
         self.failures = 0
@@ -56,7 +56,7 @@ class Results:
 
     @contextmanager
     def part(self, name: str) -> Iterator[None]:
-        """Its status stays "unfinished" if the process is killed."""
+        """Record the checks of the block as one part. Its status stays "unfinished" if the process is killed."""
         print(f"\n{name}")
         self._part = self._parts[name] = {"status": "unfinished", "machine": self._machine, "checks": []}
         self._save()

@@ -32,8 +32,9 @@ from quantrun.units import describe_bytes
 
 JobFolder = Annotated[Path, typer.Argument(metavar="DIR", help="A job's output folder.")]
 
-_SAMPLES = 32
-_WITH_AN_EFFECT = (
+_EVAL_SAMPLES = 32
+# Only the job keys that start with one of these have an effect on `quantrun eval`.
+_EVAL_KEY_PREFIXES = (
     "model.",
     "data.",
     "evaluation.max_",
@@ -91,25 +92,12 @@ def verify(
         raise typer.Exit(1 if findings.faults else 0)
 
 
-def check_is_checkpoint(path: Path) -> None:
-    if not (path / "config.json").exists() and not any(path.glob("*.safetensors")) and not is_nemo(path):
-        inside = sorted(str(config.parent) for depth in ("*", "*/*") for config in path.glob(f"{depth}/config.json"))
-        hint = f" Give one of {', '.join(inside[:8])}." if inside else ""
-        raise Refusal(f"{path} is not a checkpoint folder: it has neither config.json nor weights.{hint}")
-
-
-def clean(folder: JobFolder) -> None:
-    """Remove a finished job's journal. Its checkpoints stay, but no more can be exported."""
-    with ending_on_errors("cleaning was stopped. Run it again."):
-        print(f"Freed {describe_bytes(OutputFolder.existing(folder).clean())}.", file=sys.stderr)
-
-
 def evaluate(
     context: typer.Context,
     checkpoint: Annotated[Path, typer.Argument(metavar="CHECKPOINT", help="A folder in any of the formats.")],
     model: Annotated[str | None, flag("NAME|DIR", "Its source.")] = None,
     data: Annotated[list[str] | None, flag("SOURCE", "What to evaluate on. It should not be calibration data.")] = None,
-    samples: Annotated[str | None, flag("N", f"Default: {_SAMPLES}.")] = None,
+    samples: Annotated[str | None, flag("N", f"Default: {_EVAL_SAMPLES}.")] = None,
     seq_len: Annotated[str | None, flag("N", "Tokens in a sample, at most. Default: as for a run.")] = None,
     batch_size: Annotated[str | None, flag("N", "Samples in a micro-batch. Default: 4.")] = None,
     seed: Annotated[str | None, flag("N", "Decides which samples are drawn. Default: 0.")] = None,
@@ -129,11 +117,24 @@ def evaluate(
     with ending_on_errors("the evaluation was stopped."):
         check_is_checkpoint(checkpoint)
         overrides = overrides_from(context)
-        if idle := [key for key in overrides if not key.startswith(_WITH_AN_EFFECT)]:
-            raise Refusal(f"{idle[0]} has no effect on quantrun eval. Leave it out.")
+        if unused := [key for key in overrides if not key.startswith(_EVAL_KEY_PREFIXES)]:
+            raise Refusal(f"{unused[0]} has no effect on quantrun eval. Leave it out.")
         job = build_job(
-            read_settings(job_file) if job_file else {"data": {"samples": _SAMPLES}, "output": "."}, overrides
+            read_settings(job_file) if job_file else {"data": {"samples": _EVAL_SAMPLES}, "output": "."}, overrides
         )
         if not job.data.source and not job.data.mix:
             raise Refusal("quantrun eval needs --data: text that the checkpoint was not calibrated on.")
         start(job, EvalCommand(checkpoint.absolute(), as_json))
+
+
+def clean(folder: JobFolder) -> None:
+    """Remove a finished job's journal. Its checkpoints stay, but no more can be exported."""
+    with ending_on_errors("cleaning was stopped. Run it again."):
+        print(f"Freed {describe_bytes(OutputFolder.existing(folder).clean())}.", file=sys.stderr)
+
+
+def check_is_checkpoint(path: Path) -> None:
+    if not (path / "config.json").exists() and not any(path.glob("*.safetensors")) and not is_nemo(path):
+        inside = sorted(str(config.parent) for depth in ("*", "*/*") for config in path.glob(f"{depth}/config.json"))
+        hint = f" Give one of {', '.join(inside[:8])}." if inside else ""
+        raise Refusal(f"{path} is not a checkpoint folder: it has neither config.json nor weights.{hint}")

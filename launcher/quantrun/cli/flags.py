@@ -46,7 +46,7 @@ FLAG_KEYS = {
 
 
 def flag(metavar: str, description: str, *names: str, choices: Collection[str] = ()) -> Any:
-    """`choices` are for the shell's completion. The job checks the value."""
+    """Declare a typer option. `choices` serve only the shell's completion, as the job checks the value."""
 
     def complete(incomplete: str) -> list[str]:
         earlier, comma, _ = incomplete.rpartition(",")
@@ -111,21 +111,22 @@ def _job_flags(
         list[str] | None, flag("SECTION.KEY=VALUE", "Set any job key.", "--set", choices=job_keys())
     ] = None,
 ) -> None:
-    """Only its signature is used."""
+    """Declare the shared flags. It is never called: `with_job_flags` reads its signature."""
 
 
 def with_job_flags(command: Callable[..., None]) -> Callable[..., None]:
-    """Show typer these flags in place of the command's `**flags`."""
+    """Give a command the shared flags, by putting them in its signature in place of `**flags`."""
     signature = inspect.signature(command)
-    *own, _ = signature.parameters.values()
+    *declared, _ = signature.parameters.values()
     command.__signature__ = signature.replace(  # type: ignore[attr-defined]
-        parameters=[*own, *inspect.signature(_job_flags).parameters.values()]
+        parameters=[*declared, *inspect.signature(_job_flags).parameters.values()]
     )
     command.__annotations__.update(_job_flags.__annotations__)
     return command
 
 
 def overrides_from(context: typer.Context) -> dict[str, Any]:
+    """Return the job keys that the command's flags set, by dotted name. A flag wins over --set."""
     given = {name: value for name, value in context.params.items() if value not in (None, False, ())}
     flags = {key: given[name] for name, key in FLAG_KEYS.items() if name in given}
     if sources := given.get("data"):
@@ -136,6 +137,7 @@ def overrides_from(context: typer.Context) -> dict[str, Any]:
 
 
 def job_from(file: Path | None, context: typer.Context, needs_output: bool = True) -> Job:
+    """Build the job from a file, if one is given, and from the command's flags, which override it."""
     settings, overrides = expand_sections(read_settings(file)) if file else {}, overrides_from(context)
     if context.params.get("algorithm"):  # It names a scheme and a method, so it replaces those of the file.
         overrides = {"quantization.scheme": None, "quantization.method": None, **overrides}

@@ -10,7 +10,7 @@ import typer
 from quantrun.cli.flags import AsJson, flag
 from quantrun.errors import Refusal
 from quantrun.launch.exiting import ending_on_errors
-from quantrun.slurm import status as asking
+from quantrun.slurm import status as slurm_status
 from quantrun.slurm.lookup import find_jobs, show_logs
 
 _HELP = "A job's output folder, or the id that submit printed."
@@ -20,7 +20,7 @@ Jobs = Annotated[list[str], typer.Argument(metavar="DIR|ID...", help=_HELP)]
 def status(jobs: Jobs, as_json: AsJson = False) -> None:
     """Show how far jobs are, or why they ended. Exits with the code of one that did not succeed."""
     with ending_on_errors("asking was stopped."):
-        found = [(job.output, asking.job_status(*job)) for name in jobs for job in find_jobs(name)]
+        found = [(job.output, slurm_status.job_status(*job)) for name in jobs for job in find_jobs(name)]
         if as_json:
             print(json.dumps([state.as_json(output) for output, state in found], indent=2))
         else:
@@ -45,10 +45,10 @@ def logs(
 def cancel(jobs: Jobs) -> None:
     """End jobs. Each keeps its finished layers, and continues if it is run or submitted again."""
     with ending_on_errors("cancelling was stopped. Run it again."):
-        states = {job: asking.job_status(*job) for name in jobs for job in find_jobs(name)}
+        states = {job: slurm_status.job_status(*job) for name in jobs for job in find_jobs(name)}
         if not (active := [job for job, state in states.items() if state.is_active]):
             first = next(iter(states))
             raise Refusal(f"there is nothing to cancel: the job in {first.output.root} is {states[first].state}.")
         for job in active:
-            asking.cancel(*job)
+            slurm_status.cancel(*job)
             print(f"Cancelled the job in {job.output.root}.", file=sys.stderr)

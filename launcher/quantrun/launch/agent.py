@@ -29,18 +29,18 @@ from quantrun.store.run_folder import DEFAULT_MEMORY_ADVICE, VARIABLE, Ending, R
 # Ranks die at once when the agent tells them to. This only bounds the wait for one that is frozen.
 _SHUTDOWN_SECONDS = 5
 _SILENT_SECONDS_IN_A_STOP = 12
-# The agent ends its ranks on this, without letting them save.
+# The agent ends its ranks on this signal, without letting them save.
 _ABORT = signal.SIGUSR2
 
 
 def launch(job: Job, command: Command, ranks: int, task: SrunTask | None = None) -> None:
-    """Starts `ranks` here, and returns when the job is done. If it is not, exits with the first cause."""
+    """Start `ranks` ranks on this machine and return when the job is done. If it fails, exit with the first cause."""
     with tempfile.TemporaryDirectory(prefix="quantrun-") as scratch:
         folder = RunFolder.of_launcher() or RunFolder(Path(scratch))
         job_file = Path(scratch, "job.json")
         job_file.write_text(job.model_dump_json(), encoding="utf-8")
         os.environ[VARIABLE] = str(folder.path)
-        os.environ.setdefault("OMP_NUM_THREADS", str(max(1, _own_cores(task) // ranks)))
+        os.environ.setdefault("OMP_NUM_THREADS", str(max(1, _task_cores(task) // ranks)))
         os.environ["GLIBC_TUNABLES"] = ":".join(filter(None, [NO_THREAD_CACHE, os.environ.get("GLIBC_TUNABLES")]))
         if task is None or task.nodes == 1:
             os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
@@ -51,16 +51,17 @@ def launch(job: Job, command: Command, ranks: int, task: SrunTask | None = None)
             end_with(failure, folder)
 
 
-def _own_cores(task: SrunTask | None) -> int:
-    """Where Slurm binds no task to its cores, each sees those of the whole node."""
+def _task_cores(task: SrunTask | None) -> int:
+    """Return how many cores this task may use. Where Slurm binds no task to cores, each sees the whole node's."""
     granted = os.environ.get("SLURM_CPUS_ON_NODE", "")
-    share = int(granted) // (task.per_node if task else 1) if granted.isdecimal() else usable_cores()
-    return min(share, usable_cores())
+    per_task = int(granted) // (task.per_node if task else 1) if granted.isdecimal() else usable_cores()
+    return min(per_task, usable_cores())
 
 
 def _run_agent(
     command: Command, job_file: Path, ranks: int, task: SrunTask | None, folder: RunFolder, minutes: float
 ) -> QuantrunError | None:
+    """Run torchrun's agent until the ranks have ended, and return the error if they did not succeed."""
     with without_collecting():
         from torch.distributed import DistError
         from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, SignalException
@@ -71,11 +72,11 @@ def _run_agent(
     # wait for the other nodes. Its modules set their own levels.
     for name in [name for name in logging.root.manager.loggerDict if name.startswith("torch.distributed")]:
         logging.getLogger(name).setLevel(logging.CRITICAL)
-    meeting: dict[str, Any] = {"rdzv_backend": "c10d", "rdzv_endpoint": "127.0.0.1:0", "local_addr": "127.0.0.1"}
+    rendezvous: dict[str, Any] = {"rdzv_backend": "c10d", "rdzv_endpoint": "127.0.0.1:0", "local_addr": "127.0.0.1"}
     if task:
         # Static, since c10d would silently join another job that has the same port, and number the nodes anew.
-        meeting = {"rdzv_backend": "static", "rdzv_endpoint": task.endpoint, "rdzv_timeout": math.ceil(60 * minutes)}
-        meeting["rdzv_configs"] = {"rank": task.number}
+        rendezvous = {"rdzv_backend": "static", "rdzv_endpoint": task.endpoint, "rdzv_timeout": math.ceil(60 * minutes)}
+        rendezvous["rdzv_configs"] = {"rank": task.number}
     config = LaunchConfig(
         min_nodes=task.count if task else 1,
         max_nodes=task.count if task else 1,
@@ -84,7 +85,7 @@ def _run_agent(
         max_restarts=0,
         signals_to_handle=f"{_ABORT.name},SIGQUIT",
         logs_specs=DefaultLogsSpecs(log_dir=str(job_file.parent)),
-        **meeting,
+        **rendezvous,
     )
     # Older agents, such as torch 2.11's, have no such setting and wait 30 seconds.
     config.shutdown_timeout = _SHUTDOWN_SECONDS
@@ -95,7 +96,7 @@ def _run_agent(
     except SignalException:
         return Stopped()
     except RunFailure as failure:
-        # Said here, while the store is still open: the other tasks would say that they lost it.
+        # Report it here, while the store is still open: otherwise the other tasks would say that they lost it.
         end_with(RunFailure(f"{socket.gethostname()} could not meet the other nodes: {failure}"), folder)
     except DistError as error:
         return RunFailure(
@@ -103,14 +104,14 @@ def _run_agent(
             "MASTER_ADDR and MASTER_PORT choose another place."
         )
     except ChildFailedError as error:
-        # They are listed as the agent found them: first those that ended by themselves.
-        return _unsaid_cause({rank: failure.exitcode for rank, failure in error.failures.items()}, folder)
+        # The ranks are listed as the agent found them: first those that ended by themselves.
+        return _cause_from_exit_codes({rank: failure.exitcode for rank, failure in error.failures.items()}, folder)
     return None
 
 
 @contextmanager
 def _meeting_the_other_tasks(task: SrunTask | None, ranks: int, minutes: float) -> Iterator[None]:
-    """Waits for them at the store that the agents will use, as those cannot say who is missing."""
+    """Wait for srun's other tasks at the store that the agents will use. The agents cannot say who is missing."""
     from quantrun.distributed.rendezvous import Rendezvous, open_store
 
     if task is None:
@@ -121,14 +122,17 @@ def _meeting_the_other_tasks(task: SrunTask | None, ranks: int, minutes: float) 
     Rendezvous(store, task.number, task.count, minutes, ranks).meet()
     yield
     if task.number == 0:
-        # Its agent would close the store on passing the last barrier. Those still passing it would print a stack trace.
+        # Keep the store open after the last barrier, or agents that are still passing it would print a stack trace.
         time.sleep(1)
 
 
-def _unsaid_cause(exit_codes: dict[int, int], folder: RunFolder) -> QuantrunError:
-    """It counts only if no rank recorded one, which a rank that was killed cannot."""
+def _cause_from_exit_codes(exit_codes: dict[int, int], folder: RunFolder) -> QuantrunError:
+    """Describe how the first failed rank ended.
+
+    The user sees this only if no rank recorded a cause, which a rank that was killed cannot do.
+    """
     rank, code = next(iter(exit_codes.items()))
-    if -code in STOP_SIGNALS:  # It had not got as far as taking its signals.
+    if -code in STOP_SIGNALS:  # The signal came before the rank's watchdog had started.
         return Stopped()
     state = folder.current().rank(rank)
     doing, advice = (state.doing, state.memory_advice) if state else ("starting", DEFAULT_MEMORY_ADVICE)
@@ -138,7 +142,10 @@ def _unsaid_cause(exit_codes: dict[int, int], folder: RunFolder) -> QuantrunErro
 
 
 def _note_frozen_rank(run: RunFolder, silent: Counter[RankState]) -> None:
-    """Called each second of a stop, which the ranks can only make together. `silent` counts each heartbeat's age."""
+    """Record and print that a rank on this node is frozen, if one is. The ranks can only save and stop together.
+
+    It is called once a second during a stop. `silent` counts the seconds for which each heartbeat has been the latest.
+    """
     states = [state for state in run.ranks() if state.is_here and not state.done]
     silent.update(states)
     if frozen := next((state for state in states if silent[state] > _SILENT_SECONDS_IN_A_STOP), None):
@@ -149,7 +156,10 @@ def _note_frozen_rank(run: RunFolder, silent: Counter[RankState]) -> None:
 
 @contextmanager
 def _passing_on_stops(folder: RunFolder, connect_minutes: float) -> Iterator[None]:
-    """A signal becomes a file, which reaches the ranks of all nodes whichever processes Slurm signals."""
+    """Turn stop signals into a stop request by file, and kill ranks that linger once the run has ended.
+
+    A file reaches the ranks of all nodes, whichever processes Slurm signals.
+    """
     over = threading.Event()
 
     def on_signal(number: int, frame: object) -> None:
@@ -168,10 +178,10 @@ def _passing_on_stops(folder: RunFolder, connect_minutes: float) -> Iterator[Non
             ending = run.ending()
             if ending and not over.wait(_SHUTDOWN_SECONDS if ending.exit_code else 60 * connect_minutes):
                 os.kill(os.getpid(), _ABORT)
-                # Older agents would wait 30 seconds for a rank that cannot die of their signal.
-                for rank in psutil.Process().children() if not over.wait(_SHUTDOWN_SECONDS) else ():
+                # Older agents would wait 30 seconds for a frozen rank, which their signal cannot end.
+                for child in psutil.Process().children() if not over.wait(_SHUTDOWN_SECONDS) else ():
                     with suppress(psutil.NoSuchProcess):
-                        rank.kill()
+                        child.kill()
                 return
 
     def abort(number: int, frame: object) -> None:

@@ -22,14 +22,18 @@ from quantrun.errors import (
 from quantrun.process.environment import is_first_process, started_ranks
 from quantrun.store.run_folder import Ending, RunFolder
 
-# torchrun and srun stop all processes once one exits, so those with nothing new to say give the speaker this long.
-_SECONDS_FOR_THE_SPEAKER = 3
-# Another process's progress bar may have the line, and have hidden the cursor.
+# torchrun and srun stop all processes once one exits, so the others give the first this long to print a refusal.
+_SECONDS_TO_REPORT = 3
+# Clears the line and shows the cursor, which another process's progress bar may have hidden.
 _CLEAN_LINE = "\r\x1b[K\x1b[?25h"
 
 
 @contextmanager
 def ending_on_errors(if_stopped: str = str(Stopped())) -> Iterator[None]:
+    """Turn quantrun's errors and the system's into one message and an exit code.
+
+    `if_stopped` is the message after Ctrl-C or SIGTERM.
+    """
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         yield
@@ -46,7 +50,10 @@ def ending_on_errors(if_stopped: str = str(Stopped())) -> Iterator[None]:
 
 
 def interrupt_on_stop_request() -> None:
-    """For a command without ranks under the batch script, which asks for a stop by file."""
+    """Send this process SIGTERM once its launcher asks for a stop.
+
+    The batch script asks by file, and a command without ranks has no watchdog to look for that file.
+    """
 
     def wait(folder: RunFolder) -> None:
         while not folder.stop_requested:
@@ -58,18 +65,18 @@ def interrupt_on_stop_request() -> None:
 
 
 def end_with(error: QuantrunError, folder: RunFolder | None = None) -> NoReturn:
-    """Whoever is first to record a cause in the run's folder says it."""
+    """Record `error` in the run's folder and exit. Only the first process to record a cause prints it."""
     place, is_first = None, True
     with suppress(Refusal):
         place, is_first = started_ranks(), is_first_process()
     if isinstance(error, Refusal) and not is_first:
-        time.sleep(_SECONDS_FOR_THE_SPEAKER)
+        time.sleep(_SECONDS_TO_REPORT)
     folder, message = folder or RunFolder.of_launcher(), printable(redacted(str(error)))
     if folder and isinstance(error, AccuracyMissed):
         folder.current().note_missed_accuracy()
     # Without a folder, a stop is rank 0's to report: it is also how torchrun ends the rest once rank 0 has refused.
-    speaks_alone = is_first or not isinstance(error, Stopped)
-    is_cause = folder.current().note_ending(Ending(error.exit_code, message)) if folder else speaks_alone
+    reports_without_folder = is_first or not isinstance(error, Stopped)
+    is_cause = folder.current().note_ending(Ending(error.exit_code, message)) if folder else reports_without_folder
     if is_cause and not error.said_elsewhere:
         print(f"{_CLEAN_LINE if sys.stderr.isatty() else ''}error: {message}", file=sys.stderr, flush=True)
     ending = folder.current().ending() if folder else None

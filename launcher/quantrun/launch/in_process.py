@@ -1,4 +1,4 @@
-"""Running a job within a caller's program, whose process it neither ends nor takes the signals of."""
+"""Running a job from a caller's Python program, without ending its process or taking over its signals."""
 
 import os
 import subprocess
@@ -25,7 +25,7 @@ ALONE = StartedRanks(rank=0, size=1, local_rank=0, local_size=1)
 
 
 def check_not_among_tasks() -> None:
-    """For what must run in the caller's process. Each of srun's tasks would do the whole of it alone."""
+    """Refuse work that must run in the caller's process if srun started several tasks. Each would do it all alone."""
     if not started_ranks() and (task := srun_task()):
         raise Refusal(
             f"srun started {task.count} copies of this program, which cannot share what they hold in memory. "
@@ -35,7 +35,7 @@ def check_not_among_tasks() -> None:
 
 @contextmanager
 def callers_world(job: Job) -> Iterator["World"]:
-    """torchrun's ranks, or this process alone."""
+    """Yield the world of the ranks that torchrun started, or of this process alone."""
     from quantrun.distributed.collectives import join_and_stay, joined_world
 
     check_not_among_tasks()
@@ -74,7 +74,7 @@ def _run_as_a_rank(job: Job, place: StartedRanks, metric: Callable[[Path], float
             with callers_groups_set_aside(), explaining_failures(job, place, activity):
                 run_rank(job, world.device, activity, metric, plan)
         except RunFailure as error:
-            # They are in other collectives or gone, and end with this process.
+            # The peers are in other collectives or gone, so they cannot be told. They end with this process.
             if activity.has_peers or isinstance(error.__cause__, Overdue) or follows_from_a_peer(error):
                 raise
             failure = error
@@ -86,7 +86,7 @@ def _run_as_a_rank(job: Job, place: StartedRanks, metric: Callable[[Path], float
 
 @contextmanager
 def _callers_gpu_restored() -> Iterator[None]:
-    """Afterwards the caller has its current GPU again, and the memory that the job left in torch's cache."""
+    """On exit, restore the caller's current GPU and free the memory that the job left in torch's cache."""
     import torch
 
     is_alone = not started_ranks()
@@ -96,13 +96,14 @@ def _callers_gpu_restored() -> Iterator[None]:
         if is_alone and torch.cuda.is_initialized():
             restore.callback(torch.cuda.set_device, torch.cuda.current_device())
         yield
-    # Not after a failure among peers: freeing would wait for a collective that never ends.
+    # Skipped after a failure under torchrun: freeing would wait for a collective that never ends.
     torch.cuda.empty_cache()
 
 
 def _run_in_a_child(job: Job, plan: Plan | None) -> None:
+    """Run the job with `quantrun run` in a child process, and raise the error that it ended with."""
     if torch := sys.modules.get("torch"):
-        # What the caller's own passes left in the cache would be lost to the ranks.
+        # The ranks could not use GPU memory that the caller's forward passes left in torch's cache.
         torch.cuda.empty_cache()
     with tempfile.TemporaryDirectory(prefix="quantrun-") as scratch:
         folder, job_file = RunFolder(Path(scratch)), Path(scratch, "job.json")

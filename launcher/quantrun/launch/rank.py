@@ -1,4 +1,4 @@
-"""Being one rank: running a command, and turning whatever stops it into one message."""
+"""The commands that ranks run, and running one as a rank so that whatever stops it becomes one message."""
 
 import os
 import pickle
@@ -24,13 +24,13 @@ if TYPE_CHECKING:
 
 
 class Command(Protocol):
-    """What ranks are started for."""
+    """The work that ranks are started for."""
 
     def check(self, job: Job) -> None:
         """Refuse a bad job in the launcher, before anything slow is imported."""
 
     def arguments(self, job_file: Path) -> list[str]:
-        """The arguments of quantrun with which a child process takes the command over."""
+        """Return the command-line arguments with which a child process takes over this command."""
 
     def run(self, job: Job, device: "torch.device", activity: Activity) -> None:
         """Do this rank's part."""
@@ -44,14 +44,14 @@ class RunCommand:
 
     @classmethod
     def handed_over(cls, plan_file: Path | None) -> "RunCommand":
-        """The command with the plan that this process's parent has left in its private temporary folder."""
+        """Build the command with the plan, if any, that the parent process left in its private temporary folder."""
         return cls(pickle.loads(plan_file.read_bytes()) if plan_file else None)
 
     def check(self, job: Job) -> None:
         if self.plan:
             return
         if RunFolder.of_launcher():
-            # Under the batch script the download is left to rank 0, which hears a request to stop.
+            # Under the batch script the download is left to rank 0, whose watchdog sees a request to stop.
             make_plan(job, "queue")
         else:
             self.plan = make_plan(job)
@@ -88,21 +88,22 @@ class EvalCommand:
 
 
 def work(job: Job, command: Command, place: StartedRanks) -> None:
+    """Run the command as one rank, under a watchdog. On an error it exits the process."""
     os.environ.update(allocator_variables())
     activity = Activity(RunFolder.of_launcher())
-    watch = Watchdog(activity, place, job.parallel.timeout_minutes)
-    watch.start()
+    watchdog = Watchdog(activity, place, job.parallel.timeout_minutes)
+    watchdog.start()
     try:
-        _run(job, command, place, activity, watch)
+        _run(job, command, place, activity, watchdog)
     except QuantrunError as error:
-        watch.end(error)
-    watch.finish()
+        watchdog.end(error)
+    watchdog.finish()
 
 
-def _run(job: Job, command: Command, place: StartedRanks, activity: Activity, watch: Watchdog) -> None:
+def _run(job: Job, command: Command, place: StartedRanks, activity: Activity, watchdog: Watchdog) -> None:
     with without_collecting():
         device = device_of(job, place)
-        watch.on_gpu = device.type == "cuda"
+        watchdog.on_gpu = device.type == "cuda"
         # Every rank builds a model, for which transformers would import this later.
         import transformers.modeling_utils  # noqa: F401
 
@@ -113,11 +114,12 @@ def _run(job: Job, command: Command, place: StartedRanks, activity: Activity, wa
             command.run(job, device, activity)
     except RunFailure as failure:
         if follows_from_a_peer(failure):
-            watch.end_with_the_cause(failure)
+            watchdog.end_with_the_cause(failure)
         raise
 
 
 def device_of(job: Job, place: StartedRanks) -> "torch.device":
+    """Return this rank's GPU or the CPU. Refuses a node that has GPUs, but fewer than it has ranks."""
     gpus = usable_gpus(job.engine.device)
     if 0 < gpus < place.local_size:
         raise Refusal(
@@ -131,6 +133,7 @@ def device_of(job: Job, place: StartedRanks) -> "torch.device":
 
 @contextmanager
 def explaining_failures(job: Job, place: StartedRanks, activity: Activity) -> Iterator[None]:
+    """Turn a failure into a RunFailure that names the rank, its host and what it was doing."""
     import torch
 
     try:

@@ -14,11 +14,12 @@ from quantrun.process.environment import FIRST_GPU, SrunTask, srun_task, started
 from quantrun.process.host import free_host_memory
 from quantrun.units import counted, describe_bytes
 
-# They show that Slurm gave each task a GPU of its own. Current releases set only the last.
+# Any of these variables shows that Slurm gave each task a GPU of its own. Current releases set only the last.
 _BINDINGS = ("SLURM_GPUS_PER_TASK", "SLURM_GPU_BIND", "SLURM_TRES_BIND")
 
 
 def start(job: Job, command: Command | None = None) -> None:
+    """Run a command as one of torchrun's ranks if this process is one. Otherwise launch the ranks and wait."""
     command = command or RunCommand()
     if place := started_ranks():
         layout_for_ranks(job.parallel, place.size)
@@ -33,6 +34,7 @@ def start(job: Job, command: Command | None = None) -> None:
 
 
 def _ranks_here(job: Job) -> int:
+    """Return how many ranks to start on this machine, after checking that its memory holds them."""
     _check_host_holds(layout_for_gpus(job.parallel, 0), IMPORT_BYTES)
     gpus = usable_gpus(job.engine.device)
     layout = layout_for_gpus(job.parallel, gpus)
@@ -46,7 +48,7 @@ def _ranks_here(job: Job) -> int:
 
 
 def _ranks_of_task(job: Job, task: SrunTask) -> int:
-    """A node's only task starts all its ranks. One of several starts one."""
+    """Return how many ranks this srun task starts: all of the node's if it is the only task there, or else one."""
     gpus = usable_gpus(job.engine.device)
     if task.per_node == 1:
         return layout_for_nodes(job.parallel, task.nodes, gpus).ranks // task.nodes

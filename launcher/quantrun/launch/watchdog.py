@@ -1,4 +1,4 @@
-"""A thread beside each rank. It takes the signals, shows that the rank lives, and ends it when the job is over."""
+"""A thread in each rank that receives stop signals, writes heartbeats, and ends the rank when the job cannot go on."""
 
 import os
 import signal
@@ -17,25 +17,19 @@ from quantrun.store.run_folder import SECONDS_BETWEEN_BEATS, Ending, RankState, 
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
 _TICK_SECONDS, _POLLS_IN_A_TICK = 0.5, 5
-# A rank whose thread has not beaten for this long is frozen, or its node is gone.
+# A rank that has written no heartbeat for this long is frozen, or its node is gone.
 _SILENT_SECONDS = 300
-# Whoever stops a job kills it 30 seconds later, and nothing could be said then.
+# A job that is told to stop is killed 30 seconds later, so a silent rank must be reported before that.
 _SILENT_SECONDS_IN_A_STOP = 18
-# On another node, nothing may ever tell a rank that rank 0 has spoken.
+# Bounds the wait for rank 0 to report an error, as a rank on another node may never learn that it has.
 _SECONDS_FOR_RANK_ZERO = 30
 
 
-def _signal_within_a_tick() -> signal.struct_siginfo | None:
-    """Polls. Given a timeout, sigtimedwait returns a signal that nobody sent if it is interrupted past its deadline."""
-    for _ in range(_POLLS_IN_A_TICK):
-        if received := signal.sigtimedwait(STOP_SIGNALS, 0):
-            return received
-        time.sleep(_TICK_SECONDS / _POLLS_IN_A_TICK)
-    return None
-
-
 class Watchdog:
-    """Times are sums of ticks, so they stand still while Slurm suspends the job or its file system hangs."""
+    """Watches this rank, its launcher and the next rank, and ends the process if one of them fails or the job stops.
+
+    Its clock counts ticks of its loop, so it stands still while Slurm suspends the job or the file system hangs.
+    """
 
     def __init__(self, activity: Activity, place: StartedRanks, timeout_minutes: float) -> None:
         self.on_gpu = False
@@ -47,17 +41,19 @@ class Watchdog:
         self._lost_its_peers = self._done = False
 
     def start(self) -> None:
-        """Before any other thread exists, as each inherits the blocked signals."""
+        """Block the stop signals and start the thread. Call it before any other thread exists, so all inherit that."""
         signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
         self._activity.on_begin = self._beat
         threading.Thread(target=self._run, daemon=True).start()
 
     def finish(self) -> None:
+        """Mark this rank as done. The exit lock is never released, so the thread cannot end the process afterwards."""
         self._activity.exit_lock.acquire()
         self._done = True
         self._beat()
 
     def end(self, error: QuantrunError) -> NoReturn:
+        """Exit the process with `error`, or with code 0 if the run has already recorded its success."""
         with self._activity.exit_lock:
             if self._activity.folder and self._activity.folder.ending() == Ending(0, ""):
                 os._exit(0)
@@ -66,14 +62,21 @@ class Watchdog:
             end_with(error, self._activity.folder)
 
     def _wait_for_rank_zero(self) -> None:
-        """It may be slow to close its groups and files, and the first exit would have it ended before it speaks."""
+        """Give rank 0 time to report the error that all ranks share.
+
+        It may be slow to close its groups and files, and the launcher would end it as soon as any rank exits.
+        """
         folder = self._activity.folder
         for _ in range(round(_SECONDS_FOR_RANK_ZERO / _TICK_SECONDS)):
             if (folder and folder.ending()) or self._activity.stop.wait(_TICK_SECONDS):
                 return
 
     def end_with_the_cause(self, follow_up: QuantrunError) -> NoReturn:
-        """For a rank that lost a connection or waited too long. Usually another process says why in the meantime."""
+        """End a rank that lost a connection or waited too long, naming the peer that is to blame if there is one.
+
+        It waits for a few heartbeats first, in which another process usually records the cause. `follow_up` is the
+        error to report if no cause is found.
+        """
         self._lost_its_peers = True
         folder = self._activity.folder
         before = folder.ranks() if folder else []
@@ -119,6 +122,7 @@ class Watchdog:
                 self._check_self()
 
     def _follow_the_others(self) -> None:
+        """Exit if another process has recorded a failure, and pass a stop request to or from the other ranks."""
         activity = self._activity
         if activity.folder is None:
             return
@@ -131,23 +135,27 @@ class Watchdog:
             activity.folder.request_stop()
 
     def _check_self(self) -> None:
+        """End this rank if it should stop and has nothing to save, lost its launcher, or waited too long for peers."""
         activity = self._activity
-        own = f"rank {self._place.rank} on {socket.gethostname()}"
+        this_rank = f"rank {self._place.rank} on {socket.gethostname()}"
         if activity.stop.is_set():
             if not activity.calibrating:
                 # torchrun sends the same signal to pass on a stop and to end a dead rank's peers.
                 self.end(self._dead_rank() or Stopped())
         elif os.getppid() != self._parent:
             # torchrun's ranks would outlive a launcher that is killed outright, and keep their GPUs.
-            self.end(RunFailure(f"the launcher of {own} was killed while the rank was {activity.current}."))
-        # A GPU's collectives are queued, so its rank can be waiting at any line.
+            self.end(RunFailure(f"the launcher of {this_rank} was killed while the rank was {activity.current}."))
+        # Collectives on a GPU are asynchronous, so its rank can be blocked at any line, not only in a marked call.
         overdue = activity.calibrating and self._place.size > 1 and self._idle_seconds >= self._timeout
         if overdue and (self.on_gpu or self._is_waiting()):
             self._lost_its_peers = True
-            cause = RunFailure(f"{own} heard nothing from another rank while {activity.current}. {self._waited()}")
+            cause = RunFailure(
+                f"{this_rank} heard nothing from another rank while {activity.current}. {self._waited()}"
+            )
             threading.Thread(target=self.end_with_the_cause, args=(cause,), daemon=True).start()
 
     def _check_neighbour(self) -> None:
+        """End the job if the next rank's heartbeat has stopped. The ranks watch each other in a ring."""
         folder = self._activity.folder
         state = folder.rank((self._place.rank + 1) % self._place.size) if folder else None
         if not state or not self._activity.has_peers or state.beat != self._neighbour_beat:
@@ -171,7 +179,7 @@ class Watchdog:
         return self._lost_its_peers or is_waiting_for_ranks()
 
     def _beat(self) -> bool:
-        """False if it cannot be written. A neighbour's silence then says nothing."""
+        """Write this rank's heartbeat, and return whether that worked. If not, a neighbour's silence proves nothing."""
         state = RankState(
             rank=self._place.rank,
             host=socket.gethostname(),
@@ -185,3 +193,15 @@ class Watchdog:
             memory_advice=self._activity.memory_advice,
         )
         return self._activity.folder is not None and self._activity.folder.note_rank(state)
+
+
+def _signal_within_a_tick() -> signal.struct_siginfo | None:
+    """Wait up to one tick for a stop signal, and return it if one came.
+
+    It polls: given a timeout, sigtimedwait returns a signal that nobody sent if it is interrupted past its deadline.
+    """
+    for _ in range(_POLLS_IN_A_TICK):
+        if received := signal.sigtimedwait(STOP_SIGNALS, 0):
+            return received
+        time.sleep(_TICK_SECONDS / _POLLS_IN_A_TICK)
+    return None

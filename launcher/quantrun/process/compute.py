@@ -17,7 +17,6 @@ from torch.overrides import TorchFunctionMode
 from quantrun.process.environment import started_ranks
 
 _TRITON_CACHE = "TRITON_CACHE_DIR"
-
 _PRODUCTS = (
     functional.linear,
     functional.scaled_dot_product_attention,
@@ -30,6 +29,7 @@ _PRODUCTS = (
 
 @contextmanager
 def rank_settings(device: torch.device) -> Iterator[None]:
+    """Switch off TF32 and cuDNN's attention, and give a GPU rank a separate Triton cache, until the block ends."""
     with ExitStack() as restore:
         # With TF32, which some containers switch on, float32 products would keep 10 bits of their 23.
         matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
@@ -53,7 +53,11 @@ def rank_settings(device: torch.device) -> Iterator[None]:
 def _without_tf32(
     get: Callable[[], Any], put: Callable[[Any], None], exact: Any, backend: Any, restore: ExitStack
 ) -> None:
-    """torch has an older interface, `get` and `put`, and a newer one on `backend`. The two must not be mixed."""
+    """Switch off TF32 for one backend, until `restore` closes.
+
+    torch has an older interface, `get` and `put`, and a newer one on `backend`. The two must not be mixed. `exact` is
+    the older one's value for full precision.
+    """
     try:
         before = get()
     except RuntimeError:  # The newer one has been used.
@@ -70,7 +74,10 @@ def _unset_triton_cache() -> None:
 
 
 def _private_folder_on_this_node(restore: ExitStack) -> Path:
-    """The same one for each job, so that kernels are built once, unless someone else has taken its name."""
+    """Return a folder for Triton's cache that only this user can write to.
+
+    It is the same for each job, so that kernels are built once, unless someone else has taken its name.
+    """
     # Triton loads libraries from there, which a mount may forbid.
     candidates = [Path(name) for name in (tempfile.gettempdir(), "/dev/shm", "/var/tmp", os.environ.get("HOME", "."))]
     usable = (path for path in candidates if os.access(path, os.W_OK) and not os.statvfs(path).f_flag & os.ST_NOEXEC)
@@ -92,13 +99,17 @@ def on_tensor_cores(tensor: torch.Tensor) -> bool:
 
 
 def product_in_float32(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
+    """Return `left @ right` summed in float32, using tensor cores where they take the inputs' dtype."""
     if on_tensor_cores(left):
         return torch.mm(left, right, out_dtype=torch.float32)
     return left.float() @ right.float()
 
 
 def like_tensor_cores(device: torch.device, dtype: torch.dtype) -> AbstractContextManager[Any]:
-    """On a CPU, products of `dtype` run in float32 and are then rounded. Many CPUs take far longer in 16 bits."""
+    """Return a context in which a CPU computes products of `dtype` in float32 and then rounds them.
+
+    Many CPUs take far longer in 16 bits. On a GPU, or for float32, it does nothing.
+    """
     return _WidenedProducts(dtype) if device.type == "cpu" and dtype != torch.float32 else nullcontext()
 
 

@@ -10,16 +10,18 @@ from dataclasses import dataclass
 
 from quantrun.errors import Refusal
 
-# glibc reads this only when a process starts. engine/heap.py says why ranks want it.
+# glibc reads this only when a process starts. process/heap.py says why ranks want it.
 NO_THREAD_CACHE = "glibc.malloc.tcache_count=0"
 # A launcher that shares its node with others tells its ranks where their GPUs begin.
 FIRST_GPU = "QUANTRUN_FIRST_GPU"
-# Below the ports that the kernel hands out by itself.
+# Where srun's tasks may meet: below the ephemeral ports that the kernel hands out.
 _PORTS = range(20_000, 32_000)
 
 
 @dataclass(frozen=True)
 class StartedRanks:
+    """A rank's place among those that were started: its number and their count, in the job and on its node."""
+
     rank: int
     size: int
     local_rank: int
@@ -27,10 +29,11 @@ class StartedRanks:
 
 
 def started_ranks() -> StartedRanks | None:
-    """This process's place among ranks that torchrun started, if it did."""
+    """Return this process's place among the ranks that torchrun started, or None if it is not one of them."""
     if "RANK" not in os.environ or "WORLD_SIZE" not in os.environ:
         return None
-    # Some clusters copy srun's task numbers into the two, in every container. A task may have many ranks to start.
+    # Some clusters set both from srun's task numbers in every container. Such a task is not a rank, and may have
+    # many ranks to start.
     tasks = "1", os.environ.get("SLURM_STEP_NUM_TASKS")
     if os.environ["WORLD_SIZE"] in tasks and "TORCHELASTIC_RUN_ID" not in os.environ:
         return None
@@ -44,6 +47,8 @@ def started_ranks() -> StartedRanks | None:
 
 @dataclass(frozen=True)
 class SrunTask:
+    """One of several tasks that srun started. It launches one rank, or all the ranks of its node."""
+
     number: int
     count: int
     local_number: int
@@ -59,7 +64,10 @@ class SrunTask:
 
 
 def srun_task() -> SrunTask | None:
-    """This process's place among several tasks that srun started. A batch script has none, whatever --ntasks is."""
+    """Return this process's place among several tasks that srun started, or None if it is not one of them.
+
+    A batch script is not, whatever --ntasks is.
+    """
     if os.environ.get("SLURM_STEP_NUM_TASKS", "1") == "1":
         return None
     try:
@@ -76,31 +84,34 @@ def srun_task() -> SrunTask | None:
 
 
 def is_first_process() -> bool:
+    """Whether this process is rank 0, srun's task 0, or the only process."""
     if place := started_ranks():
         return place.rank == 0
     return (task := srun_task()) is None or task.number == 0
 
 
 def first_host(host_list: str) -> str:
-    """Of a Slurm list such as a[08-10,12],b1. Containers often lack scontrol, which could expand it."""
+    """Return the first host of a Slurm list such as a[08-10,12],b1. Containers often lack scontrol to expand it."""
     return re.sub(r"\[(\d+)[^]]*]", r"\1", host_list).partition(",")[0]
 
 
 def allocator_variables() -> dict[str, str]:
-    """What to add to a rank's environment before it imports torch, unless the user has set up its allocator.
+    """Return the variables to set before a rank imports torch, or none if the user has set up torch's allocator.
 
-    Without it, small statistics come to lie inside large cached blocks, and keep those from being used again.
+    Without expandable segments, small statistics come to lie inside large cached blocks, and keep those from being used
+    again.
     """
     is_set_up = {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"} & os.environ.keys()
     return {} if is_set_up else {"PYTORCH_ALLOC_CONF": "expandable_segments:True"}
 
 
 def first_gpu() -> int:
+    """Return the index of the GPU that local rank 0 uses."""
     return int(os.environ.get(FIRST_GPU, 0))
 
 
 def usable_gpus(device: str) -> int:
-    """How many GPUs a job with this `engine.device` takes from. 0 means the CPU."""
+    """Return how many GPUs a job with this `engine.device` can use on this node. 0 means the CPU."""
     if device == "cpu":
         return 0
     import torch
@@ -113,7 +124,7 @@ def usable_gpus(device: str) -> int:
 
 @contextmanager
 def without_collecting() -> Iterator[None]:
-    """Speeds up large imports: the garbage collector skips what they create, now and at exit."""
+    """Speed up large imports by having the garbage collector skip what they create, in the block and at exit."""
     gc.disable()
     try:
         yield

@@ -23,6 +23,7 @@ _is_kept_level = False
 
 
 def _use_heap_up_to(size: int, kept_free: int) -> None:
+    """Have glibc serve allocations below `size` from its heap, and trim it now and once `kept_free` bytes are free."""
     if hasattr(_libc, "malloc_trim"):  # Only glibc has it.
         _libc.mallopt(_M_MXFAST, 0)
         _libc.mallopt(_M_MMAP_THRESHOLD, size)
@@ -32,10 +33,11 @@ def _use_heap_up_to(size: int, kept_free: int) -> None:
 
 @contextmanager
 def kept_level(device: torch.device) -> Iterator[None]:
-    """For calibrating on a CPU: a tensor of 1 MiB or more then has pages of its own, which go back when it is freed.
+    """Keep a CPU rank's memory level while it calibrates.
 
-    Fresh pages make short-lived tensors several times slower. So a result is evaluated and exported outside of it,
-    and it does nothing for a rank whose weights and statistics are on a GPU.
+    From the next `return_freed_tensors` on, a tensor of 1 MiB or more has pages of its own, which go back to the system
+    when it is freed. Fresh pages make short-lived tensors several times slower. So a result is evaluated and exported
+    outside this context, and it does nothing for a rank whose weights and statistics are on a GPU.
     """
     global _is_kept_level
     _is_kept_level = device.type == "cpu"
@@ -57,7 +59,10 @@ def return_freed_tensors() -> None:
 
 @contextmanager
 def reusing_freed_tensors() -> Iterator[None]:
-    """For forward passes: each batch needs the same sizes again, and fresh pages slow a CPU by a third."""
+    """Keep freed tensors in the heap during forward passes.
+
+    Each batch needs the same sizes again, and fresh pages slow a CPU by a third.
+    """
     if NO_THREAD_CACHE in os.environ.get("GLIBC_TUNABLES", ""):
         _use_heap_up_to(32 * _MIB, kept_free=1024 * _MIB)
     try:

@@ -17,7 +17,7 @@ def usable_cores() -> int:
 
 
 def visible_gpu_memory() -> list[int]:
-    """Free bytes on each GPU, from nvidia-smi, which answers sooner than torch is imported."""
+    """Return the free bytes on each visible GPU. It asks nvidia-smi, which is quicker than importing torch."""
     query = ["nvidia-smi", "--query-gpu=index,uuid,memory.free", "--format=csv,noheader,nounits"]
     listed = subprocess.run(query, capture_output=True, text=True, check=True, timeout=20).stdout
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
@@ -29,21 +29,25 @@ def visible_gpu_memory() -> list[int]:
 
 
 def free_host_memory() -> int:
+    """Return the bytes of host memory that are available within this process's cgroup limits."""
     membership = Path("/proc/self/cgroup")
     headroom = cgroup_headroom(membership.read_text(), _CGROUP_ROOT) if membership.exists() else []
     return max(0, min([psutil.virtual_memory().available, *headroom]))
 
 
 def cgroup_headroom(membership: str, root: Path) -> list[int]:
-    """Bytes left under each memory limit that applies. Slurm sets its limit on a parent of the task's group."""
+    """Return the bytes left under each memory limit of the process's cgroups and their parents.
+
+    `membership` is the text of /proc/self/cgroup. Slurm sets its limit on a parent of the task's group.
+    """
     headroom = []
     for line in membership.splitlines():
         _, controllers, group = line.split(":", 2)
         if controllers and "memory" not in controllers.split(","):
             continue
         hierarchy, limit_file, used_key = _CGROUP_V1 if controllers else _CGROUP_V2
-        own = Path(group.lstrip("/"))
-        for level in (own, *own.parents):
+        cgroup = Path(group.lstrip("/"))
+        for level in (cgroup, *cgroup.parents):
             folder = root / hierarchy / level
             try:
                 limit = int((folder / limit_file).read_text())
@@ -55,6 +59,6 @@ def cgroup_headroom(membership: str, root: Path) -> list[int]:
 
 
 def peak_host_memory() -> int:
-    """This process's largest resident size. getrusage would count the parent's from before the exec too."""
+    """Return this process's peak resident bytes. getrusage would also count the parent's from before the exec."""
     status = dict(line.split(":", 1) for line in Path("/proc/self/status").read_text().splitlines())
     return int(status.get("VmHWM", status["VmRSS"]).split()[0]) * 1024

@@ -26,7 +26,7 @@ class _Redacting(logging.Formatter):
 
 
 class _Console(logging.Handler):
-    """Looks up stderr for each message, because a progress bar replaces it while it is shown."""
+    """Prints messages to stderr, which it looks up each time because a progress bar replaces it while shown."""
 
     def emit(self, record: logging.LogRecord) -> None:
         prefix = "warning: " if record.levelno >= logging.WARNING else ""
@@ -35,6 +35,7 @@ class _Console(logging.Handler):
 
 @contextmanager
 def logged_to(path: Path, on_console: bool) -> Iterator[None]:
+    """Send quantrun's log and any traceback to `path`, and with `on_console` its messages to stderr too."""
     path.parent.mkdir(exist_ok=True)
     file = logging.FileHandler(path, encoding="utf-8", errors="backslashreplace")
     file.setFormatter(_Redacting("%(asctime)s %(levelname)s %(message)s"))
@@ -61,21 +62,23 @@ def logged_to(path: Path, on_console: bool) -> Iterator[None]:
         _package_log.propagate = before[1]
 
 
-def remaining_seconds(share: float, elapsed: float, first_share: float = 0) -> float | None:
-    return elapsed * (1 - share) / (share - first_share) if share > first_share else None
+def remaining_seconds(fraction: float, elapsed: float, first_fraction: float = 0) -> float | None:
+    """Estimate the time left, given that it took `elapsed` seconds to get from `first_fraction` to `fraction`."""
+    return elapsed * (1 - fraction) / (fraction - first_fraction) if fraction > first_fraction else None
 
 
-def describe_progress(share: float, elapsed: float, first_share: float = 0) -> str:
-    remaining = remaining_seconds(share, elapsed, first_share)
+def describe_progress(fraction: float, elapsed: float, first_fraction: float = 0) -> str:
+    remaining = remaining_seconds(fraction, elapsed, first_fraction)
     eta = "not yet known" if remaining is None else describe_seconds(remaining)
-    return f"{share:.0%}, {describe_seconds(elapsed)} elapsed, ETA {eta}"
+    return f"{fraction:.0%}, {describe_seconds(elapsed)} elapsed, ETA {eta}"
 
 
 @contextmanager
 def progress(title: str, total: float, shown: bool) -> Iterator[Callable[[float], float | None]]:
-    """Yields a function to call with how much of `total` is done, which returns the seconds left.
+    """Show progress as a bar on a terminal, and otherwise as log lines.
 
-    What its first call gives was done by an earlier run.
+    Yields a function to call with how much of `total` is done, which returns the seconds left. The amount in its first
+    call counts as done by an earlier run.
     """
     on_terminal = shown and sys.stderr.isatty()
     started = last_line = time.monotonic()
@@ -90,18 +93,18 @@ def progress(title: str, total: float, shown: bool) -> Iterator[Callable[[float]
     task = bar.add_task("", total=total)
     line_level = logging.INFO if shown and not on_terminal else logging.DEBUG
 
-    first_share: float | None = None
+    first_fraction: float | None = None
 
     def update(done: float) -> float | None:
-        nonlocal last_line, first_share
+        nonlocal last_line, first_fraction
         now = time.monotonic()
-        first_share = done / total if first_share is None else first_share
-        text = describe_progress(done / total, now - started, first_share)
+        first_fraction = done / total if first_fraction is None else first_fraction
+        text = describe_progress(done / total, now - started, first_fraction)
         bar.update(task, completed=done, description=text)
         if now - last_line >= _SECONDS_BETWEEN_LINES:
             last_line = now
             log.log(line_level, "%s: %s", title, text)
-        return remaining_seconds(done / total, now - started, first_share)
+        return remaining_seconds(done / total, now - started, first_fraction)
 
     with bar:
         yield update

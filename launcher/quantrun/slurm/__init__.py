@@ -1,1 +1,1 @@
-"""Jobs on a Slurm cluster, from a login node: submitting, asking after and cancelling them."""
+"""Running jobs on a Slurm cluster from a login node: submitting them, showing their status and cancelling them."""

@@ -1,4 +1,4 @@
-"""From flags and a cluster profile to the machine that the planner plans for."""
+"""Working out, from flags and a cluster profile, the machine that a job is planned for."""
 
 import math
 from dataclasses import dataclass, replace
@@ -17,7 +17,7 @@ _USUAL_GPUS_PER_NODE = 8
 
 @dataclass(frozen=True)
 class Size:
-    """What is left at None comes from the profile, or without one from this machine."""
+    """The hardware that the flags ask for. A field left at None comes from the profile, or else from this machine."""
 
     gpus: int | None = None
     nodes: int | None = None
@@ -25,6 +25,7 @@ class Size:
 
 
 def machine_for(job: Job, size: Size, profile: Profile | None) -> Machine:
+    """Return the nodes, GPUs, cores and memory to plan the job for. Refuses a size that cannot be allocated."""
     for flag, count in (("--gpus", size.gpus), ("--nodes", size.nodes)):
         if count is not None and not 1 <= count <= MAX_RANKS:
             raise Refusal(f"{flag} should be from 1 to {MAX_RANKS}.")

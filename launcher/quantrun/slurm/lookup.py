@@ -13,43 +13,45 @@ from quantrun.slurm.status import job_status, runs_of, slurm_id_of
 from quantrun.store.folder import OutputFolder
 
 SLURM_ID = re.compile(r"\d+(_\d+)?")
-
-_POLLS_BETWEEN_QUESTIONS = 10
+_POLLS_BETWEEN_STATUS_CHECKS = 10
 
 
 class NamedJob(NamedTuple):
+    """A job that the user named on the command line."""
+
     output: OutputFolder
     # None means the folder's latest run.
     slurm_id: str | None
 
 
-def _folder() -> Path:
-    return Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local" / "state") / "quantrun" / "jobs"
-
-
 def remember(slurm_id: str, output: OutputFolder) -> None:
-    with suppress(OSError):  # The folder's own name still works.
-        _folder().mkdir(parents=True, exist_ok=True)
-        (_folder() / slurm_id).write_text(str(output.root), encoding="utf-8")
+    """Record a submitted job's output folder, so that commands can take its Slurm id instead."""
+    with suppress(OSError):  # The job can still be named by its folder.
+        _records_folder().mkdir(parents=True, exist_ok=True)
+        (_records_folder() / slurm_id).write_text(str(output.root), encoding="utf-8")
 
 
 def find_jobs(name: str) -> list[NamedJob]:
-    """`name` is a folder or, if there is none, the id of a job, an array or one of its tasks."""
+    """Return the jobs that `name` stands for: an output folder, or else the id of a job, an array or an array task."""
     if not SLURM_ID.fullmatch(name) or Path(name).exists():
         return [NamedJob(OutputFolder.existing(Path(name)), None)]
-    entries = [*_folder().glob(name), *sorted(_folder().glob(f"{name}_*"), key=lambda path: (len(path.name), path))]
+    entries = [
+        *_records_folder().glob(name),
+        *sorted(_records_folder().glob(f"{name}_*"), key=lambda path: (len(path.name), path)),
+    ]
     if not entries:
         raise Refusal(f"'quantrun submit' has no record of a job {name}. Give the job's output folder.")
     return [NamedJob(OutputFolder.existing(Path(entry.read_text(encoding="utf-8"))), entry.name) for entry in entries]
 
 
 def show_logs(job: NamedJob, rank: int | None, follow: bool) -> None:
-    files = _files(job, rank)
+    """Print the job's Slurm logs, or one rank's log. With `follow`, go on until the job ends."""
+    files = _log_files(job, rank)
     if not any(file.exists() for file in files) and not (follow and job_status(*job).is_active):
         raise Refusal(f"there is no {files[0]}: the job is {job_status(*job).state}.")
     shown, polls = dict.fromkeys(files, 0), 0
     while True:
-        is_last = not follow or (polls % _POLLS_BETWEEN_QUESTIONS == 0 and not job_status(*job).is_active)
+        is_last = not follow or (polls % _POLLS_BETWEEN_STATUS_CHECKS == 0 and not job_status(*job).is_active)
         for file in filter(Path.exists, files):
             with file.open("rb") as opened:
                 opened.seek(shown[file])
@@ -62,11 +64,16 @@ def show_logs(job: NamedJob, rank: int | None, follow: bool) -> None:
         time.sleep(0.5)
 
 
-def _files(job: NamedJob, rank: int | None) -> list[Path]:
+def _records_folder() -> Path:
+    """Return the user's folder that has a file for each submitted job id, holding that job's output folder."""
+    return Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local" / "state") / "quantrun" / "jobs"
+
+
+def _log_files(job: NamedJob, rank: int | None) -> list[Path]:
     logs = job.output.logs
-    of_slurm = [logs / f"{run.path.name}.log" for run in runs_of(*job) if slurm_id_of(run)]
-    if rank is not None or not of_slurm:
+    slurm_logs = [logs / f"{run.path.name}.log" for run in runs_of(*job) if slurm_id_of(run)]
+    if rank is not None or not slurm_logs:
         return [logs / f"rank{rank or 0}.log"]
-    # What went wrong before the script had its own log is in Slurm's.
-    ended_early = not of_slurm[0].exists() and job_status(*job).state == "failed"
-    return [logs / "slurm.out"] if ended_early else of_slurm
+    # A failure from before the batch script opened its log is in Slurm's output file.
+    ended_early = not slurm_logs[0].exists() and job_status(*job).state == "failed"
+    return [logs / "slurm.out"] if ended_early else slurm_logs

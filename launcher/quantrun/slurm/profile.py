@@ -12,22 +12,23 @@ from quantrun.config.values import PathText, Section, Text
 from quantrun.errors import Refusal, is_secret_name, suggest
 from quantrun.units import parse_memory
 
-# The script depends on these. Those that bind GPUs to tasks would hide a node's GPUs from each other.
-_OWN_OPTIONS = (
+# A profile may not set these. The script depends on them, or they bind GPUs to tasks, which would hide a node's
+# GPUs from each other.
+_RESERVED_OPTIONS = (
     *("array", "chdir", "clusters", "dependency", "error", "gpus-per-task", "no-requeue", "nodes", "ntasks"),
     *("ntasks-per-node", "open-mode", "output", "parsable", "requeue", "signal", "test-only", "wait", "wrap"),
     *("gpus-per-node", "gpus-per-socket", "gpu-bind", "ntasks-per-gpu", "tres-bind", "tres-per-task"),
 )
-# The planner and the warning before the time limit go by the keys.
+# These must be set by the profile's keys, which the planner and the warning before the time limit read.
 _KEYS_OF_OPTIONS = {"time": "time", "mem": "memory", "cpus-per-task": "cpus_per_node"}
-# An entry of --gres that asks for GPUs, and what it says besides their count.
+# Matches an entry of --gres that asks for GPUs, and captures it without the count, as in gpu:h100.
 GPU_GRES = re.compile(r"(gpu(?::(?!\d+$)[^:]+)?)(?::\d+)?")
 _TIME = re.compile(r"(?:(\d{1,4})-)?(\d{1,7})(?::(\d\d?))?(?::(\d\d?))?")
 _NO_SECRETS = "Export it in the shell that submits, from which Slurm passes it on, or read it from a file"
 
 
 def time_seconds(limit: str) -> int:
-    """Slurm's forms: M, M:S, H:M:S, D-H, D-H:M and D-H:M:S."""
+    """Parse a time limit in one of Slurm's forms: M, M:S, H:M:S, D-H, D-H:M and D-H:M:S."""
     if not (match := _TIME.fullmatch(limit)):
         raise ValueError("it should be a time as Slurm writes it, such as 90, 04:00:00 or 1-12")
     days, *clock = match.groups()
@@ -48,8 +49,8 @@ def _valid_memory(size: str) -> str:
 def _valid_option(option: str) -> str:
     if not (match := re.fullmatch(r"--([a-z][a-z-]*)(=.*)?", option)):
         raise ValueError("it should be one long option, written as --name or --name=value")
-    # Slurm takes any unambiguous start of a name.
-    if any(name.startswith(match[1]) for name in _OWN_OPTIONS):
+    # Slurm takes any unambiguous prefix of an option's name.
+    if any(name.startswith(match[1]) for name in _RESERVED_OPTIONS):
         raise ValueError("quantrun sets that itself, or cannot work with it")
     if keys := [key for name, key in _KEYS_OF_OPTIONS.items() if name.startswith(match[1])]:
         raise ValueError(f"use the key {keys[0]} for that")
@@ -120,13 +121,16 @@ class Profile(Resources):
 
     @property
     def left_to_slurm(self) -> list[str]:
-        """By default Slurm gives a task one CPU, and that CPU's share of the memory."""
+        """Which of `cpus_per_node` and `memory` the profile sets neither by key nor by an sbatch option.
+
+        By default Slurm gives a task one CPU, and that CPU's part of the memory.
+        """
         others = {"cpus_per_node": ("--cpus-per-gpu", "--exclusive"), "memory": ("--mem-per-",)}
-        said = {key for key, starts in others.items() for option in self.sbatch if option.startswith(starts)}
-        return [key for key in others if getattr(self, key) is None and key not in said]
+        covered = {key for key, starts in others.items() for option in self.sbatch if option.startswith(starts)}
+        return [key for key in others if getattr(self, key) is None and key not in covered]
 
     def seconds_to_stop(self, resources: Resources) -> int:
-        """How long before its time limit a job is told to save."""
+        """Return how long before its time limit a job is told to save."""
         return self.stop_seconds or min(300, time_seconds(resources.time or "0") // 4) or 300
 
 
@@ -163,7 +167,10 @@ def read_profile(path: Path) -> Profile:
 
 
 def _check_setup_is_bash(setup: tuple[str, ...], path: Path) -> None:
-    """An open quote would swallow the rest of the script, and the job would end before it has a log."""
+    """Refuse set-up lines that bash cannot parse.
+
+    An open quote would swallow the rest of the script, and the job would end before it has a log.
+    """
     if not setup:
         return
     parsed = subprocess.run(["bash", "-n"], input="\n".join([*setup, ""]), capture_output=True, encoding="utf-8")

@@ -1,4 +1,4 @@
-"""Slurm's own commands. Their text is asked for in explicit formats, as their JSON differs between versions."""
+"""Calling Slurm's commands. Their output is read in explicit text formats, as their JSON differs between versions."""
 
 import os
 import re
@@ -9,9 +9,9 @@ from typing import NamedTuple
 from quantrun.errors import Refusal, redacted
 
 _SECONDS_TO_ANSWER = 120
-_OF_THE_CLUSTER = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_CLUSTERS", "SLURM_JWT")
+_CLUSTER_VARIABLES = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_CLUSTERS", "SLURM_JWT")
 _ACCOUNTING_IS_DOWN = re.compile("did not answer|talking to the database")
-_ENDED = (
+_ENDED_STATES = (
     *("BOOT_FAIL", "CANCELLED", "COMPLETED", "DEADLINE", "FAILED", "NODE_FAIL", "OUT_OF_MEMORY", "PREEMPTED"),
     *("REVOKED", "TIMEOUT"),
 )
@@ -22,24 +22,27 @@ class SlurmError(Refusal):
 
 
 class SlurmJob(NamedTuple):
+    """A job's state, as squeue or sacct gives it."""
+
     state: str
     # Why it is pending.
     reason: str = ""
 
     @property
     def has_ended(self) -> bool:
-        return self.state in _ENDED
+        return self.state in _ENDED_STATES
 
 
 def submit(script: str, options: Sequence[str], arguments: Sequence[str] = ()) -> str:
-    """Returns the job's id."""
-    said = _run(["sbatch", "--parsable", *options, "/dev/stdin", *arguments], script)
-    if not (ids := re.findall(r"^(\d+)(?:;\S+)?$", said, re.MULTILINE)):
-        raise SlurmError(f"sbatch gave no job id, but: {said.strip():.300}")
+    """Queue a script with sbatch, and return the job's id."""
+    printed = _run(["sbatch", "--parsable", *options, "/dev/stdin", *arguments], script)
+    if not (ids := re.findall(r"^(\d+)(?:;\S+)?$", printed, re.MULTILINE)):
+        raise SlurmError(f"sbatch gave no job id, but: {printed.strip():.300}")
     return str(ids[-1])
 
 
 def try_out(script: str, options: Sequence[str]) -> None:
+    """Raise SlurmError if Slurm would reject this job. Nothing is queued."""
     _run(["sbatch", "--test-only", *options, "/dev/stdin"], script)
 
 
@@ -48,7 +51,7 @@ def cancel(job_ids: Sequence[str]) -> None:
 
 
 def find(job_id: str) -> SlurmJob | None:
-    """None if Slurm has forgotten it, which without accounting takes only minutes."""
+    """Return a job's state, or None if Slurm has forgotten it, which without accounting takes only minutes."""
     try:
         rows = _run(["squeue", "--noheader", "--states=all", f"--jobs={job_id}", "--format=%T|%r"]).splitlines()
     except SlurmError as error:
@@ -70,9 +73,14 @@ def find(job_id: str) -> SlurmJob | None:
 
 
 def _environment() -> dict[str, str]:
-    """Slurm passes the settings of a job that submits on to the new one, and a user's filters would hide our jobs."""
+    """Return the environment for Slurm's commands, without the variables that would mislead them.
+
+    Slurm would pass the settings of a job that submits on to the new one, and a user's filters would hide our jobs.
+    """
     dropped = ("SQUEUE_", "SCANCEL_", *(("SLURM_", "SRUN_") if "SLURM_JOB_ID" in os.environ else ()))
-    return {name: own for name, own in os.environ.items() if name in _OF_THE_CLUSTER or not name.startswith(dropped)}
+    return {
+        name: value for name, value in os.environ.items() if name in _CLUSTER_VARIABLES or not name.startswith(dropped)
+    }
 
 
 def _run(command: list[str], stdin: str = "") -> str:

@@ -17,12 +17,14 @@ from quantrun.slurm.profile import GPU_GRES, Container, Profile, Resources
 from quantrun.store.run_folder import VARIABLE
 from quantrun.units import parse_memory
 
-_ALWAYS = ("--ntasks-per-node=1", "--requeue", "--open-mode=append")
+_FIXED_OPTIONS = ("--ntasks-per-node=1", "--requeue", "--open-mode=append")
 
 
 @dataclass(frozen=True)
 class BatchJob:
-    # With absolute paths. Several make an array.
+    """One submission to Slurm, from which its sbatch options and its script are built."""
+
+    # Their paths are absolute. Several jobs make an array.
     jobs: Sequence[Job]
     profile: Profile
     nodes: int
@@ -32,9 +34,11 @@ class BatchJob:
 
     @property
     def exports_apart(self) -> bool:
+        """Whether the export runs as a separate Slurm job, after the calibration."""
         return self.profile.export is not None and all(job.output.export for job in self.jobs)
 
     def options(self) -> list[str]:
+        """Return sbatch's options for the job that calibrates."""
         return [
             *self._shared_options("", self.profile, self.nodes),
             *self._gpu_options(),
@@ -42,7 +46,7 @@ class BatchJob:
         ]
 
     def _gpu_options(self) -> list[str]:
-        """A profile's --gres says which GPUs, and how to ask for them. The job says how many."""
+        """Return the options that ask for GPUs. A profile's --gres says which and how, and the job says how many."""
         count, gres = self.gpus_per_node, self.profile.gres
         kinds = [match[1] for match in map(GPU_GRES.fullmatch, gres) if match]
         entries = [f"{kind}:{count}" for kind in kinds[:1] if count] + [e for e in gres if not GPU_GRES.fullmatch(e)]
@@ -50,7 +54,10 @@ class BatchJob:
         return [f"--{key}={value}" for key, value in values.items() if value]
 
     def export_options(self, calibration_id: str | None) -> list[str]:
-        """The export job takes only the account from the profile's top: the rest was chosen for GPU nodes."""
+        """Return sbatch's options for the separate export job, which waits for `calibration_id`.
+
+        Of the profile's top-level resources it inherits only the account, as the rest was chosen for GPU nodes.
+        """
         assert self.profile.export
         resources = self.profile.export.model_copy(
             update={"account": self.profile.export.account or self.profile.account}
@@ -77,10 +84,13 @@ class BatchJob:
             "signal": f"B:USR1@{self.profile.seconds_to_stop(resources)}",
         }
         extra = [option for option in resources.sbatch if not option.startswith("--gres=")]
-        return [*(f"--{key}={value}" for key, value in values.items() if value), *_ALWAYS, *extra]
+        return [*(f"--{key}={value}" for key, value in values.items() if value), *_FIXED_OPTIONS, *extra]
 
     def script(self, with_directives: bool) -> str:
-        """Directives are for plain sbatch. Arguments are safer: SBATCH_ variables cannot override them."""
+        """Return the script's text. `with_directives` adds the options as #SBATCH lines, for use with plain sbatch.
+
+        Passing them as arguments is safer, since SBATCH_ variables override directives but not arguments.
+        """
         profile = self.profile
         lines = ["#!/bin/bash"]
         if with_directives:
@@ -110,12 +120,17 @@ class BatchJob:
         return "\n".join([*lines, files(__package__).joinpath("batch.sh").read_text(encoding="utf-8")])
 
     def _environment(self) -> dict[str, str]:
-        """In both runtimes the image's own variables win, unless they are told otherwise."""
-        own, container = self.profile.environment, self.profile.container
+        """Return the variables that the script exports.
+
+        In both container runtimes the image's variables win unless told otherwise: Apptainer by the prefix added here,
+        and Pyxis by --container-env.
+        """
+        variables, container = self.profile.environment, self.profile.container
         in_apptainer = container and container.runtime == "apptainer"
-        return {**own, **{f"APPTAINERENV_{name}": value for name, value in own.items() if in_apptainer}}
+        return {**variables, **{f"APPTAINERENV_{name}": value for name, value in variables.items() if in_apptainer}}
 
     def _command(self, calibrates: bool) -> str:
+        """Return the command with which srun starts quantrun, inside the container if the profile has one."""
         container, python = self.profile.container, self.profile.python
         python = str(Path(python).expanduser()) if python else "python3" if container else sys.executable
         quantrun = shlex.join([python, "-P", "-m", "quantrun"])
@@ -131,12 +146,15 @@ class BatchJob:
         return f"apptainer exec{gpus} {binds} {shlex.quote(container.image)} {quantrun}"
 
     def _mounts(self, container: Container, calibrates: bool) -> list[str]:
-        """The profile's, and those of the jobs' paths that they leave out. A mount whose source is missing fails."""
+        """Return the profile's mounts, and one for each path of the jobs that those do not cover.
+
+        Data and image caches that do not exist are left out, since a mount whose source is missing fails.
+        """
         mounts = [mount if ":" in mount else f"{mount}:{mount}" for mount in container.mounts]
         for job in self.jobs:
-            inputs = (path for own in filter(None, (job.data, job.evaluation_data)) for path in local_inputs(own))
+            inputs = (path for part in filter(None, (job.data, job.evaluation_data)) for path in local_inputs(part))
             data = [str(path) for path in inputs if path.exists()]
-            # A checkpoint is moved there from the output folder, which takes one mount that holds both.
+            # A checkpoint is renamed from the output folder to checkpoint_dir, so one mount must hold both.
             both = job.output.checkpoint_dir and os.path.commonpath([job.output.checkpoint_dir, job.output.dir])
             read = job.model.source, job.model.tokenizer, *data
             images = job.data.image_cache if Path(job.data.image_cache or "").exists() else None
@@ -153,7 +171,7 @@ class BatchJob:
 
 
 def _is_mounted(path: Path, mounts: Sequence[str], to_write: bool) -> bool:
-    """Under its own name. Of the mounts above it, the deepest shows."""
+    """Whether the container sees `path` at the same path, and writable if asked. The deepest mount above it decides."""
     above = [mount.split(":") for mount in reversed(mounts) if path.is_relative_to(mount.split(":")[1])]
     if not above:
         return False
@@ -162,18 +180,18 @@ def _is_mounted(path: Path, mounts: Sequence[str], to_write: bool) -> bool:
 
 
 def log_option(log: Path) -> str:
-    """Slurm reads % as a pattern, unless the name has a backslash."""
+    """Return sbatch's --output option for `log`. Slurm reads % as a pattern, unless the name has a backslash."""
     text = str(log)
     return "--output=" + (text.replace("\\", "\\\\") if "\\" in text else text.replace("%", "%%"))
 
 
 def _waiting_for(kind: str, job_ids: Sequence[str]) -> list[str]:
-    """Without the second option, a job whose parent failed would be pending for ever."""
+    """Return the options to wait for other jobs. Without the second, a job whose parent failed would pend for ever."""
     return [f"--dependency={kind}:{':'.join(job_ids)}", "--kill-on-invalid-dep=yes"] if job_ids else []
 
 
 def _directive(option: str) -> str:
-    """sbatch has its own quoting, not the shell's."""
+    """Quote an option for an #SBATCH line, which has different rules from the shell."""
     if re.fullmatch(r"[\w@%+=:,./-]+", option):
         return option
     return '"' + re.sub(r'(["\\])', r"\\\1", option) + '"'

@@ -20,6 +20,8 @@ _ADVICE = {
 
 @dataclass(frozen=True)
 class Status:
+    """What `quantrun status` shows of one job."""
+
     state: State
     message: str = ""
     exit_code: int = 0
@@ -49,6 +51,7 @@ class Status:
 
 
 def run_name(slurm_id: str) -> str:
+    """Return the name of the run folder that a Slurm job uses. batch.sh builds the same name."""
     return _RUN_PREFIX + slurm_id
 
 
@@ -57,7 +60,7 @@ def slurm_id_of(run: RunFolder) -> str | None:
 
 
 def runs_of(output: OutputFolder, slurm_id: str | None = None) -> list[RunFolder]:
-    """The latest run or the one with this id, and its dependent export if it has one."""
+    """Return the latest run or the one with this id, followed by its dependent export if it has one."""
     latest = _with_export(output.latest_run())
     if slurm_id is None or slurm_id in map(slurm_id_of, latest):
         return latest
@@ -71,6 +74,7 @@ def _with_export(run: RunFolder | None) -> list[RunFolder]:
 
 
 def job_status(output: OutputFolder, slurm_id: str | None = None) -> Status:
+    """Return the status of the folder's latest run or of the one with this id, including its dependent export."""
     runs = runs_of(output, slurm_id)
     if not runs:
         return Status("finished") if output.report.exists() else Status("vanished", "No run has left a record.", 1)
@@ -80,7 +84,7 @@ def job_status(output: OutputFolder, slurm_id: str | None = None) -> Status:
         status = replace(export, message=f"Export: {export.message or export.state}")
     if runs[0] != output.latest_run():
         status = replace(status, message=f"{status.message} A later run has used the folder since.".strip())
-    # A run leaves its mark once an earlier report has been set aside, so this report is its own.
+    # A run writes the file "mark" only after any earlier report has been set aside, so this report is that run's.
     elif not status.is_active and runs[0].read("mark") and output.report.exists():
         status = replace(status, state="finished", message="", exit_code=0)
     elif status.state == "finished" and output.report_draft.exists():
@@ -102,7 +106,7 @@ def _run_status(run: RunFolder) -> Status:
     requeues = run.read("requeues").strip()
     known = Status("unknown", slurm_id=slurm_id, slurm_state=job.state if job else None)
     known = replace(known, requeues=int(requeues) if requeues.isdecimal() else 0)
-    # In this order: a run that ends between the two has written its ending.
+    # Read the rank before the ending, so that a run that ends in between is not taken to have vanished.
     rank = run.running_rank() if job is None else run.rank(0)
     ending = run.ending()
     is_stopped = ending is not None and ending.exit_code == Stopped.exit_code
@@ -116,8 +120,9 @@ def _run_status(run: RunFolder) -> Status:
     if (job and job.state == "CANCELLED") or (run.path / "cancelled").exists():
         never_ran = "" if (run.path / "job.json").exists() else " It never started: a job before it may have failed."
         asked = (run.path / "cancelled").exists()
-        said, code = "" if asked else f"Slurm cancelled it.{never_ran}", Stopped.exit_code if asked or is_stopped else 1
-        return replace(known, state="cancelled", message=said, exit_code=code)
+        message = "" if asked else f"Slurm cancelled it.{never_ran}"
+        code = Stopped.exit_code if asked or is_stopped else 1
+        return replace(known, state="cancelled", message=message, exit_code=code)
     advice = f" {_ADVICE[job.state]}" if job and job.state in _ADVICE else ""
     # A job that stopped may have been requeued.
     if unreachable and (not ending or is_stopped):
@@ -126,14 +131,14 @@ def _run_status(run: RunFolder) -> Status:
         state: State = "stopped" if is_stopped else "failed"
         return replace(known, state=state, message=ending.message + advice, exit_code=ending.exit_code)
     if job:
-        said = f"Slurm ended it as {job.state}, and it recorded no cause.{advice}"
-        return replace(known, state="failed", message=said, exit_code=1)
-    said = "It is not running and recorded no end, so it was killed or its node failed. Run it again to continue."
-    return replace(known, state="vanished", message=said, exit_code=1)
+        message = f"Slurm ended it as {job.state}, and it recorded no cause.{advice}"
+        return replace(known, state="failed", message=message, exit_code=1)
+    message = "It is not running and recorded no end, so it was killed or its node failed. Run it again to continue."
+    return replace(known, state="vanished", message=message, exit_code=1)
 
 
 def wait_for(output: OutputFolder, slurm_id: str) -> Status:
-    """Asks less and less often, for the sake of Slurm's controller."""
+    """Wait for a job to end, and return its status. It polls less and less often, to spare Slurm's controller."""
     pause = 1.0
     while (status := job_status(output, slurm_id)).is_active:
         time.sleep(pause)
@@ -142,7 +147,7 @@ def wait_for(output: OutputFolder, slurm_id: str) -> Status:
 
 
 def cancel(output: OutputFolder, slurm_id: str | None = None) -> None:
-    """The job saves if Slurm's KillWait gives it the time, and does not requeue."""
+    """Cancel a job and its dependent export. It saves if Slurm's KillWait gives it the time, and does not requeue."""
     runs = runs_of(output, slurm_id)
     for run in runs:
         run.write("cancelled", "")

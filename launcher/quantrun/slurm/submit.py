@@ -31,8 +31,10 @@ Say = Callable[[str], None]
 
 @dataclass(frozen=True)
 class Submission:
+    """Jobs that have passed their checks and are ready to be queued."""
+
     batch: BatchJob
-    # By output folder, of the jobs that were prefetched.
+    # Each prefetched job and its samples, by output folder.
     samples: dict[str, tuple[Job, Samples]]
 
     @property
@@ -43,7 +45,7 @@ class Submission:
 def prepare_submission(
     jobs: Sequence[Job], profile: Profile, size: Size, after: Sequence[str], prefetch: bool, say: Say
 ) -> Submission:
-    """Writes nothing but the hub's cache."""
+    """Check the jobs and show their forecasts through `say`. Writes nothing but the hub's cache."""
     machines = [machine_for(job, size, profile) for job in jobs]
     if len(set(machines)) > 1:
         raise Refusal("the jobs of an array share one size, but these need different ones. Submit them separately.")
@@ -53,14 +55,14 @@ def prepare_submission(
     if shared := [root for root in roots if roots.count(root) > 1]:
         raise Refusal(f"two of the jobs write to {shared[0]}. Give each an output folder of its own.")
     machine, waits_for = machines[0], [slurm_id for name in after for slurm_id in _unfinished_ids(name)]
-    if machine.gpus and (unsaid := profile.left_to_slurm):
-        say(f"warning: the profile sets no {' or '.join(unsaid)}. Slurm's default is often too little.")
+    if machine.gpus and (unset := profile.left_to_slurm):
+        say(f"warning: the profile sets no {' or '.join(unset)}. Slurm's default is often too little.")
     checked, samples = [], {}
     for job in jobs:
         _check_no_job_is_in(OutputFolder.of(job))
         # Without this, a node whose GPUs torch cannot see would compute on its CPUs.
         job = job.changed(engine={"device": "cuda" if machine.gpus else "cpu"})
-        if waits_for and (missing := _input_to_come(job)):
+        if waits_for and (missing := _missing_input(job)):
             checked.append(_unchecked(job, machine, missing, prefetch, say))
             continue
         job = _checked(job, machine, profile, prefetch, say)
@@ -74,6 +76,7 @@ def prepare_submission(
 
 
 def _checked(job: Job, machine: Machine, profile: Profile, prefetch: bool, say: Say) -> Job:
+    """Plan a job, show its forecast, and return it as it will be queued."""
     plan = make_plan(job, "queue", plan_model(job, may_download=prefetch))
     expected = forecast(plan, machine)
     say(expected.describe())
@@ -90,6 +93,7 @@ def _checked(job: Job, machine: Machine, profile: Profile, prefetch: bool, say: 
 
 
 def _unchecked(job: Job, machine: Machine, missing: str, prefetch: bool, say: Say) -> Job:
+    """Return a job as it will be queued, after the few checks that can be made without its `missing` input."""
     if prefetch:
         raise Refusal(f"--prefetch needs {missing}, which does not exist yet.")
     layout_for_nodes(job.parallel, machine.nodes, machine.gpus)
@@ -99,10 +103,11 @@ def _unchecked(job: Job, machine: Machine, missing: str, prefetch: bool, say: Sa
     return with_absolute_paths(job, model_is_folder=is_folder or not is_hub_name(job.model.source))
 
 
-def _input_to_come(job: Job) -> str | None:
+def _missing_input(job: Job) -> str | None:
+    """Return the job's model or data source that does not exist yet, if there is one."""
     source = job.model.source
     folder = Path(source).expanduser() / (job.model.subfolder or "")
-    # A training run's folder counts as still to come: the job that is waited for adds the checkpoint that is meant.
+    # A training run's folder counts as missing: the job that is waited for has yet to add the intended checkpoint.
     if not any((folder / name).exists() for name in ("config.json", "context/io.json", "run_config.yaml")):
         # A relative path such as out/hf looks like a hub name.
         if not is_hub_name(source) or Path(source.partition("/")[0]).exists():
@@ -120,7 +125,10 @@ def _input_to_come(job: Job) -> str | None:
 
 
 def _unfinished_ids(name: str) -> list[str]:
-    """Slurm would accept an id that it does not know, and start the job at once."""
+    """Return the Slurm ids that `--after name` must wait for. Refuses a job that is unknown or did not succeed.
+
+    Slurm would accept an id that it does not know, and start the job at once.
+    """
     job = scheduler.find(name) if lookup.SLURM_ID.fullmatch(name) and not Path(name).exists() else None
     if job and not job.has_ended:
         ours = []
@@ -155,7 +163,7 @@ def _check_no_job_is_in(output: OutputFolder) -> None:
 
 
 def submit(submission: Submission) -> list[str]:
-    """Returns each job's Slurm id."""
+    """Queue the jobs, and their separate export if they have one. Returns each job's Slurm id."""
     batch, outputs = submission.batch, submission.outputs
     script, exports_apart = batch.script(with_directives=False), batch.exports_apart
     for options in [batch.options(), *([batch.export_options(None)] if exports_apart else [])]:

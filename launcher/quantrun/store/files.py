@@ -13,7 +13,7 @@ from quantrun.errors import Refusal, first_line
 
 @contextmanager
 def whole_file(path: Path) -> Iterator[BinaryIO]:
-    """Write beside `path`, and take its name only once the bytes are on disk."""
+    """Yield a file to write, which is renamed to `path` only once all its bytes are on disk."""
     partial = path.with_name(f".{path.name}.partial")
     try:
         with partial.open("wb") as file:
@@ -26,7 +26,7 @@ def whole_file(path: Path) -> Iterator[BinaryIO]:
 
 
 def write_unsynced(path: Path, content: bytes) -> None:
-    """For a file that several processes may write at once, and that is not worth a wait for the disk."""
+    """Replace a file atomically, without waiting for the disk. Several processes may write it at once."""
     partial = path.with_name(f".{uuid.uuid4().hex}.partial")
     try:
         partial.write_bytes(content)

@@ -26,7 +26,7 @@ _JOB_HEADER = "# The resolved job. quantrun wrote this file, and rewrites it on 
 _TUNED_HEADER = (
     "# The job that tuning found. quantrun wrote this file, and removes it when this folder is overwritten.\n"
 )
-# What shows that a file is quantrun's, though it may have been edited.
+# By file name, the text that shows that quantrun wrote a file, though it may have been edited since.
 _MARKS = {
     "job.yaml": re.compile(re.escape(_JOB_HEADER.encode())),
     "tuned.yaml": re.compile(re.escape(_TUNED_HEADER.encode())),
@@ -36,42 +36,27 @@ _MARKS = {
 _CHECKPOINT_NAME = re.compile(rf"(\w+/)?({'|'.join(FORMAT_NAMES)})")
 
 
-def _writable_ancestor(folder: Path) -> Path:
-    existing = next(path for path in (folder, *folder.parents) if os.path.lexists(path))
-    if not existing.is_dir():
-        raise Refusal(f"cannot write to {folder}: {existing} is not a folder.")
-    if not os.access(existing, os.W_OK | os.X_OK):
-        raise Refusal(f"cannot write to {folder}: no permission for {existing}.")
-    return existing
-
-
-def _has_mark(file: Path) -> bool:
-    return file.is_file() and not file.is_symlink() and bool(_MARKS[file.name].match(file.read_bytes()))
-
-
-def _names_in(listing: Path) -> list[str]:
-    return [
-        name for name in (listing.read_text().split() if listing.exists() else ()) if _CHECKPOINT_NAME.fullmatch(name)
-    ]
-
-
 @dataclass(frozen=True)
 class OutputFolder(OutputPaths):
+    """A job's output folder. It replaces or removes only what quantrun wrote and nobody has changed since."""
+
     @classmethod
     def of(cls, job: Job) -> "OutputFolder":
         return cls(Path(job.output.dir).expanduser().absolute()).publishing_as(job)
 
     def publishing_as(self, job: Job) -> "OutputFolder":
+        """Return this folder with the job's `output.checkpoint_dir`, if it has one, as its checkpoint's place."""
         given = job.output.checkpoint_dir
         return OutputFolder(self.root, (job.output.formats[0], Path(given).expanduser().resolve()) if given else None)
 
     def holds(self, name: str) -> bool:
-        """Whether something is in that checkpoint's place. An empty folder is nothing: people make one beforehand."""
+        """Whether anything is in a checkpoint's place. An empty folder does not count: people make one beforehand."""
         place = self.place(name)
         return any(place.iterdir()) if place.is_dir() and not place.is_symlink() else os.path.lexists(place)
 
     @classmethod
     def existing(cls, path: Path) -> "OutputFolder":
+        """Return the output folder at `path`. Refuses a folder that no job has used."""
         output = cls(path.expanduser().absolute())
         if not output.is_ours:
             hint = f" Give {output.root.parent}." if cls(output.root.parent).is_ours else ""
@@ -83,6 +68,7 @@ class OutputFolder(OutputPaths):
         return RunFolder(self.runs / name) if re.fullmatch(r"[\w-]+", name) else None
 
     def begin_run(self, name: str) -> RunFolder:
+        """Create a run's folder, and record that run as the latest."""
         (self.runs / name).mkdir(parents=True, exist_ok=True)
         write_text(self.runs / "latest", name)
         return RunFolder(self.runs / name)
@@ -124,7 +110,10 @@ class OutputFolder(OutputPaths):
             )
 
     def check_elsewhere(self, overwrite: bool) -> None:
-        """That folder is replaced as a whole, so it may hold nothing but an earlier checkpoint."""
+        """Refuse an `output.checkpoint_dir` that a checkpoint cannot safely be renamed to.
+
+        That folder is replaced as a whole, so it may hold nothing but an earlier checkpoint.
+        """
         if not self.elsewhere:
             return
         name, place = self.elsewhere
@@ -146,7 +135,7 @@ class OutputFolder(OutputPaths):
             raise Refusal(f"{place} holds a checkpoint. Choose another folder, or pass --overwrite to replace it.")
 
     def check_replaceable(self, checkpoints: Iterable[str]) -> None:
-        """Refuse if anything in their places is not as quantrun wrote it, such as an engine that was built there."""
+        """Refuse if these checkpoints' places hold anything not as quantrun wrote it, such as an engine built there."""
         for name in checkpoints:
             place = self.place(name)
             _writable_ancestor(place.parent)
@@ -163,11 +152,11 @@ class OutputFolder(OutputPaths):
 
     def check_spares(self, inputs: Iterable[Path], checkpoints: Iterable[str]) -> None:
         """Refuse to write over what the job reads, also through a link in a folder that it reads."""
-        results = [*self._with_earlier(checkpoints), *(file.name for file in self._own_files), "work"]
+        results = [*self._with_earlier(checkpoints), *(file.name for file in self._reports_and_job_files), "work"]
         places = [self.place(name).resolve() for name in results]
         for path in inputs:
             links = [entry for entry in path.iterdir() if entry.is_symlink()] if path.is_dir() else []
-            # A link to the results, beside a model's files, is not one of those.
+            # Only links to files count. A link to the results folder, beside a model's files, is not an input.
             for read in (path, *filter(Path.is_file, links)):
                 if read.resolve() == self.root.resolve() or any(map(read.resolve().is_relative_to, places)):
                     raise Refusal(
@@ -175,7 +164,7 @@ class OutputFolder(OutputPaths):
                     )
 
     @property
-    def _own_files(self) -> list[Path]:
+    def _reports_and_job_files(self) -> list[Path]:
         return [self.report, self.page, self.job_file, *[self.tuned_job] * self._wrote_tuned_job]
 
     @property
@@ -183,6 +172,7 @@ class OutputFolder(OutputPaths):
         return _has_mark(self.tuned_job)
 
     def _with_earlier(self, checkpoints: Iterable[str]) -> list[str]:
+        """Return these checkpoint names, followed by those that earlier runs have listed in this folder."""
         named = filter(_CHECKPOINT_NAME.fullmatch, checkpoints)
         return list(dict.fromkeys((*named, *_names_in(self._checkpoint_list), *self.superseded)))
 
@@ -193,7 +183,10 @@ class OutputFolder(OutputPaths):
         return [name for name, where in listed if where == self._outside(name) and self.holds(name)]
 
     def _superseded(self) -> dict[str, str | None]:
-        """By name, each with its place if that is outside. Another export may give the name another place."""
+        """Map each superseded checkpoint's name to its place if that is outside this folder, or else to None.
+
+        The place is stored because another export may give the same name another place.
+        """
         listed = json.loads(self._superseded_list.read_bytes()) if self._superseded_list.exists() else {}
         return {name: where for name, where in listed.items() if _CHECKPOINT_NAME.fullmatch(name)}
 
@@ -201,13 +194,16 @@ class OutputFolder(OutputPaths):
         return None if self.place(name) == self.root / name else str(self.place(name))
 
     def _record(self) -> dict[str, Any]:
-        """The digests of the reports and job files. A folder of the first release has none, but its report's time."""
+        """Return the digests of the reports and job files, by file name.
+
+        A folder of the first release has no digests, so `finished_at` gives its report's modification time instead.
+        """
         if self._digests.exists():
             return read_json_object(self._digests)
         return {"finished_at": self.report.stat().st_mtime_ns if self.report.exists() else None}
 
     def _finished_at(self, name: str) -> int | None:
-        """When the first release last wrote here, if that checkpoint is one of this folder's."""
+        """Return when a job of the first release finished here, if one did and this checkpoint is listed here."""
         return self._record()["finished_at"] if name in self._with_earlier(()) else None
 
     def _is_as_written(self, file: Path) -> bool:
@@ -218,22 +214,28 @@ class OutputFolder(OutputPaths):
         return not record["finished_at"] or file.stat().st_mtime_ns <= record["finished_at"]
 
     def _keep_if_edited(self, file: Path) -> None:
-        """Moves it to another name. People edit the job file between runs, and a running job cannot refuse."""
+        """Rename a file that is not as quantrun wrote it, so that it is not lost.
+
+        People edit the job file between runs, and a job that is already running cannot refuse.
+        """
         if os.path.lexists(file) and not self._is_as_written(file):
             kept = file.rename(file.with_stem(f"{file.stem}.edited-{uuid.uuid4().hex[:6]}"))
             log.warning("%s is not as quantrun wrote it, so it is kept as %s.", file, kept.name)
 
     def write(self, file: Path, text: str) -> None:
-        """Writes one of the reports or job files."""
+        """Write one of the reports or job files, and record its digest."""
         self._keep_if_edited(file)
-        # The digest comes first and the old one stays, so that a kill between the two leaves the file known.
+        # The new digest is written first, beside the old, so the file is recognised after a kill between the writes.
         before = [digest_of(file.read_bytes())] if file.exists() else []
         write_json(self._digests, self._record() | {file.name: [*before, digest_of(text.encode())]})
         write_text(file, text)
 
     @contextmanager
-    def locked(self, own: RunFolder | None = None) -> Iterator[None]:
-        """Keep out all runs but `own`. The kernel frees the lock when its holder dies."""
+    def locked(self, this_run: RunFolder | None = None) -> Iterator[None]:
+        """Lock the folder, or refuse if a run other than `this_run` is using it.
+
+        The kernel frees the lock when its holder dies.
+        """
         try:
             self.work.mkdir(parents=True, exist_ok=True)
             lock = self._lock.open("a")
@@ -250,41 +252,47 @@ class OutputFolder(OutputPaths):
                 is_locked = False
             # Some cluster file systems lock only within a node.
             latest = self.latest_run()
-            if latest and latest != own and (other := latest.running_rank()) and not (other.is_here and is_locked):
+            if latest and latest != this_run and (other := latest.running_rank()) and not (other.is_here and is_locked):
                 raise Refusal(f"another job is running in {self.root}, on {other.host}. Choose another folder.")
             yield
 
     def mark(self) -> None:
-        """Files in a folder that was never locked would count as someone else's work."""
+        """Mark the folder as quantrun's by creating its lock file. Its files would otherwise count as other work."""
         with self.locked():
             pass
 
     def claim(self, checkpoints: Collection[str], starts_again: bool) -> None:
-        """With `starts_again`, an earlier job's reports make way. Its checkpoints stay until the new ones are whole."""
+        """Prepare the folder for a run that will write `checkpoints`.
+
+        With `starts_again`, an earlier job's reports and job files are set aside. Its checkpoints stay until the new
+        ones are whole.
+        """
         write_json(self._digests, self._record())
         if starts_again:
             earlier = filter(self.holds, self._with_earlier(checkpoints))
             write_json(self._superseded_list, {name: self._outside(name) for name in earlier})
-            # Those that wait already belong to the checkpoints that are in place.
-            goes_with_them = self.report.exists()
-            for file in self._own_files:
+            # Only a finished job's files are kept. Any already in `replaced` belong to the checkpoints in place.
+            is_finished = self.report.exists()
+            for file in self._reports_and_job_files:
                 self._keep_if_edited(file)
-                if file.exists() and goes_with_them:
+                if file.exists() and is_finished:
                     self.replaced.mkdir(exist_ok=True)
                     file.replace(self.replaced / file.name)
                 file.unlink(missing_ok=True)
             self._checkpoint_list.unlink(missing_ok=True)
             remove_named(self.exports, EXPORT_FILES)
-        # They hold the verdict of a run that may have had other limits.
+        # These files hold the verdict of a run that may have had other accuracy limits.
         self._keep_if_edited(self.page)
         for stale in (self.report_draft, self.page, self.held_out):
             stale.unlink(missing_ok=True)
         self.add_checkpoints(checkpoints)
 
     def published(self) -> list[str]:
+        """Return the names of the listed checkpoints that are in place, this job's or an earlier one's."""
         return [name for name in self._with_earlier(()) if self.holds(name)]
 
     def add_checkpoints(self, checkpoints: Iterable[str]) -> None:
+        """Add names to the list of the checkpoints that belong to this folder."""
         write_text(self._checkpoint_list, "\n".join(dict.fromkeys((*checkpoints, *_names_in(self._checkpoint_list)))))
 
     def save_job(self, text: str) -> None:
@@ -298,7 +306,7 @@ class OutputFolder(OutputPaths):
         self.write(self.tuned_job, _TUNED_HEADER + text)
 
     def put_in_place(self, name: str, staged: Path) -> None:
-        """Renames a whole checkpoint to its place, and removes the one that was there."""
+        """Rename a whole checkpoint to its place, and remove the one that was there."""
         # Something may have been put there since the job began.
         self.check_replaceable([name])
         old = self._set_aside(name)
@@ -311,7 +319,7 @@ class OutputFolder(OutputPaths):
             self.replaced.rmdir()
 
     def _set_aside(self, name: str) -> Path:
-        """Returns where the checkpoint of this name is now. It leaves its place whole, as it came."""
+        """Move a checkpoint into `replaced` by one rename, so that it is never half there, and return its new path."""
         old = self.replaced / uuid.uuid4().hex
         if self.holds(name):
             self.replaced.mkdir(exist_ok=True)
@@ -319,7 +327,7 @@ class OutputFolder(OutputPaths):
         return old
 
     def finish(self, report: dict[str, Any], checkpoints: Collection[str]) -> None:
-        """Marks the job as finished, and removes what is left of the one that it replaces."""
+        """Write the report that marks the job as finished, and remove what is left of the job that it replaces."""
         for name in (name for name in self.superseded if name not in checkpoints):
             if foreign_files(self.place(name), self._finished_at(name)) != []:
                 log.warning("%s is an earlier job's, and stays because it has been changed.", self.place(name))
@@ -337,7 +345,7 @@ class OutputFolder(OutputPaths):
         remove_named(self.replaced, re.compile("|".join(map(re.escape, _MARKS))))
 
     def remove_other_copies(self, in_use: Path) -> None:
-        """Of models that earlier jobs were given in memory."""
+        """Remove the stored copies of models that earlier jobs were given in memory, except `in_use`."""
         for copy in self.root.iterdir():
             if copy != in_use and re.fullmatch("source-[0-9a-f]{12}", copy.name):
                 remove_copy(copy)
@@ -355,3 +363,23 @@ class OutputFolder(OutputPaths):
             )
             freed += remove_named(self.work, re.compile(re.escape(self.samples.name)))
             return freed + remove_named(self.exports, EXPORT_FILES)
+
+
+def _writable_ancestor(folder: Path) -> Path:
+    """Return `folder` or its nearest ancestor that exists. Refuses if that is not a writable folder."""
+    existing = next(path for path in (folder, *folder.parents) if os.path.lexists(path))
+    if not existing.is_dir():
+        raise Refusal(f"cannot write to {folder}: {existing} is not a folder.")
+    if not os.access(existing, os.W_OK | os.X_OK):
+        raise Refusal(f"cannot write to {folder}: no permission for {existing}.")
+    return existing
+
+
+def _has_mark(file: Path) -> bool:
+    return file.is_file() and not file.is_symlink() and bool(_MARKS[file.name].match(file.read_bytes()))
+
+
+def _names_in(listing: Path) -> list[str]:
+    return [
+        name for name in (listing.read_text().split() if listing.exists() else ()) if _CHECKPOINT_NAME.fullmatch(name)
+    ]

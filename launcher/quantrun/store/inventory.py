@@ -14,7 +14,8 @@ from pathlib import Path
 
 CARD = "README.md"
 _LINE = re.compile(rb"\n<!-- quantrun wrote ([\[{].*[]}]) -->\n")
-# Hashing all of a checkpoint would take minutes of a login node. A larger file is sampled, and its time counts too.
+# Hashing all of a checkpoint would take minutes of a login node. So a file above _HASHED_BYTES is only sampled,
+# and its modification time is checked too.
 _HASHED_BYTES, _SAMPLES, _SAMPLE_BYTES = 2**25, 64, 2**16
 
 
@@ -31,7 +32,7 @@ def _file_digest(file: Path) -> str:
 
 
 def content_digest(folder: Path) -> str:
-    """Of all the files in a folder, which is named after it."""
+    """Return a digest of the names and contents of all files in a folder, for naming the folder after them."""
     digest = hashlib.sha256()
     for file in sorted(filter(Path.is_file, folder.rglob("*"))):
         with file.open("rb") as content:
@@ -40,7 +41,7 @@ def content_digest(folder: Path) -> str:
 
 
 def _entries(folder: Path) -> Iterator[Path]:
-    """The files, links and empty folders at any depth. No link is followed."""
+    """Yield the files, links and empty folders at any depth. No link is followed."""
     for path in sorted(folder.iterdir()):
         if path.is_dir() and not path.is_symlink() and any(path.iterdir()):
             yield from _entries(path)
@@ -53,14 +54,14 @@ def _is_plain_file(path: Path) -> bool:
 
 
 def with_inventory(card: str, folder: Path) -> str:
-    """The card's text, and a line with the digest of that text and of each file in `folder`."""
+    """Return the model card's text, followed by a line with the digests of that text and of each file in `folder`."""
     files = {str(file.relative_to(folder)): _file_digest(file) for file in _entries(folder) if file.is_file()}
     listed = json.dumps(files | {CARD: digest_of(card.encode())}, sort_keys=True)
     return "{}\n<!-- quantrun wrote {} -->\n".format(card, listed.replace(">", "\\u003e"))
 
 
 def foreign_files(folder: Path, finished_at: int | None = None) -> list[str] | None:
-    """What was added to a checkpoint or changed in it, by name. None if `folder` is no checkpoint of quantrun's.
+    """List the files that were added to a checkpoint or changed in it, or return None if quantrun did not write it.
 
     `finished_at` is the time in nanoseconds after which quantrun has not written to it, if that is known.
     """
@@ -81,7 +82,7 @@ def foreign_files(folder: Path, finished_at: int | None = None) -> list[str] | N
             return any(Path(listed).is_relative_to(name) for listed in written)
         if not _is_plain_file(path) or (path == card and line.end() < len(text)):
             return False
-        if isinstance(written, list):  # The first release listed only the names at the top.
+        if isinstance(written, list):  # A card of the first release lists only the names at the top.
             return name.parts[0] in written and path.stat().st_mtime_ns <= min(written_at, finished_at or written_at)
         if path.stat().st_size > _HASHED_BYTES and path.stat().st_mtime_ns > written_at:
             return False
@@ -92,10 +93,10 @@ def foreign_files(folder: Path, finished_at: int | None = None) -> list[str] | N
 
 
 def remove_checkpoint(folder: Path) -> bool:
-    """Removes it if all that it holds is as quantrun wrote it, and returns whether that was so."""
+    """Remove a checkpoint if all that it holds is as quantrun wrote it, and return whether it was removed."""
     if foreign_files(folder) != []:
         return False
-    # The card goes last, so that a folder that is half removed is still known.
+    # The card goes last, so that a folder that is half removed is still recognised as quantrun's.
     for file in list(_entries(folder)):
         if file.is_file() and file != folder / CARD:
             file.unlink()
@@ -104,14 +105,14 @@ def remove_checkpoint(folder: Path) -> bool:
 
 
 def remove_copy(folder: Path) -> None:
-    """Removes a folder that is named after its content, unless that has changed."""
+    """Remove a folder that is named after its `content_digest`, unless its content has changed."""
     is_plain = folder.is_dir() and not folder.is_symlink() and all(map(_is_plain_file, _entries(folder)))
     if is_plain and folder.name.endswith(f"-{content_digest(folder)}"):
         shutil.rmtree(folder)
 
 
 def remove_named(folder: Path, names: re.Pattern[str]) -> int:
-    """Removes the plain files whose paths in `folder` match, and the folders that this empties. Returns the bytes."""
+    """Remove the plain files whose paths in `folder` match, and the folders that this empties. Returns bytes freed."""
     freed = 0
     for path in list(_entries(folder)) if folder.is_dir() else ():
         if _is_plain_file(path) and names.fullmatch(str(path.relative_to(folder))):

@@ -1,6 +1,7 @@
-"""The journal: each finished fused group in one neutral form, with no trace of the layout.
+"""The journal: the result of each solved fused group, stored independently of checkpoint format and rank layout.
 
-docs/output.md describes the files. A candidate is one recipe's answer for a group.
+It has an entry for each group of each candidate, which is one way to quantize the model. docs/output.md describes the
+files.
 """
 
 import hashlib
@@ -29,6 +30,8 @@ from quantrun.store.paths import ENTRY_FILES, JOURNAL_FILES
 
 @dataclass(frozen=True)
 class Journal:
+    """A folder with a manifest that identifies the job, and a subfolder of entries for each candidate."""
+
     folder: Path
 
     @property
@@ -43,7 +46,10 @@ class Journal:
         return self.folder / "activations"
 
     def differences(self, identity: dict[str, Any]) -> list[str] | None:
-        """In what the entries' job differs from this one, or None without entries. `identity` decides them."""
+        """List the ways in which the job that wrote the entries differs from this one, or return None without entries.
+
+        `identity` holds everything that decides the entries' values.
+        """
         if not self._manifest.exists() or not any(self.folder.glob("*/*.safetensors")):
             return None
         try:
@@ -62,12 +68,12 @@ class Journal:
         return identity
 
     def inputs(self) -> dict[str, Any]:
-        """What the latest run noted: the digests of its `tokenizer` and `data`, and its source's `surplus` tensors."""
+        """Return the latest run's `tokenizer` and `data` digests, and the names of its source's `surplus` tensors."""
         inputs: dict[str, Any] = read_json_object(self._manifest).get("inputs", {})
         return inputs
 
     def candidates(self) -> list[Candidate]:
-        """As they were solved, whatever the defaults are today. Of a job that was tuned, the mix alone."""
+        """Return the candidates as they were solved, whatever the current defaults. A tuned job has only its mix."""
         try:
             manifest = _with_scheme_names(read_json_object(self._manifest))
             check_version(manifest.get("version"), "journal", self.folder)
@@ -77,7 +83,7 @@ class Journal:
             raise Refusal(f"{self._manifest} is damaged. Run the job again with --overwrite.") from None
 
     def adopt(self, mix: Candidate, sources: Mapping[GroupId, str]) -> None:
-        """Make a candidate of entries that others hold."""
+        """Assemble the tuned candidate `mix` by linking each entry from the candidate that `sources` names for it."""
         remove_named(self.folder / mix.name, ENTRY_FILES)
         (self.folder / mix.name).mkdir(exist_ok=True)
         for entry, source in sources.items():
@@ -88,7 +94,7 @@ class Journal:
         write_json(self._manifest, {**read_json_object(self._manifest), "tuned": {mix.name: mix.describe()}})
 
     def stamp(self, candidate: str) -> str:
-        """Changes whenever one of the candidate's entries is written."""
+        """Return a digest that changes whenever one of the candidate's entries is written."""
         files = sorted((self.folder / candidate).glob("*.safetensors"))
         described = [self.identity(), [(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in files]]
         return hashlib.sha256(json.dumps(described).encode()).hexdigest()
@@ -96,7 +102,10 @@ class Journal:
     def start(
         self, identity: dict[str, Any], compute_dtype: str, inputs: dict[str, Any], keep_entries: bool
     ) -> list[str]:
-        """Returns the dtypes that the runs which add to this journal compute in."""
+        """Write the manifest for a new run, and remove the existing entries unless `keep_entries` is set.
+
+        Returns the compute dtypes of all the runs that have added to this journal, this one included.
+        """
         earlier = read_json_object(self._manifest).get("computed_in", []) if keep_entries else []
         if not keep_entries:
             remove_named(self.folder, JOURNAL_FILES)
@@ -122,6 +131,7 @@ class Journal:
             file.write(save(tensors, metadata))
 
     def read(self, candidate: str, group: GroupId) -> SolvedGroup:
+        """Return an entry, or raise RunFailure if it is missing or fails its checksum."""
         path = self.path(candidate, group)
         try:
             with safe_open(path, "pt", backend="pread") as opened:
@@ -143,13 +153,13 @@ class Journal:
         )
 
     def tensor_shapes(self, candidate: str, group: GroupId) -> dict[str, tuple[int, ...]]:
-        """Of the entry's `tensors`, from its header alone."""
+        """Return the shapes of an entry's `SolvedGroup.tensors`, reading only the file's header."""
         with self._opened(candidate, group) as opened:
             names = opened.keys()
             return {name: tuple(opened.get_slice(name).get_shape()) for name in names if ":" not in name}
 
     def scales(self, candidate: str, group: GroupId) -> dict[str, torch.Tensor]:
-        """Each linear's block scales, without reading its codes or checking the entry."""
+        """Return each linear's block scales, without reading its codes or verifying the entry's checksum."""
         with self._opened(candidate, group) as opened:
             names = opened.keys()
             return {name.removesuffix(":scale"): opened.get_tensor(name) for name in names if name.endswith(":scale")}
@@ -163,7 +173,7 @@ class Journal:
             raise _damaged(self.path(candidate, group)) from None
 
     def find(self, candidate: str, group: GroupId) -> SolvedGroup | None:
-        """The entry, if it is there and intact."""
+        """Return an entry, or None if it is missing or damaged."""
         try:
             return self.read(candidate, group)
         except RunFailure:
@@ -181,7 +191,7 @@ def _with_scheme_names(manifest: dict[str, Any]) -> dict[str, Any]:
                 weights, activations = (
                     part and NumberFormat(**part) for part in (scheme["weights"], scheme["activations"])
                 )
-                # Only these three had options.
+                # Only these three schemes have options in such a manifest.
                 varied = "block_fp8" if weights.granularity == "block" else "w4a8" if activations else "int4"
                 scheme["name"] = with_weights(Scheme(varied, weights, activations), weights).name
     return manifest
@@ -192,6 +202,7 @@ def _damaged(path: Path) -> RunFailure:
 
 
 def _stored_parts(linear: QuantizedLinear) -> dict[str, torch.Tensor]:
+    """Return a linear's tensors as they are stored: on the CPU, with codes that fit 4 bits packed two to a byte."""
     parts = {field.name: getattr(linear, field.name) for field in fields(linear)}
     codes = linear.codes
     if codes.dtype == torch.int8 and codes.shape[1] % 2 == 0 and codes.min() >= -8 and codes.max() <= 7:
@@ -212,6 +223,7 @@ def _from_parts(linear: str, tensors: dict[str, torch.Tensor]) -> QuantizedLinea
 
 
 def checksum_of(tensors: dict[str, torch.Tensor], records: dict[str, Any]) -> int:
+    """Return the CRC-32 of the records and of each tensor's name, dtype, shape and bytes."""
     checksum = zlib.crc32(json.dumps(records).encode())
     for name, tensor in sorted(tensors.items()):
         checksum = zlib.crc32(f"{name} {tensor.dtype} {tuple(tensor.shape)}".encode(), checksum)

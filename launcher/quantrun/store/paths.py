@@ -6,7 +6,7 @@ from pathlib import Path
 
 from quantrun.config.names import FORMAT_NAMES
 
-# What quantrun writes within these folders of `work`, also while a file is not whole. Nothing else there is removed.
+# The files that quantrun writes in the subfolders of `work`, partial ones included. Nothing else there is removed.
 ACTIVATION_FILES = re.compile(r"\d+/\.?(index\.json|\d+\.safetensors)(\.partial)?")
 ENTRY_FILES = re.compile(r"\.?\d{4,}\.[\w-]+\.safetensors(\.partial)?")
 JOURNAL_FILES = re.compile(
@@ -19,11 +19,14 @@ EXPORT_FILES = re.compile(
 
 @dataclass(frozen=True)
 class OutputPaths:
+    """The paths in a job's output folder. docs/output.md describes the files."""
+
     root: Path
     # The name of a checkpoint that is published outside of `root`, and its place.
     elsewhere: tuple[str, Path] | None = None
 
     def place(self, name: str) -> Path:
+        """Return where the checkpoint or other result of this name is published."""
         return self.elsewhere[1] if self.elsewhere and self.elsewhere[0] == name else self.root / name
 
     @property
@@ -77,7 +80,7 @@ class OutputPaths:
 
     @property
     def _lock(self) -> Path:
-        """Made before anything else, so it also marks the folder as ours."""
+        """The lock file. It is made before anything else, so it also marks the folder as quantrun's."""
         return self.work / "quantrun.lock"
 
     @property
@@ -91,9 +94,10 @@ class OutputPaths:
 
     @property
     def _digests(self) -> Path:
-        """Of the reports and job files, as they were written."""
+        """Holds the digests of the reports and job files as quantrun wrote them, which show whether one was edited."""
         return self.work / "written.json"
 
     @property
     def replaced(self) -> Path:
+        """Holds an earlier job's reports and checkpoints between being set aside and being removed."""
         return self.work / "replaced"

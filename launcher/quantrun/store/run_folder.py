@@ -1,7 +1,7 @@
-"""The small files through which one run's ranks, its launchers and `quantrun status` hear of each other.
+"""The small files through which one run's ranks, its launchers and `quantrun status` communicate.
 
-A launcher gives its ranks a folder of its own. Once the job holds its output folder, all move to one in there,
-which every node sees. slurm/batch.sh reads and writes some of these files from the shell.
+A launcher gives its ranks a folder to start in. Once the job has locked its output folder, all switch to a run folder
+in there, which every node sees. slurm/batch.sh reads and writes some of these files from the shell.
 """
 
 import json
@@ -22,23 +22,28 @@ from quantrun.store.files import write_unsynced
 VARIABLE = "QUANTRUN_RUN_FOLDER"
 SECONDS_BETWEEN_BEATS = 2
 DEFAULT_MEMORY_ADVICE = "Lower engine.window"
-# Long enough for the clocks of two nodes to differ a little.
+# A rank on another host seems dead once its heartbeat is this old, which allows for clocks that differ a little.
 _SILENT_SECONDS = 60
 _RESERVED_BYTES = 2**17
 
 
 class Ending(NamedTuple):
+    """How a run ended. Success is code 0 with no message."""
+
     exit_code: int
     message: str
 
 
 @dataclass(frozen=True)
 class RankState:
+    """One heartbeat of a rank: who it is, and what it was doing."""
+
     rank: int
     host: str
     pid: int
-    # When the process started, since pids are reused, and when it wrote this.
+    # When the process started, which tells it from a later one with the same pid.
     born: float
+    # When it wrote this heartbeat.
     beat: float
     doing: str
     waits_for_others: bool
@@ -51,7 +56,7 @@ class RankState:
 
     @property
     def why_nothing_was_saved(self) -> str:
-        """The message of a stop that this rank's silence has cut short."""
+        """The message for a job that was stopped and could not save, because this rank did not respond."""
         return (
             f"the job was stopped, and could not save because {self} stopped responding while {self.doing}. "
             "Run it again to continue from its finished layers."
@@ -73,6 +78,8 @@ class RankState:
 
 @dataclass(frozen=True)
 class Progress:
+    """How far calibration has got, for `quantrun status`."""
+
     layers_done: int
     layers: int
     # When calibration is expected to end, as a Unix time.
@@ -85,17 +92,22 @@ _RANK_STATE, _PROGRESS = TypeAdapter(RankState), TypeAdapter(Progress)
 
 @dataclass(frozen=True)
 class RunFolder:
+    """One run's folder, with its heartbeats, progress, stop request and ending."""
+
     path: Path
 
     @classmethod
     def of_launcher(cls) -> "RunFolder | None":
+        """Return the folder that this process's launcher named in the environment, if it did."""
         return cls(Path(os.environ[VARIABLE])) if VARIABLE in os.environ else None
 
     def current(self) -> "RunFolder":
+        """Return the folder that the run has switched to, or this one if it has not switched."""
         moved = self.path / "moved"
         return RunFolder(moved.resolve()) if moved.exists() else self
 
     def move_to(self, shared: "RunFolder") -> None:
+        """Leave a link to `shared`, which `current` follows. No files are moved."""
         if self.path.resolve() != shared.path.resolve():
             with suppress(FileExistsError):
                 (self.path / "moved").symlink_to(shared.path)
@@ -116,25 +128,25 @@ class RunFolder:
         return (self.path / "missed-accuracy").exists()
 
     def reserve_room(self) -> None:
-        """For the ending, which a full disk may be the cause of."""
+        """Reserve disk space for the ending, so that a run that fails on a full disk can still record why."""
         self.write("reserve", os.urandom(_RESERVED_BYTES // 2).hex())
 
     def note_ending(self, ending: Ending) -> bool:
-        """Only the first is kept, since the others follow from it. Returns False for those."""
+        """Record how the run ended. Returns False if it has an ending already, as later ones follow from the first."""
         with suppress(OSError):
             (self.path / "reserve").unlink()
-        own = f".ending.{uuid.uuid4().hex}"
-        if not self.write(own, f"{ending.exit_code}\n{ending.message}\n"):
+        draft = f".ending.{uuid.uuid4().hex}"
+        if not self.write(draft, f"{ending.exit_code}\n{ending.message}\n"):
             return True
         try:
-            (self.path / "ending").symlink_to(own)
+            (self.path / "ending").symlink_to(draft)
         except FileExistsError:
-            (self.path / own).unlink(missing_ok=True)
+            (self.path / draft).unlink(missing_ok=True)
             return False
         except OSError:  # A file system without links.
             if self.ending():
                 return False
-            (self.path / own).replace(self.path / "ending")
+            (self.path / draft).replace(self.path / "ending")
         return True
 
     def ending(self) -> Ending | None:
@@ -158,7 +170,7 @@ class RunFolder:
         return self._record("progress.json", _PROGRESS)
 
     def running_rank(self) -> RankState | None:
-        """Rank 0, if it is at work. One on another host must show that by beating again."""
+        """Return rank 0's state if it is running. On another host it must prove that with a new heartbeat."""
         first = self.rank(0)
         if self.ending() or not first or not first.seems_alive():
             return None
@@ -170,13 +182,17 @@ class RunFolder:
         return first
 
     def read(self, name: str) -> str:
+        """Return a file's text, or an empty string if it cannot be read."""
         try:
             return (self.path / name).read_text(encoding="utf-8", errors="replace")
         except OSError:
             return ""
 
     def write(self, name: str, text: str) -> bool:
-        """Whole, but not synced. A full disk must not end a job here, where it could not say why."""
+        """Write a file atomically but unsynced, and return whether that worked.
+
+        A full disk must not end a job here, where it could not say why.
+        """
         try:
             write_unsynced(self.path / name, text.encode(errors="backslashreplace"))
         except OSError:

@@ -22,16 +22,19 @@ Index = dict[str, tuple[str, int]]
 
 
 class DamagedSnapshot(Exception):
-    pass
+    """A file of the snapshot is missing or unreadable, or fails its checksum."""
 
 
 @dataclass(frozen=True)
 class Snapshot:
+    """The saved activations at the input of `layer`. `root` has a subfolder for each layer with a snapshot."""
+
     root: Path
     layer: int
 
     @classmethod
     def latest(cls, root: Path, up_to: int) -> "Snapshot | None":
+        """Return the complete snapshot of the deepest layer that is not beyond `up_to`, if there is one."""
         layers = [int(index.parent.name) for index in root.glob("[0-9]*/index.json") if index.parent.name.isdecimal()]
         usable = [layer for layer in layers if layer <= up_to]
         return cls(root, max(usable)) if usable else None
@@ -41,7 +44,7 @@ class Snapshot:
         return self.root / f"{self.layer:04d}"
 
     def write_batch(self, rows: dict[int, torch.Tensor]) -> Index:
-        """Each is [tokens, width]."""
+        """Write activations of shape [tokens, width], keyed by sample number, and return their part of the index."""
         tensors, name = {str(number): tensor.clone() for number, tensor in rows.items()}, f"{min(rows)}.safetensors"
         self._folder.mkdir(parents=True, exist_ok=True)
         with whole_file(self._folder / name) as file:
@@ -49,6 +52,7 @@ class Snapshot:
         return {number: (name, self._checksum(number, tensor)) for number, tensor in tensors.items()}
 
     def publish(self, index: Index) -> None:
+        """Write the index, which completes this snapshot, and remove the snapshots of other layers."""
         write_json(self._folder / "index.json", index)
         # The indexes go first, so that no snapshot that is half removed looks whole.
         of_other_layers = rf"(?!{self._folder.name}/)"
@@ -63,6 +67,7 @@ class Snapshot:
         return index
 
     def read(self, index: Index, number: int) -> torch.Tensor:
+        """Return the activations of sample `number`, or raise DamagedSnapshot."""
         try:
             name, checksum = index[str(number)]
             with safe_open(self._folder / name, "pt", backend="pread") as opened:
