@@ -22,7 +22,7 @@ from quantrun.quant.statistics import CacheStatistics
 
 
 class NonFinite(NamedTuple):
-    """Sorts in the order of the forward pass, so that the least is the origin."""
+    """A place where NaN or infinity was seen. These sort in forward order, so the least is the origin."""
 
     layer: int
     step: int
@@ -30,22 +30,25 @@ class NonFinite(NamedTuple):
 
 
 class Meter:
-    """Measures each wanted input once. Nothing here makes the host wait for a GPU."""
+    """Hooks a stage's layers to accumulate the statistics of each wanted input and KV cache.
+
+    A fused group's input is measured once. No hook makes the host wait for a GPU.
+    """
 
     def __init__(
         self,
         layers: dict[int, nn.Module],
         architecture: Architecture,
-        sharings: dict[GroupId, StatisticsLayout],
+        layouts: dict[GroupId, StatisticsLayout],
         cached_layers: Collection[int],
         mesh: Mesh,
     ) -> None:
-        self.shares: dict[GroupId, Accumulator] = {}
-        # Full width, and zero outside this shard's KV heads.
+        self.accumulators: dict[GroupId, Accumulator] = {}
+        # By layer. The maxima have the full width, and are zero outside this TP rank's KV heads.
         self.caches: dict[int, CacheStatistics] = {}
         self._real_rows: torch.Tensor | None = None
         self._layers = list(layers.values())
-        self._family, self._sharings, self._mesh = architecture.family, sharings, mesh
+        self._family, self._layouts, self._mesh = architecture.family, layouts, mesh
         self._cache_channels = architecture.kv_channels(mesh.layout.tp, mesh.position.tp_rank)
         self._finite_outputs = {index: torch.tensor(True, device=mesh.device) for index in layers}
         self._hooks = []
@@ -53,13 +56,13 @@ class Meter:
         for index, layer in layers.items():
             self._hooks.append(layer.register_forward_hook(partial(self._check_output, index)))
             for group in architecture.groups_of(index):
-                if (sharing := sharings.get(group_id := GroupId(index, group.name))) and holds(group, mesh):
-                    self.shares[group_id] = Accumulator(
-                        sharing, mesh.position.tp_rank - sharing.first_tp_rank, mesh.device
+                if (layout := layouts.get(group_id := GroupId(index, group.name))) and holds(group, mesh):
+                    self.accumulators[group_id] = Accumulator(
+                        layout, mesh.position.tp_rank - layout.first_tp_rank, mesh.device
                     )
                     linear = layer.get_submodule(group.linears[0])
                     if isinstance(linear, ExpertLinear):
-                        linear.share = self.shares[group_id]
+                        linear.share = self.accumulators[group_id]
                         self._expert_linears.append(linear)
                     else:
                         self._hooks.append(linear.register_forward_pre_hook(partial(self._measure, index, group)))
@@ -69,11 +72,12 @@ class Meter:
                 self._hooks.append(hook_cache(attention, partial(self._measure_cache, index)))
 
     def begin_batch(self, real_rows: torch.Tensor | None) -> None:
-        """With which of its rows are tokens, or None if it has no padding."""
+        """Note which rows of the next batch are tokens and not padding. None means that all are."""
         self._real_rows = real_rows
         route_only(self._layers, real_rows)
 
     def detach(self) -> None:
+        """Remove the hooks and release the layers. The statistics stay."""
         self.begin_batch(None)
         self._layers.clear()
         while self._hooks:
@@ -84,8 +88,8 @@ class Meter:
     def first_non_finite(self) -> NonFinite | None:
         for layer, finite_output in self._finite_outputs.items():
             for step, group in enumerate(self._family.groups):
-                share = self.shares.get(GroupId(layer, group.name))
-                if share and not all(all_finite(tensor) for tensor in share.tensors[1:]):
+                accumulator = self.accumulators.get(GroupId(layer, group.name))
+                if accumulator and not all(all_finite(tensor) for tensor in accumulator.tensors[1:]):
                     return NonFinite(layer, step, f"the input of {self._family.module_name(layer, group.linears[0])}")
             if not finite_output:
                 return NonFinite(layer, len(self._family.groups), f"the output of {self._family.layers}.{layer}")
@@ -93,19 +97,21 @@ class Meter:
 
     def _measure(self, layer: int, group: LinearGroup, module: nn.Module, arguments: tuple[torch.Tensor]) -> None:
         group_id = GroupId(layer, group.name)
-        share, is_sharded = self.shares[group_id], group.split == "row"
+        accumulator, is_sharded = self.accumulators[group_id], group.split == "row"
         tokens = self._real_tokens(arguments[0])
-        share.add_channels(tokens if is_sharded else tokens[:, share.channels.start : share.channels.stop])
-        if self._sharings[group_id].with_hessian:
-            share.add_hessian(self._mesh.tp_all_gather(tokens) if is_sharded else tokens)
+        accumulator.add_channels(
+            tokens if is_sharded else tokens[:, accumulator.channels.start : accumulator.channels.stop]
+        )
+        if self._layouts[group_id].with_hessian:
+            accumulator.add_hessian(self._mesh.tp_all_gather(tokens) if is_sharded else tokens)
 
     def _measure_cache(self, layer: int, keys: torch.Tensor, values: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         cache = self.caches[layer]
         for states, maxima in ((keys, cache.key_max), (values, cache.value_max)):
             # [samples, heads, positions, head_dim] -> [tokens, channels]
             tokens = self._real_tokens(states.transpose(1, 2).flatten(2))
-            own = maxima[self._cache_channels.start : self._cache_channels.stop]
-            torch.maximum(own, tokens.abs().amax(dim=0), out=own)
+            local_maxima = maxima[self._cache_channels.start : self._cache_channels.stop]
+            torch.maximum(local_maxima, tokens.abs().amax(dim=0), out=local_maxima)
         if self._mesh.position.tp_rank == 0:
             self.caches[layer] = cache._replace(tokens=cache.tokens + len(tokens))
         return keys, values
@@ -119,7 +125,10 @@ class Meter:
 
 
 def deal(costs: dict[GroupId, int], rank_stages: list[int], stage_of_layer: Callable[[int], int]) -> dict[GroupId, int]:
-    """A rank for each group: costliest first, to the least loaded rank, of its own stage if there is a tie."""
+    """Assign each group to the rank that will solve it.
+
+    The costliest goes first, to the least loaded rank. In a tie, a rank of the stage that holds its layer wins.
+    """
     loads = [0] * len(rank_stages)
     solving_ranks = {}
     for group in sorted(costs, key=lambda group: -costs[group]):
@@ -131,51 +140,53 @@ def deal(costs: dict[GroupId, int], rank_stages: list[int], stage_of_layer: Call
 
 
 def merge_to_solvers(
-    shares: dict[GroupId, Accumulator],
-    sharings: dict[GroupId, StatisticsLayout],
+    accumulators: dict[GroupId, Accumulator],
+    layouts: dict[GroupId, StatisticsLayout],
     solving_ranks: dict[GroupId, int],
     window: Window,
     mesh: Mesh,
 ) -> dict[GroupId, MergedStatistics]:
-    """The statistics of the groups that this rank solves. Empties `shares` as it goes.
+    """Merge each group's statistics onto its solving rank, and return this rank's. Empties `accumulators` as it goes.
 
-    All ranks walk the groups in one order, with or without samples, so no two can wait for each other.
-    Replicas merge by all-reduce: unlike a reduce, its rounding does not depend on who solves.
+    All ranks walk the groups in one order, with or without samples, so no two can wait for each other. DP ranks merge
+    by all-reduce: unlike a reduce, its rounding does not depend on which rank solves.
     """
-    for group in sorted(shares):
-        parts = sharings[group].parts(mesh.position.tp_rank - sharings[group].first_tp_rank)
-        for tensor, part in zip(shares[group].tensors, parts, strict=True):
+    for group in sorted(accumulators):
+        parts = layouts[group].parts(mesh.position.tp_rank - layouts[group].first_tp_rank)
+        for tensor, part in zip(accumulators[group].tensors, parts, strict=True):
             mesh.dp_all_reduce(tensor, part.merge)
 
     merged = {}
-    for group, sharing in sorted(sharings.items()):
-        own = shares.pop(group).tensors if group in shares else []
+    for group, layout in sorted(layouts.items()):
+        local_tensors = accumulators.pop(group).tensors if group in accumulators else []
         solver = solving_ranks[group]
-        stage, replica = window.stage_of(group.layer), mesh.positions[solver].dp_rank
-        holders = [mesh.rank_at(Position(sharing.first_tp_rank + n, stage, replica)) for n in range(sharing.shards)]
+        pp_rank, dp_rank = window.stage_of(group.layer), mesh.positions[solver].dp_rank
+        holders = [mesh.rank_at(Position(layout.first_tp_rank + n, pp_rank, dp_rank)) for n in range(layout.shards)]
         if solver == mesh.world.rank:
             received = [
-                own
+                local_tensors
                 if holder == solver
-                else [mesh.receive(part.shape, part.dtype, holder) for part in sharing.parts(shard)]
-                for shard, holder in enumerate(holders)
+                else [mesh.receive(part.shape, part.dtype, holder) for part in layout.parts(index)]
+                for index, holder in enumerate(holders)
             ]
-            merged[group] = MergedStatistics(sharing, received)
+            merged[group] = MergedStatistics(layout, received)
         elif mesh.world.rank in holders:
-            for tensor in own:
+            for tensor in local_tensors:
                 mesh.send(tensor, solver)
     return merged
 
 
 def merge_caches(
-    own: dict[int, CacheStatistics], layers: list[int], width: int, mesh: Mesh
+    local_caches: dict[int, CacheStatistics], layers: list[int], width: int, mesh: Mesh
 ) -> dict[int, CacheStatistics]:
-    """They are small, so every rank gets them all."""
+    """Merge the KV cache statistics of `layers` over all ranks. They are small, so every rank gets them all."""
     if not layers:
         return {}
-    tokens = torch.tensor([own[layer].tokens if layer in own else 0 for layer in layers], device=mesh.device)
+    tokens = torch.tensor(
+        [local_caches[layer].tokens if layer in local_caches else 0 for layer in layers], device=mesh.device
+    )
     maxima = torch.zeros(len(layers), 2, width, device=mesh.device)
-    for layer, cache in own.items():
+    for layer, cache in local_caches.items():
         maxima[layers.index(layer)] = torch.stack([cache.key_max, cache.value_max])
     mesh.all_reduce(tokens, "sum")
     mesh.all_reduce(maxima, "max")

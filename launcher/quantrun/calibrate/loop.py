@@ -1,4 +1,7 @@
-"""One rank's way through the windows, until the journal holds every layer of every candidate."""
+"""One rank's calibration loop, and the pacing of its windows and saves.
+
+The loop takes a window of layers at a time, until the journal holds every layer of every candidate.
+"""
 
 import time
 from collections.abc import Callable
@@ -27,14 +30,13 @@ from quantrun.quant.tensors import LinearRecord
 from quantrun.store.journal import Journal
 
 # The part of a window's time that its forward passes take, roughly. It only shapes the ETA.
-_FORWARD_SHARE = 0.8
-
-# For each journal entry that is still to be made, the candidates that lack it.
-Tasks = dict[GroupId, list[CandidateSolver]]
-
-# Until a window has been timed, the planner's estimate may be this far out.
+_FORWARD_FRACTION = 0.8
+# Safety factors on a window's expected time: for the planner's estimate, and for once a window has been timed.
 _MARGIN_OF_ESTIMATE = 10
 _MARGIN_OF_MEASUREMENT = 1.25
+
+# For each journal entry that is still to be made, the solvers of the candidates that lack it.
+Tasks = dict[GroupId, list[CandidateSolver]]
 
 
 @dataclass
@@ -47,11 +49,13 @@ class RankWork:
     groups_solved: int = 0
     groups_reused: int = 0
     spilled_bytes: int = 0
-    # By (candidate, layer, path): of what this rank solved, or found in the journal.
+    # The records of what this rank solved or found in the journal, by (candidate, layer, path).
     records: dict[tuple[str, int, str], LinearRecord] = field(default_factory=dict)
 
 
 class Calibration:
+    """Measures and solves whatever the journal lacks. Every rank makes one, and all run it together."""
+
     def __init__(
         self,
         prepared: Prepared,
@@ -60,7 +64,7 @@ class Calibration:
         on_progress: Callable[[int, float], None],
         source_pass: SourcePass | None,
     ) -> None:
-        """`on_progress` gets the number of layers that are journalled, and the same with work under way."""
+        """`on_progress` gets the number of layers in the journal, and a fractional position in the current window."""
         self._prepared, self._mesh, self._activity, self._on_progress = prepared, mesh, activity, on_progress
         self._plan, self._source_pass = prepared.plan, source_pass
         self._reader = WeightReader(self._plan.source)
@@ -71,7 +75,10 @@ class Calibration:
         self._layers_done = 0
 
     def run(self, boundary_budget: int) -> RankWork:
-        """If any rank is told to stop, all save and raise Stopped."""
+        """Fill the journal and return what this rank did. If any rank is told to stop, all save and raise Stopped.
+
+        `boundary_budget` is the bytes of host memory that this rank may fill with activations between windows.
+        """
         self._check_tensors_outside_layers()
         tasks, layers = self._missing_entries(), self._architecture.layers
         self._layers_done = min((group.layer for group in tasks), default=layers)
@@ -116,28 +123,34 @@ class Calibration:
     def _take_windows(
         self, tasks: Tasks, remaining: range, forward: tuple[WindowEngine, Saver] | None, run_layers: range
     ) -> None:
-        """The samples pass through `run_layers`. Later layers need no data."""
+        """Quantize the `remaining` layers window by window, and save the activations when the pacer says so.
+
+        The samples pass through `run_layers` only. Later layers need no data.
+        """
         job, proposal, world = self._plan.job, self._prepared.proposal, self._mesh.world
         parallel = job.parallel.model_copy(update={"pp": proposal.layout.pp})
         pacer = Pacer(proposal.window, parallel, job.engine.save_seconds, proposal.seconds_per_depth)
         while remaining:
             window, started = pacer.window(remaining), time.monotonic()
             remaining, goes_on = remaining[len(window.layers) :], window.layers.stop in run_layers
-            own = {group: solvers for group, solvers in tasks.items() if group.layer in window.layers}
+            window_tasks = {group: solvers for group, solvers in tasks.items() if group.layer in window.layers}
             engine = forward[0] if forward and window.layers.start in run_layers else None
-            self._quantize_window(engine, window, own, goes_on)
+            self._quantize_window(engine, window, window_tasks, goes_on)
             self._work.windows.append(window)
             self._layers_done = max(self._layers_done, window.layers.stop)
             self._on_progress(self._layers_done, window.layers.stop)
-            is_typical = len({group.layer for group in own}) == len(window.layers)
+            is_typical = len({group.layer for group in window_tasks}) == len(window.layers)
             pacer.passed(window, max(world.all_gather(time.monotonic() - started)), is_typical)
             if forward and goes_on and pacer.must_save_before(pacer.window(remaining)):
                 forward[1].save()
                 pacer.saved()
 
     def _quantize_window(self, engine: WindowEngine | None, window: Window, tasks: Tasks, goes_on: bool) -> None:
-        """Without an engine, nothing in this window needs data."""
-        forward_share, activity = _FORWARD_SHARE if engine else 0, self._activity
+        """Measure a window's inputs, solve this rank's groups, and advance the activations if the samples go on.
+
+        `engine` is None if nothing in this window needs data.
+        """
+        forward_fraction, activity = _FORWARD_FRACTION if engine else 0, self._activity
 
         def report(done: float) -> None:
             self._on_progress(self._layers_done, window.layers.start + done * len(window.layers))
@@ -145,20 +158,20 @@ class Calibration:
         report(0)
         stages = [position.pp_rank for position in self._mesh.positions]
         ranks = deal({group: self._cost(group, solvers) for group, solvers in tasks.items()}, stages, window.stage_of)
-        own = {group: tasks[group] for group, rank in ranks.items() if rank == self._mesh.world.rank}
+        local_tasks = {group: tasks[group] for group, rank in ranks.items() if rank == self._mesh.world.rank}
         propagates = goes_on and self._plan.job.quantization.propagate
         measured = Measured()
         if engine:
             keep: Keep = "layers" if propagates else "output" if goes_on else None
-            measured = engine.measure(window, _needs(tasks), ranks, lambda done: report(done * forward_share), keep)
+            measured = engine.measure(window, _needs(tasks), ranks, lambda done: report(done * forward_fraction), keep)
             self._work.layers += window.stages[self._mesh.position.pp_rank]
         with activity.timed("solve"), torch.inference_mode():
-            smoothings, unsolved = self._choose_smoothings(tasks, own, measured), dict(own)
-            ranges = self._expert_ranges(own, measured, smoothings)
-            for number, group in enumerate(own):
+            smoothings, unsolved = self._choose_smoothings(tasks, local_tasks, measured), dict(local_tasks)
+            ranges = self._expert_ranges(local_tasks, measured, smoothings)
+            for number, group in enumerate(local_tasks):
                 if activity.stop.is_set():
                     break
-                report(forward_share + (1 - forward_share) * number / len(own))
+                report(forward_fraction + (1 - forward_fraction) * number / len(local_tasks))
                 self._solve(group, unsolved.pop(group), measured, smoothings, ranges)
                 heap.return_freed_tensors()
         activity.begin(f"waiting for the others to solve {describe_layers(window.layers)}")
@@ -171,15 +184,19 @@ class Calibration:
                 engine.stream.move_on(window.layers.stop)
 
     def _cost(self, group: GroupId, solvers: list[CandidateSolver]) -> int:
+        """Estimate the relative work of solving a group, by which groups are balanced over the ranks."""
         if group.group == KV_CACHE:
             return 1
         outputs, inputs = self._architecture.group_shape(self._architecture.family.group(group.group))
         return sum(outputs * inputs * (inputs if s.candidate.recipes[group].needs_hessian else 1) for s in solvers)
 
-    def _choose_smoothings(self, tasks: Tasks, own: Tasks, measured: Measured) -> dict[str, Smoothings]:
-        """By candidate. Every rank learns all of them, since each changes a neighbour that another rank may solve."""
+    def _choose_smoothings(self, tasks: Tasks, local_tasks: Tasks, measured: Measured) -> dict[str, Smoothings]:
+        """Choose the smoothing of this rank's groups, and return those of all ranks by candidate.
+
+        Every rank needs all of them, since each changes a neighbouring group that another rank may solve.
+        """
         chosen: dict[tuple[str, GroupId], torch.Tensor] = {}
-        for group, solvers in own.items():
+        for group, solvers in local_tasks.items():
             if smoothing := [solver for solver in solvers if solver.smooths(group)]:
                 self._activity.begin(f"smoothing {self._describe(group)}")
                 statistics = measured.inputs[group].assemble()
@@ -192,15 +209,16 @@ class Calibration:
                     smoothings[name][group] = vector
         return smoothings
 
-    def _expert_ranges(self, own: Tasks, measured: Measured, smoothings: dict[str, Smoothings]) -> ExpertRanges:
+    def _expert_ranges(self, local_tasks: Tasks, measured: Measured, smoothings: dict[str, Smoothings]) -> ExpertRanges:
+        """Return the common input range of each layer's experts, where the scheme has a static input scale."""
         if not self._architecture.experts:
             return {}
         found = []
-        for group, shares in measured.inputs.items():
+        for group, merged in measured.inputs.items():
             linears = self._architecture.family.group(group.group)
-            for solver in own[group] if linears.expert is not None else ():
+            for solver in local_tasks[group] if linears.expert is not None else ():
                 if solver.candidate.recipes[group].scheme.has_input_scale:
-                    name, maxima = solver.candidate.name, shares.channel_max.cpu()
+                    name, maxima = solver.candidate.name, merged.channel_max.cpu()
                     smoothed = maxima / smoothings[name].get(group, 1)
                     found.append(ExpertInput(name, group, linears.split, float(maxima.max()), float(smoothed.max())))
         return common_ranges(found, smoothings, self._mesh.world)
@@ -226,7 +244,10 @@ class Calibration:
             self._work.groups_solved += 1
 
     def _decoded_tensors(self, layer: int, ranks: dict[GroupId, int]) -> dict[str, torch.Tensor]:
-        """This rank's part of a layer as it will be served. A file that a rank wrote itself is sure to be visible."""
+        """Read back this rank's groups of a layer from the journal, decoded as they will be served.
+
+        A rank reads what it wrote itself, since such a file is sure to be visible to it.
+        """
         (candidate,) = self._plan.candidates
         tensors: dict[str, torch.Tensor] = {}
         for group in candidate.recipes:
@@ -246,7 +267,10 @@ class Calibration:
         self._work.records |= {(candidate, layer, path): record for path, record in records.items()}
 
     def _check_tensors_outside_layers(self) -> None:
-        """The head is never run, so a NaN in it would otherwise show only in the export."""
+        """Read every tensor outside the layers once, which fails on NaN or infinity.
+
+        Calibration never runs the head, so a NaN in it would otherwise show only after all layers are solved.
+        """
         world, prefix = self._mesh.world, f"{self._architecture.family.layers}."
         names = sorted(name for name in self._plan.source.tensors if not name.startswith(prefix))
         for name in names[world.rank :: world.size]:
@@ -267,6 +291,7 @@ class Calibration:
 
 
 def _needs(tasks: Tasks) -> Needs:
+    """Return the entries that need statistics, and for each whether those include the Hessian."""
     needs = {}
     for group, solvers in tasks.items():
         recipes = [solver.candidate.recipes[group] for solver in solvers if group.group != KV_CACHE]
@@ -276,15 +301,19 @@ def _needs(tasks: Tasks) -> Needs:
 
 
 class Pacer:
-    """Every rank has one and tells it the same times, so all take the same windows."""
+    """Sizes the windows and times the saves, so that about `save_seconds` of work at most is unsaved.
+
+    Every rank has one and tells it the same times, so all take the same windows.
+    """
 
     def __init__(self, window: int, parallel: ParallelSection, save_seconds: float, estimate: float) -> None:
-        """`estimate` is of the seconds that each layer on a stage adds to a window."""
+        """`estimate` is the planner's figure for the seconds that one more layer per stage adds to a window."""
         self._window, self._parallel, self._save_seconds = window, parallel, save_seconds
         self._seconds_per_depth, self._is_measured = _MARGIN_OF_ESTIMATE * estimate, False
         self._unsaved_seconds = 0.0
 
     def window(self, remaining: range) -> Window:
+        """Return the next window, made shorter if a full one is expected to take longer than `save_seconds`."""
         full = split_window(range(self._window), self._window, self._parallel)
         size = self._window
         if self._expected(full) > self._save_seconds:
@@ -292,7 +321,10 @@ class Pacer:
         return split_window(remaining[:size], self._window, self._parallel)
 
     def passed(self, window: Window, seconds: float, is_typical: bool) -> None:
-        """A window that is only replayed, or partly ignored, is faster than those to come."""
+        """Record how long a window took.
+
+        One that is only replayed, or partly left unquantized, is not typical: it is faster than those to come.
+        """
         self._unsaved_seconds += seconds
         pace = _MARGIN_OF_MEASUREMENT * seconds / max(map(len, window.stages))
         self._seconds_per_depth = pace if is_typical and not self._is_measured else max(pace, self._seconds_per_depth)

@@ -1,4 +1,4 @@
-"""What the ranks check together before they start: the same job and files, free memory, and their kernels."""
+"""What the ranks check together: that they see the same job and files, their free memory, and their kernels."""
 
 import logging
 import socket
@@ -33,30 +33,33 @@ log = logging.getLogger(__name__)
 
 # NFS may keep saying for this long that a new file does not exist.
 _SECONDS_TO_APPEAR = 60
-
-# NCCL's buffers for collectives are made later, and outside of torch's cache. The plan counts those for sends.
+# Set aside for NCCL's buffers for collectives, made later and outside torch's cache. The plan counts those for sends.
 _NCCL_BYTES = 10**9
-
-_WITHOUT = {"gptq": "GPTQ runs column by column", "experts": "experts run one by one"}
+# What happens in place of each kernel, if it fails its trial.
+_FALLBACKS = {"gptq": "GPTQ runs column by column", "experts": "experts run one by one"}
 
 
 def check_same_job(job: Job, world: World) -> None:
+    """Refuse on all ranks if one differs from rank 0 in its job or quantrun's version, or lacks its spill folder."""
     settings: dict[str, Any] = {"quantrun's version": __version__}
     settings |= {f"{name}.{key}": value for name, keys in job.model_dump().items() for key, value in keys.items()}
     first = world.from_rank_zero(lambda: settings)
     differing = [key for key in first if settings.get(key) != first[key] and key != "engine.spill_dir"]
     problems = [
-        f"{_own(world)} runs another job than rank 0: {key} is {settings.get(key)!r:.200} there, and "
+        f"{_describe_rank(world)} runs another job than rank 0: {key} is {settings.get(key)!r:.200} there, and "
         f"{first[key]!r:.200} on rank 0. Give all ranks the same job file and flags."
         for key in differing
     ]
-    # It is often on each node's own disk.
+    # The spill folder is often on a node's local disk, so each rank checks that it has one.
     if job.engine.spill_dir and not Path(job.engine.spill_dir).expanduser().is_dir():
-        problems.append(f"engine.spill_dir is {job.engine.spill_dir}, which is not a folder for {_own(world)}.")
+        problems.append(
+            f"engine.spill_dir is {job.engine.spill_dir}, which is not a folder for {_describe_rank(world)}."
+        )
     world.refuse_together(next(iter(problems), None))
 
 
 def check_same_files(prepared: Prepared, world: World) -> None:
+    """Refuse on all ranks if one does not see the output folder and the weight files that rank 0 sees."""
     plan, folder = prepared.plan, prepared.folder
 
     def leave_mark() -> tuple[str, dict[str, int]]:
@@ -67,53 +70,54 @@ def check_same_files(prepared: Prepared, world: World) -> None:
 
     def problem() -> str | None:
         if folder.read("mark") != mark:
-            return f"{_own(world)} does not share the output folder {plan.output.root} with rank 0."
+            return f"{_describe_rank(world)} does not share the output folder {plan.output.root} with rank 0."
         unseen = [
             file for file in plan.source.weight_files if not file.exists() or file.stat().st_size != sizes[str(file)]
         ]
-        return f"{_own(world)} does not see {unseen[0]} as rank 0 does." if unseen else None
+        return f"{_describe_rank(world)} does not see {unseen[0]} as rank 0 does." if unseen else None
 
-    found = _lasting(problem, plan)
+    found = _wait_until_gone(problem, plan)
     world.refuse_together(found and f"{found} Put it on a file system that all nodes mount at the same path.")
-    # A node may have a copy of its own, with other times. Rank 0 goes on holding the files to what was planned.
+    # A node may have a local copy of the model with other modification times, so it notes them afresh.
+    # Rank 0 goes on comparing the files with those that were planned.
     if world.rank:
         plan.source.note_files()
 
 
 def check_journal_is_seen(plan: Plan, world: World) -> None:
-    """Other nodes have only just written some of it."""
+    """Wait until this rank sees every journal entry, or fail. Other nodes have only just written some of them."""
     journal, layers = Journal(plan.output.journal), plan.source.architecture.layers
-    files = [journal.path(own.name, entry) for own in plan.candidates for entry in own.entries(layers)]
-    if unseen := _lasting(lambda: next((str(file) for file in files if not file.exists()), None), plan):
-        raise RunFailure(f"{_own(world)} does not see {unseen}, which another rank wrote. Run the job again.")
+    files = [
+        journal.path(candidate.name, entry) for candidate in plan.candidates for entry in candidate.entries(layers)
+    ]
+    if unseen := _wait_until_gone(lambda: next((str(file) for file in files if not file.exists()), None), plan):
+        raise RunFailure(f"{_describe_rank(world)} does not see {unseen}, which another rank wrote. Run the job again.")
 
 
-def _lasting(problem: Callable[[], str | None], plan: Plan) -> str | None:
+def _wait_until_gone(problem: Callable[[], str | None], plan: Plan) -> str | None:
+    """Poll until `problem` returns None or the time is up, and return its last answer."""
     deadline = time.monotonic() + min(_SECONDS_TO_APPEAR, 60 * plan.job.parallel.timeout_minutes)
     while (found := problem()) and time.monotonic() < deadline:
         time.sleep(0.5)
     return found
 
 
-def _own(world: World) -> str:
+def _describe_rank(world: World) -> str:
     return f"rank {world.rank} on {socket.gethostname()}"
 
 
 class FreeMemory(NamedTuple):
+    """The machine as the ranks find it, and the memory that the job may use."""
+
     machine: Machine
     # The least that any rank's device has free.
     device_bytes: int
-    # Of this rank's host memory, for activations between windows.
+    # The bytes of host memory that this rank may fill with activations between windows.
     boundary_budget: int
 
 
-def _free_gpu_bytes(world: World) -> int:
-    # What an earlier job of this process left in torch's cache would count as taken.
-    torch.cuda.empty_cache()
-    return max(0, torch.cuda.mem_get_info(world.device)[0] - _NCCL_BYTES * (world.size > 1))
-
-
 def free_memory(job: Job, world: World) -> FreeMemory:
+    """Measure the free memory, with a node's divided equally among its ranks. All ranks call it."""
     hosts, on_gpu = world.all_gather(socket.gethostname()), world.device.type == "cuda"
     ranks_here = hosts.count(socket.gethostname())
     host_bytes = free_host_memory() // ranks_here
@@ -123,10 +127,19 @@ def free_memory(job: Job, world: World) -> FreeMemory:
     return FreeMemory(machine, device_bytes, boundary_budget(job.engine, max(0, host_bytes - CUDA_HOST_BYTES * on_gpu)))
 
 
+def _free_gpu_bytes(world: World) -> int:
+    # What an earlier job of this process left in torch's cache would count as taken.
+    torch.cuda.empty_cache()
+    return max(0, torch.cuda.mem_get_info(world.device)[0] - _NCCL_BYTES * (world.size > 1))
+
+
 def try_kernels(
     candidates: tuple[Candidate, ...], runs_experts: bool, compute_dtype: str, world: World, activity: Activity
 ) -> dict[str, KernelEntry]:
-    """Returns this rank's kernels by their task, and warns of those that failed on any rank. All ranks call it."""
+    """Try the Triton kernels that the job would use, and return which implementation this rank runs for each task.
+
+    All ranks call it. Rank 0 warns of kernels that failed on any of them.
+    """
     device, kernels = world.device, dict[str, KernelEntry]()
     activity.begin("trying the kernels")
     with activity.timed("prepare"):
@@ -146,7 +159,7 @@ def try_kernels(
                 failed[task, kernel.failure].append(rank)
     for (task, failure), ranks in failed.items() if world.rank == 0 else ():
         log.warning(
-            "%s on %s, which is slower, as the kernel failed: %s", _WITHOUT[task], describe_ranks(ranks), failure
+            "%s on %s, which is slower, as the kernel failed: %s", _FALLBACKS[task], describe_ranks(ranks), failure
         )
     return kernels
 

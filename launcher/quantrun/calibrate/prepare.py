@@ -28,7 +28,7 @@ from quantrun.store.journal import Journal
 from quantrun.store.run_folder import RunFolder
 from quantrun.units import describe_bytes
 
-# For each part of a journal's identity: the job keys that decide it, and what else can.
+# For each part of a journal's identity: the job keys that decide it, and the reason to give if none of them changed.
 _DECIDED_BY = {
     "model": (("model.source", "model.revision", "model.subfolder"), "its config or a weight file has changed"),
     "dtype": (("model.dtype",), ""),
@@ -41,7 +41,7 @@ _DECIDED_BY = {
 
 @dataclass(frozen=True)
 class Prepared:
-    """What all ranks work from."""
+    """What rank 0 has decided, and all ranks work from."""
 
     plan: Plan
     proposal: Proposal
@@ -49,12 +49,15 @@ class Prepared:
     compute_dtype: str
     folder: RunFolder
     warnings: tuple[str, ...]
-    # Of the local data, from before it was read.
+    # Digests of the local data files, taken before they were read, to notice a change during the job.
     data_digests: dict[str, str]
 
 
 def prepare(job: Job, plan: Plan, machine: Machine, ranks: int, free_bytes: int, held: ExitStack) -> Prepared:
-    """`free_bytes` is the least that any rank's device has. The folder stays locked until `held` closes."""
+    """Choose the samples and the layout, claim the output folder, and begin a run in it.
+
+    `free_bytes` is the least that any rank's device has free. The folder stays locked until `held` closes.
+    """
     digests = data_digests(plan.data_sections, plan.job)
     plan, samples = tried_with_samples(plan)
     digests = samples.all_image_files | digests
@@ -68,7 +71,7 @@ def prepare(job: Job, plan: Plan, machine: Machine, ranks: int, free_bytes: int,
     is_shared = given and given.path.parent == output.runs
     folder = output.begin_run(given.path.name if given and is_shared else _new_name())
     folder.reserve_room()
-    # A job that is continued then needs the hub no more.
+    # Samples that are not from local files are stored, so that a continued job does not need the hub.
     if not all(is_local(str(settings.source)) for data in plan.data_sections for settings in sources_of(data)):
         store_samples(output.samples, plan.job, samples)
     warnings += samples.warnings
@@ -76,7 +79,7 @@ def prepare(job: Job, plan: Plan, machine: Machine, ranks: int, free_bytes: int,
 
 
 def tried_with_samples(plan: Plan) -> tuple[Plan, Samples]:
-    """The plan after the checks for which transformers is needed, and the job's samples."""
+    """Run the checks of the model that need transformers, and return the updated plan and the job's samples."""
     use: Use = "in windows" if plan.needs_data or plan.tuning else "in any way" if plan.evaluated_samples else "not run"
     source = tried_model(plan.source, plan.candidates, plan.served_dtype, use)
     candidates = plan.candidates[: 1 if plan.tuning else None]
@@ -89,7 +92,7 @@ def _samples(plan: Plan) -> Samples:
     job, source = plan.job, plan.source
     if not plan.needs_data and not plan.evaluated_samples:
         return Samples([])
-    # quantrun's own text needs no processor for images, and so no torchvision.
+    # The built-in evaluation text needs no processor for images, and so no torchvision.
     load = load_preprocessor if plan.data_sections else load_text_preprocessor
     preprocessor, vocabulary = load(source, job.model.trust_remote_code), source.architecture.vocabulary
     if stored := stored_samples(plan.output.samples, job, plan.needs_data):
@@ -103,6 +106,7 @@ def _samples(plan: Plan) -> Samples:
 
 
 def _check_fits_whole(plan: Plan, free_bytes: int) -> None:
+    """Refuse a model that must be evaluated whole, on one rank, and does not fit there."""
     source = plan.source
     needed = sum(math.prod(tensor.shape) for tensor in source.tensors.values()) * DTYPES[plan.served_dtype].bytes
     if source.architecture.family.is_evaluated_whole and plan.evaluated_samples and needed > free_bytes:
@@ -117,7 +121,7 @@ def _new_name() -> str:
 
 
 def _claim_output(plan: Plan, samples: Samples, digests: dict[str, str], compute_dtype: str) -> list[str]:
-    """Returns warnings."""
+    """Claim the output folder and start or continue its journal, or refuse if it holds other work. Returns warnings."""
     output, overwrite = plan.output, plan.job.output.overwrite
     checkpoints = [target.name for target in plan.targets]
     # Another job may have finished here since the plan looked.
@@ -136,7 +140,7 @@ def _claim_output(plan: Plan, samples: Samples, digests: dict[str, str], compute
         digests.get(name, was) != was for name, was in journal.inputs().get("data", {}).items()
     ):
         differences = ["data"]
-    # Also with --overwrite: a stopped job is run again with the flags that it had.
+    # An unfinished job continues even with --overwrite, since it is run again with the flags that it had.
     continues = differences == [] and not output.report.exists()
     if not overwrite and not continues:
         advice = "Choose another output folder, or pass --overwrite to start again."
@@ -162,6 +166,7 @@ def _claim_output(plan: Plan, samples: Samples, digests: dict[str, str], compute
 
 
 def describe_changes(differences: list[str], job: Job, output: OutputFolder) -> str:
+    """Name the parts of the journal's identity that differ, each with its cause, to follow "differs in its"."""
     changes = {}
     with suppress(Refusal):
         earlier = build_job(read_settings(output.job_file), {}).model_dump(mode="json")

@@ -22,30 +22,35 @@ _IF_OUT_OF_MEMORY = "Lower engine.boundary_memory"
 
 
 class Survey(NamedTuple):
+    """What the journal lacks, and what it already holds."""
+
     # The same on all ranks: for each entry that is still to be made, the candidates that lack it.
     missing: dict[GroupId, list[str]]
-    # This rank's share of the intact entries: their records, by candidate and entry.
+    # The records of the intact entries that this rank read, by candidate and entry.
     found: dict[tuple[str, GroupId], dict[str, LinearRecord]]
 
 
 def survey_journal(journal: Journal, candidates: Sequence[Candidate], layers: int, world: World) -> Survey:
-    """The ranks share the reading. Smoothing ties a layer's entries together, so it is kept whole or not at all."""
+    """Find the journal's intact layers, and delete the entries of the others. The ranks divide the reading.
+
+    Smoothing ties a layer's entries together, so a candidate's layer is kept whole or not at all.
+    """
     units: dict[tuple[str, int], list[GroupId]] = {}
     for candidate in candidates:
         for entry in candidate.entries(layers):
             units.setdefault((candidate.name, entry.layer), []).append(entry)
 
-    found, own_missing = {}, []
+    found, local_missing = {}, []
     for (name, layer), entries in list(units.items())[world.rank :: world.size]:
         intact = {(name, entry): solved.records for entry in entries if (solved := journal.find(name, entry))}
         if len(intact) == len(entries):
             found.update(intact)
             continue
-        own_missing.append((name, layer))
+        local_missing.append((name, layer))
         for entry in entries:
             journal.path(name, entry).unlink(missing_ok=True)
 
-    unfinished = sorted(unit for of_rank in world.all_gather(own_missing) for unit in of_rank)
+    unfinished = sorted(unit for of_rank in world.all_gather(local_missing) for unit in of_rank)
     if len(unfinished) < len(units):
         log.info("Continuing: the journal holds %d of %d layers.", len(units) - len(unfinished), len(units))
     missing: dict[GroupId, list[str]] = {}
@@ -56,14 +61,17 @@ def survey_journal(journal: Journal, candidates: Sequence[Candidate], layers: in
 
 
 class Saver:
-    """All ranks call each method together."""
+    """Saves and restores snapshots of the activations between windows. All ranks call each method together."""
 
     def __init__(self, root: Path, stream: Stream, world: World, activity: Activity) -> None:
         self._root, self._stream, self._world, self._activity = root, stream, world, activity
         self._saved_layer = 0
 
     def start(self, first_needed: int) -> None:
-        """From the latest intact snapshot that is not past the layer `first_needed`, or else from the tokens."""
+        """Fill the stream from the latest snapshot that is not past the layer `first_needed`.
+
+        If there is none, or it is damaged, the samples are embedded and start at layer 0.
+        """
         snapshot = self._world.from_rank_zero(lambda: Snapshot.latest(self._root, first_needed))
         if snapshot:
             self._activity.begin(f"restoring the input of layer {snapshot.layer}", _IF_OUT_OF_MEMORY)
@@ -77,15 +85,18 @@ class Saver:
         self._stream.embed(self._activity)
 
     def save(self) -> None:
+        """Save the input of the stream's current layer, unless it is saved already or is that of layer 0."""
         snapshot = Snapshot(self._root, self._stream.layer)
         if snapshot.layer == self._saved_layer:
             return
         self._activity.begin(f"saving the input of layer {snapshot.layer}")
         with self._activity.timed("save"):
-            own: Index = {}
+            local_index: Index = {}
             for rows in self._stream.stored_rows():
-                own |= snapshot.write_batch(rows)
-            index = {number: place for of_rank in self._world.all_gather(own) for number, place in of_rank.items()}
+                local_index |= snapshot.write_batch(rows)
+            index = {
+                number: place for of_rank in self._world.all_gather(local_index) for number, place in of_rank.items()
+            }
             self._world.from_rank_zero(lambda: snapshot.publish(index))
         self._saved_layer = snapshot.layer
 
@@ -93,6 +104,7 @@ class Saver:
         self._world.from_rank_zero(lambda: remove_named(self._root, ACTIVATION_FILES))
 
     def _restored(self, snapshot: Snapshot) -> bool:
+        """Fill the stream from a snapshot, and return whether what this rank read of it was intact."""
         try:
             self._stream.fill(snapshot.layer, partial(snapshot.read, snapshot.index()))
         except DamagedSnapshot:

@@ -1,4 +1,4 @@
-"""Solving a layer's groups for one candidate: where smoothing folds, and what it does to the neighbours."""
+"""Solving a layer's groups for one candidate: folding smoothing into their neighbours, and experts' input ranges."""
 
 from collections import defaultdict
 from dataclasses import dataclass, replace
@@ -15,22 +15,21 @@ from quantrun.quant.solve import activation_scale, solve_group
 from quantrun.quant.statistics import CacheStatistics, InputStatistics
 from quantrun.quant.tensors import LinearRecord, SolvedGroup
 
-# s for each smoothed group, with one entry per channel of the norm or linear that feeds it.
-Smoothings = dict[GroupId, torch.Tensor]
-# With fewer, a search would fit an expert to chance.
+# An expert that saw fewer tokens is plainly rounded, since a search would only fit it to noise.
 FEWEST_EXPERT_TOKENS = 32
 
-
+# The smoothing vector s of each smoothed group, with one entry per channel of the norm or linear that feeds it.
+Smoothings = dict[GroupId, torch.Tensor]
+# By candidate and group: the largest input magnitude that the expert's static input scale must cover.
 ExpertRanges = dict[tuple[str, GroupId], float]
-
-
-def _has_too_few_tokens(group: LinearGroup, statistics: InputStatistics) -> bool:
-    return group.expert is not None and statistics.tokens < FEWEST_EXPERT_TOKENS
 
 
 @dataclass(frozen=True)
 class CandidateSolver:
-    """Reads whole weights from the source, never from shards, so groups may straddle shards."""
+    """Smooths and quantizes groups as one candidate's recipes say.
+
+    It reads whole weights from the source, not a TP rank's slices, so a block of scales may straddle TP ranks.
+    """
 
     candidate: Candidate
     reader: WeightReader
@@ -41,7 +40,10 @@ class CandidateSolver:
         return torch_dtype(self.reader.source.dtype)
 
     def smooths(self, group_id: GroupId) -> bool:
-        """A linear that is to stay as it is cannot take the scales of the group that it feeds."""
+        """Return whether this candidate smooths the group.
+
+        Something must feed the group and take its scales, which a linear that stays unquantized cannot.
+        """
         recipes, family = self.candidate.recipes, self.reader.source.architecture.family
         if group_id not in recipes or not recipes[group_id].smoothing:
             return False
@@ -49,7 +51,10 @@ class CandidateSolver:
         return bool(fed_by) and (feeding is None or GroupId(group_id.layer, feeding.name) in recipes)
 
     def smoothing(self, group_id: GroupId, statistics: InputStatistics) -> torch.Tensor:
-        """The first phase. Scaling a weight's rows does not change its best s, so groups do not wait for each other."""
+        """Choose a group's smoothing vector s. This comes before any group of the layer is solved.
+
+        Scaling a weight's rows does not change its best s, so groups do not wait for each other.
+        """
         group = self._group(group_id)
         if _has_too_few_tokens(group, statistics):
             return torch.ones_like(statistics.channel_max)
@@ -63,7 +68,7 @@ class CandidateSolver:
         smoothings: Smoothings,
         input_range: float | None = None,
     ) -> SolvedGroup:
-        """The second phase, on weights and statistics as all of the layer's smoothing leaves them.
+        """Quantize a group, after applying all of the layer's `smoothings` to its weights and statistics.
 
         `input_range` is the largest input of any of the layer's experts: servers keep one scale for all of them.
         """
@@ -72,7 +77,7 @@ class CandidateSolver:
         weights = {path: self._read(group_id, f"{path}.weight").float() for path in group.linears}
         changed = {}
         if statistics and not recipe.needs_hessian:
-            # H may be there for another candidate's sake, and must not show in this one.
+            # The Hessian may have been collected for another candidate, and must not affect this one's result.
             statistics = replace(statistics, hessian=None)
         if statistics and group_id in smoothings:
             smoothing = smoothings[group_id].to(self.device)
@@ -88,7 +93,7 @@ class CandidateSolver:
                 weight *= smoothing
         caps = outlier_caps(statistics.channel_max) if statistics and recipe.caps_outliers else None
         if statistics and caps is not None:
-            statistics, weights = statistics.divided_by(caps), {path: own * caps for path, own in weights.items()}
+            statistics, weights = statistics.divided_by(caps), {path: w * caps for path, w in weights.items()}
         row_divisors = {path: s for path in weights if (s := self._row_divisor(group_id, path, smoothings)) is not None}
         for path, divisor in row_divisors.items():
             weights[path] /= divisor[:, None]
@@ -104,13 +109,15 @@ class CandidateSolver:
         if statistics and input_range is not None:
             statistics = replace(statistics, channel_max=torch.full_like(statistics.channel_max, input_range))
         solved = solve_group(weights, statistics, recipe, self._dtype, row_divisors)
-        records = {path: replace(own, fallbacks=(*own.fallbacks, *skipped)) for path, own in solved.records.items()}
+        records = {
+            path: replace(record, fallbacks=(*record.fallbacks, *skipped)) for path, record in solved.records.items()
+        }
         multiplier = None if caps is None else 1 / caps
-        linears = {path: replace(own, input_multiplier=multiplier) for path, own in solved.linears.items()}
+        linears = {path: replace(linear, input_multiplier=multiplier) for path, linear in solved.linears.items()}
         return SolvedGroup(linears, records, changed)
 
     def cache_scales(self, layer: int, statistics: CacheStatistics, smoothings: Smoothings) -> SolvedGroup:
-        """V is cached as smoothing leaves it. K is never smoothed."""
+        """Compute a layer's K and V cache scales. V is cached as smoothing leaves it, and K is never smoothed."""
         assert self.candidate.kv_cache
         family = self.reader.source.architecture.family
         divisor = self._row_divisor(GroupId(layer, KV_CACHE), family.kv_linears[1], smoothings)
@@ -126,7 +133,7 @@ class CandidateSolver:
         return SolvedGroup({}, records, scales)
 
     def _row_divisor(self, group_id: GroupId, path: str, smoothings: Smoothings) -> torch.Tensor | None:
-        """The s of the group that the linear at `path` feeds."""
+        """Return the s of the group that the linear at `path` feeds, which divides that linear's rows, or None."""
         group = self.reader.source.architecture.family.group_fed_by(path)
         smoothing = smoothings.get(GroupId(group_id.layer, group.name)) if group else None
         return None if smoothing is None else smoothing.to(self.device)
@@ -142,23 +149,30 @@ class CandidateSolver:
         return self.reader.read(name, device=self.device)
 
 
+def _has_too_few_tokens(group: LinearGroup, statistics: InputStatistics) -> bool:
+    return group.expert is not None and statistics.tokens < FEWEST_EXPERT_TOKENS
+
+
 class ExpertInput(NamedTuple):
+    """The range of the input of one of an expert's groups, for one candidate."""
+
     candidate: str
     group: GroupId
-    # Which of the expert's two inputs it is.
+    # Which of the expert's two inputs it is: "column" for that of gate and up, "row" for that of down.
     side: str
     # Its largest magnitude, before and after smoothing.
     raw: float
     smoothed: float
 
 
-def common_ranges(own: list[ExpertInput], smoothings: dict[str, Smoothings], world: World) -> ExpertRanges:
-    """By candidate and group. Also gives a constant smoothing to each expert that had too few tokens for its own.
+def common_ranges(local_inputs: list[ExpertInput], smoothings: dict[str, Smoothings], world: World) -> ExpertRanges:
+    """Gather all ranks' expert inputs, and return the one range that a layer's experts have on each side.
 
-    Without it, that expert's input would be of the size that the others have before smoothing, and be clipped.
+    Also changes `smoothings`: an expert that had too few tokens to be smoothed gets a constant smoothing. Without it,
+    that expert's input would be of the size that the others have before smoothing, and be clipped.
     """
     alike, ranges = defaultdict[tuple[str, int, str], list[ExpertInput]](list), ExpertRanges()
-    for found in (found for of_rank in world.all_gather(own) for found in of_rank):
+    for found in (found for of_rank in world.all_gather(local_inputs) for found in of_rank):
         alike[found.candidate, found.group.layer, found.side].append(found)
     for (candidate, _, _), inputs in alike.items():
         vectors = smoothings[candidate]

@@ -32,18 +32,10 @@ from quantrun.report.model import (
 _LIBRARIES = ("torch", "megatron-core", "transformers", "compressed-tensors", "safetensors", "triton")
 
 
-def _installed_version(library: str) -> str | None:
-    """None for one that is absent, or that runs from a source tree. A job needs only some of them."""
-    try:
-        return version(library)
-    except PackageNotFoundError:
-        return None
-
-
 def rank_entry(
     mesh: Mesh, work: RankWork, kernels: dict[str, KernelEntry], activity: Activity, import_bytes: int
 ) -> RankEntry:
-    """What this rank has done so far. `import_bytes` is its peak memory before the job began."""
+    """Describe what this rank has done so far. `import_bytes` is its peak memory before the job began."""
     on_gpu = mesh.device.type == "cuda"
     return RankEntry(
         rank=mesh.world.rank,
@@ -73,7 +65,7 @@ def build_report(
     windows: list[Window],
     records: dict[tuple[str, int, str], LinearRecord],
 ) -> Report:
-    """The report up to the end of calibration. `records` are keyed by candidate, layer and path within the layer."""
+    """Build the report up to the end of calibration. `records` are keyed by candidate, layer and path in the layer."""
     plan, samples = prepared.plan, prepared.samples
     family = plan.source.architecture.family
     linears, caches, routed = [], [], dict[int, dict[int, int]]()
@@ -125,3 +117,11 @@ def build_report(
             for layer, tokens in sorted(routed.items())
         ],
     )
+
+
+def _installed_version(library: str) -> str | None:
+    """Return a library's version, or None if it is absent or runs from a source tree. A job needs only some of them."""
+    try:
+        return version(library)
+    except PackageNotFoundError:
+        return None

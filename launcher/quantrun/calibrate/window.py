@@ -1,4 +1,4 @@
-"""The engine's loop body: load a window, run the batches, merge the statistics."""
+"""One step of the calibration loop: load a window of layers, run the batches, and merge the statistics."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -23,22 +23,23 @@ from quantrun.quant.algorithms import KV_CACHE, GroupId
 from quantrun.quant.statistics import CacheStatistics
 
 _IF_OUT_OF_MEMORY = "Lower --batch-size or engine.window, or raise --tp"
-# What to measure, and for each whether H is wanted.
+
+# The groups and KV caches to measure, and for each whether its Hessian is wanted.
 Needs = dict[GroupId, bool]
-# What a pass leaves: the layers, to run them again; their output, to go on; or nothing.
+# What to keep after a pass: the layers, to run them again quantized; their output, for the next window; or nothing.
 Keep = Literal["layers", "output"] | None
 
 
 @dataclass
 class Measured:
-    """The inputs of the groups that this rank solves, and the KV caches by layer."""
+    """A window's statistics: of the inputs of the groups that this rank solves, and of the KV caches by layer."""
 
     inputs: dict[GroupId, MergedStatistics] = field(default_factory=dict)
     caches: dict[int, CacheStatistics] = field(default_factory=dict)
 
 
 class SourcePass(Protocol):
-    """Passes other samples through the source's layers while they are loaded anyway."""
+    """Passes other samples through the source's layers while calibration has them loaded anyway."""
 
     def start_on(self, stage: Stage) -> None: ...
 
@@ -46,7 +47,7 @@ class SourcePass(Protocol):
 
 
 class WindowEngine:
-    """One rank's part in calibrating. All ranks take the same windows, in the model's order."""
+    """Runs one rank's forward passes for calibration. All ranks take the same windows, in the model's order."""
 
     def __init__(
         self,
@@ -78,15 +79,22 @@ class WindowEngine:
         on_progress: Callable[[float], None],
         keep: Keep,
     ) -> Measured:
-        """`solving_ranks` gives each group's rank. If any rank is told to stop, all raise Stopped."""
+        """Load a window, run all batches through it, and return the merged statistics that `needs` asks for.
+
+        A group's statistics go to its rank in `solving_ranks`. If any rank is told to stop, all raise Stopped.
+        """
         mesh, activity, architecture = self._mesh, self._activity, self._architecture
         layers = window.stages[mesh.position.pp_rank]
         with activity.timed("load"):
             self._stage.load(layers, activity)
             stop_together(mesh.world, activity)
-        sharings = {group: self._sharing(group, hessian) for group, hessian in needs.items() if group.group != KV_CACHE}
+        layouts = {
+            group: self._statistics_layout(group, hessian)
+            for group, hessian in needs.items()
+            if group.group != KV_CACHE
+        }
         cached_layers = [group.layer for group in needs if group.group == KV_CACHE]
-        meter = Meter(self._stage.layers, architecture, sharings, cached_layers, mesh)
+        meter = Meter(self._stage.layers, architecture, layouts, cached_layers, mesh)
 
         def before_batch(index: int) -> None:
             meter.begin_batch(self.stream.real_rows(index))
@@ -110,26 +118,30 @@ class WindowEngine:
             torch.cuda.empty_cache()
         activity.begin(f"merging the statistics of {describe_layers(window.layers)}")
         with activity.timed("merge"):
-            inputs = merge_to_solvers(meter.shares, sharings, solving_ranks, window, mesh)
+            inputs = merge_to_solvers(meter.accumulators, layouts, solving_ranks, window, mesh)
             return Measured(inputs, merge_caches(meter.caches, cached_layers, architecture.kv_width, mesh))
 
-    def _sharing(self, group_id: GroupId, with_hessian: bool) -> StatisticsLayout:
+    def _statistics_layout(self, group_id: GroupId, with_hessian: bool) -> StatisticsLayout:
+        """Divide a group's statistics over the TP group. An expert's stay whole, on the TP rank that holds it."""
         group, tp = self._architecture.family.group(group_id.group), self._mesh.layout.tp
-        shards, first = (tp, 0) if group.expert is None else (1, group.expert % tp)
+        tp_ranks, first_tp_rank = (tp, 0) if group.expert is None else (1, group.expert % tp)
         return StatisticsLayout(
-            self._architecture.group_shape(group)[1], shards, with_hessian, self._mesh.device.type, first
+            self._architecture.group_shape(group)[1], tp_ranks, with_hessian, self._mesh.device.type, first_tp_rank
         )
 
-    def propagate(self, window: Window, own_tensors: dict[str, torch.Tensor]) -> None:
-        """Advance through a one-layer window with its quantized tensors, of which each rank brings some."""
+    def propagate(self, window: Window, local_tensors: dict[str, torch.Tensor]) -> None:
+        """Run a one-layer window again with its quantized tensors, and keep the output for the next layer.
+
+        Each rank broadcasts its `local_tensors`, and that dict is emptied.
+        """
         mesh, layer = self._mesh, window.layers.start
         self._activity.begin(f"running the quantized layer {layer}", _IF_OUT_OF_MEMORY)
         with self._activity.timed("forward"):
-            for rank, shapes in enumerate(mesh.world.all_gather({path: t.shape for path, t in own_tensors.items()})):
+            for rank, shapes in enumerate(mesh.world.all_gather({path: t.shape for path, t in local_tensors.items()})):
                 for path, shape in shapes.items():
                     tensor = torch.empty(shape, dtype=self._stage.dtype, device=mesh.device)
                     if rank == mesh.world.rank:
-                        tensor.copy_(own_tensors.pop(path))
+                        tensor.copy_(local_tensors.pop(path))
                     mesh.broadcast(tensor, rank)
                     self._stage.replace(layer, path, tensor)
             with heap.reusing_freed_tensors():
@@ -138,14 +150,17 @@ class WindowEngine:
             stop_together(mesh.world, self._activity)
 
     def _stop_at_non_finite(self, meter: Meter) -> None:
-        """NaN spreads to all later stages, so the ranks agree on where it began and that one fails."""
+        """Fail the run if any rank measured NaN or infinity.
+
+        NaN spreads to all later stages, so the ranks agree on where it began, and only that rank raises.
+        """
         world = self._mesh.world
         found = [(place, rank) for rank, place in enumerate(world.all_gather(meter.first_non_finite())) if place]
         if not found:
             return
         origin, rank = min(found)
         if rank != world.rank:
-            world.all_gather(None)  # Ends with the connection to the failing rank.
+            world.all_gather(None)  # Blocks until the failing rank exits and its connection closes.
         self._activity.refine(f"running layer {origin.layer}")
         hint = " float16 overflows easily: try --dtype bfloat16." if self._stage.dtype == torch.float16 else ""
         raise RunFailure(f"{origin.place} holds NaN or infinite values, or values too large to square.{hint}")

@@ -33,19 +33,22 @@ from quantrun.units import counted
 
 
 def evaluate_checkpoint(checkpoint: Path, as_json: bool, job: Job, device: torch.device, activity: Activity) -> None:
-    """The samples are those of the job's `data` section. Nothing is written."""
+    """Compare a checkpoint with its source on the samples of the job's `data` section, and print the result.
+
+    Rank 0 raises AccuracyMissed if it misses a limit or is not finite. No output folder is written.
+    """
     with rank_settings(device), joined_world(device, job.parallel, activity) as world:
         activity.begin("preparing the evaluation", "Lower --samples")
         activity.has_peers = world.size > 1
         check_same_job(job, world)
-        room = free_memory(job, world)
-        source, samples, layout = world.from_rank_zero(lambda: _prepare(checkpoint, job, room, world.size))
+        free = free_memory(job, world)
+        source, samples, layout = world.from_rank_zero(lambda: _prepare(checkpoint, job, free, world.size))
         dtype = _dtype_of(job, source, checkpoint)
         with joined_mesh(world, layout) as mesh, ExitStack() as held:
             activity.calibrating = True
             try_kernels((), source.architecture.experts > 0, dtype, world, activity)
             spill_dir = Path(job.engine.spill_dir or tempfile.gettempdir())
-            passes = Passes.of(job, mesh, activity, dtype, room.boundary_budget, spill_dir)
+            passes = Passes.of(job, mesh, activity, dtype, free.boundary_budget, spill_dir)
             evaluator = Evaluator(passes, WeightReader(source), samples, held)
             accuracy = evaluator.accuracy(CheckpointReader(checkpoint, source), has_separate_head=True)
             activity.calibrating = False
@@ -74,15 +77,16 @@ def _dtype_of(job: Job, source: Source, checkpoint: Path) -> str:
     return str(declared) if declared in MODEL_DTYPES else source.dtype
 
 
-def _prepare(checkpoint: Path, job: Job, room: FreeMemory, ranks: int) -> tuple[Source, Samples, Layout]:
+def _prepare(checkpoint: Path, job: Job, free: FreeMemory, ranks: int) -> tuple[Source, Samples, Layout]:
+    """Check the model and the checkpoint, and choose the samples and the layout. Only rank 0 calls it."""
     source, seq_len = plan_evaluation(job)
     source = tried_model(source, [], _dtype_of(job, source, checkpoint), "in windows")
-    CheckpointReader(checkpoint, source)
+    CheckpointReader(checkpoint, source)  # Refuses a checkpoint that cannot be evaluated.
     samples = choose_samples(job.data, seq_len, load_preprocessor(source, job.model.trust_remote_code))
     check_token_ids(samples, source)
     for warning in samples.warnings:
         print(f"warning: {printable(warning)}", file=sys.stderr)
-    on_gpu, batch_size = room.machine.gpus > 0, job.data.batch_size
+    on_gpu, batch_size = free.machine.gpus > 0, job.data.batch_size
     dtypes, count = (_dtype_of(job, source, checkpoint), source.dtype), len(samples.sequences)
     workload = Workload(source.architecture, (), 0, seq_len, batch_size, *dtypes, False, on_gpu, count, 2)
-    return source, samples, propose(job, workload, room.machine, ranks, room.device_bytes).layout
+    return source, samples, propose(job, workload, free.machine, ranks, free.device_bytes).layout

@@ -1,4 +1,7 @@
-"""Held-out samples through the source and through quantized models, a window at a time and on any layout."""
+"""Comparing quantized models with their source on held-out samples.
+
+Models run a window at a time on any layout, or whole on rank 0 where their code allows nothing else.
+"""
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing
@@ -38,15 +41,16 @@ from quantrun.process.compute import like_tensor_cores
 from quantrun.report.accuracy import Accuracy
 
 _IF_OUT_OF_MEMORY = "Lower --batch-size or engine.window, or pass --no-eval"
-# Is told which rows of each batch are tokens.
+
+# Called before each batch with the rows that are tokens, or with None if it has no padding.
 Listener = Callable[[torch.Tensor | None], None]
-# Is called once a stage has loaded its layers of a window.
+# Called once a stage has loaded its layers of a window. The ExitStack closes when that window is done.
 Watcher = Callable[[Stage, range, ExitStack], Listener]
 
 
 @dataclass(frozen=True)
 class Passes:
-    """How samples go through a model on this rank. All ranks call each method together."""
+    """Runs this rank's part of the forward passes of an evaluation. All ranks call each method together."""
 
     mesh: Mesh
     activity: Activity
@@ -58,7 +62,7 @@ class Passes:
 
     @classmethod
     def of(cls, job: Job, mesh: Mesh, activity: Activity, dtype: str, budget: int, spill_dir: Path) -> "Passes":
-        # The source's output rests while a quantized model's is made.
+        # Each stream gets half the budget, since the source's output is kept while a quantized model's is made.
         return cls(
             mesh, activity, job.data.batch_size, torch_dtype(dtype), job.model.trust_remote_code, budget // 2, spill_dir
         )
@@ -67,7 +71,7 @@ class Passes:
         return make_stage(reader, self.mesh, self.dtype)
 
     def load(self, stage: Stage, reader: WeightReader, layers: range, held: ExitStack) -> None:
-        """With the hooks that round as a server does."""
+        """Load layers into a stage until `held` closes, with hooks that round activations as a server does."""
         stage.load(layers, self.activity)
         held.callback(stage.unload)
         for index, layer in stage.layers.items():
@@ -75,6 +79,7 @@ class Passes:
                 held.enter_context(hook)
 
     def stream(self, reader: WeightReader, samples: Samples, stage: Stage, held: ExitStack) -> Stream:
+        """Embed this DP rank's batches, and return their stream at layer 0. Its store is open until `held` closes."""
         mesh, architecture = self.mesh, reader.source.architecture
         may_pad = architecture.family.hides_padding
         batches = dp_batches(samples, self.batch_size, mesh.position.dp_rank, mesh.layout.dp, may_pad)
@@ -85,7 +90,7 @@ class Passes:
         return stream
 
     def advance(self, stream: Stream, stage: Stage, window: Window, listener: Listener | None = None) -> None:
-        """Through a window that is loaded. If any rank is told to stop, all raise Stopped."""
+        """Run the stream through a window that is loaded. If any rank is told to stop, all raise Stopped."""
         mesh, activity = self.mesh, self.activity
         stop_together(mesh.world, activity)
         activity.begin(
@@ -100,9 +105,9 @@ class Passes:
     def through(
         self, reader: WeightReader, samples: Samples, held: ExitStack, watcher: Watcher | None = None
     ) -> Stream:
-        """The stream, with the last layer's output at rest until `held` closes."""
+        """Run the samples through all layers, and return a stream that keeps their output until `held` closes."""
         stream, pp = self.stream(reader, samples, stage := self.stage(reader), held), self.mesh.layout.pp
-        # With so few samples, deeper stages would save nothing.
+        # A window has one layer per stage: with so few samples, more would save nothing.
         for window in plan_windows(reader.source.architecture.layers, pp, ParallelSection(pp=pp)):
             with ExitStack() as loaded:
                 self.load(stage, reader, layers := window.stages[self.mesh.position.pp_rank], loaded)
@@ -117,7 +122,10 @@ def _begin_batch(stream: Stream, stage: Stage, listener: Listener | None, index:
 
 
 class Evaluator:
-    """The source is run once, for any number of quantized models. If it can, it rides along with the calibration."""
+    """Measures quantized models against the source, which is run once for any number of them.
+
+    It is a `SourcePass`: where it can, it runs the source while calibration has the layers loaded.
+    """
 
     def __init__(self, passes: Passes, source: WeightReader, samples: Samples, held: ExitStack) -> None:
         self.passes, self._source, self.samples, self._held = passes, source, samples, held
@@ -128,14 +136,20 @@ class Evaluator:
         self._image_token = config.get("image_token_id", config.get("image_token_index", -1))
 
     def start_on(self, stage: Stage) -> None:
+        """Begin the source's pass on calibration's stage, if that computes in the evaluation's dtype."""
         if stage.dtype == self.passes.dtype:
             self._expected = self.passes.stream(self._source, self.samples, stage, self._held)
 
     def run_window(self, stage: Stage, window: Window) -> None:
+        """Advance the source's pass through a window that calibration has loaded, unless it has missed one."""
         if self._expected and self._expected.layer == window.layers.start:
             self.passes.advance(self._expected, stage, window)
 
     def accuracy(self, quantized: WeightReader, has_separate_head: bool = False) -> Accuracy:
+        """Run a quantized model on the samples, and compare its output with the source's.
+
+        Both use the source's head, unless `has_separate_head` is set.
+        """
         passes, scores = self.passes, dict[int, torch.Tensor]()
         if self._expected is None or self._expected.layer < self._source.source.architecture.layers:
             self._expected = passes.through(self._source, self.samples, self._held)
@@ -154,13 +168,13 @@ class Evaluator:
         return self._merged(scores)
 
     def _merged(self, scores: dict[int, torch.Tensor]) -> Accuracy:
-        """From the scores of the samples that each rank took."""
-        # The one wait for the device.
+        """Gather all ranks' scores, keyed by sample number, and combine them."""
+        # The scores are copied together, so that the host waits for the device only once.
         read = dict(zip(scores, torch.stack([*scores.values()]).tolist(), strict=True)) if scores else {}
         merged = {
-            number: Score(*own)
+            number: Score(*fields)
             for of_rank in self.passes.mesh.world.all_gather(read)
-            for number, own in of_rank.items()
+            for number, fields in of_rank.items()
         }
         return (
             accuracy_of(merged[number] for number in sorted(merged))
@@ -169,7 +183,10 @@ class Evaluator:
         )
 
     def _score(self, number: int, heads: list[Head], expected: torch.Tensor, got: torch.Tensor) -> torch.Tensor:
-        """A `Score`'s fields, on the device. No model is trained to predict an image's tokens."""
+        """Score one sample from both models' last hidden states, and return a `Score`'s fields on the device.
+
+        Positions whose target is an image token are left out, since no model is trained to predict those.
+        """
         device, tokens = self.passes.mesh.device, torch.tensor(self.samples.sequences[number])
 
         def outputs(rows: torch.Tensor | slice) -> tuple[torch.Tensor, torch.Tensor]:
@@ -190,10 +207,13 @@ class Evaluator:
 
 
 class WholeModelEvaluator(Evaluator):
-    """The other ranks wait. The source's outputs are kept on the host."""
+    """Evaluates a model that cannot run in windows by loading all of it on rank 0.
+
+    The other ranks wait. The source's outputs are kept on the host.
+    """
 
     def start_on(self, stage: Stage) -> None:
-        """The source has a pass of its own."""
+        """Do nothing, since the source is run whole and not in calibration's windows."""
 
     def accuracy(self, quantized: WeightReader, has_separate_head: bool = False) -> Accuracy:
         mesh, scores = self.passes.mesh, dict[int, torch.Tensor]()
@@ -215,7 +235,7 @@ class WholeModelEvaluator(Evaluator):
         return score_logits(expected, got, torch.tensor(targets, device=got.device))
 
     def _outputs(self, reader: WeightReader) -> Iterator[torch.Tensor]:
-        """Each sample's, as [positions, classes]. An encoder-decoder model has the sample on both of its sides."""
+        """Yield each sample's output as [positions, classes]. An encoder-decoder gets the sample on both sides."""
         device, activity = self.passes.mesh.device, self.passes.activity
         activity.begin("evaluating the whole model, which --no-eval skips", _IF_OUT_OF_MEMORY)
         model = _loaded(reader, device, self.passes.dtype)
@@ -232,10 +252,10 @@ class WholeModelEvaluator(Evaluator):
 
 
 def _loaded(reader: WeightReader, device: torch.device, dtype: torch.dtype) -> Any:
-    """The model with all of its weights, and with the hooks that round as a server does."""
+    """Build the model with all of its weights, and with hooks that round activations as a server does."""
     model, architecture = generic_model(reader.source, dtype), reader.source.architecture
     stored_names, family = stored_names_of(model, reader.source), architecture.family
-    # transformers keeps these from overflowing.
+    # transformers keeps these modules in float32, as they would overflow in float16.
     kept_wide = (model._keep_in_fp32_modules or ()) if dtype == torch.float16 else ()
     tensors = {}
     for name, stored in stored_names.items():
@@ -243,7 +263,7 @@ def _loaded(reader: WeightReader, device: torch.device, dtype: torch.dtype) -> A
         is_wide = any(part in name.split(".") for part in kept_wide)
         tensors[name] = tensor.to(torch.float32 if is_wide else dtype) if tensor.is_floating_point() else tensor
     model.load_state_dict(tensors, strict=False, assign=True)
-    # No file holds some that are computed, such as Marian's positions.
+    # Some parameters are computed and in no file, such as Marian's positions.
     for module in model.modules():
         if any(parameter.is_meta for parameter in module.parameters(recurse=False)):
             model._init_weights(module.to_empty(device=device, recurse=False))

@@ -26,9 +26,12 @@ _PROMPT_TOKENS, _NEW_TOKENS = 2048, 30
 
 
 def generate_samples(plan: Plan, samples: Samples, device: torch.device, activity: Activity) -> SampleEntry:
-    """For the report. The checkpoints are published by now, and no failure here takes them back."""
+    """Generate an answer to the prompt with the source and with each candidate, for the report.
+
+    A failure is only logged and recorded, since the checkpoints are already published.
+    """
     job, source = plan.job, plan.source
-    image = next((own.files[0] for own in samples.pictures.values() if own.files), None)
+    image = next((shown.files[0] for shown in samples.pictures.values() if shown.files), None)
     activity.begin("generating a sample")
     prompt, answers = job.output.prompt or (DEFAULT_IMAGE_PROMPT if image else DEFAULT_PROMPT), dict[str, str]()
     dtype = torch_dtype(compute_dtype_of(job, source, device.type == "cuda"))
@@ -41,7 +44,7 @@ def generate_samples(plan: Plan, samples: Samples, device: torch.device, activit
         embedded = embedder.rows(tokens, pictures), embedder.batch_positions([(tokens, pictures)])
         embedder.unload()
         journal = Journal(plan.output.journal)
-        readers = {own.name: JournalReader(source, journal, own, device) for own in plan.candidates}
+        readers = {candidate.name: JournalReader(source, journal, candidate, device) for candidate in plan.candidates}
         for name, reader in {"original": WeightReader(source), **readers}.items():
             model = make_streamed_model(reader, device, dtype)
             new = model.generate(embedded, embedder, _NEW_TOKENS, tokenizer.eos_token_id)

@@ -17,10 +17,13 @@ from quantrun.quant.grid import tensor_scale
 from quantrun.quant.tensors import Rounding, SolvedGroup
 from quantrun.store.journal import Journal
 
-_OF_THE_INPUT = ("input_scale", "input_multiplier")
+# The fields of a QuantizedLinear that say how its input is rounded.
+_INPUT_PARTS = ("input_scale", "input_multiplier")
 
 
 class JournalReader(WeightReader):
+    """Reads a candidate's decoded tensors from the journal, and from the source those that it leaves unchanged."""
+
     def __init__(
         self,
         source: Source,
@@ -32,17 +35,17 @@ class JournalReader(WeightReader):
         """For a mix, `sources` names the candidate that holds each entry. Weights are decoded on `device`."""
         super().__init__(source)
         self.candidate, self._journal, self._device, self._sources = candidate, journal, device, sources or {}
-        # Servers do. transformers does not, for experts that it stacks.
+        # Servers round experts' inputs. transformers does not, for experts that it stacks.
         self.rounds_expert_inputs = True
         self._family = family = source.architecture.family
-        # The entry that holds a module's tensors, if any does. A norm is in that of the group which it feeds.
+        # By module name: its journal entry and its path in the layer. A norm is in the entry of the group it feeds.
         self._entries: dict[str, tuple[GroupId, str]] = {}
         for entry in candidate.recipes:
             group = family.group(entry.group)
             norms = filter(None, [family.norm_before(group)])
             self._entries |= {family.module_name(entry.layer, path): (entry, path) for path in (*group.linears, *norms)}
         self._last: tuple[GroupId, SolvedGroup] | None = None
-        # All of an entry but its weights, so that none is read twice.
+        # Each entry's tensors other than its weights, kept so that no entry is read again for them.
         self._small: dict[GroupId, dict[str, torch.Tensor]] = {}
 
     def read(self, name: str, part: tuple[slice, ...] = (), device: torch.device = HOST) -> torch.Tensor:
@@ -62,7 +65,7 @@ class JournalReader(WeightReader):
             return None
         if not self.rounds_expert_inputs and self._family.group(entry.group).expert is not None:
             return None
-        scale, multiplier = (self._small_tensors(entry).get(f"{path}.{part}") for part in _OF_THE_INPUT)
+        scale, multiplier = (self._small_tensors(entry).get(f"{path}.{part}") for part in _INPUT_PARTS)
         return Rounding(inputs, None if scale is None else float(scale), multiplier)
 
     def cache_roundings(self, layer: int) -> list[Rounding]:
@@ -75,9 +78,13 @@ class JournalReader(WeightReader):
         if self._last is None or self._last[0] != entry:
             solved = self._journal.read(self._sources.get(entry, self.candidate.name), entry)
             scales = {
-                f"{path}.{part}": getattr(own, part) for path, own in solved.linears.items() for part in _OF_THE_INPUT
+                f"{path}.{part}": getattr(linear, part)
+                for path, linear in solved.linears.items()
+                for part in _INPUT_PARTS
             }
-            self._small[entry] = {name: own for name, own in (solved.tensors | scales).items() if own is not None}
+            self._small[entry] = {
+                name: tensor for name, tensor in (solved.tensors | scales).items() if tensor is not None
+            }
             self._last = entry, solved
         return self._last[1]
 
@@ -88,7 +95,10 @@ class JournalReader(WeightReader):
 
 
 class CheckpointReader(WeightReader):
-    """What no view describes, such as a vision tower, has been found equal to the source's and is read there."""
+    """Reads the decoded tensors of an exported checkpoint, by the source's names.
+
+    What no view describes, such as a vision tower, has been found equal to the source's and is read there.
+    """
 
     def __init__(self, folder: Path, source: Source) -> None:
         super().__init__(source)
@@ -116,8 +126,8 @@ class CheckpointReader(WeightReader):
         if name.endswith(".bias") and (parts := self._matrices.get(f"{name.removesuffix('bias')}weight")):
             bias = super().read(name).float()
             for held in parts:
-                if (own := held.module.get("bias")) is not None:
-                    bias[held.rows.start : held.rows.stop] = own[held.first_row :][: len(held.rows)]
+                if (stored_bias := held.module.get("bias")) is not None:
+                    bias[held.rows.start : held.rows.stop] = stored_bias[held.first_row :][: len(held.rows)]
             return bias[part].to(device)
         return super().read(name, part, device)
 
@@ -125,19 +135,19 @@ class CheckpointReader(WeightReader):
         return _decoded(self._matrices[name], rows) if name in self._matrices else super().pick_rows(name, rows)
 
     def head_chunks(self) -> Iterator[torch.Tensor]:
-        """A checkpoint may have a head of its own where the source ties it."""
-        own = self._matrices.get(f"{self.source.architecture.family.head}.weight")
+        """Yield the head in chunks of rows. A checkpoint may store a separate head where the source ties it."""
+        parts = self._matrices.get(f"{self.source.architecture.family.head}.weight")
         start = 0
         for chunk in super().head_chunks():
-            yield _decoded(own, torch.arange(start, start + len(chunk))) if own else chunk
+            yield _decoded(parts, torch.arange(start, start + len(chunk))) if parts else chunk
             start += len(chunk)
 
     def input_rounding(self, linear: str) -> Rounding | None:
         parts = self._matrices[f"{linear}.weight"]
         module, multiplier = parts[0].module, torch.ones(max(held.columns.stop for held in parts))
         for held in parts:
-            if (own := held.module.get("pre_quant_scale")) is not None:
-                multiplier[held.columns.start : held.columns.stop] = own
+            if (pre_quant_scale := held.module.get("pre_quant_scale")) is not None:
+                multiplier[held.columns.start : held.columns.stop] = pre_quant_scale
         smooths = bool((multiplier != 1).any())
         if not module.encoding.inputs and not smooths:
             return None
@@ -151,7 +161,7 @@ class CheckpointReader(WeightReader):
             return []
         count, scales = len(view.cache_scales) // len(view.layers), []
         for names in view.cache_scales[view.layers.index(layer) * count :][:count]:
-            value = view.tensors.get(name := next(own for own in names if own in view.tensors.stored))
+            value = view.tensors.get(name := next(alias for alias in names if alias in view.tensors.stored))
             scales.append(tensor_scale(value, view.cache_format, torch.float32) if name.endswith("amax") else value)
         return [Rounding(view.cache_format, float(scale)) for scale in (scales[0], scales[-1])]
 
@@ -175,11 +185,11 @@ def _check_can_round(held: Held) -> None:
 
 
 def _decoded(parts: list[Held], rows: torch.Tensor) -> torch.Tensor:
-    """Put together from the serving ranks that hold them."""
+    """Decode `rows` of a matrix, joining the parts that the serving ranks hold."""
     matrix = torch.empty(len(rows), max(held.columns.stop for held in parts))
     for held in parts:
         places = ((rows >= held.rows.start) & (rows < held.rows.stop)).nonzero()[:, 0]
         if len(places):
-            own = held.module.decode(rows[places] - held.rows.start + held.first_row)
-            matrix[places, held.columns.start : held.columns.stop] = own
+            values = held.module.decode(rows[places] - held.rows.start + held.first_row)
+            matrix[places, held.columns.start : held.columns.stop] = values
     return matrix

@@ -1,4 +1,4 @@
-"""Between calibration and export: how good each result is, and for a job that tunes, which mix is the result."""
+"""The step between calibration and export: evaluate each candidate or, in a job that tunes, choose the mix."""
 
 import json
 import logging
@@ -42,6 +42,7 @@ class Evaluated:
 
 
 def evaluator_of(prepared: Prepared, mesh: Mesh, activity: Activity, budget: int, held: ExitStack) -> Evaluator | None:
+    """Make the evaluator that suits the job's model, or return None if the job has no held-out samples."""
     plan, samples = prepared.plan, prepared.samples.held_out
     kind, dtype = Evaluator, plan.served_dtype
     if plan.source.architecture.family.is_evaluated_whole:
@@ -80,7 +81,10 @@ def evaluate_candidates(plan: Plan, evaluator: Evaluator, metric: Metric | None)
 
 
 def with_mix(plan: Plan, mix: Mix) -> Plan:
-    """Rank 0 makes the mix the journal's result, and writes the job that gives it."""
+    """Return the plan with the mix as its only candidate. Only rank 0 calls it.
+
+    Also makes the mix the journal's result, and writes the job file that gives it without tuning.
+    """
     assert plan.tuning
     candidate, output = plan.tuning.candidate(mix), plan.output
     Journal(output.journal).adopt(candidate, plan.tuning.sources(mix))
@@ -96,7 +100,7 @@ def with_mix(plan: Plan, mix: Mix) -> Plan:
 def _result(
     plan: Plan, evaluator: Evaluator, reader: JournalReader, accuracy: Accuracy, misses: list[str]
 ) -> ResultEntry:
-    """The candidate's entry in the report. If transformers runs it otherwise than a server, that is measured too."""
+    """Make a candidate's report entry. If transformers runs it differently from a server, that is measured too."""
     candidate, kl_in_transformers = reader.candidate, None
     log.log(logging.INFO if accuracy.is_finite else logging.WARNING, "%s: %s.", candidate.name, accuracy.describe())
     if differs_in_transformers(plan.job.output, candidate, plan.source):
@@ -108,6 +112,6 @@ def _result(
 
 
 def _keep_tokens(samples: Samples, file: Path) -> None:
-    """As a data file, for `quantrun eval` or any other tool."""
+    """Write the held-out tokens as a data file, for `quantrun eval` or any other tool, unless there are images."""
     if not samples.pictures:
         write_text(file, "".join(json.dumps({"input_ids": ids}) + "\n" for ids in samples.sequences))

@@ -21,16 +21,23 @@ from quantrun.plan.tuning import Unit
 def measure_sensitivity(
     passes: Passes, source: WeightReader, quantized: WeightReader, units: Sequence[Unit], samples: Samples
 ) -> dict[Unit, float]:
-    """The mean over tokens of ‖Δh‖² / ‖h‖². It counts rounded activations too. Both models' windows are loaded."""
+    """Return each unit's mean over tokens of ‖Δh‖² / ‖h‖², where h is its layer's output.
+
+    The error includes that of rounded activations. A window of both models is loaded at once.
+    """
     probe = _Probe(passes, quantized, units)
     with ExitStack() as held:
         passes.through(source, samples, held, probe.watch)
-    own = {unit: float(total) for unit, total in probe.totals.items()} if passes.mesh.position.tp_rank == 0 else {}
-    by_rank = passes.mesh.world.all_gather(own)
+    local_totals = (
+        {unit: float(total) for unit, total in probe.totals.items()} if passes.mesh.position.tp_rank == 0 else {}
+    )
+    by_rank = passes.mesh.world.all_gather(local_totals)
     return {unit: sum(of_rank.get(unit, 0) for of_rank in by_rank) / samples.tokens for unit in units}
 
 
 class _Probe:
+    """Hooks the source's layers to run each again for every unit, with only that unit quantized."""
+
     def __init__(self, passes: Passes, quantized: WeightReader, units: Sequence[Unit]) -> None:
         self.totals: dict[Unit, Any] = defaultdict(float)
         self._passes, self._reader, self._units = passes, quantized, units
@@ -50,20 +57,20 @@ class _Probe:
         for unit in (unit for unit in self._units if unit[0].layer == index):
             with _swapped(layer, self._quantized.layers[index], _paths(unit, family)):
                 # Copies, as a layer may add to its input in place.
-                given = [own.clone() if isinstance(own, torch.Tensor) else own for own in arguments]
+                given = [value.clone() if isinstance(value, torch.Tensor) else value for value in arguments]
                 self._outputs[unit] = layer_output(layer.forward(*given, **options))
 
     def _compare(self, layer: nn.Module, arguments: Any, returned: Any) -> None:
         expected = layer_output(returned).flatten(0, -2).float()
         energy = expected.square().sum(1).clamp_(min=1e-30)
         for unit, output in self._outputs.items():
-            shares = (output.flatten(0, -2) - expected).square_().sum(1) / energy
-            self.totals[unit] += (shares if self._real_rows is None else shares[self._real_rows]).sum()
+            errors = (output.flatten(0, -2) - expected).square_().sum(1) / energy
+            self.totals[unit] += (errors if self._real_rows is None else errors[self._real_rows]).sum()
         self._outputs.clear()
 
 
 def _paths(unit: Unit, family: Family) -> set[str]:
-    """Smoothing leaves its scales in the norm before a group."""
+    """Return the paths of a unit's linears, and of the norms before them, which hold their smoothing scales."""
     groups = [family.group(group.group) for group in unit]
     norms = set(filter(None, map(family.norm_before, groups)))
     return norms | {path for group in groups for path in group.linears}
@@ -71,9 +78,10 @@ def _paths(unit: Unit, family: Family) -> set[str]:
 
 @contextmanager
 def _swapped(layer: nn.Module, other: nn.Module, paths: set[str]) -> Iterator[None]:
-    own = {path: module for path, module in layer.named_modules() if path in paths}
-    for path in own:
+    """Replace the modules of `layer` at `paths` with those of `other`, for the length of the block."""
+    originals = {path: module for path, module in layer.named_modules() if path in paths}
+    for path in originals:
         layer.set_submodule(path, other.get_submodule(path))
     yield
-    for path, module in own.items():
+    for path, module in originals.items():
         layer.set_submodule(path, module)

@@ -1,4 +1,4 @@
-"""Methods, and the table of algorithms from which validation, help and docs derive."""
+"""Methods, the table of algorithms from which validation, help and docs derive, and recipes and candidates."""
 
 from dataclasses import asdict, dataclass
 from functools import cached_property
@@ -14,11 +14,15 @@ DEFAULT_ALGORITHM = "fp8"
 
 
 class GroupId(NamedTuple):
+    """Names a journal entry: one of a layer's fused groups, or its KV cache."""
+
     layer: int
     group: str
 
 
 class Method(NamedTuple):
+    """How codes are chosen: with which smoothing first, and by GPTQ or by plain rounding."""
+
     smoothing: Literal["smoothquant", "awq"] | None
     gptq: bool
 
@@ -34,6 +38,8 @@ METHODS = {
 
 
 class Algorithm(NamedTuple):
+    """What an algorithm's name stands for, as keys of SCHEMES, METHODS and KV_CACHE_FORMATS."""
+
     scheme: str
     method: str = "round"
     kv_cache: str = "none"
@@ -71,13 +77,14 @@ class Recipe:
     damping: float = 0.1
     activation_order: bool = True
     alpha: float = 0.5
+    # Whether the lowest code is left unused, as in NarrowFormat.
     narrow: bool = False
     # Whether outlier channels are scaled down by a stored vector, where there is nothing to fold that into.
     caps_outliers: bool = False
 
     @property
     def weight_format(self) -> NumberFormat:
-        """The codes that the solver may choose from."""
+        """The weight's format, with the codes that the solver may choose from."""
         return NarrowFormat(**vars(self.scheme.weights)) if self.narrow else self.scheme.weights
 
     @property
@@ -110,12 +117,12 @@ class Candidate:
     kv_cache: NumberFormat | None
 
     def entries(self, layers: int) -> list[GroupId]:
-        """All that the journal holds of it, once it is finished."""
+        """Return all the entries that the journal holds for this candidate once it is finished."""
         caches = [GroupId(layer, KV_CACHE) for layer in range(layers) if self.kv_cache]
         return sorted([*self.recipes, *caches])
 
     def describe(self) -> dict[str, Any]:
-        """As the journal's manifest holds it."""
+        """Return the candidate as the journal's manifest stores it. `from_description` reads that back."""
         groups: dict[Recipe, list[str]] = {}
         for group, recipe in self.recipes.items():
             groups.setdefault(recipe, []).append(f"{group.layer}.{group.group}")

@@ -1,4 +1,4 @@
-"""GPTQ (Frantar et al., arXiv:2210.17323), computed without inverting H.
+"""GPTQ (Frantar et al., arXiv:2210.17323), computed without inverting the Hessian H.
 
 With H = L Lᵀ and E = W - Q, the output error is ‖E L‖², and column k of E L involves only the
 columns of E from k on. So columns are rounded from last to first, each towards
@@ -6,6 +6,8 @@ columns of E from k on. So columns are rounded from last to first, each towards
     W[:, k] + Σ_{j > k} E[:, j] L[j, k] / L[k, k],
 
 which cancels as much as it can of the errors already made.
+
+A block of columns is rounded by a plain loop, or by the Triton kernel on a GPU where that passes a trial.
 """
 
 from collections.abc import Callable
@@ -23,20 +25,24 @@ from quantrun.quant.tensors import Grid
 
 _SMALLEST_RETRY_DAMPING = 1e-4
 _LARGEST_RETRY_DAMPING = 1e3
-
-Tensor = torch.Tensor
-
 _TRIAL_FORMATS = (
     NumberFormat("int", 4, "group"),
     NumberFormat("int", 3, "group", symmetric=False),
     NumberFormat("float", 4, "group"),
     NumberFormat("float", 8, "channel"),
 )
-# More than one of the kernel's programs takes, and no multiple of that.
+# More rows than one program of the kernel takes, and not a multiple of that, so that the last program is partly masked.
 _TRIAL_OUTPUTS = 40
+
+Tensor = torch.Tensor
 
 
 class BlockRounding(NamedTuple):
+    """A way to round a block of columns, and how many columns it takes at once.
+
+    `run` has the arguments and the effects of `gptq_kernel.round_block`.
+    """
+
     columns: int
     run: Callable[[Tensor, Tensor, Tensor, Tensor, Tensor | None, NumberFormat], Tensor]
 
@@ -44,7 +50,7 @@ class BlockRounding(NamedTuple):
 def gptq_codes(
     weight: torch.Tensor, hessian: torch.Tensor, grid: Grid, recipe: Recipe, rounding: BlockRounding | None = None
 ) -> tuple[torch.Tensor, float]:
-    """Codes [outputs, inputs] on a fixed grid, and the damping that it took to factorize H."""
+    """Return GPTQ's codes [outputs, inputs] on a fixed grid, and the damping that it took to factorize H."""
     outputs, inputs = weight.shape
     number_format = recipe.weight_format
     rounding = rounding or block_rounding(weight.device)
@@ -77,10 +83,10 @@ def gptq_codes(
 
 
 def _unit_factor(hessian: torch.Tensor, order: torch.Tensor, damping: float) -> tuple[torch.Tensor, float]:
-    """L / diag(L) of the reordered, damped H.
+    """Return L / diag(L) for the reordered, damped H, and the damping, which is raised until H has a factor.
 
-    Each channel is damped by a share of its own diagonal. The usual share of the mean is set by a few
-    outlier channels, and drowns the others.
+    Each channel is damped by a fraction of its own diagonal. The usual fraction of the mean is set by a few outlier
+    channels, and drowns the others.
     """
     damped = hessian.index_select(0, order).index_select(1, order)
     diagonal, importance = hessian.diagonal()[order], channel_importance(hessian.diagonal())[order]
@@ -98,12 +104,13 @@ def _unit_factor(hessian: torch.Tensor, order: torch.Tensor, damping: float) -> 
 def _stepwise(
     weights: Tensor, targets: Tensor, factor: Tensor, steps: Tensor, zeros: Tensor | None, number_format: NumberFormat
 ) -> Tensor:
+    """Round a block one column at a time in plain torch, as `gptq_kernel.round_block` does in one launch."""
     # Zero on and below the diagonal, so the rows of `weights` that are not yet errors add nothing.
     feedback = factor.T.triu(1).contiguous()
     transposed = weights.T
     columns = zip(weights, targets, feedback, steps, [None] * len(steps) if zeros is None else zeros, strict=True)
-    for weight, target, shares, step, zero in reversed(list(columns)):
-        target.addmv_(transposed, shares).div_(step)
+    for weight, target, coefficients, step, zero in reversed(list(columns)):
+        target.addmv_(transposed, coefficients).div_(step)
         if zero is None:
             weight.addcmul_(round_in_place(target, number_format), step, value=-1)
         else:
@@ -120,18 +127,17 @@ def _fused(
 
 
 STEPWISE = BlockRounding(32, _stepwise)
-
 FUSED = BlockRounding(128, _fused)
 
 
 def block_rounding(device: torch.device) -> BlockRounding:
-    """The kernel, on a GPU where it has passed its trial. Otherwise the plain loop."""
+    """Choose the kernel on a GPU where it has passed its trial, and otherwise the plain loop."""
     return FUSED if device.type == "cuda" and not gptq_kernel_failure(device) else STEPWISE
 
 
 @cache
 def gptq_kernel_failure(device: torch.device) -> str | None:
-    """Why the kernel cannot be used on `device`, or None if it gives the codes and errors of the plain loop.
+    """Return why the kernel cannot be used on `device`, or None if it gives the codes and errors of the plain loop.
 
     Triton builds it on first use, for which a node may lack a C compiler.
     """
@@ -146,7 +152,10 @@ def gptq_kernel_failure(device: torch.device) -> str | None:
 
 
 def _trial(rounding: BlockRounding, number_format: NumberFormat, device: torch.device) -> Tensor:
-    """A block's codes and errors. All values are short binary fractions, so each sum is exact in any order."""
+    """Round a fixed random block, and return its codes and errors.
+
+    All values are short binary fractions, so each sum is exact in any order.
+    """
     generator, shape = torch.Generator().manual_seed(0), (FUSED.columns, _TRIAL_OUTPUTS)
 
     def drawn(limit: int, size: tuple[int, int] = shape) -> Tensor:

@@ -1,4 +1,4 @@
-"""The Triton kernel that takes a block of GPTQ's columns in one launch. `gptq_blocks.py` has its plain twin."""
+"""The Triton kernel that rounds a block of GPTQ's columns in one launch. `gptq.py` has the same in plain torch."""
 
 import torch
 import triton
@@ -6,9 +6,9 @@ import triton.language as tl
 
 from quantrun.quant.schemes import NumberFormat
 
-# Rows of the weight are independent, and each program takes so many.
+# Rows of the weight are independent, and each program takes this many.
 _OUTPUTS_PER_PROGRAM = 32
-# Of floats, by their bits: the distance between neighbouring values in [1, 2), and that between subnormal ones.
+# For FP4 and FP8: the distance between neighbouring values in [1, 2), and that between subnormal ones.
 _FLOAT_SPACINGS = {4: (0.5, 0.5), 8: (2**-3, 2**-9)}
 
 
@@ -20,7 +20,11 @@ def round_block(
     zeros: torch.Tensor | None,
     number_format: NumberFormat,
 ) -> torch.Tensor:
-    """Returns the codes, in place of `targets`, and turns `weights` into W - Q. Both must be contiguous float32."""
+    """Round a block's columns from last to first. Returns the codes in `targets`, and turns `weights` into W - Q.
+
+    Both must be contiguous float32. They, `steps` and `zeros` are [columns, outputs], and `factor` is the block's part
+    of L / diag(L).
+    """
     assert all(tensor.is_contiguous() and tensor.dtype == torch.float32 for tensor in (weights, targets))
     columns, outputs = weights.shape
     spacings = _FLOAT_SPACINGS[number_format.bits] if number_format.kind == "float" else (0.0, 1.0)
@@ -54,7 +58,10 @@ def _round_block(
     COLUMNS: tl.constexpr,
     OUTPUTS: tl.constexpr,
 ) -> None:
-    """The targets stay in registers, where each column's error is added to those of the columns before it."""
+    """Round OUTPUTS rows of the block.
+
+    The targets stay in registers, where each column's error is added to the targets of the columns before it.
+    """
     column = tl.arange(0, COLUMNS)
     output = tl.program_id(0) * OUTPUTS + tl.arange(0, OUTPUTS)
     is_output = output < outputs
@@ -71,7 +78,7 @@ def _round_block(
         zero = tl.zeros_like(step)
         if zeros is not None:
             zero = tl.load(zeros + places, is_output, 0.0)
-        shares = tl.load(factor + current * columns + column, column < current, 0.0)
+        coefficients = tl.load(factor + current * columns + column, column < current, 0.0)
 
         target = tl.sum(tl.where(column[:, None] == current, pending, 0.0), 0)
         scaled = tl.minimum(tl.maximum(tl.div_rn(target, step) + zero, lowest), highest)
@@ -80,7 +87,7 @@ def _round_block(
         shift = tl.maximum(power_of_two * relative_spacing, least_spacing) * 12582912.0
         code = (scaled + shift) - shift
         error = weight - (code - zero) * step
-        pending += shares[:, None] * error[None, :]
+        pending += coefficients[:, None] * error[None, :]
 
         # Every warp reads this column's weights, and one of them overwrites them.
         tl.debug_barrier()

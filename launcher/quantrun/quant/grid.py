@@ -40,7 +40,7 @@ def nearest_codes(weight: torch.Tensor, grid: Grid, number_format: NumberFormat)
 
 
 def storable_scale(exact: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    """The nearest finite, positive value of `dtype`."""
+    """Round scales to the nearest finite, positive value of `dtype`."""
     limits = torch.finfo(dtype)
     subnormal_step = limits.tiny * limits.eps
     exact = exact.clamp(max(_SMALLEST_SCALE, subnormal_step), limits.max)
@@ -51,12 +51,12 @@ def storable_scale(exact: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
 
 
 def tensor_scale(largest: torch.Tensor, number_format: NumberFormat, dtype: torch.dtype) -> torch.Tensor:
-    """[1]: the one scale of a tensor whose values reach ±`largest`, or the global scale above its FP8 ones."""
+    """Return the one scale [1] of a tensor whose values reach ±`largest`, or the global scale above its FP8 ones."""
     return tensor_scales(largest.view(1), number_format, dtype)
 
 
 def tensor_scales(largest: torch.Tensor, number_format: NumberFormat, dtype: torch.dtype) -> torch.Tensor:
-    """`tensor_scale` for each element of `largest`."""
+    """Return `tensor_scale` for each element of `largest`."""
     exact = largest.float() / number_format.code_range[1]
     if number_format.scale_format == "e4m3":
         return storable_scale(exact / FP8_MAX, torch.float32)
@@ -66,7 +66,7 @@ def tensor_scales(largest: torch.Tensor, number_format: NumberFormat, dtype: tor
 def fit_grid(
     weight: torch.Tensor, number_format: NumberFormat, dtype: torch.dtype, importance: torch.Tensor | None = None
 ) -> Grid:
-    """The grid that covers each block, or, given `importance` [inputs], that has the least weighted error."""
+    """Return the grid that covers each block or, given `importance` [inputs], search for the least weighted error."""
     blocks = as_blocks(weight, number_format.scale_shape(*weight.shape))
     low, high = blocks.amin(dim=(1, 3)).clamp_(max=0), blocks.amax(dim=(1, 3)).clamp_(min=0)
     global_scale = None
@@ -92,6 +92,7 @@ def _spanning(
     dtype: torch.dtype,
     global_scale: torch.Tensor | None,
 ) -> Grid:
+    """Return the grid whose codes span each block's range from `low` to `high`."""
     lowest, highest = number_format.code_range
     if not number_format.symmetric:
         # The lowest code is never the zero point, which GPTQ checkpoints could not store.
@@ -109,7 +110,10 @@ def _spanning(
 
 
 def _searched_fractions(number_format: NumberFormat) -> torch.Tensor:
-    """Of the range that covers a block. Below 1 they clip its extremes to resolve the rest better."""
+    """Return the fractions of a block's range that the scale search tries.
+
+    Below 1 they clip the block's extremes to resolve the rest better.
+    """
     if number_format.scale_format == "e8m0":
         return torch.tensor([1.0, 0.5])
     if number_format.kind == "float":
@@ -124,7 +128,7 @@ def _searched_fractions(number_format: NumberFormat) -> torch.Tensor:
 
 
 def _losses(blocks: torch.Tensor, options: Grid, number_format: NumberFormat, importance: torch.Tensor) -> torch.Tensor:
-    """[options, rows, groups]: the weighted squared error of plain rounding."""
+    """Return the weighted squared error of plain rounding on each grid, as [options, row blocks, column blocks]."""
     steps = options.step
     weighting = importance.view(blocks.shape[2:])
     losses = torch.empty_like(steps)
@@ -148,7 +152,11 @@ def _losses(blocks: torch.Tensor, options: Grid, number_format: NumberFormat, im
 def rounded_activations(
     number_format: NumberFormat, scale: float | torch.Tensor | None
 ) -> Callable[[torch.Tensor], torch.Tensor]:
-    """`scale` is the calibrated one, or one for each row. Finer scales follow from each token's own values."""
+    """Return a function that quantizes activations and decodes them again, as a server would round them.
+
+    `scale` is the calibrated scale, or one for each row, or None for a dynamic format. Finer scales follow from each
+    token's values.
+    """
 
     def rounded(values: torch.Tensor) -> torch.Tensor:
         rows = values.flatten(0, -2).float()

@@ -1,4 +1,4 @@
-"""Number formats: which values a quantized tensor can hold, and how many share a scale."""
+"""Number formats, and the table of schemes, each of which pairs a weight's format with its input's."""
 
 import math
 from dataclasses import dataclass
@@ -10,6 +10,8 @@ FP4_MAX = 6.0
 
 @dataclass(frozen=True)
 class NumberFormat:
+    """Which values a quantized tensor can hold, and how many of them share a scale."""
+
     # Floats are E4M3 at 8 bits and E2M1 at 4.
     kind: Literal["int", "float"]
     bits: int
@@ -32,23 +34,26 @@ class NumberFormat:
 
     @property
     def has_tensor_scale(self) -> bool:
-        """For activations, only such a scale is calibrated: servers compute the finer ones as they go."""
+        """Whether there is one scale for the whole tensor, alone or above finer ones.
+
+        For activations, only such a scale is calibrated: servers compute the finer ones as they go.
+        """
         return self.granularity == "tensor" or self.scale_format == "e4m3"
 
     def scale_shape(self, outputs: int, inputs: int) -> tuple[int, int]:
-        """How many blocks of a weight have a scale of their own, along each axis."""
+        """Return the shape of a weight's scales: [row blocks, column blocks]."""
         side = self.group_size or inputs
         rows = {"tensor": outputs, "block": side}.get(self.granularity, 1)
         return outputs // rows, inputs // side
 
     def stored_bits(self, outputs: int, inputs: int, model_bits: int) -> int:
-        """Of a weight with its scales and zero points."""
+        """Return the bits that a weight takes, with its scales and zero points."""
         per_scale = (model_bits if self.scale_format == "model" else 8) + self.bits * (not self.symmetric)
         return outputs * inputs * self.bits + math.prod(self.scale_shape(outputs, inputs)) * per_scale
 
 
 class NarrowFormat(NumberFormat):
-    """For solvers alone: without the lowest code, which has no positive twin."""
+    """A format without its lowest code, whose negation is out of range (-8 in int4). Only solvers use it."""
 
     @property
     def code_range(self) -> tuple[float, float]:
@@ -70,6 +75,7 @@ class Scheme:
 
     @property
     def has_input_scale(self) -> bool:
+        """Whether the input has a static scale, which must be calibrated."""
         return self.activations is not None and self.activations.has_tensor_scale
 
 
@@ -104,7 +110,7 @@ KV_CACHE_FORMATS: dict[str, NumberFormat | None] = {
 
 
 def with_weights(scheme: Scheme, weights: NumberFormat) -> Scheme:
-    """The scheme with another weight format. If that makes it another of SCHEMES, it is that one."""
+    """Return the scheme with another weight format. If SCHEMES has a row with those formats, return that row."""
     same = (known for known in _SCHEMES if (known.weights, known.activations) == (weights, scheme.activations))
     return next(same, Scheme(scheme.name, weights, scheme.activations))
 

@@ -1,4 +1,4 @@
-"""Choosing s, by which a group's input is divided and its weight's columns are multiplied.
+"""Choosing the smoothing vector s, by which a group's input is divided and its weight's columns are multiplied.
 
 SmoothQuant is Xiao et al., arXiv:2211.10438; AWQ is Lin et al., arXiv:2306.00978.
 """
@@ -9,6 +9,7 @@ from quantrun.quant.algorithms import Recipe
 from quantrun.quant.grid import fit_grid, nearest_codes
 from quantrun.quant.statistics import InputStatistics, channel_importance, output_energy
 
+# s is clamped to between 1 / _LIMIT and _LIMIT.
 _LIMIT = 1e4
 # Rounding noise is least, in theory, at 0.5. With 0 among them, smoothing is never worse than none.
 _AWQ_EXPONENTS = (0.0, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7)
@@ -19,7 +20,10 @@ _AWQ_ROWS = 256
 def choose_smoothing(
     weight: torch.Tensor, statistics: InputStatistics, recipe: Recipe, feeders: torch.Tensor, dtype: torch.dtype
 ) -> torch.Tensor:
-    """s for each channel of what precedes the group. `feeders` [inputs] says which of them feeds each input."""
+    """Return s for each channel of the norm or linear that feeds the group, by SmoothQuant or AWQ.
+
+    `feeders` [inputs] says which of those channels feeds each input.
+    """
     if recipe.smoothing == "awq":
         return _awq(weight, statistics, recipe, feeders, dtype)
     activations = _by_feeder(statistics.channel_max, feeders).amax(dim=1)
@@ -29,14 +33,14 @@ def choose_smoothing(
 
 
 def _by_feeder(values: torch.Tensor, feeders: torch.Tensor) -> torch.Tensor:
-    """[inputs] -> [feeding channels, inputs that each feeds]."""
+    """Group values by the channel that feeds them: [inputs] -> [feeding channels, inputs that each feeds]."""
     return values[feeders.argsort(stable=True)].view(int(feeders.max()) + 1, -1)
 
 
 def _awq(
     weight: torch.Tensor, statistics: InputStatistics, recipe: Recipe, feeders: torch.Tensor, dtype: torch.dtype
 ) -> torch.Tensor:
-    """s = (RMS of the input / RMS of the weight column)^a, with the a that leaves the least output error on H."""
+    """Return s = (RMS of the input / RMS of the weight column)^a, with the a that leaves the least output error."""
     hessian, number_format = statistics.hessian, recipe.weight_format
     assert hessian is not None
     input_power, weight_power = (
@@ -58,17 +62,20 @@ def _awq(
 
 
 def _floored(power: torch.Tensor) -> torch.Tensor:
-    """Relative to the typical channel. One that is silent in calibration must not be scaled out of existence."""
+    """Return each channel's power relative to the median one, with a floor.
+
+    A channel that is silent in calibration must not be scaled out of existence.
+    """
     return (power / power.median()).nan_to_num(nan=1, posinf=1).clamp(1e-2, 1e12)
 
 
 def outlier_caps(channel_max: torch.Tensor) -> torch.Tensor:
-    """The s that brings every channel down to twice the median one, and leaves all others as they are."""
+    """Return the s that brings outlier channels down to twice the median one, and leaves the others as they are."""
     return (channel_max / (2 * channel_max.median())).nan_to_num(nan=1, posinf=1).clamp(1, _LIMIT)
 
 
 def fit_to_norm(smoothing: torch.Tensor, norm: torch.Tensor, offset: float = 0) -> tuple[torch.Tensor, torch.Tensor]:
-    """The norm's weight divided by s, in its dtype, and the s for which that rounded weight is exact.
+    """Return the norm's weight divided by s, in its dtype, and the s for which that rounded weight is exact.
 
     The norm multiplies by its weight plus `offset`.
     """

@@ -9,6 +9,7 @@ from quantrun.quant.schemes import NumberFormat
 from quantrun.quant.statistics import InputStatistics, channel_importance, output_energy
 from quantrun.quant.tensors import Grid, LinearRecord, QuantizedLinear, SolvedGroup
 
+# The weight error in a linear's record is measured on about this many rows.
 _SAMPLED_ROWS = 128
 
 
@@ -19,9 +20,10 @@ def solve_group(
     scale_dtype: torch.dtype,
     row_divisors: dict[str, torch.Tensor] | None = None,
 ) -> SolvedGroup:
-    """The weights are stacked as a server fuses them, so a per-tensor or global scale is one for all of them.
+    """Quantize the weights of a fused group, and record the error of each.
 
-    `row_divisors` are what smoothing has divided some weights' rows by. Errors are reported as before that.
+    They are stacked as a server fuses them, so a per-tensor or global scale is one for all of them. `row_divisors` are
+    what smoothing has divided some weights' rows by. The output error is reported as before that.
     """
     stacked = torch.cat(list(weights.values())).float()
     hessian = statistics.hessian if statistics else None
@@ -38,10 +40,10 @@ def solve_group(
     sizes = [len(weight) for weight in weights.values()]
     linears, records = {}, {}
     input_range = _input_range(statistics)
-    for name, weight, own_codes, own_grid in zip(
+    for name, weight, linear_codes, linear_grid in zip(
         weights, stacked.split(sizes), codes.split(sizes), _split(grid, sizes), strict=True
     ):
-        linears[name] = QuantizedLinear(codes=own_codes, input_scale=input_scale, **vars(own_grid))
+        linears[name] = QuantizedLinear(codes=linear_codes, input_scale=input_scale, **vars(linear_grid))
         error = (
             None if hessian is None else _relative_error(weight, linears[name], hessian, (row_divisors or {}).get(name))
         )
@@ -54,6 +56,7 @@ def solve_group(
 def activation_scale(
     channel_max: torch.Tensor, number_format: NumberFormat, dtype: torch.dtype
 ) -> tuple[torch.Tensor, tuple[str, ...]]:
+    """Return the static scale that covers `channel_max`, and a fallback sentence if the activations were all zero."""
     largest = channel_max.max()
     if largest > 0:
         return tensor_scale(largest, number_format, dtype), ()
@@ -64,7 +67,7 @@ def activation_scale(
 def _codes(
     weight: torch.Tensor, grid: Grid, hessian: torch.Tensor | None, recipe: Recipe
 ) -> tuple[torch.Tensor, tuple[str, ...]]:
-    """The codes, and a sentence for each way in which they are not what the recipe asked for."""
+    """Return the codes, and a sentence for each way in which they are not what the recipe asked for."""
     if not recipe.uses_gptq:
         return nearest_codes(weight, grid, recipe.weight_format), ()
     assert hessian is not None
@@ -95,7 +98,7 @@ def _input_range(statistics: InputStatistics | None) -> tuple[float | None, floa
 
 
 def _weight_error(weight: torch.Tensor, quantized: QuantizedLinear) -> float | None:
-    """Of the first rows, as many as fill whole blocks."""
+    """Return ‖W - Q‖ / ‖W‖ over the first rows: `_SAMPLED_ROWS` of them, rounded up to whole blocks."""
     per_block = len(weight) // len(quantized.scale)
     blocks = -(-_SAMPLED_ROWS // per_block)
     rows = slice(_SAMPLED_ROWS if len(quantized.scale) == 1 else blocks * per_block)
@@ -105,6 +108,7 @@ def _weight_error(weight: torch.Tensor, quantized: QuantizedLinear) -> float | N
 
 
 def _short(value: torch.Tensor) -> float | None:
+    """Round to four significant digits, or return None if the value is not finite."""
     return float(f"{float(value):.4g}") if value.isfinite() else None
 
 

@@ -5,25 +5,29 @@ from typing import NamedTuple
 
 import torch
 
-# No channel counts for less than this share of the mean, so that a quiet one is not given up entirely.
+# No channel counts for less than this fraction of the mean, so that a quiet one is not given up entirely.
 _IMPORTANCE_FLOOR = 0.1
 
 
 @dataclass(frozen=True)
 class InputStatistics:
+    """The calibration statistics of one fused group's input."""
+
     tokens: int
     # [inputs]: the largest |x| of each channel.
     channel_max: torch.Tensor
-    # [inputs, inputs]: H = XᵀX in float32, if the recipe asks for it.
+    # [inputs, inputs]: the Hessian H = XᵀX in float32, if the recipe asks for it.
     hessian: torch.Tensor | None
 
     def divided_by(self, smoothing: torch.Tensor) -> "InputStatistics":
-        """Those of X / s."""
+        """Return the statistics of X / s."""
         hessian = None if self.hessian is None else (self.hessian / smoothing).div_(smoothing[:, None])
         return InputStatistics(self.tokens, self.channel_max / smoothing, hessian)
 
 
 class CacheStatistics(NamedTuple):
+    """The calibration statistics of one layer's keys and values."""
+
     tokens: int
     # [KV heads * head_dim]: the largest magnitude that is cached in each channel.
     key_max: torch.Tensor
@@ -31,7 +35,7 @@ class CacheStatistics(NamedTuple):
 
 
 def output_energy(weight: torch.Tensor, hessian: torch.Tensor) -> torch.Tensor:
-    """‖X wᵀ‖² = w H wᵀ for each row w. H is symmetric, so its lower block triangle is enough."""
+    """Return ‖X wᵀ‖² = w H wᵀ for each row w. H is symmetric, so its lower block triangle is enough."""
     width = hessian.shape[0]
     step = max(128, width // 8)
     energy = torch.zeros(weight.shape[0], device=weight.device)
@@ -46,6 +50,9 @@ def output_energy(weight: torch.Tensor, hessian: torch.Tensor) -> torch.Tensor:
 
 
 def channel_importance(diagonal: torch.Tensor) -> torch.Tensor:
-    """H's diagonal, floored. A dead channel keeps its weight, plainly rounded: other data may use it."""
+    """Return H's diagonal with a floor, to weigh each channel's error by.
+
+    A dead channel thus keeps its weight, plainly rounded: other data may use it.
+    """
     mean = diagonal.mean()
     return diagonal.clamp(min=_IMPORTANCE_FLOOR * mean) if mean > 0 else torch.ones_like(diagonal)

@@ -7,7 +7,7 @@ import torch
 
 from quantrun.quant.schemes import NumberFormat
 
-# Of one run of rows, so that its temporaries stay in the CPU's cache.
+# Packing takes a run of rows with about this many elements at a time, so that its temporaries stay in the CPU's cache.
 _RUN_ELEMENTS = 2**19
 
 
@@ -24,10 +24,11 @@ class Grid:
 
     @property
     def step(self) -> torch.Tensor:
+        """The float32 scale of each block, with the global scale multiplied in."""
         return self.scale.float() if self.global_scale is None else self.scale.float() * self.global_scale
 
     def values(self, codes: torch.Tensor) -> torch.Tensor:
-        """The float32 weight that a server computes with."""
+        """Decode `codes` to the float32 weight that a server computes with."""
         blocks = as_blocks(codes.float(), self.scale.shape)
         if self.zero_point is not None:
             blocks = blocks - per_block(self.zero_point)
@@ -36,6 +37,8 @@ class Grid:
 
 @dataclass(frozen=True, kw_only=True)
 class QuantizedLinear(Grid):
+    """A weight's codes on their grid, with what a server needs to round the linear's input."""
+
     # [outputs, inputs]: int8, or float8_e4m3fn, which holds every FP4 value too.
     codes: torch.Tensor
     # [1], a multiplier: the scale of static activations, or the global scale of NVFP4 ones.
@@ -51,10 +54,12 @@ class QuantizedLinear(Grid):
 
 
 def joined(linears: list[QuantizedLinear], has_one_scale: bool) -> QuantizedLinear:
-    """A fused group as one linear. What is not by rows, its members share."""
+    """Concatenate a fused group's linears into one. What is not stored by row is the same in all of them."""
     by_rows = ("codes",) if has_one_scale else ("codes", "scale", "zero_point")
     parts = {name: [getattr(linear, name) for linear in linears] for name in by_rows}
-    return replace(linears[0], **{name: torch.cat(own) for name, own in parts.items() if own[0] is not None})
+    return replace(
+        linears[0], **{name: torch.cat(tensors) for name, tensors in parts.items() if tensors[0] is not None}
+    )
 
 
 @dataclass(frozen=True)
@@ -62,9 +67,9 @@ class Rounding:
     """What a server does to a linear's input, or to the keys or values that it caches."""
 
     number_format: NumberFormat | None
-    # The calibrated one, where the format has such.
+    # The calibrated scale, if the format has a static one.
     scale: float | None = None
-    # For each channel, applied first. Other tools leave smoothing there.
+    # Multiplies each channel before rounding. Other tools leave their smoothing there.
     multiplier: torch.Tensor | None = None
 
 
@@ -73,19 +78,19 @@ class LinearRecord:
     """How a linear's quantization went."""
 
     tokens: int
-    # ‖X (W - Q)ᵀ‖ / ‖X Wᵀ‖ over the calibration inputs X. Known only where H was gathered.
+    # ‖X (W - Q)ᵀ‖ / ‖X Wᵀ‖ over the calibration inputs X. Known only where the Hessian was collected.
     relative_error: float | None = None
     fallbacks: tuple[str, ...] = ()
     # ‖W - Q‖ / ‖W‖, on a sample of the rows.
     weight_error: float | None = None
-    # Of the calibration inputs after any smoothing: the largest magnitude, and that of the median channel.
+    # The largest and the median of the input channels' maxima in calibration, after any smoothing.
     input_max: float | None = None
     input_median: float | None = None
 
 
 @dataclass(frozen=True)
 class SolvedGroup:
-    """One fused group, or a layer's KV cache. All keys are paths within the layer."""
+    """The result for one fused group, or for a layer's KV cache. All keys are paths within the layer."""
 
     linears: dict[str, QuantizedLinear]
     records: dict[str, LinearRecord]
@@ -94,49 +99,23 @@ class SolvedGroup:
 
 
 def as_blocks(weight: torch.Tensor, blocks: tuple[int, ...]) -> torch.Tensor:
-    """[outputs, inputs] -> [row blocks, rows in one, column blocks, columns in one]."""
+    """Reshape [outputs, inputs] to [row blocks, rows in one, column blocks, columns in one]."""
     return weight.reshape(blocks[0], weight.shape[0] // blocks[0], blocks[1], weight.shape[1] // blocks[1])
 
 
 def per_block(values: torch.Tensor) -> torch.Tensor:
-    """[row blocks, column blocks], shaped to broadcast against `as_blocks`."""
+    """Reshape [row blocks, column blocks] to broadcast against `as_blocks`, in float32."""
     return values.float()[:, None, :, None]
 
 
-def _by_runs(values: torch.Tensor, width: int, convert: Callable[[torch.Tensor], torch.Tensor]) -> torch.Tensor:
-    """uint8 [rows, width], from `convert` applied to one run of rows after another."""
-    result = torch.empty(len(values), width, dtype=torch.uint8, device=values.device)
-    rows = max(1, _RUN_ELEMENTS // max(1, width, values.shape[1]))
-    for start in range(0, len(values), rows):
-        result[start : start + rows] = convert(values[start : start + rows])
-    return result
-
-
-def _pairs(unsigned: torch.Tensor, bits: int) -> torch.Tensor:
-    """uint8 [rows, 2n] -> [rows, n], with the odd column above the even one."""
-    wide = unsigned.flatten().view(torch.int16)
-    return (wide >> (8 - bits)).bitwise_or_(wide).to(torch.uint8).view(len(unsigned), -1)
-
-
-def _stream(unsigned: torch.Tensor, bits: int) -> torch.Tensor:
-    if bits == 8:
-        return unsigned
-    paired = _pairs(unsigned, bits)
-    if bits != 3:
-        return _stream(paired, 2 * bits)
-    # Four pairs of six bits fill three bytes.
-    a, b, c, d = paired.unflatten(1, (-1, 4)).unbind(2)
-    return torch.stack([a | b << 6, b >> 2 | c << 4, c >> 4 | d << 2], dim=2).flatten(1)
-
-
 def pack_offset(codes: torch.Tensor, bits: int) -> torch.Tensor:
-    """int8 [rows, columns] -> uint8 [rows, columns * bits / 8], holding code + 2^(bits - 1)."""
+    """Pack int8 [rows, columns] into uint8 [rows, columns * bits / 8], each code stored as code + 2^(bits - 1)."""
     offset = 2 ** (bits - 1)
     return _by_runs(codes, codes.shape[1] * bits // 8, lambda run: _stream(run.view(torch.uint8) + offset, bits))
 
 
 def pack_words(codes: torch.Tensor, bits: int) -> torch.Tensor:
-    """As `pack_offset`, in int32 words. The last word of a row is filled up with zero bits."""
+    """Pack as `pack_offset` does, into int32 words. The last word of a row is filled up with zero bits."""
     columns = codes.shape[1]
     if columns % 32:
         codes = torch.nn.functional.pad(codes, (0, -columns % 32), value=-(2 ** (bits - 1)))
@@ -144,11 +123,12 @@ def pack_words(codes: torch.Tensor, bits: int) -> torch.Tensor:
 
 
 def word_count(codes: int, bits: int) -> int:
+    """Return how many int32 words hold that many codes."""
     return -(-codes * bits // 32)
 
 
 def unpack_nibbles(packed: torch.Tensor) -> torch.Tensor:
-    """The inverse of `pack_offset` at four bits."""
+    """Undo `pack_offset` at four bits."""
 
     def spread(run: torch.Tensor) -> torch.Tensor:
         wide = run.flatten().to(torch.int16)
@@ -158,14 +138,14 @@ def unpack_nibbles(packed: torch.Tensor) -> torch.Tensor:
 
 
 def pack_row_pairs(codes: torch.Tensor) -> torch.Tensor:
-    """int8 [rows, columns] -> uint8 [rows / 2, columns]: two's-complement nibbles, the even row low."""
+    """Pack int8 [rows, columns] into uint8 [rows / 2, columns] of two's-complement nibbles, the even row low."""
     columns = codes.shape[1]
     pairs = codes.view(torch.uint8).reshape(-1, 2 * columns)
     return _by_runs(pairs, columns, lambda run: (run[:, :columns] & 15).bitwise_or_(run[:, columns:] << 4))
 
 
 def pack_fp4(values: torch.Tensor) -> torch.Tensor:
-    """FP4 values held as E4M3 [rows, columns] -> uint8 [rows, columns / 2] of E2M1 codes, the even column low."""
+    """Pack FP4 values, held as E4M3 [rows, columns], into uint8 [rows, columns / 2] of E2M1, the even column low."""
 
     def convert(run: torch.Tensor) -> torch.Tensor:
         # For 0, 0.5, 1, 1.5, 2, 3, 4 and 6, these five bits are 0, 12, and 14 to 19.
@@ -174,3 +154,30 @@ def pack_fp4(values: torch.Tensor) -> torch.Tensor:
         return _pairs(index.bitwise_or_((run >> 4).bitwise_and_(8)), 4)
 
     return _by_runs(values.view(torch.uint8), values.shape[1] // 2, convert)
+
+
+def _by_runs(values: torch.Tensor, width: int, convert: Callable[[torch.Tensor], torch.Tensor]) -> torch.Tensor:
+    """Apply `convert` to one run of rows after another, and return the results as uint8 [rows, width]."""
+    result = torch.empty(len(values), width, dtype=torch.uint8, device=values.device)
+    rows = max(1, _RUN_ELEMENTS // max(1, width, values.shape[1]))
+    for start in range(0, len(values), rows):
+        result[start : start + rows] = convert(values[start : start + rows])
+    return result
+
+
+def _pairs(unsigned: torch.Tensor, bits: int) -> torch.Tensor:
+    """Pack pairs of columns, uint8 [rows, 2n] -> [rows, n], with the odd column in the higher bits."""
+    wide = unsigned.flatten().view(torch.int16)
+    return (wide >> (8 - bits)).bitwise_or_(wide).to(torch.uint8).view(len(unsigned), -1)
+
+
+def _stream(unsigned: torch.Tensor, bits: int) -> torch.Tensor:
+    """Pack each row's values of `bits` bits into a little-endian bit stream."""
+    if bits == 8:
+        return unsigned
+    paired = _pairs(unsigned, bits)
+    if bits != 3:
+        return _stream(paired, 2 * bits)
+    # Four pairs of six bits fill three bytes.
+    a, b, c, d = paired.unflatten(1, (-1, 4)).unbind(2)
+    return torch.stack([a | b << 6, b >> 2 | c << 4, c >> 4 | d << 2], dim=2).flatten(1)
