@@ -16,12 +16,13 @@ from quantrun.models.source import ModelFiles
 
 
 def transformers_config(model: ModelFiles) -> Any:
+    """Return the model's config as transformers' object, set to return dicts and no attention weights."""
     with refusing_unknown_types(model.config, model.folder):
         if (model.folder / "config.json").exists() and not model.fp8_blocks:
             config = AutoConfig.from_pretrained(model.folder, trust_remote_code=model.trusts_code)
         else:
             config = AutoConfig.for_model(**copy.deepcopy(model.config))
-    # They change what a forward pass returns, and not what it computes.
+    # These settings change what a forward pass returns, and not what it computes.
     for part in (config, config.get_text_config()):
         part.update({"return_dict": True, "output_attentions": False})
     return config
@@ -29,7 +30,7 @@ def transformers_config(model: ModelFiles) -> Any:
 
 @contextmanager
 def refusing_unknown_types(config: dict[str, Any], folder: Path) -> Iterator[None]:
-    """Turns transformers' failure on a model type that it lacks, the model's or a part's, into advice to upgrade."""
+    """Turn transformers' failure on a model type that it lacks, the model's or a part's, into advice to upgrade."""
     try:
         yield
     except (KeyError, ValueError) as error:
@@ -46,7 +47,7 @@ def refusing_unknown_types(config: dict[str, Any], folder: Path) -> Iterator[Non
 
 
 class _NoTokenizer:
-    """Enough for data that is token ids already."""
+    """Stands in for a missing tokenizer. It serves data that is token ids already, and refuses text."""
 
     bos_token_id = eos_token_id = sep_token_id = None
 
@@ -85,12 +86,12 @@ def load_tokenizer(source: ModelFiles, trust_remote_code: bool) -> Any:
 
 
 def load_text_preprocessor(model: ModelFiles, trust_remote_code: bool) -> Any:
-    """The tokenizer, or for a model without one a stand-in that takes only token ids."""
+    """Load the tokenizer, or for a model without one a stand-in that takes only token ids."""
     return load_tokenizer(model, trust_remote_code) if has_vocabulary(model.tokenizer_folder) else _NoTokenizer(model)
 
 
 def load_preprocessor(model: ModelFiles, trust_remote_code: bool) -> Any:
-    """The tokenizer, or for a model that takes images the processor around it."""
+    """Load the tokenizer, or for a model that takes images the processor around it."""
     if not model.takes_images:
         return load_text_preprocessor(model, trust_remote_code)
     load_tokenizer(model, trust_remote_code)  # Its refusals say more than the processor's.

@@ -6,6 +6,8 @@ from typing import Literal, NamedTuple
 
 from quantrun.quant.algorithms import GroupId
 
+_MLP_LINEARS = ("gate_proj", "up_proj", "down_proj")
+
 
 @dataclass(frozen=True)
 class LinearGroup:
@@ -19,14 +21,14 @@ class LinearGroup:
     fed_by: str
     # The routed expert that it belongs to.
     expert: int | None = None
-    # The one linear whose rows they are, where the model itself fuses them.
+    # Where the model itself fuses the linears: the path of the single linear that holds all their rows.
     joined_as: str = ""
-    # Whether it belongs to the expert that every token passes.
+    # Whether it belongs to the shared expert, through which every token passes.
     is_of_shared_expert: bool = False
 
     @property
     def kind(self) -> str:
-        """Its name without its expert's number."""
+        """The group's name without its expert's number."""
         return self.name if self.expert is None else self.name.replace(str(self.expert), "", 1)
 
 
@@ -40,12 +42,11 @@ def _mlp_groups(
     )
 
 
-_MLP_LINEARS = ("gate_proj", "up_proj", "down_proj")
-
-
 @dataclass(frozen=True)
 class Experts:
-    # The block's name on disk, and as transformers' module.
+    """How a mixture-of-experts family names, configures and stores its experts."""
+
+    # The name of the layer's MoE block in the weight files, and in transformers' model.
     block: str
     module: str
     # The config's keys for the experts' number, of which any one will do, and for their width.
@@ -53,9 +54,10 @@ class Experts:
     width_key: str = "intermediate_size"
     # The key for the width of the plain MLP that some layers have instead.
     dense_width_key: str = "intermediate_size"
+    # The names of an expert's gate, up and down projections.
     linears: tuple[str, ...] = _MLP_LINEARS
     router: str = "gate"
-    # An expert that every token passes.
+    # The name of the shared expert, through which every token passes.
     shared: str | None = None
     # Llama 4's router gives a score for every expert, which scales the expert's input, and its block returns a pair.
     weighs_inputs: bool = False
@@ -63,6 +65,7 @@ class Experts:
     is_transposed: bool = False
 
     def groups(self, count: int) -> tuple[LinearGroup, ...]:
+        """Return the fused groups of the shared expert, if there is one, and of `count` routed experts."""
         shared = _mlp_groups("shared_", f"{self.block}.{self.shared}", _MLP_LINEARS, "") if self.shared else ()
         routed = (_mlp_groups(f"expert{n}_", f"{self.block}.experts.{n}", self.linears, "", n) for n in range(count))
         return (
@@ -84,7 +87,7 @@ def _is_within(name: str, module: str) -> bool:
 
 
 class Parts(NamedTuple):
-    """The modules of a decoder."""
+    """The names of a decoder's modules, within its root."""
 
     layers: str = "layers"
     embedding: str = "embed_tokens"
@@ -98,19 +101,23 @@ _USUAL_PARTS = Parts()
 
 @dataclass(frozen=True)
 class Family:
+    """A family record: the module names, fused groups and config defaults of one model type."""
+
     # transformers' model type.
     name: str
+    # transformers' class, as config.json names it under `architectures`.
     architecture: str
     # Whether the record was made from a model's file headers.
     is_generic: bool = field(default=False, kw_only=True)
     # An encoder's tokens also attend to later ones. Only the generic path takes other kinds than decoders.
     kind: Literal["decoder", "encoder", "encoder_decoder"] = field(default="decoder", kw_only=True)
-    # Each layer's name, where they are in several lists.
+    # Each layer's module name, where the layers are in several lists, as an encoder-decoder's are.
     layer_names: tuple[str, ...] = field(default=(), kw_only=True)
-    # What a trial of the model's own code has shown. A decoder's tokens may also attend to later ones; its layers may
-    # not run a window at a time in the dtype of the evaluation; and its code may need each linear's `weight`.
+    # A trial of the model's code finds the next three. Whether a decoder's tokens also attend to later ones.
     looks_ahead: bool = field(default=False, kw_only=True)
+    # Whether its layers cannot run a window at a time in the dtype of the evaluation.
     is_evaluated_whole: bool = field(default=False, kw_only=True)
+    # Whether its code needs each linear's `weight`, which a packed linear lacks.
     needs_unpacked_weights: bool = field(default=False, kw_only=True)
     # Whether some linears get a batch as one matrix, without an axis for its samples.
     flattens_inputs: bool = field(default=False, kw_only=True)
@@ -120,7 +127,7 @@ class Family:
     default_kv_heads: int | None = None
     default_head_dim: int | None = None
     default_sizes: tuple[tuple[str, int], ...] = ()
-    # The MLP's width, in hidden sizes.
+    # The MLP's default width, as a multiple of the hidden size.
     default_widening: int = 0
     default_rope_base: float = 1e4
     default_epsilon: float = 1e-6
@@ -144,19 +151,21 @@ class Family:
     attention: str = "self_attn"
     # The module under which servers want the KV scales, if they do not find them under the attention's own name.
     served_attention: str = ""
-    # Names are those of the hub's weight files. `renamed` has the prefixes that transformers' modules have instead.
+    # Names are those of the hub's weight files. The root is the module that holds the `parts`.
     root: str = "model"
+    # Whether a release may be saved from the bare decoder, so that its tensors' names lack the root.
     may_lack_root: bool = False
     parts: Parts = _USUAL_PARTS
     head: str = "lm_head"
     # The vision tower and its projector, which stay as they are.
     vision: tuple[str, ...] = ()
+    # Pairs of a prefix in the weight files and the prefix that transformers' modules have instead.
     renamed: tuple[tuple[str, str], ...] = ()
-    # Whether an image's tokens also attend to its later ones.
+    # Whether an image's tokens also attend to later tokens of the same image.
     sees_images_whole: bool = False
     # The model type of the decoder, where a vision model can have others.
     text_type: str | None = None
-    # A model's own record also has their groups, after those of the plain MLP.
+    # `parse_architecture` appends the experts' groups to `groups`, once the config has given their number.
     experts: Experts | None = None
 
     @property
@@ -177,23 +186,26 @@ class Family:
 
     @property
     def decoder(self) -> str:
-        """Within transformers' model."""
+        """The root's name in transformers' model."""
         return self.in_model(self.root)
 
     @property
     def hides_padding(self) -> bool:
-        """Padding is on the right, where only causal attention hides it."""
+        """Whether padding leaves the real tokens alone. It is on the right, where only causal attention hides it."""
         return self.kind == "decoder" and not self.looks_ahead
 
     def in_model(self, name: str) -> str:
+        """Translate a name in the weight files to the one in transformers' model."""
         name = name.replace(f".{self.experts.block}.", f".{self.experts.module}.") if self.experts else name
-        return next((own + name.removeprefix(stored) for stored, own in self.renamed if _is_within(name, stored)), name)
+        return next((built + name.removeprefix(hub) for hub, built in self.renamed if _is_within(name, hub)), name)
 
     def on_disk(self, name: str) -> str:
+        """Translate a name in transformers' model to the one in the weight files."""
         name = name.replace(f".{self.experts.module}.", f".{self.experts.block}.") if self.experts else name
-        return next((stored + name.removeprefix(own) for stored, own in self.renamed if _is_within(name, own)), name)
+        return next((hub + name.removeprefix(built) for hub, built in self.renamed if _is_within(name, built)), name)
 
     def both_names(self, name: str) -> list[str]:
+        """Return a name in the weight files and, if it differs, the one in transformers' model."""
         return list(dict.fromkeys((name, self.in_model(name))))
 
     def is_of_vision(self, name: str) -> bool:
@@ -215,7 +227,7 @@ class Family:
         return self._by_name_or_linear[name]
 
     def norm_before(self, group: LinearGroup) -> str | None:
-        """The norm that feeds the group, and takes its smoothing."""
+        """Return the norm that feeds the group and takes its smoothing, if there is one."""
         return group.fed_by if group.fed_by and not self.group_of(group.fed_by) else None
 
     @property
@@ -224,6 +236,7 @@ class Family:
         return self.served_attention or self.attention
 
     def group_of(self, path: str) -> LinearGroup | None:
+        """Return the group that holds the linear at `path`, or None for another module, such as a norm."""
         return self._by_name_or_linear.get(path)
 
     @cached_property
@@ -234,9 +247,11 @@ class Family:
         return self._by_feeder.get(path)
 
     def linear_names(self, group: GroupId) -> list[str]:
+        """Return the full module names of a group's linears."""
         return [self.module_name(group.layer, path) for path in self.group(group.group).linears]
 
     def stored_names(self, group: GroupId) -> list[str]:
+        """Return the group's module names as the weight files have them: a single one if its linears are joined."""
         joined = self.group(group.group).joined_as
         return [self.module_name(group.layer, joined)] if joined else self.linear_names(group)
 
@@ -321,7 +336,7 @@ _GPT2 = Family(
 )
 
 LLAMA4 = ("llama4", "llama4_text")
-# They take the generic path, on which they are tested.
+# The model types of encoders. They have no family record, and are tested on the generic path.
 ENCODERS = ("bert", "distilbert", "roberta", "xlm-roberta")
 
 FAMILIES = {

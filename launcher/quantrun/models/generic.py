@@ -1,6 +1,6 @@
-"""The generic path: the layers and linears of a decoder that has no family record, as its file headers show them.
+"""The generic path: the layers and linears of a model that has no family record, as its file headers show them.
 
-Names and shapes only suggest what a tensor is. `engine/trial.py` holds the result against the model's own code.
+Names and shapes only suggest what a tensor is. `forward/generic_trial.py` checks the result against the model's code.
 """
 
 import math
@@ -16,11 +16,12 @@ from quantrun.models.architecture import Architecture, check_not_quantized
 from quantrun.models.families import ENCODERS, FAMILIES, Family, LinearGroup, Parts
 from quantrun.models.headers import StoredTensor
 
+# Endings of the transformers classes that choose among tokens or positions.
 _WITH_CLASSES = ("MaskedLM", "PreTraining", "QuestionAnswering", "ConditionalGeneration", "MarianMTModel")
 _IN_LAYER = re.compile(r"((?:[A-Za-z_]\w*\.)*[A-Za-z_]\w*)\.(0|[1-9]\d{0,3})\.((?:\w+\.)+)weight", re.ASCII)
 _DECODER_CLASS = re.compile(r"\w+(ForCausalLM|LMHeadModel)")
 _WIDTH_KEYS = ("hidden_size", "n_embd", "d_model", "n_embed", "dim")
-# Neighbours that servers fuse.
+# Linears of one module that servers fuse.
 _FUSED = (
     ("q_proj", "k_proj", "v_proj"),
     ("query", "key", "value"),
@@ -31,7 +32,7 @@ _FUSED = (
     ("w1", "w3"),
     ("c_fc_0", "c_fc_1"),
 )
-# Old releases hold them. transformers' own classes compute them instead; a repository's code may want them.
+# Old releases store causal masks. transformers' classes compute them instead; a repository's code may want them.
 _CAUSAL_MASKS = (".attn.bias", ".attention.bias", ".masked_bias")
 
 Shapes = dict[str, tuple[int, int]]
@@ -39,7 +40,10 @@ Shapes = dict[str, tuple[int, int]]
 
 @dataclass(frozen=True)
 class GenericArchitecture(Architecture):
-    """Counts as having one attention head. All that is not a linear of a layer is among `other_parameters`."""
+    """An architecture that is inferred from file headers, with the shapes of each layer's linears.
+
+    It counts as having one attention head. All that is not a linear of a layer is among `other_parameters`.
+    """
 
     linears: tuple[Shapes, ...] = field(default=(), hash=False)
 
@@ -52,7 +56,7 @@ class GenericArchitecture(Architecture):
         return max(range(self.layers), key=lambda layer: sum(map(math.prod, self.linears[layer].values())))
 
     def groups_of(self, layer: int) -> list[LinearGroup]:
-        """In no particular order."""
+        """Return the layer's fused groups, in no particular order."""
         return [group for group in self.family.groups if group.linears[0] in self.linears[layer]]
 
     def tables(self) -> Shapes:
@@ -66,6 +70,7 @@ class GenericArchitecture(Architecture):
 
 
 def is_generic(config: dict[str, Any]) -> bool:
+    """Whether the model type has no family record."""
     return str(config.get("model_type")) not in FAMILIES
 
 
@@ -85,18 +90,19 @@ def has_classes(config: dict[str, Any], family: Family) -> bool:
 
 
 def generic_refusal(model_type: str, reason: str) -> Refusal:
-    """`reason` completes 'it ...'."""
+    """Make the refusal of a model on the generic path. `reason` follows a colon, and ends with a full stop."""
     return Refusal(f"the model type {model_type!r:.60} has no family record, and the generic path refuses it: {reason}")
 
 
 def check_generic_config(config: dict[str, Any], path: Path) -> None:
+    """Refuse a model that the generic path cannot take, as far as its config shows."""
     model_type, classes = config.get("model_type"), config.get("architectures")
     check_not_quantized(config, path)
     if not isinstance(model_type, str) or not re.fullmatch(r"[\w.-]{1,60}", model_type):
         raise Refusal(f"{path}: 'model_type' must be the name of a model type, not {model_type!r:.60}.")
-    has_own_class = isinstance(config.get("auto_map"), dict) and "AutoModelForCausalLM" in config["auto_map"]
+    has_custom_class = isinstance(config.get("auto_map"), dict) and "AutoModelForCausalLM" in config["auto_map"]
     is_decoder = (
-        not classes or has_own_class or (isinstance(classes, list) and _DECODER_CLASS.fullmatch(str(classes[0])))
+        not classes or has_custom_class or (isinstance(classes, list) and _DECODER_CLASS.fullmatch(str(classes[0])))
     )
     families = f"Families: {', '.join(FAMILIES)}. Encoders: {', '.join(ENCODERS)}."
     if config.get("add_cross_attention"):
@@ -108,13 +114,14 @@ def check_generic_config(config: dict[str, Any], path: Path) -> None:
 
 
 def generic_architecture(config: dict[str, Any], tensors: dict[str, StoredTensor]) -> GenericArchitecture:
+    """Infer a model's layers, linears and fused groups from the names and shapes of its tensors."""
     model_type = config["model_type"]
     if expert := next((name for name in tensors if re.search(r"expert|\.moe\.|_moe\.", name)), None):
         raise generic_refusal(model_type, f"it has experts, as {expert:.200} shows.")
     lists = _layers(model_type, tensors, 2 if _kind(config) == "encoder_decoder" else 1)
-    linears = tuple(layer for own in lists.values() for layer in own)
+    linears = tuple(layer for stack in lists.values() for layer in stack)
     root, _, layers = next(iter(lists)).rpartition(".")
-    names = [f"{prefix}.{index}" for prefix, own in lists.items() for index in range(len(own))]
+    names = [f"{prefix}.{index}" for prefix, stack in lists.items() for index in range(len(stack))]
     declared = config.get("architectures")
     family = Family(
         model_type,
@@ -142,13 +149,16 @@ def generic_architecture(config: dict[str, Any], tensors: dict[str, StoredTensor
         vocabulary=0,
         max_positions=None,
         tied=False,
-        other_parameters=sum(map(math.prod, kept)) - sum(math.prod(own) for layer in linears for own in layer.values()),
+        other_parameters=sum(map(math.prod, kept)) - sum(math.prod(s) for layer in linears for s in layer.values()),
         linears=linears,
     )
 
 
 def _layers(model_type: str, tensors: dict[str, StoredTensor], count: int) -> dict[str, list[Shapes]]:
-    """The numbered lists of modules that hold the most weights, and the matrices of each module."""
+    """Find the `count` numbered lists of modules that hold the most weights, with an encoder's first.
+
+    Returns the shapes of each module's matrices, by the list's name.
+    """
     lists = defaultdict[str, dict[int, Shapes]](dict)
     for name, tensor in sorted(tensors.items()):
         if len(tensor.shape) == 2 and all(tensor.shape) and (found := _IN_LAYER.fullmatch(name)):
@@ -157,8 +167,10 @@ def _layers(model_type: str, tensors: dict[str, StoredTensor], count: int) -> di
                 lists[found[1]].setdefault(int(found[2]), {})[path] = (tensor.shape[0], tensor.shape[1])
     if len(lists) < count:
         raise generic_refusal(model_type, "its weight files hold no numbered layers with linears.")
-    by_size = sorted(lists, key=lambda own: -sum(math.prod(s) for layer in lists[own].values() for s in layer.values()))
-    chosen = sorted(by_size[:count], key=lambda own: "encoder" not in own)
+    by_size = sorted(
+        lists, key=lambda prefix: -sum(math.prod(s) for layer in lists[prefix].values() for s in layer.values())
+    )
+    chosen = sorted(by_size[:count], key=lambda prefix: "encoder" not in prefix)
     if len({prefix.rpartition(".")[2] for prefix in chosen}) > 1:
         raise generic_refusal(model_type, f"its lists of layers, {' and '.join(chosen)}, are not named alike.")
     for prefix in chosen:
@@ -168,13 +180,14 @@ def _layers(model_type: str, tensors: dict[str, StoredTensor], count: int) -> di
 
 
 def _groups(model_type: str, layers: tuple[Shapes, ...]) -> tuple[LinearGroup, ...]:
+    """Return the fused groups of all layers. Refuses a linear whose shape or group differs between layers."""
     shapes, groups = Shapes(), dict[str, tuple[str, ...]]()
     for layer in layers:
         for path, shape in layer.items():
             members = _fused_with(path, layer)
             if shapes.setdefault(path, shape) != shape or groups.setdefault(path, members) != members:
                 raise generic_refusal(model_type, f"its layers differ in {path} or in the linears beside it.")
-    # A group's name is part of file names, and must be none that the family records give a meaning.
+    # A group's name is part of file names. "of-" keeps it apart from the names that have a meaning in family records.
     return tuple(
         LinearGroup(f"of-{members[0].replace('.', '-')}", members, "column", "")
         for members in dict.fromkeys(groups.values())
@@ -182,6 +195,7 @@ def _groups(model_type: str, layers: tuple[Shapes, ...]) -> tuple[LinearGroup, .
 
 
 def _fused_with(path: str, layer: Shapes) -> tuple[str, ...]:
+    """Return the linears of the layer that a server fuses with the one at `path`, itself included."""
     name = path.rpartition(".")[2]
-    neighbours = (path.removesuffix(name) + own for names in _FUSED if name in names for own in names)
-    return tuple(own for own in neighbours if own in layer and layer[own][1] == layer[path][1]) or (path,)
+    neighbours = (path.removesuffix(name) + other for names in _FUSED if name in names for other in names)
+    return tuple(other for other in neighbours if other in layer and layer[other][1] == layer[path][1]) or (path,)

@@ -27,6 +27,8 @@ WEIGHT_ENTRY_POINTS = (
 
 
 class Dtype(NamedTuple):
+    """A dtype's names in the two kinds of weight file, and the size of an element."""
+
     in_safetensors: str
     # The storage class in a pickle.
     storage: str | None
@@ -63,6 +65,8 @@ class TensorSpec:
 
 @dataclass(frozen=True)
 class StoredTensor(TensorSpec):
+    """A tensor's dtype and shape, and the file that holds it."""
+
     file: Path
 
 
@@ -77,22 +81,26 @@ class ScatteredTensor(StoredTensor, ABC):
 
     @abstractmethod
     def read_rows(self, rows: "torch.Tensor", columns: slice = slice(None)) -> "torch.Tensor":
-        """Those rows and columns, in the stored dtype. A vector's rows are its elements."""
+        """Read these rows and columns, in the stored dtype. A vector's rows are its elements."""
 
 
 @dataclass(frozen=True)
 class PickledTensor(TensorSpec):
-    # The entry of `torch.save`'s archive that holds the elements, and how they lie in it.
+    """A tensor as the pickle in an archive of `torch.save` describes it."""
+
+    # The entry of the archive that holds the elements, and the tensor's offset and strides in it, in elements.
     storage: str
     offset: int
     strides: tuple[int, ...]
 
 
 def entry_point(folder: Path) -> Path | None:
+    """Return the weight file or index that transformers would load from the folder, if it has one."""
     return next((folder / name for name in WEIGHT_ENTRY_POINTS if (folder / name).exists()), None)
 
 
 def shard_names(index: Path) -> list[str]:
+    """Return the names of the weight files that an index lists."""
     weight_map = read_json_object(index).get("weight_map")
     if not isinstance(weight_map, dict) or not weight_map:
         raise Refusal(f"{index} has no 'weight_map'.")
@@ -103,6 +111,7 @@ def shard_names(index: Path) -> list[str]:
 
 
 def read_headers(folder: Path) -> dict[str, StoredTensor]:
+    """Describe every tensor in a model folder's weight files, by its name."""
     entry = entry_point(folder)
     if entry is None:
         raise Refusal(f"{folder} holds no weights: expected one of {', '.join(WEIGHT_ENTRY_POINTS)}.")
@@ -119,6 +128,7 @@ def read_headers(folder: Path) -> dict[str, StoredTensor]:
 
 
 def read_header(file: Path) -> dict[str, StoredTensor]:
+    """Describe every tensor in one file of safetensors or of `torch.save`, by its name."""
     try:
         return _safetensors_header(file) if file.suffix == ".safetensors" else _pickle_header(file)
     except OSError as error:
@@ -168,7 +178,7 @@ class _HeaderUnpickler(pickle.Unpickler):
 
 
 def read_pickled_table(archive: zipfile.ZipFile) -> Any:
-    """What `torch.save` was given, with a `PickledTensor` for each tensor."""
+    """Return what `torch.save` was given, with a `PickledTensor` in place of each tensor."""
     with archive.open(next(name for name in archive.namelist() if name.endswith("/data.pkl"))) as opened:
         return _HeaderUnpickler(opened).load()
 
@@ -185,7 +195,7 @@ def _pickle_header(file: Path) -> dict[str, StoredTensor]:
 
 
 def read_metadata(files: list[Path]) -> dict[str, str]:
-    """Of safetensors files, merged as transformers does."""
+    """Return the metadata of safetensors files, merged as transformers does: a later file wins."""
     metadata: dict[str, str] = {}
     for file in files:
         with safe_open(file, "numpy") as opened:

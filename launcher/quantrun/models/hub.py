@@ -22,16 +22,16 @@ _ATTEMPTS, _LONGEST_WAIT = 5, 330
 
 
 def fetch_config(model: ModelSection) -> tuple[Path, str]:
-    """The model's folder in the cache, and the commit that its revision stands for."""
+    """Fetch config.json. Returns the model's folder in the cache, and the commit that its revision stands for."""
     snapshot = _download(model, model.revision, ["config.json"], quiet=True)
     return snapshot / _subfolder(model), snapshot.name
 
 
 def fetch_tokenizer(name: str, model: ModelSection) -> Path:
-    """The side files of another repository than the model's."""
-    own = ModelSection(source=name, cache_dir=model.cache_dir, offline=model.offline)
-    snapshot = _download(own, None, ["tokenizer_config.json"], quiet=True)
-    fetch_files(own, snapshot.name, snapshot, with_weights=False)
+    """Fetch the side files of the repository `name` with the model's cache settings, and return their folder."""
+    repository = ModelSection(source=name, cache_dir=model.cache_dir, offline=model.offline)
+    snapshot = _download(repository, None, ["tokenizer_config.json"], quiet=True)
+    fetch_files(repository, snapshot.name, snapshot, with_weights=False)
     return snapshot
 
 
@@ -87,6 +87,7 @@ def _in_subfolder(model: ModelSection, names: list[str]) -> list[str]:
 
 
 def is_cached(folder: Path) -> bool:
+    """Whether the folder holds a whole set of weight files."""
     entry = entry_point(folder)
     return entry is not None and (
         entry.suffix != ".json" or all((folder / name).exists() for name in shard_names(entry))
@@ -94,7 +95,10 @@ def is_cached(folder: Path) -> bool:
 
 
 def fetch_headers(model: ModelSection, commit: str, folder: Path) -> dict[str, StoredTensor] | None:
-    """By range requests, which not every mirror answers, and only for safetensors at the top of a repository."""
+    """Describe a hub model's tensors without downloading them, or return None where that fails.
+
+    It takes range requests, which not every mirror answers, and safetensors at the top of the repository.
+    """
     from huggingface_hub import get_safetensors_metadata, is_offline_mode
     from huggingface_hub.utils.tqdm import disable_progress_bars
 
@@ -154,7 +158,7 @@ def _download(model: ModelSection, revision: str | None, names: list[str], quiet
 
 
 def patiently(request: Callable[[], Answer]) -> Answer:
-    """Repeats a request that the hub answers with 429 or 503, after as long as it asks for."""
+    """Make a request, and repeat it a few times while the hub answers 429 or 503, waiting as long as it asks."""
     import tenacity
 
     retrying = tenacity.Retrying(
@@ -168,7 +172,7 @@ def patiently(request: Callable[[], Answer]) -> Answer:
 
 
 def describe_answer(error: BaseException) -> str | None:
-    """The hub's status and its own words, which its client keeps in an error's cause. None if it did not answer."""
+    """Describe the hub's HTTP status and message, which an error or its cause holds. None if it did not answer."""
     if (response := _response(error)) is None:
         return None
     said = response.headers.get("X-Error-Message") or response.reason_phrase

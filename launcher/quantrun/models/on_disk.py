@@ -29,7 +29,7 @@ class OnDisk(TensorSpec):
     """A tensor's place in a file. Indexing it with numbers and slices, or transposing it, reads nothing."""
 
     file: Path
-    # Of the first element, in bytes. Strides are in elements.
+    # The first element's position in the file, in bytes. Strides are in elements.
     offset: int
     strides: tuple[int, ...]
 
@@ -59,7 +59,7 @@ class OnDisk(TensorSpec):
         return (last + 1) * self._itemsize if self.bytes else 0
 
     def read(self) -> torch.Tensor:
-        """The values, in the file's order: a transposed matrix comes as a transposed view, which a GPU turns faster."""
+        """Read the values. A matrix that is stored transposed comes as a transposed view: a GPU turns it faster."""
         if self.is_transposed:
             return self.transposed.read().T
         result = self._empty(self.shape)
@@ -76,7 +76,7 @@ class OnDisk(TensorSpec):
         return result
 
     def read_rows(self, rows: torch.Tensor) -> torch.Tensor:
-        """The rows of these numbers, in their order. Neighbours are read together."""
+        """Read the rows with these indices, in the order given. Consecutive rows are read together."""
         wanted = rows.tolist()
         if not wanted:
             return self._empty((0, *self.shape[1:]))
@@ -101,7 +101,7 @@ class OnDisk(TensorSpec):
         return torch.empty(shape, dtype=getattr(torch, self.dtype), device="cpu")
 
     def _fill(self, file: BinaryIO, target: memoryview, offset: int) -> None:
-        """Linux reads at most 2 GB at a time."""
+        """Fill `target` from the file at `offset`. That can take several reads: Linux reads at most 2 GB at a time."""
         while target:
             if not (count := os.preadv(file.fileno(), [target], offset)):
                 raise RunFailure(f"{self.file} ends before its tensors do. Copy or download it again.")
@@ -109,7 +109,10 @@ class OnDisk(TensorSpec):
 
 
 class RowReader:
-    """Reads runs of rows. A matrix that is stored transposed has them all over its file, so the last one is kept."""
+    """Reads chosen rows of matrices.
+
+    A matrix that is stored transposed has each row spread all over its data, so the last such one is kept in memory.
+    """
 
     def __init__(self) -> None:
         self._kept: tuple[OnDisk, torch.Tensor] | None = None
@@ -137,7 +140,7 @@ def _is_row_major(tensor: OnDisk) -> bool:
 
 
 def locate(file: Path, name: str) -> OnDisk:
-    """The tensor of this name in a file of safetensors or of `torch.save`, whose header has been checked."""
+    """Find the tensor of this name in a file of safetensors or of `torch.save`, whose header has been checked."""
     status = file.stat()
     try:
         return _contents(file, (status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns))[name]
@@ -149,7 +152,7 @@ def locate(file: Path, name: str) -> OnDisk:
 
 @lru_cache(maxsize=16)
 def _contents(file: Path, version: tuple[int, ...]) -> dict[str, OnDisk]:
-    """`version` only keys the cache."""
+    """Locate every tensor in a file. `version` keys the cache, and the file size in it bounds the header's length."""
     with file.open("rb") as opened:
         if file.suffix != ".safetensors":
             with zipfile.ZipFile(opened) as archive:
@@ -171,7 +174,7 @@ def _contents(file: Path, version: tuple[int, ...]) -> dict[str, OnDisk]:
 
 
 def in_archive(tensor: PickledTensor, archive: zipfile.ZipFile, file: Path, archive_offset: int) -> OnDisk:
-    """Where a tensor of `torch.save` lies, given where its archive begins in `file`."""
+    """Locate a tensor of `torch.save`, given where its archive begins in `file`."""
     entry = archive.getinfo(f"{archive.filelist[0].filename.partition('/')[0]}/data/{tensor.storage}")
     assert archive.fp
     archive.fp.seek(entry.header_offset)

@@ -1,4 +1,4 @@
-"""Which of a model's files travel with it unchanged: tokenizer, templates, licence and the like.
+"""Side files, which are copied unchanged from a model to its checkpoints: tokenizer, templates, licence and the like.
 
 An allow-list chooses them. A fine-tune's folder also holds scripts, tokens and data, and people upload the result.
 """
@@ -35,7 +35,7 @@ _ALLOWED = re.compile(
     """,
     re.VERBOSE,
 )
-_OF_A_MODULE = re.compile(r"(\w+_)?config\.json|model\.safetensors|pytorch_model\.bin")
+_MODULE_FILE = re.compile(r"(\w+_)?config\.json|model\.safetensors|pytorch_model\.bin")
 _RELATIVE_IMPORT = re.compile(r"^[ \t]*from\s+\.([\w.]*)\s+import\s*(\([^)]*\)|.*)", re.MULTILINE)
 _VOCABULARY_PATTERNS = ("tokenizer.json", "vocab.*", "*.model", "*.tiktoken", "tekken.json")
 # The config can name the tokenizer's class.
@@ -57,7 +57,7 @@ def may_be_side_file(name: str) -> bool:
 def is_of_a_module(name: str, folder: Path) -> bool:
     """Whether a step in the `modules.json` of `folder` needs the file at this path."""
     parent, _, file = name.rpartition("/")
-    return parent in _module_folders(folder) and bool(_OF_A_MODULE.fullmatch(file) or _ALLOWED.fullmatch(file))
+    return parent in _module_folders(folder) and bool(_MODULE_FILE.fullmatch(file) or _ALLOWED.fullmatch(file))
 
 
 def is_vocabulary(name: Path) -> bool:
@@ -69,7 +69,7 @@ def has_vocabulary(folder: Path) -> bool:
 
 
 def tokenizer_files(folder: Path) -> set[Path]:
-    """Those that decide which ids a text gets."""
+    """Return the folder's files that decide which ids a text gets."""
     return {file for pattern in _TOKENIZER_PATTERNS for file in folder.glob(pattern) if file.is_file()}
 
 
@@ -80,11 +80,12 @@ def is_tokenizer_file(name: Path) -> bool:
 
 
 def prepares_inputs(name: Path) -> bool:
+    """Whether the file belongs to the tokenizer or a processor, or is the generation config."""
     return is_tokenizer_file(name) or any(map(name.match, ("*process*.json", "*process*.py", "generation_config.json")))
 
 
 def side_files_in(folder: Path) -> dict[Path, Path]:
-    """By their paths relative to `folder`."""
+    """Return a folder's side files, by their paths relative to it."""
     places = [folder / name for name in ("", _TEMPLATE_FOLDER, *_module_folders(folder))]
     names = [str(path.relative_to(folder)) for place in places for path in place.glob("*") if path.is_file()]
     kept = {name for name in names if _ALLOWED.fullmatch(name) or is_of_a_module(name, folder)}
@@ -95,19 +96,20 @@ def side_files_in(folder: Path) -> dict[Path, Path]:
 
 
 def _modules(folder: Path) -> list[dict[str, Any]]:
+    """Return the steps that sentence-transformers' `modules.json` lists, or none if it cannot be read."""
     with suppress(OSError, ValueError, TypeError):
         return [module for module in json.loads((folder / _MODULES).read_bytes()) if isinstance(module, dict)]
     return []
 
 
 def _module_folders(folder: Path) -> list[str]:
-    """Only those inside the model's own."""
+    """Return the folders of the steps in `modules.json`, leaving out any that is not inside `folder`."""
     paths = (PurePosixPath(str(module.get("path") or "")) for module in _modules(folder))
     return [str(path) for path in paths if path.parts and not path.is_absolute() and ".." not in path.parts]
 
 
 def _code_files(folder: Path, side_files: set[str]) -> set[str]:
-    """The Python files that the configs name, and those that these import."""
+    """Return the Python files that the configs name, and those that these import."""
     classes = [str(module.get("type")) for module in _modules(folder)]
     for name in ("config.json", *(name for name in side_files if name.endswith("_config.json"))):
         with suppress(Refusal):

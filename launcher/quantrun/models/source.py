@@ -1,4 +1,7 @@
-"""A model on disk: its files, its config and its tensors, checked as far as their headers allow."""
+"""A model on disk: its files, its config and its tensors, checked as far as their headers allow.
+
+`ModelFiles`, `ModelConfig` and `Source` each know more of it than the last. `formats/sources.py` opens a model.
+"""
 
 import hashlib
 import json
@@ -20,7 +23,7 @@ from quantrun.models.side_files import has_vocabulary, is_tokenizer_file, prepar
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 _PLAIN_DTYPES = ("bfloat16", "float16", "float32", "float64")
 _INTEGER_BUFFERS = ("position_ids", "token_type_ids", ".bias")
-_OF_A_QUANTIZER = re.compile(r"\.(weight|input|output|[qkv]|kv)_(global_)?(scale|zero_point)|quant|absmax|\.scales$")
+_QUANTIZER_TENSOR = re.compile(r"\.(weight|input|output|[qkv]|kv)_(global_)?(scale|zero_point)|quant|absmax|\.scales$")
 _POSITION_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len")
 
 MODEL_DTYPES = ("bfloat16", "float16", "float32")
@@ -37,13 +40,13 @@ class ModelFiles:
     index: Any = field(default=None, kw_only=True)
     # The folder in which a NeMo checkpoint describes its model.
     nemo_context: Path | None = field(default=None, kw_only=True)
-    # Of a release in block FP8. Its config here is that of the expanded model.
+    # The block size of a release in block FP8. `config` is then that of the expanded model.
     fp8_blocks: tuple[int, int] | None = field(default=None, kw_only=True)
-    # Whether its config.json has a quantization_config over plain tensors. The config here lacks that.
+    # Whether config.json has a quantization_config though the tensors are not quantized. `config` leaves it out.
     has_stale_quantization: bool = field(default=False, kw_only=True)
-    # Where the tokenizer is not beside config.json.
+    # The tokenizer's folder, if it is not beside config.json.
     separate_tokenizer: Path | None = field(default=None, kw_only=True)
-    # Of a checkpoint that is no Hugging Face folder, by the names that they would have in one.
+    # The side files of a checkpoint that is not a Hugging Face folder, by the names that they would have in one.
     listed_side_files: dict[Path, Path] | None = field(default=None, kw_only=True)
     # Whether transformers may run the model's own code. One with a family record has no need of it.
     trusts_code: bool = field(default=False, kw_only=True)
@@ -68,78 +71,48 @@ class ModelFiles:
         return self.separate_tokenizer or self.folder
 
     def side_files(self) -> dict[Path, Path]:
-        """The files that travel with the model, by their names in a Hugging Face folder."""
-        own = side_files_in(self.folder) if self.listed_side_files is None else self.listed_side_files
+        """Return the files that are copied with the model, by their names in a Hugging Face folder."""
+        model_files = side_files_in(self.folder) if self.listed_side_files is None else self.listed_side_files
         if self.separate_tokenizer is None:
-            return own
-        others = {name: file for name, file in own.items() if not is_tokenizer_file(name)}
-        theirs = side_files_in(self.separate_tokenizer)
+            return model_files
+        others = {name: file for name, file in model_files.items() if not is_tokenizer_file(name)}
+        with_tokenizer = side_files_in(self.separate_tokenizer)
         # The card, licence and data of another folder are not this model's.
-        is_own = self.separate_tokenizer.is_relative_to(self.folder)
-        return {name: file for name, file in theirs.items() if is_own or prepares_inputs(name)} | others
-
-
-def is_hub_name(source: str) -> bool:
-    return bool(_HUB_NAME.fullmatch(source))
-
-
-def has_plain_tensors(model: ModelSection, folder: Path, commit: str | None) -> bool:
-    """Without file headers it cannot be told, and the config's word counts."""
-    if commit and not hub.is_cached(folder):
-        tensors = hub.fetch_headers(model, commit, folder)
-    else:
-        tensors = read_headers(folder) if entry_point(folder) else None
-    return tensors is not None and are_plain(tensors)
-
-
-def are_plain(tensors: dict[str, StoredTensor]) -> bool:
-    """Whether no tensor is quantized or a quantizer's, as after merging a QLoRA."""
-    return not any(
-        _OF_A_QUANTIZER.search(name) or (tensor.dtype not in _PLAIN_DTYPES and not name.endswith(_INTEGER_BUFFERS))
-        for name, tensor in tensors.items()
-    )
-
-
-def fetch_side_files(model: ModelSection, found: ModelFiles) -> None:
-    if found.commit:
-        hub.fetch_files(model, found.commit, found.folder, with_weights=False)
-
-
-def given_tokenizer(model: ModelSection) -> Path | None:
-    if model.tokenizer is None:
-        return None
-    folder = Path(model.tokenizer).expanduser().absolute()
-    if not folder.exists() and is_hub_name(model.tokenizer):
-        folder = hub.fetch_tokenizer(model.tokenizer, model)
-    if not has_vocabulary(folder):
-        raise Refusal(f"model.tokenizer is {model.tokenizer}, which is no folder or hub model with a tokenizer.")
-    return folder
+        is_in_model_folder = self.separate_tokenizer.is_relative_to(self.folder)
+        return {
+            name: file for name, file in with_tokenizer.items() if is_in_model_folder or prepares_inputs(name)
+        } | others
 
 
 @dataclass(frozen=True)
 class ModelConfig(ModelFiles):
+    """A model whose architecture is known."""
+
     architecture: Architecture
 
 
 @dataclass(frozen=True)
 class Source(ModelConfig):
+    """The model to quantize, with a description of each of its tensors."""
+
     tensors: dict[str, StoredTensor]
     # The dtype of the result's unquantized tensors and scales.
     dtype: str
+    # What the user should hear of opening it, such as that only its config could be checked.
     warning: str | None
-    # Tensors for which the model that transformers builds has no place. The trial finds them.
+    # Tensors for which the model that transformers builds has no place. `forward/trial.py` finds them.
     surplus: frozenset[str] = field(default=frozenset(), kw_only=True)
     # The size and modification time that each of its files had when it was opened.
     file_states: dict[Path, tuple[int, int] | None] = field(default_factory=dict, kw_only=True, compare=False)
 
     def note_files(self) -> None:
-        """Takes the files as they are now, and as this node sees them, for the model."""
+        """Record the size and modification time of the model's files, as this node sees them, for `check_unchanged`."""
         for_inputs = (file for name, file in self.side_files().items() if prepares_inputs(name) or name.suffix == ".py")
         files = (*self.weight_files, self.folder / "config.json", *for_inputs)
         self.file_states.update({file: self._state_of(file) for file in files})
 
     def check_unchanged(self, files: Iterable[Path] | None = None) -> None:
-        """Fails if any of these files, by default all, is not as it was noted. A training run may save over them."""
+        """Fail if any of these files, by default all, is not as it was noted. A training run may save over them."""
         for file in self.file_states if files is None else self.file_states.keys() & files:
             if self._state_of(file) != self.file_states[file]:
                 raise RunFailure(
@@ -148,7 +121,10 @@ class Source(ModelConfig):
                 )
 
     def _state_of(self, file: Path) -> tuple[int, int] | None:
-        """A hub commit's file is the same whenever it was downloaded."""
+        """Return a file's size and modification time, or None if it is missing.
+
+        The time of a hub commit's file is 0, as it is the same file whenever it was downloaded.
+        """
         try:
             status = file.stat()
         except FileNotFoundError:
@@ -156,7 +132,7 @@ class Source(ModelConfig):
         return status.st_size, 0 if self.commit and file.is_relative_to(self.folder) else status.st_mtime_ns
 
     def left_behind(self) -> list[str]:
-        """The names in the model's folder of which nothing reaches a checkpoint."""
+        """Return the names in the model's folder of which nothing reaches a checkpoint."""
         used = [*self.weight_files, self.folder / "config.json", entry_point(self.folder), *self.side_files().values()]
         kept = {path for file in used if file for path in (file, *file.parents)} | {self.nemo_context}
         return sorted(path.name + "/" * path.is_dir() for path in self.folder.iterdir() if path not in kept)
@@ -167,22 +143,23 @@ class Source(ModelConfig):
 
     @property
     def embedding_tensor(self) -> str:
-        """A tied model may store its shared matrix under either name."""
+        """The name of the token embedding's weight. A tied model may store it under the head's name."""
         family = self.architecture.family
-        own, head = f"{family.embedding}.weight", f"{family.head}.weight"
-        return head if self.architecture.tied and own not in self.tensors and head in self.tensors else own
+        embedding, head = f"{family.embedding}.weight", f"{family.head}.weight"
+        return head if self.architecture.tied and embedding not in self.tensors and head in self.tensors else embedding
 
     @property
     def head_tensor(self) -> str:
-        own = f"{self.architecture.family.head}.weight"
-        return own if own in self.tensors else self.embedding_tensor
+        """The name of the head's weight, or of the embedding's if the files hold none for the head."""
+        head = f"{self.architecture.family.head}.weight"
+        return head if head in self.tensors else self.embedding_tensor
 
     def tokenizer_digest(self) -> str:
         files = sorted(item for item in self.side_files().items() if is_tokenizer_file(item[0]))
         return hashlib.sha256(b"".join(hashlib.sha256(file.read_bytes()).digest() for _, file in files)).hexdigest()
 
     def fingerprint(self) -> str:
-        """Changes when the model does, without reading the weights."""
+        """Return a digest that changes when the model does, without reading the weights."""
         subfolder = str(self.folder).rpartition(self.commit)[2] if self.commit else ""
         states = {file: self.file_states.get(file) or (0, 0) for file in self.weight_files}
         files = [(subfolder, file.name, size, self.commit or time) for file, (size, time) in states.items()]
@@ -190,28 +167,10 @@ class Source(ModelConfig):
         return hashlib.sha256(json.dumps([self.config, files, *code], sort_keys=True).encode()).hexdigest()
 
 
-def files_of(tensor: StoredTensor) -> set[Path]:
-    """Those that reading the tensor touches."""
-    if isinstance(tensor, ScatteredTensor):
-        return tensor.files
-    return {tensor.file, tensor.scale.file} if isinstance(tensor, BlockScaledTensor) else {tensor.file}
-
-
-def unchecked_source(
-    model: ModelSection, found: ModelConfig, tensors: dict[str, StoredTensor], warning: str | None
-) -> Source:
-    architecture = found.architecture
-    if tower := [tensor for name, tensor in tensors.items() if architecture.family.is_of_vision(name)]:
-        architecture = replace(architecture, other_parameters=sum(math.prod(tensor.shape) for tensor in tower))
-    known = vars(replace(found, index=None, architecture=architecture))
-    source = Source(**known, tensors=tensors, dtype=model_dtype(model, found, tensors), warning=warning)
-    source.note_files()
-    return source
-
-
 def checked_source(
     model: ModelSection, found: ModelConfig, tensors: dict[str, StoredTensor], warning: str | None
 ) -> Source:
+    """Make a `Source` with its tensors under the family record's names. Refuses linears that do not fit the config."""
     architecture = found.architecture
     tensors = under_hub_names(expanded(tensors, found.fp8_blocks) if found.fp8_blocks else tensors, architecture)
     for layer in range(architecture.layers):
@@ -226,7 +185,21 @@ def checked_source(
     return unchecked_source(model, found, tensors, warning)
 
 
+def unchecked_source(
+    model: ModelSection, found: ModelConfig, tensors: dict[str, StoredTensor], warning: str | None
+) -> Source:
+    """Make a `Source` of the tensors as they are given, and note the state of its files."""
+    architecture = found.architecture
+    if tower := [tensor for name, tensor in tensors.items() if architecture.family.is_of_vision(name)]:
+        architecture = replace(architecture, other_parameters=sum(math.prod(tensor.shape) for tensor in tower))
+    known = vars(replace(found, index=None, architecture=architecture))
+    source = Source(**known, tensors=tensors, dtype=model_dtype(model, found, tensors), warning=warning)
+    source.note_files()
+    return source
+
+
 def require_tensor(tensors: dict[str, StoredTensor], name: str, shape: tuple[int, ...]) -> None:
+    """Refuse the model unless it has an unquantized tensor of this name and shape."""
     if name not in tensors:
         raise Refusal(f"the model's config calls for the tensor {name}, which its weight files lack.")
     stored = tensors[name]
@@ -239,6 +212,7 @@ def require_tensor(tensors: dict[str, StoredTensor], name: str, shape: tuple[int
 
 
 def model_dtype(model: ModelSection, found: ModelConfig, tensors: dict[str, StoredTensor] | None = None) -> str:
+    """Return the dtype of the result's unquantized tensors: the job's, or else the config's or the weights'."""
     if model.dtype != "auto":
         return model.dtype
     # As in transformers, the config's word counts before that of the files.
@@ -246,3 +220,48 @@ def model_dtype(model: ModelSection, found: ModelConfig, tensors: dict[str, Stor
     family = found.architecture.family
     stored = tensors[family.module_name(0, f"{family.groups[0].linears[0]}.weight")].dtype if tensors else "bfloat16"
     return next((str(dtype) for dtype in (declared, stored) if dtype in MODEL_DTYPES), "float32")
+
+
+def files_of(tensor: StoredTensor) -> set[Path]:
+    """Return the files that reading the tensor touches."""
+    if isinstance(tensor, ScatteredTensor):
+        return tensor.files
+    return {tensor.file, tensor.scale.file} if isinstance(tensor, BlockScaledTensor) else {tensor.file}
+
+
+def is_hub_name(source: str) -> bool:
+    return bool(_HUB_NAME.fullmatch(source))
+
+
+def has_plain_tensors(model: ModelSection, folder: Path, commit: str | None) -> bool:
+    """Whether the file headers show only unquantized tensors. False without headers, so that the config counts."""
+    if commit and not hub.is_cached(folder):
+        tensors = hub.fetch_headers(model, commit, folder)
+    else:
+        tensors = read_headers(folder) if entry_point(folder) else None
+    return tensors is not None and are_plain(tensors)
+
+
+def are_plain(tensors: dict[str, StoredTensor]) -> bool:
+    """Whether no tensor is quantized or belongs to a quantizer, as after merging a QLoRA."""
+    return not any(
+        _QUANTIZER_TENSOR.search(name) or (tensor.dtype not in _PLAIN_DTYPES and not name.endswith(_INTEGER_BUFFERS))
+        for name, tensor in tensors.items()
+    )
+
+
+def fetch_side_files(model: ModelSection, found: ModelFiles) -> None:
+    if found.commit:
+        hub.fetch_files(model, found.commit, found.folder, with_weights=False)
+
+
+def given_tokenizer(model: ModelSection) -> Path | None:
+    """Return the folder of the tokenizer that `model.tokenizer` names, if any. A hub model's is fetched."""
+    if model.tokenizer is None:
+        return None
+    folder = Path(model.tokenizer).expanduser().absolute()
+    if not folder.exists() and is_hub_name(model.tokenizer):
+        folder = hub.fetch_tokenizer(model.tokenizer, model)
+    if not has_vocabulary(folder):
+        raise Refusal(f"model.tokenizer is {model.tokenizer}, which is no folder or hub model with a tokenizer.")
+    return folder

@@ -25,13 +25,16 @@ def torch_dtype(name: str) -> torch.dtype:
 
 
 def all_finite(tensor: torch.Tensor) -> torch.Tensor:
-    """A boolean on the tensor's device. One pass and no copy: a NaN or infinity shows in the extremes."""
+    """Return whether all values are finite, as a boolean on the tensor's device.
+
+    It takes one pass and no copy, since a NaN or infinity shows in the extremes.
+    """
     low, high = torch.aminmax(tensor)
     return low.isfinite() & high.isfinite()
 
 
 def on_disk(name: str, tensor: StoredTensor) -> OnDisk:
-    """Where the tensor of this name lies in a Hugging Face style folder, whatever its file calls it."""
+    """Locate the tensor of this name in a Hugging Face style folder, whatever its file calls it."""
     if not isinstance(tensor, AliasedTensor):
         return locate(tensor.file, tensor.name if isinstance(tensor, BlockScaledTensor) else name)
     stored = locate(tensor.file, tensor.stored_name)[tensor.index]
@@ -39,7 +42,7 @@ def on_disk(name: str, tensor: StoredTensor) -> OnDisk:
 
 
 class WeightReader:
-    """Returns floating-point tensors in the model's dtype, and refuses NaN and infinity."""
+    """Reads a source's tensors. `read` gives floats in the model's dtype, and fails on NaN and infinity."""
 
     def __init__(self, source: Source) -> None:
         self.source = source
@@ -47,8 +50,11 @@ class WeightReader:
         self._rows = RowReader()
 
     def read(self, name: str, part: tuple[slice, ...] = (), device: torch.device = HOST) -> torch.Tensor:
-        """A contiguous tensor on `device`. It travels as stored, and is transposed, expanded and checked there."""
-        with self._from_the_same_files(name):
+        """Read a tensor, or a `part` of it, into a contiguous one on `device`.
+
+        It is copied to the device as it is stored, and is transposed, expanded and checked there.
+        """
+        with self._checking_unchanged(name):
             stored = self._stored(name, part, device)
         if not stored.is_floating_point():
             return stored.contiguous()
@@ -60,16 +66,16 @@ class WeightReader:
         return tensor
 
     def input_rounding(self, linear: str) -> Rounding | None:
-        """By its module's name. A source has none; the readers of quantized models do."""
+        """Return how the input of the linear with this module name is rounded. Only quantized models round it."""
         return None
 
     def cache_roundings(self, layer: int) -> list[Rounding]:
-        """Of K and V, or empty."""
+        """Return how the layer's K and V are rounded in the KV cache, or nothing if they are not."""
         return []
 
     def pick_rows(self, name: str, rows: torch.Tensor) -> torch.Tensor:
-        """In float32, as stored and unchecked."""
-        with self._from_the_same_files(name):
+        """Read these rows in float32, without rounding them to the model's dtype or checking that they are finite."""
+        with self._checking_unchanged(name):
             if isinstance(tensor := self.source.tensors[name], ScatteredTensor):
                 return tensor.read_rows(rows).float()
             stored = self._rows.read(on_disk(name, tensor), rows)
@@ -78,6 +84,7 @@ class WeightReader:
             return stored.float()
 
     def row_chunks(self, name: str, wanted: range | None = None) -> Iterator[torch.Tensor]:
+        """Yield a tensor, or its `wanted` rows, a few million elements at a time. A vector comes whole."""
         shape = self.source.tensors[name].shape
         if len(shape) < 2:
             yield self.read(name)
@@ -95,8 +102,11 @@ class WeightReader:
         return self.row_chunks(self.source.head_tensor)
 
     @contextmanager
-    def _from_the_same_files(self, name: str) -> Iterator[None]:
-        """Checks after the read, which covers a change during it. That change is also the cause if the read failed."""
+    def _checking_unchanged(self, name: str) -> Iterator[None]:
+        """Fail after a read if the tensor's files have changed, which covers a change during the read.
+
+        If the read itself failed, such a change is the cause, and is reported instead.
+        """
         try:
             yield
         finally:
@@ -113,7 +123,7 @@ class WeightReader:
 
 
 def _expanded(tensor: BlockScaledTensor, codes: torch.Tensor, rows: torch.Tensor, columns: slice) -> torch.Tensor:
-    """Those rows and columns in float32, from their FP8 codes."""
+    """Dequantize the FP8 `codes` of these rows and columns to float32."""
     scale = locate(tensor.scale.file, tensor.scale_name).read().to(codes.device).float()
     column_blocks = torch.arange(tensor.shape[1], device=codes.device)[columns] // tensor.block[1]
     return scale[rows // tensor.block[0]][:, column_blocks].mul_(codes.float())

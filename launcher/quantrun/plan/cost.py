@@ -1,6 +1,6 @@
 """Estimates of a rank's memory and of a job's time, from counts of bytes and operations.
 
-`scripts/benchmark plan` holds them against real runs.
+`scripts/benchmark plan` compares them with real runs.
 """
 
 import math
@@ -17,19 +17,20 @@ from quantrun.quant.algorithms import Recipe
 IMPORT_BYTES = 500 * 10**6
 # What CUDA, cuBLAS and NCCL add to that in a rank on a GPU.
 CUDA_HOST_BYTES = 2500 * 10**6
-# NCCL's buffers on a GPU for each other that it sends to. Those for other nodes are small.
+# NCCL's buffers on a GPU for each other GPU that it sends to. Those for GPUs of other nodes are small.
 _PEER_BYTES, _MOST_PEERS = 475 * 10**6, 7
-# Of a rank's free host memory. Windows take at most 70%, which matters when they are on CPU too.
-_BOUNDARY_SHARE = 0.25
-# The rest is left to allocator slack and communication buffers.
-_USABLE_SHARE = 0.7
+# The part of a rank's free host memory that may hold the activations between windows. A window takes at most 70%, which
+# matters when it is on the CPU too.
+_BOUNDARY_FRACTION = 0.25
+# The part of a device's free memory that a window may take. The rest is for allocator slack and communication buffers.
+_USABLE_FRACTION = 0.7
 # A deeper stage saves under 5% in boundary traffic, and puts more unsaved work at risk.
 _USEFUL_LAYERS_PER_STAGE = 8
-# More panels of H skip more of the lower triangle; narrower ones multiply less efficiently.
+# More panels of a Hessian skip more of its lower triangle; narrower ones multiply less efficiently.
 _MOST_PANELS = 16
 _NARROWEST_PANEL = {"cpu": 96, "cuda": 1024}
 _PANEL_ALIGNMENT = 8
-# Whose logits an evaluation holds at once.
+# The number of positions whose logits an evaluation holds at once.
 SCORED_POSITIONS = 128
 
 START_SECONDS = 30
@@ -40,48 +41,54 @@ _SEARCH_PASSES = 10
 
 
 @dataclass(frozen=True)
+class Rates:
+    """What one rank gets done in a second."""
+
+    forward_flops: float
+    float32_flops: float
+    rounded_weights: float
+    gptq_columns: float
+    # Bytes sent to another rank of the node.
+    within_node: float
+
+
+# An H100 at about 40% of its data sheet, never measured; and one AVX2 core, as measured.
+_GPU = Rates(400e12, 30e12, 30e9, 50e3, _WITHIN_NODE)
+_CORE = Rates(45e9, 45e9, 0.1e9, 20e3, 1e9)
+
+
+@dataclass(frozen=True)
 class MemoryNeed:
     """Estimated bytes on one rank's device."""
 
-    # For each layer of its stage.
+    # The weights and the Hessians of one layer of its stage.
     weights: int
     hessians: int
+    # The activations of one batch within a layer.
     forward: int
     # For the largest group, which one rank solves whole on any layout.
     solving: int
     # The merged statistics of the largest group.
     largest_hessian: int
-    replicas: int
+    dp: int
     # A vision tower, which is unloaded before the first layer comes.
     tower: int = 0
     # For the evaluation, which takes one layer at a time and then the head.
     evaluating: int = 0
-    # NCCL's buffers for sends between shards and stages, which last the whole job.
+    # NCCL's buffers for sends between TP ranks and between stages, which last the whole job.
     connections: int = 0
 
     def peak(self, depth: int) -> int:
-        """With `depth` layers on each stage. Their weights are unloaded before the statistics are merged."""
+        """Return the peak with `depth` layers on each stage. Weights are unloaded before the statistics are merged."""
         running = depth * (self.weights + self.hessians) + self.forward
         merging = depth * self.hessians + self.largest_hessian
-        waiting_to_be_solved = max(0, depth * self.hessians // self.replicas - self.largest_hessian)
+        waiting_to_be_solved = max(0, depth * self.hessians // self.dp - self.largest_hessian)
         solving = waiting_to_be_solved + self.solving
         return self.connections + max(self.tower, self.evaluating, running, merging, solving)
 
 
-def hessian_panels(width: int, tp: int, device_type: str) -> list[range]:
-    """The bands of rows in which H's upper block triangle is kept, an even number for each shard. Some may be empty."""
-    count = 2 * tp * max(1, min(_MOST_PANELS, width // _NARROWEST_PANEL[device_type]) // (2 * tp))
-    edges = [width * index // count // _PANEL_ALIGNMENT * _PANEL_ALIGNMENT for index in range(count)]
-    return [range(start, stop) for start, stop in pairwise([*edges, width])]
-
-
-def hessian_elements(group: Group, workload: Workload, tp: int) -> int:
-    """How much of a group's H all shards hold together. An expert's is on a single one."""
-    panels = hessian_panels(group.inputs, tp if group.copies == 1 else 1, "cuda" if workload.on_gpu else "cpu")
-    return workload.with_hessian * sum(len(rows) * (group.inputs - rows.start) for rows in panels)
-
-
 def memory_need(workload: Workload, layout: Layout) -> MemoryNeed:
+    """Estimate what each phase of the job needs on one rank's device."""
     groups, tp, element = workload.groups, layout.tp, workload.element_bytes
     solving = max(_solving_bytes(group, workload) for group in groups)
     evaluating = _evaluating_bytes(workload, layout)
@@ -91,10 +98,10 @@ def memory_need(workload: Workload, layout: Layout) -> MemoryNeed:
     hessians = [4 * hessian_elements(group, workload, tp) for group in groups]
     widest = max(group.inputs for group in groups)
     architecture = workload.architecture
-    # A shard has room for each of a token's experts, as it does not wait to learn which are its own.
+    # A TP rank has room for each of a token's experts, as it does not wait to learn which of them it holds.
     routed = min(architecture.experts_per_token, math.ceil(architecture.experts / tp))
     mlp = max(3 * widest // tp, 3 * routed * (architecture.hidden + architecture.expert_width))
-    # The residual stream and attention, the MLP's three widths, and an input that is gathered for its H.
+    # The residual stream and attention, the MLP's three widths, and an input that is all-gathered for its Hessian.
     widths = 8 * architecture.hidden + mlp + 2 * widest * (workload.with_hessian and tp > 1)
     # Attention without a fused kernel holds each token's scores, in several copies and partly in float32.
     is_eager = architecture.family.attention_kernel == "eager"
@@ -105,11 +112,27 @@ def memory_need(workload: Workload, layout: Layout) -> MemoryNeed:
         forward=workload.batch_tokens(layout.dp) * (element * widths + scores),
         solving=solving,
         largest_hessian=max(hessians),
-        replicas=layout.dp,
+        dp=layout.dp,
         tower=architecture.other_parameters * element,
         evaluating=evaluating,
         connections=connections,
     )
+
+
+def hessian_panels(width: int, tp: int, device_type: str) -> list[range]:
+    """Split a Hessian's rows into the bands in which its upper block triangle is kept.
+
+    There is an even number of them for each TP rank. Some may be empty.
+    """
+    count = 2 * tp * max(1, min(_MOST_PANELS, width // _NARROWEST_PANEL[device_type]) // (2 * tp))
+    edges = [width * index // count // _PANEL_ALIGNMENT * _PANEL_ALIGNMENT for index in range(count)]
+    return [range(start, stop) for start, stop in pairwise([*edges, width])]
+
+
+def hessian_elements(group: Group, workload: Workload, tp: int) -> int:
+    """Return how many elements of a group's Hessian the TP group holds in all. An expert's is on a single TP rank."""
+    panels = hessian_panels(group.inputs, tp if group.copies == 1 else 1, "cuda" if workload.on_gpu else "cpu")
+    return workload.with_hessian * sum(len(rows) * (group.inputs - rows.start) for rows in panels)
 
 
 def _evaluating_bytes(workload: Workload, layout: Layout) -> int:
@@ -129,52 +152,36 @@ def _solving_bytes(group: Group, workload: Workload) -> int:
     recipes = [recipe for candidate in workload.candidates for recipe in candidate.distinct_recipes]
     smoothed_hessian = hessian * any(recipe.uses_gptq and recipe.smoothing for recipe in recipes)
     # NVFP4's search has the most scales to try.
-    copies = 5.75 if any(own.scale_search and own.scheme.weights.scale_format == "e4m3" for own in recipes) else 4.5
-    # While H is factorized, while codes are chosen, and while the error is taken.
+    copies = 5.75 if any(r.scale_search and r.scheme.weights.scale_format == "e4m3" for r in recipes) else 4.5
+    # The peaks while the Hessian is factorized, while codes are chosen, and while the error is measured.
     return smoothed_hessian + int(
         max(3 * hessian + 2 * weight, 2 * hessian + 3.5 * weight, hessian + copies * weight * workload.with_hessian)
     )
 
 
 def boundary_budget(engine: EngineSection, host_bytes: int) -> int:
-    """What a rank may keep of the activations between windows, given its share of the host's memory."""
-    return int(host_bytes * _BOUNDARY_SHARE) if engine.boundary_memory is None else engine.boundary_memory
+    """Return the bytes that a rank may keep of the activations between windows, given its part of the host memory."""
+    return int(host_bytes * _BOUNDARY_FRACTION) if engine.boundary_memory is None else engine.boundary_memory
 
 
 def boundary_bytes(workload: Workload, layout: Layout, window: int) -> int:
-    """What a rank keeps of the activations between windows: a window's input, and on a lone stage its output."""
+    """Return the size of a rank's activations between windows: a window's input, and on a lone stage its output."""
     both = layout.pp == 1 and window < workload.architecture.layers
     return (1 + both) * workload.activation_bytes // (layout.tp * layout.dp)
 
 
 def choose_window(need: MemoryNeed, free_bytes: int, layers: int, layout: Layout) -> int:
-    """The window that free memory allows, evened out so that the last one is not a sliver."""
+    """Return how many layers to load at once: what free memory allows, evened out so that no window is a sliver."""
     # With a layer for each rank of a stage, all have an equal amount to solve.
     useful = min(layers, max(_USEFUL_LAYERS_PER_STAGE, layout.tp * layout.dp))
-    room = max(free_bytes * _USABLE_SHARE, need.peak(1))
+    room = max(free_bytes * _USABLE_FRACTION, need.peak(1))
     depth = max(depth for depth in range(1, useful + 1) if need.peak(depth) <= room)
     windows = math.ceil(layers / (depth * layout.pp))
     return min(layers, math.ceil(layers / (windows * layout.pp)) * layout.pp)
 
 
-@dataclass(frozen=True)
-class Rates:
-    """Of one rank."""
-
-    forward_flops: float
-    float32_flops: float
-    rounded_weights: float
-    gptq_columns: float
-    within_node: float
-
-
-# An H100 at about 40% of its data sheet, never measured; and one AVX2 core, as measured.
-_GPU = Rates(400e12, 30e12, 30e9, 50e3, _WITHIN_NODE)
-
-_CORE = Rates(45e9, 45e9, 0.1e9, 20e3, 1e9)
-
-
 def describe_rates(machine: Machine) -> str:
+    """Describe the speeds that the estimates of time assume."""
     storage = f"storage at {_STORAGE / 1e9:g} GB/s a node, export at {EXPORT_RATE / 1e9:g} GB/s written"
     if not machine.gpus:
         return f"{_CORE.forward_flops / 1e9:g} GFLOP/s a core, {storage}"
@@ -185,7 +192,7 @@ def describe_rates(machine: Machine) -> str:
 
 
 def window_seconds(workload: Workload, machine: Machine, layout: Layout, layers: int) -> dict[str, float]:
-    """By phase, for a window of so many layers."""
+    """Estimate the seconds that each phase takes for a window of so many layers."""
     per_node = max(1, layout.ranks // machine.nodes)
     rates = _rates(workload, machine, per_node)
     depth, need = math.ceil(layers / layout.pp), memory_need(workload, layout)
@@ -200,7 +207,7 @@ def window_seconds(workload: Workload, machine: Machine, layout: Layout, layers:
     def link(span: int) -> float:
         return rates.within_node if span <= per_node else min(rates.within_node, _BETWEEN_NODES)
 
-    # Megatron numbers shards first, then replicas, then stages.
+    # In Megatron's numbering the TP rank changes fastest, then the DP rank, then the PP rank.
     stage_ranks = layout.tp * layout.dp
     read = min(layers, depth * math.ceil(per_node / stage_ranks)) * stored * min(1, per_node / layout.tp)
     batches = math.ceil(workload.samples / layout.dp / workload.batch_size)
@@ -216,14 +223,22 @@ def window_seconds(workload: Workload, machine: Machine, layout: Layout, layers:
 
 
 def evaluation_seconds(workload: Workload, machine: Machine, layout: Layout) -> float:
-    own, architecture = workload.evaluation, workload.architecture
-    window = window_seconds(own, machine, layout, layout.pp)
+    """Estimate the seconds that all passes of the held-out samples take, those of tuning included."""
+    one_pass, architecture = workload.evaluation, workload.architecture
+    window = window_seconds(one_pass, machine, layout, layout.pp)
     load, forward = (math.ceil(architecture.layers / layout.pp) * window[phase] for phase in ("load", "forward"))
-    bits = max((scheme.weights.bits for own in workload.candidates for scheme in own.schemes), default=16)
-    # The source's pass rides along with the calibration. The others read the journal.
+    bits = max((scheme.weights.bits for candidate in workload.candidates for scheme in candidate.schemes), default=16)
+    # The source's pass uses the layers that a calibration loads anyway. The other passes read the journal.
     loads = (not workload.samples) + (workload.evaluation_passes - 1) * bits / 8 / DTYPES[workload.stored_dtype].bytes
-    head = 2 * own.samples * own.seq_len * architecture.vocabulary * architecture.hidden / (layout.tp * layout.dp)
-    rates = _rates(own, machine, max(1, layout.ranks // machine.nodes))
+    head = (
+        2
+        * one_pass.samples
+        * one_pass.seq_len
+        * architecture.vocabulary
+        * architecture.hidden
+        / (layout.tp * layout.dp)
+    )
+    rates = _rates(one_pass, machine, max(1, layout.ranks // machine.nodes))
     return loads * load + workload.evaluation_passes * (forward + head / rates.forward_flops)
 
 
@@ -237,6 +252,7 @@ def _rates(workload: Workload, machine: Machine, per_node: int) -> Rates:
 
 
 def _token_flops(workload: Workload) -> float:
+    """Return the operations for one token in one layer: its linears, their Hessians, and attention."""
     architecture = workload.architecture
     linears = sum(
         2 * group.passes * (group.weights + hessian_elements(group, workload, 1)) for group in workload.groups
@@ -245,7 +261,10 @@ def _token_flops(workload: Workload) -> float:
 
 
 def _token_traffic(workload: Workload) -> int:
-    """Two all-reduces of float32 in a layer, and for H the inputs of its row-parallel linears."""
+    """Return the bytes that a token sends through the TP group in one layer.
+
+    They are two all-reduces in float32 and, for the Hessians, the inputs of the row-parallel linears.
+    """
     hidden, intermediate = workload.architecture.hidden, workload.architecture.intermediate
     return 4 * 4 * hidden + workload.element_bytes * workload.with_hessian * (hidden + intermediate)
 

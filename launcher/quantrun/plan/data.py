@@ -15,6 +15,7 @@ DEFAULT_SEQ_LEN, DEFAULT_SEQ_LEN_WITH_IMAGES = 512, 2048
 
 
 def resolve_seq_len(requested: int | None, model: ModelFiles) -> int:
+    """Return the requested sample length or else the default, within the model's positions. Refuses a longer one."""
     limit, usual = model.max_positions, DEFAULT_SEQ_LEN_WITH_IMAGES if model.takes_images else DEFAULT_SEQ_LEN
     if requested and limit and requested > limit:
         raise Refusal(f"--seq-len {requested} exceeds the model's {limit} positions. Use {limit} or less.")
@@ -22,7 +23,7 @@ def resolve_seq_len(requested: int | None, model: ModelFiles) -> int:
 
 
 def check_batches_keep_rope(config: dict[str, Any], seq_len: int, batch_size: int) -> None:
-    """LongRoPE changes its frequencies for a whole batch once one sample is long."""
+    """Refuse batches in which one long sample would make LongRoPE change its frequencies for all the others."""
     scaling, key = read_numerics(config).rope_scaling or {}, "original_max_position_embeddings"
     short = text_config(config).get(key) or scaling.get(key) or 4096
     if scaling.get("rope_type") in ("longrope", "su") and batch_size > 1 and type(short) is int and seq_len > short:
@@ -33,13 +34,13 @@ def check_batches_keep_rope(config: dict[str, Any], seq_len: int, batch_size: in
 
 
 def local_inputs(data: DataSection) -> list[Path]:
-    """The files and folders in which the data lies, or will."""
+    """Return the local files and folders that hold the data, whether or not they exist yet."""
     sources = (str(settings.source) for settings in sources_of(data))
     return [local_root(source) for source in sources if is_local(source) and not is_bundled(source)]
 
 
 def with_absolute_sources(job: Job) -> dict[str, Any]:
-    """As overrides of job keys."""
+    """Return overrides of job keys that make the paths of the job's local data absolute."""
 
     def absolute(source: str | None) -> str | None:
         return str(local_path(source)) if source and is_local(source) and not is_bundled(source) else source
@@ -50,16 +51,17 @@ def with_absolute_sources(job: Job) -> dict[str, Any]:
 
 
 def check_evaluation(job: Job) -> None:
+    """Refuse evaluation settings that contradict each other or have no effect."""
     section = job.evaluation
     if section.enabled is False and (section.has_gate or job.tune.is_on):
         raise Refusal("limits on accuracy and tuning need the evaluation. Leave out --no-eval, or those.")
-    of_a_source = section.model_dump(include=set(DataSource.model_fields), exclude_none=True)
-    if of_a_source and not section.source:
-        raise Refusal(f"evaluation.{min(of_a_source)} has no effect without --eval-data. Leave it out.")
+    source_keys = section.model_dump(include=set(DataSource.model_fields), exclude_none=True)
+    if source_keys and not section.source:
+        raise Refusal(f"evaluation.{min(source_keys)} has no effect without --eval-data. Leave it out.")
 
 
 def check_data(data: DataSection, seq_len: int, takes_images: bool, asks_the_hub: bool) -> dict[str, Any]:
-    """Reads the first records of local files. Returns the keys that pin a hub dataset to its commit."""
+    """Check each source, and read the first record of local ones. Returns the keys that pin hub datasets' commits."""
 
     def pinned(settings: DataSource) -> dict[str, Any]:
         location = locate(settings)
@@ -71,7 +73,7 @@ def check_data(data: DataSection, seq_len: int, takes_images: bool, asks_the_hub
 
     changes = [pinned(settings) for settings in sources_of(data, takes_images)]
     return (
-        {"mix": [part.model_dump() | own for part, own in zip(data.mix, changes, strict=True)]}
+        {"mix": [part.model_dump() | change for part, change in zip(data.mix, changes, strict=True)]}
         if data.mix
         else changes[0]
     )

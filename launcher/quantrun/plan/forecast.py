@@ -1,4 +1,4 @@
-"""`quantrun plan`: what a job will take of a machine, before any of it is allocated."""
+"""`quantrun plan`: the memory, time and disk space that a job will take, before any of it is allocated."""
 
 import math
 import shutil
@@ -31,18 +31,19 @@ from quantrun.units import counted, describe_bytes, describe_seconds
 _CUDA_BYTES = 2 * 10**9
 # The tokenizer, the empty model, library code that is paged in, and chunks of the embedding.
 _RUNNING_BYTES = 70 * 10**6
-
 # A tensor's line in the header of its file.
 _HEADER_BYTES = 105
 
 
 @dataclass(frozen=True)
 class Forecast:
+    """What a plan is estimated to take of a machine."""
+
     plan: Plan
     workload: Workload
     machine: Machine
     proposal: Proposal
-    # Peaks of the rank that needs most. The host's is without the imports.
+    # The peak memory of the rank that needs most. `host_bytes` leaves out `IMPORT_BYTES`.
     gpu_bytes: int
     host_bytes: int
     disk_bytes: dict[str, int]
@@ -51,10 +52,11 @@ class Forecast:
 
     @property
     def node_bytes(self) -> int:
-        """Of a node's ranks and their launcher."""
+        """The host memory that a node's ranks and their launcher take together."""
         return self.proposal.layout.ranks // self.machine.nodes * (self.host_bytes + IMPORT_BYTES) + IMPORT_BYTES
 
     def stage_layers(self, stage: int) -> list[range]:
+        """Return the layers that a pipeline stage runs, as a range for each window in which it has any."""
         return [window.stages[stage] for window in self.proposal.windows if window.stages[stage]]
 
     def assumptions(self) -> str:
@@ -107,25 +109,16 @@ class Forecast:
         return label, f"layers {', '.join(runs if len(runs) <= 8 else [*runs[:6], '...', runs[-1]])}"
 
 
-def this_machine(device: str) -> Machine:
-    try:
-        gpus = [] if device == "cpu" else visible_gpu_memory()
-    except (OSError, ValueError, subprocess.SubprocessError):
-        gpus = []
-    if device == "cuda" and not gpus:
-        raise Refusal("engine.device is cuda, but nvidia-smi shows no GPU here. Pass --gpus and --gpu-memory.")
-    return Machine(1, len(gpus), usable_cores(), min(gpus, default=0), free_host_memory())
-
-
 def forecast(plan: Plan, machine: Machine) -> Forecast:
+    """Estimate what the plan takes of the machine, or refuse it if it does not fit in memory."""
     job, workload = plan.job, Workload.of(plan, on_gpu=machine.gpus > 0)
     ranks = layout_for_nodes(job.parallel, machine.nodes, machine.gpus).ranks
     per_node = ranks // machine.nodes
-    host_share = 2**60 if machine.host_bytes is None else max(0, machine.host_bytes // per_node - IMPORT_BYTES)
-    device_bytes = max(0, machine.gpu_bytes - _CUDA_BYTES) if machine.gpus else host_share
+    host_bytes_per_rank = 2**60 if machine.host_bytes is None else max(0, machine.host_bytes // per_node - IMPORT_BYTES)
+    device_bytes = max(0, machine.gpu_bytes - _CUDA_BYTES) if machine.gpus else host_bytes_per_rank
     proposal = propose(job, workload, machine, ranks, device_bytes)
 
-    budget = boundary_budget(job.engine, max(0, host_share - CUDA_HOST_BYTES * bool(machine.gpus)))
+    budget = boundary_budget(job.engine, max(0, host_bytes_per_rank - CUDA_HOST_BYTES * bool(machine.gpus)))
     boundary = boundary_bytes(workload, proposal.layout, proposal.window)
     peak = proposal.need.peak(proposal.depth)
     # A weight that is read may be held twice, to change its dtype or its layout.
@@ -133,7 +126,7 @@ def forecast(plan: Plan, machine: Machine) -> Forecast:
         2 * DTYPES[workload.stored_dtype].bytes * max(map(math.prod, workload.architecture.linear_shapes().values()))
     )
     host_bytes = _RUNNING_BYTES + min(budget, boundary) + (CUDA_HOST_BYTES + reading if machine.gpus else peak)
-    if machine.gpus and host_bytes > host_share:
+    if machine.gpus and host_bytes > host_bytes_per_rank:
         raise Refusal(
             f"{per_node} ranks need about {describe_bytes(per_node * (host_bytes + IMPORT_BYTES))} of a node's memory, "
             f"but it has {describe_bytes(machine.host_bytes or 0)}. Ask for more memory, or fewer GPUs on each node."
@@ -156,8 +149,22 @@ def forecast(plan: Plan, machine: Machine) -> Forecast:
     return Forecast(plan, workload, machine, proposal, gpu_bytes, host_bytes, disk, export_seconds, tuple(warnings))
 
 
+def this_machine(device: str) -> Machine:
+    """Describe this host as a machine of one node. With the `device` "cpu", its GPUs do not count."""
+    try:
+        gpus = [] if device == "cpu" else visible_gpu_memory()
+    except (OSError, ValueError, subprocess.SubprocessError):
+        gpus = []
+    if device == "cuda" and not gpus:
+        raise Refusal("engine.device is cuda, but nvidia-smi shows no GPU here. Pass --gpus and --gpu-memory.")
+    return Machine(1, len(gpus), usable_cores(), min(gpus, default=0), free_host_memory())
+
+
 def disk_warnings(plan: Plan) -> list[str]:
-    """Only a warning: quotas and compression can make the free space say too much or too little."""
+    """Warn if a job that has not begun would write more than its disk has free.
+
+    It is only a warning: quotas and compression can make the free space say too much or too little.
+    """
     if (plan.output.journal / "manifest.json").exists():
         return []
     needed = journal_bytes(plan) + sum(checkpoint_bytes(plan, target) for target in plan.targets)
@@ -189,11 +196,12 @@ def checkpoint_bytes(plan: Plan, target: Target) -> int:
     plain += sum(map(math.prod, list(architecture.tables().values())[1:]))
     plain += len(architecture.expert_layers) * architecture.experts * architecture.hidden
     beside = sum(file.stat().st_size for file in plan.source.side_files().values())
-    linears = _linears_bytes(architecture, target.candidate, target.format, element, tp)
+    linears = _candidate_bytes(architecture, target.candidate, target.format, element, tp)
     return linears + plain * element + small + beside
 
 
-def _linears_bytes(architecture: Architecture, candidate: Candidate, format_name: str, element: int, tp: int) -> int:
+def _candidate_bytes(architecture: Architecture, candidate: Candidate, format_name: str, element: int, tp: int) -> int:
+    """Estimate the size of all the layers' linears in a format. `element` is the bytes of an unquantized weight."""
     total = 0
     for group in architecture.group_ids():
         recipe = candidate.recipes.get(group)
@@ -208,13 +216,14 @@ def _linears_bytes(architecture: Architecture, candidate: Candidate, format_name
 
 
 def _linears(architecture: Architecture, group_id: GroupId, tp: int) -> list[tuple[tuple[int, int], int]]:
-    """The shape that a serving rank holds of each linear, and how many there are of it."""
+    """Return the shape that a serving rank holds of each of a group's linears, and the number of such slices."""
     group = architecture.family.group(group_id.group)
     slices = [architecture.rank_slice(path, tp, 0) for path in group.linears]
     return [((len(rows), len(columns)), tp) for rows, columns in slices]
 
 
 def _linear_bytes(shape: tuple[int, int], scheme: Scheme, format_name: str, element: int) -> int:
+    """Estimate the size of one quantized linear, with its scales and zero points, in a format or in the journal."""
     weights = scheme.weights
     bits, scales = weights.bits, math.prod(weights.scale_shape(*shape))
     scale_bytes: float = {"hf": element, "journal": element, "gptq": 2}.get(format_name, 4)

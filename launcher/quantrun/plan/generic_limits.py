@@ -1,4 +1,7 @@
-"""What takes a family record or a decoder: smoothing, the KV cache, calibration, and some of the measures."""
+"""The limits of models on the generic path, which have no family record and need not be decoders.
+
+Smoothing and a quantized KV cache need a record. Calibration and some measures of accuracy depend on the model's kind.
+"""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -13,6 +16,7 @@ from quantrun.quant.schemes import SCHEMES
 
 
 def check_generic_limits(job: Job, candidates: Sequence[Candidate], model: ModelConfig) -> None:
+    """Refuse a job that asks for what needs a family record, or another kind of model."""
     family = model.architecture.family
     subject = f"the model type '{family.name}' has no family record"
     for candidate in candidates if family.is_generic else ():
@@ -34,6 +38,7 @@ def check_generic_limits(job: Job, candidates: Sequence[Candidate], model: Model
 
 
 def check_can_evaluate(job: Job, model: ModelConfig, in_windows: bool) -> None:
+    """Refuse a measure that the model cannot give. Tuning and `quantrun eval` must run it `in_windows` of layers."""
     family = model.architecture.family
     if family.kind == "encoder_decoder" and in_windows:
         raise Refusal(f"'{family.name}' is an encoder-decoder model, which takes neither tuning nor quantrun eval.")
@@ -54,8 +59,12 @@ def generic_warnings(architecture: Architecture) -> list[str]:
 def fitted_to_encoders(
     candidates: tuple[Candidate, ...], job: Job, architecture: Architecture
 ) -> tuple[tuple[Candidate, ...], list[str]]:
-    """With warnings. An encoder's norms also feed its residuals, so that no smoothing folds into them."""
-    static = [own.name for own in candidates if SCHEMES["int8"] in own.schemes]
+    """Make an encoder's static int8 recipes cap outlier channels. Returns the candidates and any warnings.
+
+    An encoder's norms also feed its residuals, so no smoothing folds into them. Where the job's formats or `propagate`
+    rule out the capping, the candidates stay as they are, with a warning.
+    """
+    static = [candidate.name for candidate in candidates if SCHEMES["int8"] in candidate.schemes]
     if architecture.family.kind != "encoder" or not static:
         return candidates, []
     if job.output.formats != ("torchao",) or job.quantization.propagate:
@@ -67,4 +76,7 @@ def fitted_to_encoders(
     def fitted(recipe: Recipe) -> Recipe:
         return replace(recipe, caps_outliers=recipe.scheme == SCHEMES["int8"])
 
-    return tuple(replace(own, recipes={group: fitted(r) for group, r in own.recipes.items()}) for own in candidates), []
+    return tuple(
+        replace(candidate, recipes={group: fitted(recipe) for group, recipe in candidate.recipes.items()})
+        for candidate in candidates
+    ), []

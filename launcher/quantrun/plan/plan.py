@@ -40,7 +40,9 @@ Purpose = Literal["estimate", "queue", "prefetch", "run"]
 
 @dataclass(frozen=True)
 class Plan:
-    # With absolute paths, the hub commit and every default that can change the result.
+    """A checked job with all that follows from it: its model, the candidates to solve and the checkpoints to write."""
+
+    # The job with absolute paths, the hub commit and every default that can change the result filled in.
     job: Job
     source: Source
     candidates: tuple[Candidate, ...]
@@ -49,7 +51,7 @@ class Plan:
     # Choices made for the user, who should hear of them.
     notes: tuple[str, ...]
     warnings: tuple[str, ...]
-    # Of a job that tunes. `candidates` are then its levels, and `targets` are of the first.
+    # What a job that tunes may choose from. `candidates` are then its levels, and `targets` are those of the first.
     tuning: TuningSpace | None = None
 
     @property
@@ -106,44 +108,6 @@ def _refusing_os_errors() -> Iterator[None]:
 
 
 @_refusing_os_errors()
-def plan_model(job: Job, may_download: bool = True) -> ModelPlan:
-    """Check the job against its model's config, and settle its recipes and checkpoints.
-
-    `may_download` allows fetching the weights of a hub model of which nothing can be known without them.
-    """
-    check_evaluation(job)
-    model = find_model(job.model, may_download)
-    check_split(job.parallel, None if job.quantization.propagate else job.engine.window, model.architecture)
-    if job.quantization.propagate and (job.engine.window not in (None, 1) or has_stage_counts(job.parallel)):
-        raise Refusal("quantization.propagate takes one layer at a time. Leave out engine.window and the stage counts.")
-    check_tp(job.output.inference_tp, model.architecture, "--inference-tp")
-    quantization = resolve_quantization(job.quantization, model.architecture, job.output.inference_tp)
-    candidates = fitted_to_nemo(quantization.candidates, job.output)
-    candidates, of_encoders = fitted_to_encoders(candidates, job, model.architecture)
-    check_generic_limits(job, candidates, model)
-    targets = plan_targets(job.output, candidates, model, in_subfolders=len(candidates) > 1)
-    check_options_have_effect(job.output, targets.checkpoints, OutputSection.model_fields)
-    notes = [*quantization.notes, *targets.notes, *_notes_on_source(job, model)]
-    settled = job.changed(model={"dtype": model_dtype(job.model, model)}, quantization=quantization.settled)
-    if tuning := plan_tuning(settled, candidates, model):
-        candidates = tuning.candidates
-        notes.append(tuning.describe())
-    warnings = (*generic_warnings(model.architecture), *of_encoders, *quantization.warnings, *targets.warnings)
-    return ModelPlan(model, quantization.settled, candidates, targets.checkpoints, tuple(notes), warnings, tuning)
-
-
-def _notes_on_source(job: Job, model: ModelConfig) -> Iterator[str]:
-    if model.has_stale_quantization:
-        yield "The source's config has a quantization_config, but its tensors are not quantized. It is ignored."
-    if model.fp8_blocks:
-        yield "The source is in block FP8, which is expanded as it is read. Its rounding stays in the result."
-    if model.index and model.architecture.family.name in LLAMA4 and read_numerics(model.config).rope_scaling:
-        yield "NeMo keeps only the factor of Llama 4's RoPE scaling. The rest is taken from Llama 3, as it does."
-    if model.index and model.folder != Path(job.model.source, job.model.subfolder or "").expanduser().absolute():
-        yield f"Using the checkpoint {model.folder}."
-
-
-@_refusing_os_errors()
 def make_plan(job: Job, purpose: Purpose = "run", of_model: ModelPlan | None = None) -> Plan:
     """Check the job against its model, data and output folder, and fill in what it leaves open.
 
@@ -179,7 +143,7 @@ def make_plan(job: Job, purpose: Purpose = "run", of_model: ModelPlan | None = N
             output.check_can_tune()
         output.check_spares(inputs, [target.name for target in targets])
         output.check_replaceable(target.name for target in targets if job.output.overwrite)
-    # It is often on a node's own disk, which a login node lacks.
+    # Only a run checks the spill folder: it is often on a compute node's local disk, which a login node lacks.
     if purpose == "run" and job.engine.spill_dir and not Path(job.engine.spill_dir).is_dir():
         raise Refusal(f"engine.spill_dir is {job.engine.spill_dir}, which is not a folder.")
     if purpose in ("run", "prefetch"):
@@ -192,35 +156,31 @@ def make_plan(job: Job, purpose: Purpose = "run", of_model: ModelPlan | None = N
     return Plan(resolved, source, candidates, targets, seq_len, tuple(notes), warnings, tuning)
 
 
-def _data_sections(job: Job, is_calibrated: bool) -> dict[str, DataSection]:
-    """What the job reads, by the name of the section that says so."""
-    sections = {"data": job.data} if is_calibrated or evaluates_on_data(job, is_calibrated) else {}
-    if job.evaluation_data and job.evaluation.enabled is not False:
-        sections["evaluation"] = job.evaluation_data
-    return sections
+@_refusing_os_errors()
+def plan_model(job: Job, may_download: bool = True) -> ModelPlan:
+    """Check the job against its model's config, and settle its recipes and checkpoints.
 
-
-def _pinned(model: ModelConfig) -> dict[str, str | None]:
-    """A branch moves on, and so does a training run."""
-    pinned = {"source": str(model.folder), "subfolder": None} if model.index else {"revision": model.commit}
-    if not model.tokenizer_folder.is_relative_to(model.folder):
-        pinned["tokenizer"] = str(model.tokenizer_folder)
-    return pinned
-
-
-def with_absolute_paths(job: Job, model_is_folder: bool) -> Job:
-    """The working directory becomes part of them, and is held to the same rules."""
-    paths = {
-        "model.source": job.model.source if model_is_folder else None,
-        "model.cache_dir": job.model.cache_dir,
-        "model.tokenizer": job.model.tokenizer if Path(job.model.tokenizer or "").expanduser().exists() else None,
-        "data.image_cache": job.data.image_cache,
-        "engine.spill_dir": job.engine.spill_dir,
-        "output.dir": job.output.dir,
-        "output.checkpoint_dir": job.output.checkpoint_dir,
-    }
-    absolute = {key: str(Path(path).expanduser().absolute()) for key, path in paths.items() if path}
-    return build_job(job.model_dump(), absolute | with_absolute_sources(job))
+    `may_download` allows fetching the weights of a hub model of which nothing can be known without them.
+    """
+    check_evaluation(job)
+    model = find_model(job.model, may_download)
+    check_split(job.parallel, None if job.quantization.propagate else job.engine.window, model.architecture)
+    if job.quantization.propagate and (job.engine.window not in (None, 1) or has_stage_counts(job.parallel)):
+        raise Refusal("quantization.propagate takes one layer at a time. Leave out engine.window and the stage counts.")
+    check_tp(job.output.inference_tp, model.architecture, "--inference-tp")
+    quantization = resolve_quantization(job.quantization, model.architecture, job.output.inference_tp)
+    candidates = fitted_to_nemo(quantization.candidates, job.output)
+    candidates, encoder_warnings = fitted_to_encoders(candidates, job, model.architecture)
+    check_generic_limits(job, candidates, model)
+    targets = plan_targets(job.output, candidates, model, in_subfolders=len(candidates) > 1)
+    check_options_have_effect(job.output, targets.checkpoints, OutputSection.model_fields)
+    notes = [*quantization.notes, *targets.notes, *_notes_on_source(job, model)]
+    settled = job.changed(model={"dtype": model_dtype(job.model, model)}, quantization=quantization.settled)
+    if tuning := plan_tuning(settled, candidates, model):
+        candidates = tuning.candidates
+        notes.append(tuning.describe())
+    warnings = (*generic_warnings(model.architecture), *encoder_warnings, *quantization.warnings, *targets.warnings)
+    return ModelPlan(model, quantization.settled, candidates, targets.checkpoints, tuple(notes), warnings, tuning)
 
 
 @_refusing_os_errors()
@@ -233,3 +193,51 @@ def plan_evaluation(job: Job) -> tuple[Source, int]:
     check_batches_keep_rope(model.config, seq_len, job.data.batch_size)
     check_data(job.data, seq_len, model.takes_images, asks_the_hub=False)
     return open_source(job.model, model), seq_len
+
+
+def _notes_on_source(job: Job, model: ModelConfig) -> Iterator[str]:
+    if model.has_stale_quantization:
+        yield "The source's config has a quantization_config, but its tensors are not quantized. It is ignored."
+    if model.fp8_blocks:
+        yield "The source is in block FP8, which is expanded as it is read. Its rounding stays in the result."
+    if model.index and model.architecture.family.name in LLAMA4 and read_numerics(model.config).rope_scaling:
+        yield "NeMo keeps only the factor of Llama 4's RoPE scaling. The rest is taken from Llama 3, as it does."
+    if model.index and model.folder != Path(job.model.source, job.model.subfolder or "").expanduser().absolute():
+        yield f"Using the checkpoint {model.folder}."
+
+
+def _data_sections(job: Job, is_calibrated: bool) -> dict[str, DataSection]:
+    """Return the data that the job reads, by the name of the job's section that gives it."""
+    sections = {"data": job.data} if is_calibrated or evaluates_on_data(job, is_calibrated) else {}
+    if job.evaluation_data and job.evaluation.enabled is not False:
+        sections["evaluation"] = job.evaluation_data
+    return sections
+
+
+def _pinned(model: ModelConfig) -> dict[str, str | None]:
+    """Return the keys of the model section that pin the commit or checkpoint, and a separate tokenizer.
+
+    A hub branch moves on, and a training run saves newer checkpoints.
+    """
+    pinned = {"source": str(model.folder), "subfolder": None} if model.index else {"revision": model.commit}
+    if not model.tokenizer_folder.is_relative_to(model.folder):
+        pinned["tokenizer"] = str(model.tokenizer_folder)
+    return pinned
+
+
+def with_absolute_paths(job: Job, model_is_folder: bool) -> Job:
+    """Return the job with its paths made absolute.
+
+    The working directory becomes part of them, so the job is validated again.
+    """
+    paths = {
+        "model.source": job.model.source if model_is_folder else None,
+        "model.cache_dir": job.model.cache_dir,
+        "model.tokenizer": job.model.tokenizer if Path(job.model.tokenizer or "").expanduser().exists() else None,
+        "data.image_cache": job.data.image_cache,
+        "engine.spill_dir": job.engine.spill_dir,
+        "output.dir": job.output.dir,
+        "output.checkpoint_dir": job.output.checkpoint_dir,
+    }
+    absolute = {key: str(Path(path).expanduser().absolute()) for key, path in paths.items() if path}
+    return build_job(job.model_dump(), absolute | with_absolute_sources(job))

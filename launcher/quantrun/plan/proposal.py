@@ -10,18 +10,20 @@ from quantrun.plan.cost import START_SECONDS, MemoryNeed, choose_window, evaluat
 from quantrun.plan.workload import Machine, Workload
 from quantrun.units import describe_bytes
 
-# The estimates are rough, so a layout with fewer shards and stages wins unless another is faster by this much.
+# The estimates are rough, so a layout with less TP and PP wins unless another is faster by this factor.
 _CLEARLY_FASTER = 1.1
 
 
 @dataclass(frozen=True)
 class Proposal:
+    """A layout and its windows, with the memory and time that they are estimated to take."""
+
     layout: Layout
     # The most layers that are loaded at once.
     window: int
     windows: list[Window]
     need: MemoryNeed
-    # Of calibrating, by phase.
+    # The estimated time of each phase, from the start to the evaluation. The export is not among them.
     seconds: dict[str, float]
 
     @property
@@ -30,6 +32,7 @@ class Proposal:
 
     @property
     def depth(self) -> int:
+        """The most layers that one stage holds in the first window."""
         return max(map(len, self.windows[0].stages))
 
     @property
@@ -40,7 +43,10 @@ class Proposal:
 
 
 def propose(job: Job, workload: Workload, machine: Machine, ranks: int, free_bytes: int) -> Proposal:
-    """`free_bytes` is what the device of each rank has for the job."""
+    """Choose the layout and window for so many ranks, or refuse a job that does not fit in memory.
+
+    `free_bytes` is what the device of each rank has for the job.
+    """
     layouts = _layouts(job, workload, ranks)
     # A job that sets its window knows better than these estimates.
     fitting = [layout for layout in layouts if memory_need(workload, layout).peak(1) <= free_bytes]
@@ -52,7 +58,7 @@ def propose(job: Job, workload: Workload, machine: Machine, ranks: int, free_byt
 
 
 def _layouts(job: Job, workload: Workload, ranks: int) -> list[Layout]:
-    """The simplest first."""
+    """Return the layouts that the job allows, the simplest first: the most DP, and then the least TP."""
     if not job.parallel.is_open:
         layout = layout_for_ranks(job.parallel, ranks)
         return [Layout(layout.tp, 1, layout.pp * layout.dp) if workload.propagate else layout]
@@ -64,6 +70,7 @@ def _layouts(job: Job, workload: Workload, ranks: int) -> list[Layout]:
 
 
 def _proposal(job: Job, workload: Workload, machine: Machine, layout: Layout, free_bytes: int) -> Proposal:
+    """Plan one layout. Unless the job sets it, the window is cut to what `engine.save_seconds` has time for."""
     layers, need = workload.architecture.layers, memory_need(workload, layout)
     window = _window(job, workload, layout, need, free_bytes)
     parallel = job.parallel.model_copy(update={"pp": layout.pp})
@@ -82,6 +89,7 @@ def _proposal(job: Job, workload: Workload, machine: Machine, layout: Layout, fr
 
 
 def _window(job: Job, workload: Workload, layout: Layout, need: MemoryNeed, free_bytes: int) -> int:
+    """Return how many layers to load at once, as far as the job and free memory decide it."""
     layers = workload.architecture.layers
     if job.engine.window or not workload.samples:
         return job.engine.window or layers
@@ -100,6 +108,8 @@ def _window(job: Job, workload: Workload, layout: Layout, need: MemoryNeed, free
 
 
 def _shortage(job: Job, workload: Workload, layouts: list[Layout], free_bytes: int) -> str:
+    """Word the refusal of a job that fits in no layout, with the changes that would make it fit."""
+
     def needed(layout: Layout, changed: Workload = workload) -> int:
         return memory_need(changed, layout).peak(1)
 

@@ -1,4 +1,7 @@
-"""From a job's quantization section to a recipe for every fused group of every algorithm."""
+"""From a job's quantization section to a recipe for every fused group of every algorithm.
+
+The patterns of `ignore` and `overrides` decide which algorithm a group takes, and the options then adjust its recipe.
+"""
 
 import fnmatch
 import re
@@ -16,9 +19,24 @@ from quantrun.quant.schemes import KV_CACHE_FORMATS, SCHEMES, NumberFormat, with
 
 DEFAULT_GROUP_SIZES = (128, 64, 32)
 
+# When each option has an effect, given the recipe as its algorithm defines it.
+_APPLIES: dict[str, Callable[[Recipe], bool]] = {
+    "bits": lambda recipe: recipe.scheme == SCHEMES["int4"],
+    "symmetric": lambda recipe: recipe.scheme == SCHEMES["int4"],
+    "group_size": lambda recipe: _has_free_group_size(recipe.scheme.weights),
+    "scale_search": lambda recipe: recipe.scheme.weights.kind == "int" or recipe.scheme.weights.bits == 4,
+    "damping": lambda recipe: recipe.uses_gptq,
+    "activation_order": lambda recipe: recipe.uses_gptq,
+    "alpha": lambda recipe: recipe.smoothing == "smoothquant",
+}
+
+OPTIONS = tuple(_APPLIES)
+
 
 @dataclass(frozen=True)
 class Quantization:
+    """A resolved quantization section: a candidate for each algorithm, and what to tell the user."""
+
     candidates: tuple[Candidate, ...]
     # Job keys with the defaults that were taken, where one value holds for the whole job.
     settled: dict[str, Any]
@@ -27,26 +45,27 @@ class Quantization:
 
 
 def resolve_quantization(section: QuantizationSection, architecture: Architecture, serving_tp: int = 1) -> Quantization:
+    """Give every fused group its recipe under each of the job's algorithms, or refuse the section."""
     algorithms = _named_algorithms(section, section.algorithm, "quantization") or {
         DEFAULT_ALGORITHM: ALGORITHMS[DEFAULT_ALGORITHM]
     }
     _check_options(section, algorithms, "quantization")
-    owners, warnings = _owners(section, architecture)
+    by_override, warnings = _groups_by_override(section, architecture)
     candidates, notes = [], []
     at_tp = f" at the serving TP {serving_tp}" if serving_tp > 1 else ""
     taken: dict[str, set[Any]] = {}
     for name, algorithm in algorithms.items():
         recipes: dict[GroupId, Recipe] = {}
-        for owner, groups in owners.items():
-            own, options = _choice(section, algorithms, algorithm, owner)
+        for override_index, groups in by_override.items():
+            chosen, options = _algorithm_and_options(section, algorithms, algorithm, override_index)
             linears = {path: None for group in groups for path in architecture.family.group(group.group).linears}
-            if not groups or not (recipe := resolve_recipe(own, options, architecture, list(linears), serving_tp)):
+            if not groups or not (recipe := resolve_recipe(chosen, options, architecture, list(linears), serving_tp)):
                 continue
             recipes |= dict.fromkeys(groups, recipe)
-            for option in set(effective_options(own)) - options.keys():
+            for option in set(effective_options(chosen)) - options.keys():
                 taken.setdefault(option, set()).add(option_value(recipe, option))
                 if option == "group_size":
-                    where = name if owner is None else f"{_override_key(owner)} of {name}"
+                    where = name if override_index is None else f"{_override_key(override_index)} of {name}"
                     notes.append(
                         f"Using group size {option_value(recipe, option)} for {where}, "
                         f"the largest of 128, 64 and 32 that fits every layer{at_tp}."
@@ -75,11 +94,13 @@ def resolve_quantization(section: QuantizationSection, architecture: Architectur
 
 
 def _unsmoothed_linears(recipes: dict[GroupId, Recipe], architecture: Architecture) -> list[str]:
+    """Return the first linear of each group whose recipe smooths, but whose scales have nothing to fold into."""
     groups = (architecture.family.group(group.group) for group, recipe in recipes.items() if recipe.smoothing)
     return [group.linears[0] for group in groups if not group.fed_by]
 
 
 def _named_algorithms(settings: RecipeSettings, names: tuple[str, ...] | None, key: str) -> dict[str, Algorithm]:
+    """Return the algorithms that `names` gives, or the one that the settings' scheme and method make, by name."""
     if settings.method and not settings.scheme:
         raise Refusal(f"{key}.method needs {key}.scheme beside it.")
     if settings.scheme and names:
@@ -104,27 +125,33 @@ def _override_key(index: int) -> str:
     return f"quantization.overrides[{index}]"
 
 
-def _choice(
-    section: QuantizationSection, algorithms: dict[str, Algorithm], algorithm: Algorithm, owner: int | None
+def _algorithm_and_options(
+    section: QuantizationSection, algorithms: dict[str, Algorithm], algorithm: Algorithm, override_index: int | None
 ) -> tuple[Algorithm, dict[str, Any]]:
-    """An override that names an algorithm or a scheme starts afresh. Any other adjusts the job's options."""
-    if owner is None:
+    """Return the algorithm and options for the groups of an override, or with None for those of no override.
+
+    An override that names an algorithm or a scheme starts afresh. Any other adjusts the job's options.
+    """
+    if override_index is None:
         return algorithm, _options(section)
-    override, key = section.overrides[owner], _override_key(owner)
-    own = _named_algorithms(override, (override.algorithm,) if override.algorithm else None, key)
-    _check_options(override, own or algorithms, key)
-    if not own:
+    override, key = section.overrides[override_index], _override_key(override_index)
+    named = _named_algorithms(override, (override.algorithm,) if override.algorithm else None, key)
+    _check_options(override, named or algorithms, key)
+    if not named:
         return algorithm, _options(section) | _options(override)
-    (chosen,) = own.values()
+    (chosen,) = named.values()
     if chosen.kv_cache != "none":
         raise Refusal(f"{key} names {override.algorithm}, but the KV cache has one format. Pass --kv-cache.")
     return chosen, _options(override)
 
 
-def _owners(
+def _groups_by_override(
     section: QuantizationSection, architecture: Architecture
 ) -> tuple[dict[int | None, list[GroupId]], list[str]]:
-    """The groups that each override decides, with None for the job's own algorithm. The last match wins."""
+    """Return the groups that each override decides, by its index, and warnings of patterns without effect.
+
+    The last match wins. Groups that no override matches are under None, and ignored ones are left out.
+    """
     family = architecture.family
     outside = (
         *family.both_names(family.head),
@@ -136,32 +163,32 @@ def _owners(
     ignored = select(section.ignore, architecture, "quantization.ignore")
     warnings = [
         f"the ignore pattern '{pattern}' matches no linear."
-        for pattern in ignored.idle
+        for pattern in ignored.unmatched
         if not any(matches(pattern, module) for module in outside)
     ]
-    owner: dict[GroupId, int | None] = dict.fromkeys(architecture.group_ids())
+    override_of: dict[GroupId, int | None] = dict.fromkeys(architecture.group_ids())
     for index, override in enumerate(section.overrides):
         selection = select(override.match, architecture, _override_key(index))
-        for pattern in selection.idle:
+        for pattern in selection.unmatched:
             if module := next((module for module in outside if matches(pattern, module)), None):
                 raise Refusal(
                     f"{_override_key(index)} selects {module}, but only the linears of decoder layers can be quantized."
                 )
             warnings.append(f"the pattern '{pattern}' of {_override_key(index)} matches no linear.")
-        owner |= dict.fromkeys(selection.groups, index)
+        override_of |= dict.fromkeys(selection.groups, index)
     _check_experts_are_alike(
-        {group: -1 if group in ignored.groups else key for group, key in owner.items()}, architecture
+        {group: -1 if group in ignored.groups else key for group, key in override_of.items()}, architecture
     )
-    owners: dict[int | None, list[GroupId]] = {key: [] for key in (None, *range(len(section.overrides)))}
-    for group, key in owner.items():
+    by_override: dict[int | None, list[GroupId]] = {key: [] for key in (None, *range(len(section.overrides)))}
+    for group, key in override_of.items():
         if group not in ignored.groups:
-            owners[key].append(group)
+            by_override[key].append(group)
     warnings += [
         f"{_override_key(key)} decides no linear, so it has no effect."
-        for key, groups in owners.items()
+        for key, groups in by_override.items()
         if key is not None and not groups
     ]
-    return owners, warnings
+    return by_override, warnings
 
 
 def _check_experts_are_alike(choices: dict[GroupId, int | None], architecture: Architecture) -> None:
@@ -170,7 +197,7 @@ def _check_experts_are_alike(choices: dict[GroupId, int | None], architecture: A
         if architecture.family.group(group.group).expert is not None:
             first = firsts.setdefault(group.layer, group)
             if choices[first] != choice:
-                one, other = (architecture.family.linear_names(own)[0] for own in (first, group))
+                one, other = (architecture.family.linear_names(group_id)[0] for group_id in (first, group))
                 raise Refusal(
                     f"the ignore patterns and overrides set {one} apart from {other}. Servers fuse a layer's experts, "
                     "so they need one scheme: select all of them or none."
@@ -183,42 +210,30 @@ def _kv_cache(section: QuantizationSection, algorithm: Algorithm) -> str:
     return section.kv_cache or algorithm.kv_cache
 
 
-# When each option has an effect, given the recipe as its algorithm defines it.
-_APPLIES: dict[str, Callable[[Recipe], bool]] = {
-    "bits": lambda recipe: recipe.scheme == SCHEMES["int4"],
-    "symmetric": lambda recipe: recipe.scheme == SCHEMES["int4"],
-    "group_size": lambda recipe: _has_free_group_size(recipe.scheme.weights),
-    "scale_search": lambda recipe: recipe.scheme.weights.kind == "int" or recipe.scheme.weights.bits == 4,
-    "damping": lambda recipe: recipe.uses_gptq,
-    "activation_order": lambda recipe: recipe.uses_gptq,
-    "alpha": lambda recipe: recipe.smoothing == "smoothquant",
-}
-
-OPTIONS = tuple(_APPLIES)
-
-
 def _has_free_group_size(weights: NumberFormat) -> bool:
     return weights.granularity in ("group", "block") and weights.group_size is None
 
 
 def _plain_recipe(algorithm: Algorithm) -> Recipe | None:
+    """Return the algorithm's recipe before any option is applied, or None if it quantizes no weights."""
     scheme, method = SCHEMES[algorithm.scheme], METHODS[algorithm.method]
     if scheme is None:
         if algorithm.method != "round":
             raise Refusal(f"the method {algorithm.method} needs a scheme other than 'none'.")
         return None
     recipe = Recipe(scheme, algorithm.method)
-    # Where H is gathered anyway, the search is nearly free.
+    # Where the Hessian is collected anyway, the scale search is nearly free.
     return replace(recipe, scale_search=(method.gptq or method.smoothing == "awq") and _APPLIES["scale_search"](recipe))
 
 
 def effective_options(algorithm: Algorithm) -> list[str]:
+    """Return the names of the options that have an effect on the algorithm."""
     recipe = _plain_recipe(algorithm)
     return [option for option, applies in _APPLIES.items() if recipe and applies(recipe)]
 
 
 def option_value(recipe: Recipe, option: str) -> Any:
-    """What a job would set to get this recipe."""
+    """Return the value that a job would give the option to get this recipe."""
     weights = recipe.scheme.weights
     if option == "group_size" and weights.granularity == "channel":
         return "channel"
@@ -232,7 +247,10 @@ def resolve_recipe(
     linears: Sequence[str],
     serving_tp: int = 1,
 ) -> Recipe | None:
-    """The recipe for `linears`, with those of the `options` that have an effect on it."""
+    """Return the recipe for `linears`, with those of the `options` that have an effect on it.
+
+    None stands for an algorithm that quantizes no weights.
+    """
     recipe = _plain_recipe(algorithm)
     if recipe is None:
         return None
@@ -254,6 +272,11 @@ def resolve_recipe(
 def _group_size(
     weights: NumberFormat, requested: int | None, architecture: Architecture, linears: Sequence[str], serving_tp: int
 ) -> int:
+    """Return the scheme's group size, the requested one, or else the largest usual one that divides every linear.
+
+    If it does not fit, the refusal says what would.
+    """
+
     def misfit(size: int, tp: int = serving_tp) -> str | None:
         lengths = blocked_lengths(weights, linears, architecture, tp)
         return next((place for place, length in lengths.items() if length % size), None)
@@ -276,19 +299,22 @@ def _group_size(
 
 @dataclass(frozen=True)
 class Selection:
+    """The fused groups that a list of patterns selects."""
+
     groups: set[GroupId]
     # Patterns that match no linear of a decoder layer.
-    idle: list[str]
+    unmatched: list[str]
 
 
 def matches(pattern: str, module: str) -> bool:
-    """A pattern selects a module by its name, by its weight's name on disk, or by a module that contains it."""
+    """Whether a pattern selects a module by its name, its weight's name on disk, or a module that contains it."""
     if pattern.startswith("re:"):
         return any(re.match(pattern.removeprefix("re:"), name) for name in (module, f"{module}.weight"))
     return any(fnmatch.fnmatchcase(f"{module}.weight", glob) for glob in (pattern, f"{pattern}.*"))
 
 
 def select(patterns: Iterable[str], architecture: Architecture, setting: str) -> Selection:
+    """Find the groups that the patterns select, and refuse part of a group. `setting` is the job key, for refusals."""
     members = {group: architecture.family.linear_names(group) for group in architecture.group_ids()}
     family = architecture.family
     joined = {
@@ -302,7 +328,7 @@ def select(patterns: Iterable[str], architecture: Architecture, setting: str) ->
             name
             for names in members.values()
             for name in names
-            if any(matches(pattern, own) for own in (name, family.in_model(name), *joined.get(name, ())))
+            if any(matches(pattern, alias) for alias in (name, family.in_model(name), *joined.get(name, ())))
         }
         for pattern in patterns
     }

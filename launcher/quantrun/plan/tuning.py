@@ -1,4 +1,7 @@
-"""What tuning may choose from: the parts of a model that are widened together, and the levels that each can take."""
+"""What tuning may choose from: the units of a model that are widened as one, and the levels that each can take.
+
+`evaluate/tune.py` makes the choice.
+"""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -15,13 +18,15 @@ from quantrun.quant.algorithms import ALGORITHMS, KV_CACHE, METHODS, Candidate, 
 
 # Groups of one layer that take a level together.
 Unit = tuple[GroupId, ...]
-# The level of each unit that has left the first.
+# The index of each widened unit's level. A unit that is missing stays at level 0, the job's algorithm.
 Mix = Mapping[Unit, int]
 _UNQUANTIZED = "no_quant"
 
 
 @dataclass(frozen=True)
 class Level:
+    """One precision that a unit can take."""
+
     # It has recipes only for the units that can take this level.
     candidate: Candidate
     # The keys of the override that puts a unit here. None leaves it unquantized.
@@ -30,10 +35,12 @@ class Level:
 
 @dataclass(frozen=True)
 class TuningSpace:
+    """The levels of a job that tunes, from its algorithm to the widest, and the units that can take them."""
+
     job: Job
     model: ModelConfig
     levels: tuple[Level, ...]
-    # The levels that each can take, from the narrowest.
+    # The levels that each unit can take, from the narrowest.
     units: dict[Unit, list[int]]
 
     @property
@@ -47,21 +54,28 @@ class TuningSpace:
         )
 
     def unit_bits(self, unit: Unit, level: int) -> int:
+        """Return the bits that a unit's weights and scales take at this level."""
         return sum(self._group_bits(group, level) for group in unit)
 
     def bits(self, mix: Mix) -> float:
-        """The mean over the weights of the layers' linears, with their scales."""
+        """Return a mix's mean bits per weight over the layers' linears, scales included."""
         added = sum(self.unit_bits(unit, level) - self.unit_bits(unit, 0) for unit, level in mix.items())
-        bits, weights = self._start
+        bits, weights = self._base_totals
         return (bits + added) / weights
 
     def candidate(self, mix: Mix) -> Candidate:
+        """Return the candidate in which each group has the recipe of its level in the mix."""
         base, levels = self.levels[0].candidate, self._levels_of_groups(mix)
         recipes = {group: self.candidates[levels.get(group, 0)].recipes.get(group) for group in base.recipes}
-        return Candidate(f"{base.name}_tuned", {group: own for group, own in recipes.items() if own}, base.kv_cache)
+        return Candidate(
+            f"{base.name}_tuned", {group: recipe for group, recipe in recipes.items() if recipe}, base.kv_cache
+        )
 
     def sources(self, mix: Mix) -> dict[GroupId, str]:
-        """The candidate that holds each of the mix's journal entries. V's scale goes with the smoothing of V."""
+        """Return the name of the candidate that holds each of the mix's journal entries.
+
+        A layer's KV scales come from the level of the group that V feeds, as that group's smoothing rescales V.
+        """
         architecture, levels = self.model.architecture, self._levels_of_groups(mix)
         fed = architecture.family.group_fed_by(architecture.family.kv_linears[1])
         return {
@@ -72,21 +86,23 @@ class TuningSpace:
         }
 
     def plain_job(self, mix: Mix) -> Job:
-        """One that gives the mix without tuning."""
+        """Return a job that gives the mix without tuning, through overrides and ignore patterns."""
         job = self.job.changed(tune=TuneSection().model_dump())
         for number, level in enumerate(self.levels[1:], 1):
-            units = [unit for unit, own in sorted(mix.items()) if own == number]
-            job = _moved(job, [pattern for unit in units for pattern in self.patterns(unit)], level.settings)
+            units = [unit for unit, taken in sorted(mix.items()) if taken == number]
+            job = _with_override(job, [pattern for unit in units for pattern in self.patterns(unit)], level.settings)
         return job
 
     def patterns(self, unit: Unit) -> list[str]:
+        """Return the patterns that select a unit in an override or in `ignore`."""
         family = self.model.architecture.family
         if family.experts and family.group(unit[0].group).expert is not None:
             return [family.module_name(unit[0].layer, f"{family.experts.block}.experts")]
         return [name for group in unit for name in family.stored_names(group)]
 
     @cached_property
-    def _start(self) -> tuple[int, int]:
+    def _base_totals(self) -> tuple[int, int]:
+        """The bits that all the layers' linears take at level 0, and the number of their weights."""
         architecture = self.model.architecture
         groups = architecture.group_ids()
         shapes = (architecture.group_shape(architecture.family.group(group.group)) for group in groups)
@@ -103,7 +119,7 @@ class TuningSpace:
 
 
 def plan_tuning(job: Job, candidates: Sequence[Candidate], model: ModelConfig) -> TuningSpace | None:
-    """`job` has its defaults settled."""
+    """Return what tuning may choose from, or None if the job does not tune. `job` must have its defaults settled."""
     if not job.tune.is_on:
         if changed := job.tune.model_dump(exclude_defaults=True):
             raise Refusal(f"tune.{min(changed)} has no effect without --tune. Leave it out.")
@@ -116,8 +132,8 @@ def plan_tuning(job: Job, candidates: Sequence[Candidate], model: ModelConfig) -
     if not _can_be_tried(base, job, model):
         raise Refusal(f"eval_fn needs a model that transformers loads, with and without {base.name}. Use --max-kl.")
     tuning = TuningSpace(job, model, (Level(base, {}),), {unit: [0] for unit in _units(job, base, model)})
-    for options in _wider(job, base):
-        widened = next(filter(None, (_with_level(tuning, name, own) for name, own in options.items())), None)
+    for options in _wider_levels(job, base):
+        widened = next(filter(None, (_with_level(tuning, name, settings) for name, settings in options.items())), None)
         if job.tune.wider and not widened:
             raise Refusal(
                 f"tune.wider names {min(options)}, which is no wider than what comes before it, or which "
@@ -134,8 +150,8 @@ def plan_tuning(job: Job, candidates: Sequence[Candidate], model: ModelConfig) -
     return tuning
 
 
-def _wider(job: Job, base: Candidate) -> list[dict[str, dict[str, Any] | None]]:
-    """For each level, its name and settings in the order of preference."""
+def _wider_levels(job: Job, base: Candidate) -> list[dict[str, dict[str, Any] | None]]:
+    """Return the alternatives for each level above the first: their settings by name, in order of preference."""
 
     def named(*algorithms: str) -> dict[str, dict[str, Any] | None]:
         return {name: None if name == _UNQUANTIZED else {"algorithm": name} for name in algorithms}
@@ -148,13 +164,15 @@ def _wider(job: Job, base: Candidate) -> list[dict[str, dict[str, Any] | None]]:
 
 
 def _with_level(tuning: TuningSpace, name: str, settings: dict[str, Any] | None) -> TuningSpace | None:
-    """None if no unit can take it."""
+    """Return the space with one more level, for the units that it widens, or None if no unit can take it."""
     job, model, base, number = tuning.job, tuning.model, tuning.levels[0].candidate, len(tuning.levels)
     name += "_wider" * (name == base.name)
-    # In all layers at once, since a pattern for each would be slow to match.
-    everywhere = [own.replace(f".{unit[0].layer}.", ".*.", 1) for unit in tuning.units for own in tuning.patterns(unit)]
+    # The patterns cover all layers at once, since a pattern for each layer would be slow to match.
+    everywhere = [
+        pattern.replace(f".{unit[0].layer}.", ".*.", 1) for unit in tuning.units for pattern in tuning.patterns(unit)
+    ]
     try:
-        moved = _moved(job, everywhere, settings).quantization
+        moved = _with_override(job, everywhere, settings).quantization
         recipes = (
             resolve_quantization(moved, model.architecture, job.output.inference_tp).candidates[0].recipes
             if settings
@@ -165,13 +183,13 @@ def _with_level(tuning: TuningSpace, name: str, settings: dict[str, Any] | None)
     tried = replace(tuning, levels=(*tuning.levels, Level(Candidate(name, recipes, base.kv_cache), settings)))
 
     def width(unit: Unit, level: int) -> int:
-        own = tried.levels[level].candidate.recipes
-        return min(own[group].scheme.weights.bits if group in own else 16 for group in unit)
+        level_recipes = tried.levels[level].candidate.recipes
+        return min(level_recipes[group].scheme.weights.bits if group in level_recipes else 16 for group in unit)
 
     wider = [unit for unit, levels in tuning.units.items() if width(unit, number) > width(unit, levels[-1])]
     # Formats tell units apart only by their kind.
     of_each_kind = {_kind(unit): unit for unit in wider}
-    kinds = {kind for kind, unit in of_each_kind.items() if _loads(tried.candidate({unit: number}), tuning)}
+    kinds = {kind for kind, unit in of_each_kind.items() if _can_be_served(tried.candidate({unit: number}), tuning)}
     taken = {unit for unit in wider if _kind(unit) in kinds}
     if not taken:
         return None
@@ -186,7 +204,7 @@ def _kind(unit: Unit) -> tuple[str, ...]:
     return tuple(group.group for group in unit)
 
 
-def _loads(mixed: Candidate, tuning: TuningSpace) -> bool:
+def _can_be_served(mixed: Candidate, tuning: TuningSpace) -> bool:
     """Whether the job's formats hold the mix, and its engine takes it."""
     try:
         plan_targets(tuning.job.output, [mixed], tuning.model, in_subfolders=False)
@@ -196,12 +214,13 @@ def _loads(mixed: Candidate, tuning: TuningSpace) -> bool:
 
 
 def trial_options(job: Job) -> OutputSection:
-    """Of the checkpoints that an eval_fn is given."""
+    """Return the output settings of the checkpoints that an eval_fn is given."""
     format_name = "torchao" if job.output.formats == ("torchao",) else "hf"
     return OutputSection(dir=job.output.dir, formats=(format_name,), engine=("quantrun",))
 
 
 def _can_be_tried(candidate: Candidate, job: Job, model: ModelConfig) -> bool:
+    """Whether an eval_fn could be given both this candidate and the original model. True for a job without one."""
     if job.tune.tolerable_loss is None:
         return True
     try:
@@ -212,7 +231,10 @@ def _can_be_tried(candidate: Candidate, job: Job, model: ModelConfig) -> bool:
 
 
 def _units(job: Job, base: Candidate, model: ModelConfig) -> list[Unit]:
-    """Servers fuse a layer's experts, and smoothing ties a group to the linear that feeds it."""
+    """Divide the quantized groups into the units that must take a level together.
+
+    Servers fuse a layer's experts, and smoothing ties a group to the linear that feeds it.
+    """
     family, units = model.architecture.family, dict[GroupId, list[GroupId]]()
     may_smooth = any(recipe.smoothing for recipe in base.distinct_recipes)
     may_smooth |= any(METHODS[ALGORITHMS[name].method].smoothing for name in job.tune.wider or ())
@@ -224,7 +246,8 @@ def _units(job: Job, base: Candidate, model: ModelConfig) -> list[Unit]:
     return [tuple(groups) for groups in units.values()]
 
 
-def _moved(job: Job, patterns: Sequence[str], settings: dict[str, Any] | None) -> Job:
+def _with_override(job: Job, patterns: Sequence[str], settings: dict[str, Any] | None) -> Job:
+    """Return the job with an override for the patterns, or with them ignored if `settings` is None."""
     section = job.quantization
     if not patterns:
         return job

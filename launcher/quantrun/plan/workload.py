@@ -11,11 +11,14 @@ from quantrun.models.source import Source
 from quantrun.plan.plan import Plan
 from quantrun.quant.algorithms import Candidate
 
-# Ranking a level's parts takes five passes over half of the samples.
+# What measuring sensitivity at one tuning level costs, in passes of the held-out samples. A dense layer runs five
+# times: once unquantized, and once for each of its four units. That is on at most 8 samples, half of the 16 or more
+# that tuning holds out by default, so it comes to 2.5 passes, rounded up.
 _PROBING_PASSES = 3
 
 
 def compute_dtype_of(job: Job, source: Source, on_gpu: bool) -> str:
+    """Return the dtype in which calibration runs the layers."""
     if job.engine.compute_dtype != "auto":
         return job.engine.compute_dtype
     # 16-bit matrix products are many times slower on CPUs without native support.
@@ -24,11 +27,13 @@ def compute_dtype_of(job: Job, source: Source, on_gpu: bool) -> str:
 
 @dataclass(frozen=True)
 class Machine:
+    """The nodes that a job runs on, all taken to be alike."""
+
     nodes: int
-    # On each node. Without GPUs, ranks run on its cores.
+    # The GPUs and cores of each node. Without GPUs, ranks run on the cores.
     gpus: int
     cores: int
-    # Free on each GPU and on each node. None is not known.
+    # The free memory of each GPU and of each node. None means that it is not known.
     gpu_bytes: int
     host_bytes: int | None
 
@@ -38,7 +43,7 @@ class Group(NamedTuple):
 
     outputs: int
     inputs: int
-    # With experts a layer has many, of which a token passes through a few.
+    # How many such groups a layer has, and how many of them a token passes through. Both are 1 except for experts.
     copies: int
     passes: int
 
@@ -49,6 +54,8 @@ class Group(NamedTuple):
 
 @dataclass(frozen=True)
 class Workload:
+    """The sizes and settings of a job that decide its memory and time."""
+
     architecture: Architecture
     candidates: tuple[Candidate, ...]
     # 0 if nothing is calibrated.
@@ -66,7 +73,7 @@ class Workload:
 
     @classmethod
     def of(cls, plan: Plan, on_gpu: bool, samples: int | None = None) -> "Workload":
-        """Every sample is taken to be of the full length."""
+        """Describe a plan's work, taking every sample to be of the full length. `samples` replaces the job's count."""
         job = plan.job
         passes = 1 + (
             job.tune.trials + _PROBING_PASSES * (len(plan.candidates) - 1) if plan.tuning else len(plan.candidates)
@@ -88,13 +95,13 @@ class Workload:
 
     @property
     def evaluation(self) -> "Workload":
-        """One pass of the held-out samples, as if it were a calibration that gathers nothing."""
+        """One pass of the held-out samples, described as a calibration that collects no statistics."""
         dtype = "float32" if self.stored_dtype == "float32" else self.compute_dtype
         return replace(self, candidates=(), samples=self.evaluated, compute_dtype=dtype, propagate=False, evaluated=0)
 
     @property
     def groups(self) -> list[Group]:
-        """Those of the largest kind of layer."""
+        """The fused groups of the largest layer. Those of expert 0 stand for all routed experts."""
         architecture = self.architecture
         routed = architecture.experts, architecture.experts_per_token
         return [
@@ -117,8 +124,9 @@ class Workload:
 
     @property
     def activation_bytes(self) -> int:
-        """Of all samples between two layers."""
+        """The size of all samples' hidden states between two layers."""
         return self.samples * self.seq_len * self.architecture.hidden * self.element_bytes
 
     def batch_tokens(self, dp: int) -> int:
+        """Return the tokens in one batch of a DP rank."""
         return min(self.batch_size, math.ceil(self.samples / dp)) * self.seq_len
