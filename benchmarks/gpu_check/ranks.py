@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 
 from quantrun.config.job import Job
-from quantrun.distributed.collectives import join_and_stay
+from quantrun.distributed.collectives import open_default_group
 from quantrun.launch.rank import device_of
 from quantrun.pipeline import run_rank
 from quantrun.process.activity import Activity
@@ -21,7 +21,7 @@ def listed_jobs(listing: Path) -> Iterator[tuple[Job, torch.device]]:
     jobs, place = [Job.model_validate(settings) for settings in json.loads(listing.read_bytes())], started_ranks()
     assert place
     device = device_of(jobs[0], place)
-    join_and_stay(device, jobs[0].parallel)
+    open_default_group(device, jobs[0].parallel)
     for job in jobs:
         yield job, device
     if place.size > 1:

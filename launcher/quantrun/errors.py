@@ -24,7 +24,7 @@ class QuantrunError(Exception):
 
     exit_code = 1
     # Set on a copy of another rank's error, so that only that rank reports it.
-    said_elsewhere = False
+    reported_elsewhere = False
 
 
 class Refusal(QuantrunError):

@@ -22,7 +22,7 @@ from quantrun.data.stored import changed_data
 from quantrun.distributed.collectives import Mesh, World, joined_mesh, joined_world
 from quantrun.errors import Refusal, RunFailure
 from quantrun.evaluate.generate import generate_samples
-from quantrun.evaluate.results import Evaluated, evaluate_candidates, evaluator_of, with_mix
+from quantrun.evaluate.results import Evaluated, adopt_mix, evaluate_candidates, make_evaluator
 from quantrun.evaluate.tune import Metric
 from quantrun.export.publish import publish_all
 from quantrun.formats.contents import Export
@@ -62,7 +62,7 @@ def run_rank(
                 kernels = try_kernels(
                     prepared.plan.candidates, _runs_experts(prepared.plan), prepared.compute_dtype, world, activity
                 )
-                evaluator = evaluator_of(prepared, mesh, activity, boundary_budget, activations)
+                evaluator = make_evaluator(prepared, mesh, activity, boundary_budget, activations)
                 work = _calibrate(prepared, mesh, activity, boundary_budget, evaluator)
                 evaluated = evaluate_candidates(prepared.plan, evaluator, metric) if evaluator else Evaluated()
                 activity.calibrating = False
@@ -82,7 +82,7 @@ def run_rank(
 
         activity.begin("writing the report")
         if evaluated.mix is not None:
-            prepared = replace(prepared, plan=with_mix(prepared.plan, evaluated.mix))
+            prepared = replace(prepared, plan=adopt_mix(prepared.plan, evaluated.mix))
         _check_inputs_are_unchanged(prepared)
         report = build_report(prepared, evaluated.mix, ranks, work.windows, records)
         report.evaluation, report.tuning = evaluated.evaluation, evaluated.tuning

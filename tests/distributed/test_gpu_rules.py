@@ -237,7 +237,7 @@ def test_the_warm_up_makes_every_connection_that_the_job_uses(name, ran):
 def test_the_host_stays_within_a_bound_of_the_copies_that_it_has_queued(monkeypatch):
     events = []
     monkeypatch.setattr(transfers, "_MOST_PINNED_BYTES", 4 * 2**20)
-    monkeypatch.setattr(transfers, "_leaving", deque())
+    monkeypatch.setattr(transfers, "_pending_copies", deque())
     with simulated_gpu(), mock.patch.object(torch.cuda, "Event", lambda: events.append(mock.Mock()) or events[-1]):
         for size in [2**20] * 10 + [8] * 100:
             transfers.to_device(torch.zeros(size, dtype=torch.uint8), GPU)

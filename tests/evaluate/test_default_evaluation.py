@@ -142,6 +142,12 @@ def test_a_later_export_does_not_cast_to_a_dtype_that_was_not_measured(saved_mod
     assert export_later(tmp_path, {"output.formats": "trtllm", "evaluation.accept": True})[0].casts
 
 
+def test_a_mix_with_a_small_part_can_be_evaluated_on(saved_model, tmp_path):
+    job = make_job(saved_model(), tmp_path, DEFAULT, "evaluation.max_kl=1", "data.samples=64", algorithm="int4")
+    mix = [{"source": job.data.source, "weight": weight} for weight in (39, 1)]
+    assert run_here(job.changed(data={"source": None, "mix": mix}))["evaluation"]["samples"] >= 40
+
+
 def test_a_bfloat16_model_is_measured_as_transformers_runs_it(tmp_path):
     model = save_model(tmp_path / "model", dtype=torch.bfloat16)
     report = run_here(make_job(model, tmp_path / "out", DEFAULT, algorithm="int8_weight,no_quant"))

@@ -1,15 +1,15 @@
 """Tuning finds the sensitive parts, keeps to its bounds, and leaves a job that gives the same checkpoint."""
 
-from quantrun.report.accuracy import Accuracy
-from quantrun.config.job import EvaluationSection
 import random
 
 import pytest
 
 from quantrun.config.file import build_job, read_settings
+from quantrun.config.job import EvaluationSection
 from quantrun.errors import AccuracyMissed, Refusal
 from quantrun.evaluate.tune import search
 from quantrun.export.command import export_later
+from quantrun.report.accuracy import Accuracy
 from tests.support.accuracy import assert_same_figures, held_out_tokens, independent_figures
 from tests.support.exports import export
 from tests.support.families import load_family, save_family

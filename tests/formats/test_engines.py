@@ -48,7 +48,7 @@ def in_transformers(folder):
 
 def assert_agrees(source, checkpoint, output, result):
     kl = independent_figures(in_transformers(source), in_transformers(checkpoint), held_out_tokens(output))["kl"]
-    expected = result.get("kl_in_transformers", result["kl"])
+    expected = result["kl_in_transformers"] or result["kl"]
     assert 0.8 * expected < kl < 1.25 * expected, (checkpoint, kl, result)
 
 

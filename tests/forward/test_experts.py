@@ -164,7 +164,10 @@ def test_what_a_mixture_cannot_have_is_refused(tmp_path):
 
 @pytest.mark.parametrize(
     ("settings", "reason"),
-    [(("int4", "quantization.symmetric=false"), "reorders"), (("block_fp8", "quantization.group_size=32"), "takes only the group size 128")],
+    [
+        (("int4", "quantization.symmetric=false"), "reorders"),
+        (("block_fp8", "quantization.group_size=32"), "takes only the group size 128"),
+    ],
 )
 def test_vllm_is_not_promised_what_it_reorders_wrongly_in_llama_4(settings, reason, tmp_path):
     model = save_family(tmp_path / "model", "llama4_text")

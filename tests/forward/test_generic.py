@@ -10,7 +10,7 @@ import torch
 import transformers
 
 from quantrun import load
-from quantrun.calibrate.prepare import tried_with_samples
+from quantrun.calibrate.prepare import try_model_and_choose_samples
 from quantrun.config.file import build_job
 from quantrun.errors import Refusal
 from quantrun.formats.verify.checkpoint import verify_checkpoint
@@ -213,7 +213,7 @@ UNFIT = {
 def test_a_model_that_cannot_be_run_in_windows_is_refused(case, tmp_path):
     model = save_with_own_code(tmp_path / "model", UNFIT[case][0])
     with pytest.raises(Refusal, match=UNFIT[case][1]):
-        tried_with_samples(make_plan(make_job(model, tmp_path / "out", TRUSTING)))
+        try_model_and_choose_samples(make_plan(make_job(model, tmp_path / "out", TRUSTING)))
 
 
 @torch.no_grad()
@@ -242,12 +242,12 @@ def test_a_mask_that_a_models_own_code_keeps_arrives(tmp_path):
 def test_packed_weights_that_a_models_code_fails_on_need_another_engine(runs):
     job = make_job(runs.models["mamba"], runs.scratch / "unused", "quantization.ignore=*.dt_proj", algorithm="int4")
     with pytest.raises(Refusal, match=r"not packed.* Say what will load it: --engine vllm"):
-        tried_with_samples(make_plan(job))
+        try_model_and_choose_samples(make_plan(job))
 
 
 def test_transformers_has_no_scale_for_each_token_of_a_flattened_batch(runs):
     with pytest.raises(Refusal, match=r"one scale for the batch.* --engine vllm"):
-        tried_with_samples(make_plan(runs.job("opt", "unused", algorithm="int8_dynamic")))
+        try_model_and_choose_samples(make_plan(runs.job("opt", "unused", algorithm="int8_dynamic")))
 
 
 @pytest.mark.parametrize("name", MODELS)
@@ -264,7 +264,9 @@ def test_transformers_agrees_with_the_jobs_evaluation(name, runs):
 
 def test_a_weight_that_is_read_directly_is_refused_with_the_remedy(runs):
     with pytest.raises(Refusal, match=re.escape("as a module. Pass --ignore '*.mixer.dt_proj'")):
-        tried_with_samples(make_plan(make_job(runs.models["mamba"], runs.scratch / "unused", algorithm="fp8_dynamic")))
+        try_model_and_choose_samples(
+            make_plan(make_job(runs.models["mamba"], runs.scratch / "unused", algorithm="fp8_dynamic"))
+        )
 
 
 def test_a_models_code_runs_only_when_trusted_and_is_part_of_its_identity(tmp_path):
@@ -275,9 +277,9 @@ def test_a_models_code_runs_only_when_trusted_and_is_part_of_its_identity(tmp_pa
         code.write(f"\nopen({str(tmp_path / 'ran')!r}, 'w').close()\n")
     assert make_plan(job).source.fingerprint() != before
     with pytest.raises(Refusal, match="then pass --trust-remote-code"):
-        tried_with_samples(make_plan(make_job(model, tmp_path / "out")))
+        try_model_and_choose_samples(make_plan(make_job(model, tmp_path / "out")))
     assert not (tmp_path / "ran").exists()
-    tried_with_samples(make_plan(job))
+    try_model_and_choose_samples(make_plan(job))
     assert (tmp_path / "ran").exists()
 
 
@@ -301,7 +303,7 @@ def _add_expert(tensors):
 def test_other_kinds_of_model_are_refused(damage, message, tmp_path):
     damage(model := save_generic(tmp_path / "model", "granite"))
     with pytest.raises(Refusal, match=message):
-        tried_with_samples(make_plan(make_job(model, tmp_path / "out")))
+        try_model_and_choose_samples(make_plan(make_job(model, tmp_path / "out")))
 
 
 @pytest.mark.parametrize(

@@ -54,6 +54,8 @@ def test_a_later_export_takes_a_changed_tokenizer_only_if_it_is_named(model, tmp
         export_later(tmp_path / "out", {"output.formats": "gptq"})
     export_later(tmp_path / "out", {"output.formats": "gptq", "model.tokenizer": str(model)})
     assert (tmp_path / "out/gptq/chat_template.jinja").read_text() == "{{ messages }}"
+    with pytest.raises(Refusal, match="was made otherwise"):
+        export_later(tmp_path / "out", {"output.formats": "hf", "model.tokenizer": str(model)})
 
 
 def test_data_that_changes_stops_a_run_a_resume_and_a_later_export(saved_model, tmp_path):

@@ -69,7 +69,7 @@ def test_the_planned_statistics_are_those_that_a_gpus_shards_hold(shape, tp):
     architecture, held = expected.workload.architecture, 0
     for group in architecture.groups_of(0):
         sharing = StatisticsLayout(architecture.group_shape(group)[1], tp if group.expert is None else 1, True, "cuda")
-        held += sum(4 * sharing.parts(shard)[2].shape[0] for shard in range(sharing.shards))
+        held += sum(4 * sharing.parts(shard)[2].shape[0] for shard in range(sharing.tp_size))
     assert expected.proposal.need.hessians == held // tp
 
 

@@ -19,8 +19,8 @@ import transformers
 from torch.utils.data import DataLoader, IterableDataset
 
 from quantrun.config.job import Job
-from quantrun.data.held_out import evaluates_on_data, evaluation_size, share_to_hold_out
-from quantrun.data.model_inputs import as_data_section, kept_pixels, pixels_of, sequences_of
+from quantrun.data.held_out import count_to_hold_out, evaluates_on_data, evaluation_size
+from quantrun.data.model_inputs import as_data_section, pixels_of, sequences_of, store_pixels
 from quantrun.data.samples import Samples
 from quantrun.errors import QuantrunError, Refusal, RunFailure, first_line
 from quantrun.models.side_files import has_vocabulary
@@ -119,15 +119,15 @@ def _stored(job: Job, given: Given, root: Path) -> tuple[Job, Plan]:
         job = job.changed(model={"source": _saved(root, "source", _shallow_copy(given.model), tokenizer)})
     elif given.tokenizer is not None:
         job = job.changed(model={"tokenizer": _saved(root, "tokenizer", given.tokenizer)})
-    of_model = plan_model(job)
-    reads_data = of_model.needs_data or evaluates_on_data(job.changed(data={"source": str(root)}), False)
+    model_plan = plan_model(job)
+    reads_data = model_plan.needs_data or evaluates_on_data(job.changed(data={"source": str(root)}), False)
     if reads_data and given.calibration_fn:
         job = job.changed(
-            data=record_calls(given.calibration_fn, _shallow_copy(given.model), job, of_model.model, root)
+            data=record_calls(given.calibration_fn, _shallow_copy(given.model), job, model_plan.model, root)
         )
     elif reads_data and given.data is not None:
-        job = job.changed(data=data_section(given.data, given.collator, job, of_model.model, root))
-    return job, make_plan(job, "run", of_model)
+        job = job.changed(data=data_section(given.data, given.collator, job, model_plan.model, root))
+    return job, make_plan(job, "run", model_plan)
 
 
 def _shallow_copy(model: Any) -> Any:
@@ -183,7 +183,7 @@ class _Collector:
         positions = positions if positions is not None and positions.dim() <= 2 else None
         sequences = list(sequences_of(given.get("input_ids"), positions, given.get("attention_mask")))
         if pixels := pixels_of(dict(inputs), self._source.takes_images, len(sequences)):
-            self.samples.pictures[len(self.samples.sequences)] = kept_pixels(pixels, self._root / "pixels")
+            self.samples.pictures[len(self.samples.sequences)] = store_pixels(pixels, self._root / "pixels")
         self.samples.sequences.extend(sequences)
 
     def section(self, most: int) -> dict[str, Any]:
@@ -194,7 +194,7 @@ class _Collector:
         if not (count := len(self.samples.sequences)):
             raise Refusal("the calibration gave the model no tokens.")
         job, section = self._job, as_data_section(self.samples, self._root)
-        spare = 0 if job.evaluation.source else share_to_hold_out(evaluation_size(job)[0], count)
+        spare = 0 if job.evaluation.source else count_to_hold_out(evaluation_size(job)[0], count)
         seq_len = job.data.seq_len or min(section["seq_len"], self._source.max_positions or section["seq_len"])
         return {**section, "samples": min(most, count - spare), "seq_len": seq_len}
 

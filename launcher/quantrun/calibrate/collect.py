@@ -62,7 +62,7 @@ class Meter:
                     )
                     linear = layer.get_submodule(group.linears[0])
                     if isinstance(linear, ExpertLinear):
-                        linear.share = self.accumulators[group_id]
+                        linear.accumulator = self.accumulators[group_id]
                         self._expert_linears.append(linear)
                     else:
                         self._hooks.append(linear.register_forward_pre_hook(partial(self._measure, index, group)))
@@ -83,7 +83,7 @@ class Meter:
         while self._hooks:
             self._hooks.pop().remove()
         while self._expert_linears:
-            self._expert_linears.pop().share = None
+            self._expert_linears.pop().accumulator = None
 
     def first_non_finite(self) -> NonFinite | None:
         for layer, finite_output in self._finite_outputs.items():
@@ -161,7 +161,7 @@ def merge_to_solvers(
         local_tensors = accumulators.pop(group).tensors if group in accumulators else []
         solver = solving_ranks[group]
         pp_rank, dp_rank = window.stage_of(group.layer), mesh.positions[solver].dp_rank
-        holders = [mesh.rank_at(Position(layout.first_tp_rank + n, pp_rank, dp_rank)) for n in range(layout.shards)]
+        holders = [mesh.rank_at(Position(layout.first_tp_rank + n, pp_rank, dp_rank)) for n in range(layout.tp_size)]
         if solver == mesh.world.rank:
             received = [
                 local_tensors

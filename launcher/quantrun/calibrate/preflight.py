@@ -81,7 +81,7 @@ def check_same_files(prepared: Prepared, world: World) -> None:
     # A node may have a local copy of the model with other modification times, so it notes them afresh.
     # Rank 0 goes on comparing the files with those that were planned.
     if world.rank:
-        plan.source.note_files()
+        plan.source.record_file_states()
 
 
 def check_journal_is_seen(plan: Plan, world: World) -> None:

@@ -59,7 +59,7 @@ def prepare(job: Job, plan: Plan, machine: Machine, ranks: int, free_bytes: int,
     `free_bytes` is the least that any rank's device has free. The folder stays locked until `held` closes.
     """
     digests = data_digests(plan.data_sections, plan.job)
-    plan, samples = tried_with_samples(plan)
+    plan, samples = try_model_and_choose_samples(plan)
     digests = samples.all_image_files | digests
     _check_fits_whole(plan, free_bytes)
     warnings = [*plan.warnings, *disk_warnings(plan)]
@@ -78,7 +78,7 @@ def prepare(job: Job, plan: Plan, machine: Machine, ranks: int, free_bytes: int,
     return Prepared(plan, proposal, samples, workload.compute_dtype, folder, tuple(warnings), digests)
 
 
-def tried_with_samples(plan: Plan) -> tuple[Plan, Samples]:
+def try_model_and_choose_samples(plan: Plan) -> tuple[Plan, Samples]:
     """Run the checks of the model that need transformers, and return the updated plan and the job's samples."""
     use: Use = "in windows" if plan.needs_data or plan.tuning else "in any way" if plan.evaluated_samples else "not run"
     source = tried_model(plan.source, plan.candidates, plan.served_dtype, use)

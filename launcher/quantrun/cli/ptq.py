@@ -31,7 +31,7 @@ def ptq(
     last_stage: Annotated[int | None, _nemo("Default: even.", "--num_layers_in_last_pipeline_stage")] = None,
     inference_tp: Annotated[int, _nemo("The serving TP.", "-itp", "--inference_tp", "--tensor_parallelism_size")] = 1,
     inference_pp: Annotated[int, _nemo("The serving PP.", "-ipp", "--inference_pp", "--pipeline_parallelism_size")] = 1,
-    devices: Annotated[int | None, _nemo("Ranks on each node. Those beyond TP x PP are replicas.", "--devices")] = None,
+    devices: Annotated[int | None, _nemo("Ranks on each node. Those beyond TP x PP are DP ranks.", "--devices")] = None,
     num_nodes: Annotated[int | None, _nemo("Nodes that srun or torchrun started.", "-nodes", "--num_nodes")] = None,
     export_path: Annotated[
         str | None, _nemo("The checkpoint's folder. Default: as in NeMo.", "-out", "--export_path", "--output_path")

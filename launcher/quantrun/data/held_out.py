@@ -68,7 +68,7 @@ def evaluated_samples(job: Job, seq_len: int, is_calibrated: bool) -> int:
     return max(0 if is_stand_in else samples, math.ceil(tokens / seq_len))
 
 
-def share_to_hold_out(wanted: int, samples: int) -> int:
+def count_to_hold_out(wanted: int, samples: int) -> int:
     """How many of its `samples` calibration samples a source that has run out gives to the evaluation."""
     return min(wanted, int(samples * _LARGEST_FRACTION)) if samples >= _FEWEST_TO_DIVIDE else 0
 
@@ -90,7 +90,7 @@ def job_samples(job: Job, seq_len: int, preprocessor: Any, is_calibrated: bool, 
     elif is_calibrated:
         held_out, count = samples.held_out or held_out, len(samples.sequences)
         # A job that got all the samples it asked for keeps them.
-        if count < job.data.samples and (moved := share_to_hold_out(wanted, count)) and not held_out.sequences:
+        if count < job.data.samples and (moved := count_to_hold_out(wanted, count)) and not held_out.sequences:
             taken = {count * (2 * place + 1) // (2 * moved) for place in range(moved)}
             samples, held_out = samples.only(n for n in range(count) if n not in taken), samples.only(sorted(taken))
             warnings.append(f"{moved} of the {count} samples are kept out of calibration, to evaluate on.")
@@ -131,6 +131,9 @@ def check_can_calibrate(samples: Samples, job: Job, seq_len: int) -> None:
 
 def _drawn(data: DataSection, seq_len: int, preprocessor: Any, wanted: int, tokens: int) -> Samples:
     """Draw `wanted` samples of the data, and more until they hold `tokens` or the data runs out."""
+    if weights := [part.weight for part in data.mix]:
+        # Each part of a mix needs a sample, as in a calibration.
+        wanted = max(wanted, min(data.samples, math.ceil(sum(weights) / min(weights))))
     first = choose_samples(data.model_copy(update={"samples": wanted}), seq_len, preprocessor, 0, tokens)
     both = first.followed_by(first.held_out or Samples([]))
     count = max(len(first.sequences), _count_for(both.sequences, tokens))

@@ -12,7 +12,7 @@ from unittest import mock
 from quantrun.config.job import DataSource
 from quantrun.data.locations import LOCAL_ALTERNATIVES, Location
 from quantrun.errors import Refusal, first_line, suggest
-from quantrun.models.hub import describe_answer, patiently
+from quantrun.models.hub import describe_answer, with_retries
 
 _HUB_SECONDS = 20
 # One part of `data.split`, such as train[10%:20%]: a name and two bounds, each optional.
@@ -26,7 +26,7 @@ def dataset_rows(location: Location) -> Iterator[tuple[int, Any]]:
     Hub files are streamed, and images are not decoded.
     """
     with _reading(location):
-        splits = patiently(lambda: _splits(location))
+        splits = with_retries(lambda: _splits(location))
         for name, part in parse_split(location.settings.split):
             if not name and len(splits) > 1 and "train" not in splits:
                 raise Refusal(f"{location.settings.source} has the splits {', '.join(splits)}. Name one as data.split.")
@@ -43,7 +43,7 @@ def hub_commit(settings: DataSource) -> str | None:
     from huggingface_hub import dataset_info, errors
 
     try:
-        return patiently(
+        return with_retries(
             lambda: dataset_info(str(settings.source), revision=settings.revision, timeout=_HUB_SECONDS)
         ).sha
     except errors.GatedRepoError:

@@ -61,7 +61,7 @@ def sequences_of(
         yield from (part.tolist() for part in row[kept].tensor_split(restarts) if len(part))
 
 
-def kept_pixels(pixels: dict[str, torch.Tensor], folder: Path, writes: bool = True) -> Pictures:
+def store_pixels(pixels: dict[str, torch.Tensor], folder: Path, writes: bool = True) -> Pictures:
     """Write the pixels to a file that is named after its content, and return `Pictures` that refer to it.
 
     All samples' pixels are too many to hold in memory. Without `writes`, the file is only named.

@@ -50,7 +50,7 @@ class Links:
             with self.activity.timed("connect"):
                 return self.rendezvous.connect(self._on_device(work)) if self.rendezvous else work()
         except RuntimeError as error:
-            if not follows_from_a_peer(error):
+            if not is_communication_failure(error):
                 raise
             raise RunFailure(f"{first_line(error).rstrip('.')}. {NETWORK_ADVICE}") from error
 
@@ -113,7 +113,7 @@ class World:
             raise self._refusal(Refusal(first))
 
     def _refusal(self, shared: Refusal) -> Refusal:
-        shared.said_elsewhere = self.rank != 0
+        shared.reported_elsewhere = self.rank != 0
         return shared
 
     def from_rank_zero(self, compute: Callable[[], Value]) -> Value:
@@ -329,7 +329,7 @@ def joined_mesh(world: World, layout: Layout) -> Iterator[Mesh]:
         yield mesh
 
 
-def join_and_stay(device: torch.device, parallel: ParallelSection) -> None:
+def open_default_group(device: torch.device, parallel: ParallelSection) -> None:
     """Make the default process group and leave it open, for a program that runs one job after another."""
     _join(device, parallel, Activity())
 
@@ -340,10 +340,10 @@ def stop_together(world: World, activity: Activity) -> None:
         raise Stopped
 
 
-def follows_from_a_peer(error: BaseException | None) -> bool:
+def is_communication_failure(error: BaseException | None) -> bool:
     """Whether the error is a failure of communication, which is usually the result of another rank's failure."""
     if isinstance(error, RunFailure):
-        return follows_from_a_peer(error.__cause__)
+        return is_communication_failure(error.__cause__)
     return isinstance(error, dist.DistError) or (
         isinstance(error, RuntimeError) and bool(_LOST_PEER.search(str(error)))
     )

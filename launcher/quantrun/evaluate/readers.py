@@ -9,7 +9,7 @@ import torch
 from quantrun.errors import Refusal
 from quantrun.formats.verify.checkpoint import open_checkpoint
 from quantrun.formats.verify.files import Findings, Unreadable
-from quantrun.formats.verify.views import Held, View
+from quantrun.formats.verify.views import MatrixSlice, View
 from quantrun.models.source import Source
 from quantrun.models.weights import HOST, WeightReader
 from quantrun.quant.algorithms import KV_CACHE, Candidate, GroupId
@@ -103,7 +103,7 @@ class CheckpointReader(WeightReader):
     def __init__(self, folder: Path, source: Source) -> None:
         super().__init__(source)
         self._views = _readable_views(folder, source)
-        self._matrices = defaultdict[str, list[Held]](list)
+        self._matrices = defaultdict[str, list[MatrixSlice]](list)
         self._vectors: dict[str, tuple[View, str]] = {}
         for view in self._views:
             for name, held in view.matrices.items():
@@ -178,13 +178,13 @@ def _readable_views(folder: Path, source: Source) -> list[View]:
     return views
 
 
-def _check_can_round(held: Held) -> None:
+def _check_can_round(held: MatrixSlice) -> None:
     static = held.module.encoding.activations
     if static and not static.symmetric:
         raise Refusal(f"{held.module.name} has static activations with a zero point, which cannot be evaluated.")
 
 
-def _decoded(parts: list[Held], rows: torch.Tensor) -> torch.Tensor:
+def _decoded(parts: list[MatrixSlice], rows: torch.Tensor) -> torch.Tensor:
     """Decode `rows` of a matrix, joining the parts that the serving ranks hold."""
     matrix = torch.empty(len(rows), max(held.columns.stop for held in parts))
     for held in parts:

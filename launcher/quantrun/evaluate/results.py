@@ -41,7 +41,9 @@ class Evaluated:
     mix: Mix | None = None
 
 
-def evaluator_of(prepared: Prepared, mesh: Mesh, activity: Activity, budget: int, held: ExitStack) -> Evaluator | None:
+def make_evaluator(
+    prepared: Prepared, mesh: Mesh, activity: Activity, budget: int, held: ExitStack
+) -> Evaluator | None:
     """Make the evaluator that suits the job's model, or return None if the job has no held-out samples."""
     plan, samples = prepared.plan, prepared.samples.held_out
     kind, dtype = Evaluator, plan.served_dtype
@@ -80,7 +82,7 @@ def evaluate_candidates(plan: Plan, evaluator: Evaluator, metric: Metric | None)
         return Evaluated(entry)
 
 
-def with_mix(plan: Plan, mix: Mix) -> Plan:
+def adopt_mix(plan: Plan, mix: Mix) -> Plan:
     """Return the plan with the mix as its only candidate. Only rank 0 calls it.
 
     Also makes the mix the journal's result, and writes the job file that gives it without tuning.

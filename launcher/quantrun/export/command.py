@@ -93,7 +93,7 @@ def export_later(folder: Path, overrides: Mapping[str, Any]) -> list[CheckpointE
         check_options_have_effect(job.output, targets.checkpoints, [key.partition(".")[2] for key in overrides])
         exports = [Export(source, journal, target, job.output) for target in targets.checkpoints]
         stagings = [staging_of(export, output) for export in exports]
-        output.check_spares([source.folder], [staging.name for staging in stagings])
+        output.check_inputs_are_safe([source.folder], [staging.name for staging in stagings])
         in_the_way = [s for s in stagings if output.holds(s.name) and (job.output.overwrite or not s.published())]
         output.check_replaceable(staging.name for staging in in_the_way)
         for staging in in_the_way:

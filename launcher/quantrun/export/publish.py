@@ -95,6 +95,8 @@ class Staging:
 def staging_of(export: Export, output: OutputFolder) -> Staging:
     options = export.options.model_dump(include={"inference_tp", "inference_pp", "shard_size", "nemo_tp"})
     decisive = [__version__, export.journal.stamp(export.candidate.name), options, export.target.legacy_kv_scale]
+    if export.journal.inputs().get("tokenizer") not in (None, tokenizer := export.source.tokenizer_digest()):
+        decisive.append(tokenizer)
     return Staging(output, export.target.name, hashlib.sha256(json.dumps(decisive).encode()).hexdigest())
 
 

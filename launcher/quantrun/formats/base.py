@@ -78,7 +78,7 @@ def any_variant(*engines: str) -> dict[str, Takes]:
     return dict.fromkeys(engines, Takes())
 
 
-def blocked_lengths(
+def grouped_lengths(
     weights: NumberFormat, linears: Iterable[str], architecture: Architecture, tp: int
 ) -> dict[str, int]:
     """Return the lengths of one TP rank's slices that the group size must divide, keyed by words for a message."""
@@ -97,7 +97,7 @@ def split_problem(candidate: Candidate, architecture: Architecture, tp: int) -> 
     if problem := tp_problem(tp, architecture):
         return problem
     for weights, group in dict.fromkeys((r.scheme.weights, g.group) for g, r in candidate.recipes.items()):
-        lengths = blocked_lengths(weights, architecture.family.group(group).linears, architecture, tp)
+        lengths = grouped_lengths(weights, architecture.family.group(group).linears, architecture, tp)
         for place, length in lengths.items():
             if weights.group_size and length % weights.group_size:
                 return f"leaves {place}, which the group size {weights.group_size} does not divide"

@@ -38,7 +38,7 @@ class ExpertLinear(nn.Linear):
     """
 
     rounding = Rounding(None)
-    share: Accumulator | None = None
+    accumulator: Accumulator | None = None
 
 
 class ExpertBlock(nn.Module):
@@ -112,7 +112,7 @@ class ExpertBlock(nn.Module):
         linears: list[list[ExpertLinear]] = [
             [getattr(expert, name) for expert in self.experts.values()] for name in names
         ]
-        routed.measure(inputs, [linear.share for linear in linears[0]])
+        routed.measure(inputs, [linear.accumulator for linear in linears[0]])
         roundings = [[linear.rounding for linear in of_name] for of_name in linears]
         is_shared = all(rounding.multiplier is None for of_name in roundings for rounding in of_name)
         is_shared = is_shared and roundings.count(roundings[0]) == len(names)

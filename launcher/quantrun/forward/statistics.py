@@ -33,21 +33,21 @@ class StatisticsLayout:
 
     width: int
     # How many TP ranks divide the statistics.
-    shards: int
+    tp_size: int
     with_hessian: bool
     device_type: str
     # The methods count `tp_rank` from this one. An expert's statistics are all on the one TP rank that holds it.
     first_tp_rank: int = 0
 
     def channels(self, tp_rank: int) -> range:
-        return consecutive_ranges(even_split(self.width, self.shards))[tp_rank]
+        return consecutive_ranges(even_split(self.width, self.tp_size))[tp_rank]
 
     def panels(self, tp_rank: int) -> list[range]:
         """Return the Hessian's rows in each of a TP rank's panels."""
         if not self.with_hessian:
             return []
         # The panels are dealt to the TP ranks back and forth, so each long panel is paired with a short one.
-        cycle, panels = 2 * self.shards, hessian_panels(self.width, self.shards, self.device_type)
+        cycle, panels = 2 * self.tp_size, hessian_panels(self.width, self.tp_size, self.device_type)
         return [rows for index, rows in enumerate(panels) if rows and index % cycle in (tp_rank, cycle - 1 - tp_rank)]
 
     def panel_views(self, tp_rank: int, tensors: list[torch.Tensor]) -> list[tuple[range, torch.Tensor]]:

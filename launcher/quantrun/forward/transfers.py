@@ -15,7 +15,7 @@ _LEAST_COUNTED_BYTES, _MOST_PINNED_BYTES = 2**20, 2**28
 _MOST_ARRIVING = 2
 
 # Copies to the GPU that may still hold pinned memory: the event after each, and its size.
-_leaving: deque[tuple[torch.cuda.Event, int]] = deque()
+_pending_copies: deque[tuple[torch.cuda.Event, int]] = deque()
 
 
 def to_device(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
@@ -27,10 +27,10 @@ def to_device(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
         return tensor
     copy = tensor.contiguous().pin_memory().to(device, non_blocking=True)
     if tensor.nbytes >= _LEAST_COUNTED_BYTES:
-        _leaving.append((copied := torch.cuda.Event(), tensor.nbytes))
+        _pending_copies.append((copied := torch.cuda.Event(), tensor.nbytes))
         copied.record()
-        while len(_leaving) > 2 and sum(size for _, size in _leaving) > _MOST_PINNED_BYTES:
-            _leaving.popleft()[0].synchronize()
+        while len(_pending_copies) > 2 and sum(size for _, size in _pending_copies) > _MOST_PINNED_BYTES:
+            _pending_copies.popleft()[0].synchronize()
     return copy
 
 

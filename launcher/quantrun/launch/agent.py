@@ -24,7 +24,7 @@ from quantrun.launch.rank import Command
 from quantrun.launch.watchdog import STOP_SIGNALS
 from quantrun.process.environment import NO_THREAD_CACHE, SrunTask, without_collecting
 from quantrun.process.host import usable_cores
-from quantrun.store.run_folder import DEFAULT_MEMORY_ADVICE, VARIABLE, Ending, RankState, RunFolder
+from quantrun.store.run_folder import DEFAULT_MEMORY_ADVICE, RUN_FOLDER_VARIABLE, Ending, RankState, RunFolder
 
 # Ranks die at once when the agent tells them to. This only bounds the wait for one that is frozen.
 _SHUTDOWN_SECONDS = 5
@@ -39,7 +39,7 @@ def launch(job: Job, command: Command, ranks: int, task: SrunTask | None = None)
         folder = RunFolder.of_launcher() or RunFolder(Path(scratch))
         job_file = Path(scratch, "job.json")
         job_file.write_text(job.model_dump_json(), encoding="utf-8")
-        os.environ[VARIABLE] = str(folder.path)
+        os.environ[RUN_FOLDER_VARIABLE] = str(folder.path)
         os.environ.setdefault("OMP_NUM_THREADS", str(max(1, _task_cores(task) // ranks)))
         os.environ["GLIBC_TUNABLES"] = ":".join(filter(None, [NO_THREAD_CACHE, os.environ.get("GLIBC_TUNABLES")]))
         if task is None or task.nodes == 1:
@@ -136,7 +136,8 @@ def _cause_from_exit_codes(exit_codes: dict[int, int], folder: RunFolder) -> Qua
         return Stopped()
     state = folder.current().rank(rank)
     doing, advice = (state.doing, state.memory_advice) if state else ("starting", DEFAULT_MEMORY_ADVICE)
-    how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with code {code}"
+    names = {number.value: number.name for number in signal.Signals}
+    how = f"was killed by {names.get(-code, f'signal {-code}')}" if code < 0 else f"exited with code {code}"
     hint = f" Memory may have run out. {advice}." if code == -signal.SIGKILL else ""
     return RunFailure(f"rank {rank} on {socket.gethostname()} {how} while {doing}.{hint}")
 

@@ -77,7 +77,7 @@ def end_with(error: QuantrunError, folder: RunFolder | None = None) -> NoReturn:
     # Without a folder, a stop is rank 0's to report: it is also how torchrun ends the rest once rank 0 has refused.
     reports_without_folder = is_first or not isinstance(error, Stopped)
     is_cause = folder.current().note_ending(Ending(error.exit_code, message)) if folder else reports_without_folder
-    if is_cause and not error.said_elsewhere:
+    if is_cause and not error.reported_elsewhere:
         print(f"{_CLEAN_LINE if sys.stderr.isatty() else ''}error: {message}", file=sys.stderr, flush=True)
     ending = folder.current().ending() if folder else None
     exit_code = (ending.exit_code if ending else 0) or error.exit_code

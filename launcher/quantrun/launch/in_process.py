@@ -16,7 +16,7 @@ from quantrun.launch.rank import RunCommand, device_of, explaining_failures
 from quantrun.plan.plan import Plan, make_plan, plan_model
 from quantrun.process.activity import Activity
 from quantrun.process.environment import StartedRanks, srun_task, started_ranks
-from quantrun.store.run_folder import VARIABLE, RunFolder
+from quantrun.store.run_folder import RUN_FOLDER_VARIABLE, RunFolder
 
 if TYPE_CHECKING:
     from quantrun.distributed.collectives import World
@@ -36,13 +36,13 @@ def check_not_among_tasks() -> None:
 @contextmanager
 def callers_world(job: Job) -> Iterator["World"]:
     """Yield the world of the ranks that torchrun started, or of this process alone."""
-    from quantrun.distributed.collectives import join_and_stay, joined_world
+    from quantrun.distributed.collectives import joined_world, open_default_group
 
     check_not_among_tasks()
     place = started_ranks()
     device = device_of(job, place or ALONE)
     if place:
-        join_and_stay(device, job.parallel)
+        open_default_group(device, job.parallel)
     with joined_world(device, job.parallel, Activity()) as world:
         yield world
 
@@ -62,7 +62,7 @@ def call(job: Job, metric: Callable[[Path], float] | None = None, plan: Plan | N
 
 
 def _run_as_a_rank(job: Job, place: StartedRanks, metric: Callable[[Path], float] | None, plan: Plan | None) -> None:
-    from quantrun.distributed.collectives import follows_from_a_peer
+    from quantrun.distributed.collectives import is_communication_failure
     from quantrun.distributed.megatron import callers_groups_set_aside
     from quantrun.distributed.rendezvous import Overdue
     from quantrun.pipeline import run_rank
@@ -75,7 +75,7 @@ def _run_as_a_rank(job: Job, place: StartedRanks, metric: Callable[[Path], float
                 run_rank(job, world.device, activity, metric, plan)
         except RunFailure as error:
             # The peers are in other collectives or gone, so they cannot be told. They end with this process.
-            if activity.has_peers or isinstance(error.__cause__, Overdue) or follows_from_a_peer(error):
+            if activity.has_peers or isinstance(error.__cause__, Overdue) or is_communication_failure(error):
                 raise
             failure = error
         # Rank 0 exports alone, and no rank may return before the checkpoint is there.
@@ -109,7 +109,7 @@ def _run_in_a_child(job: Job, plan: Plan | None) -> None:
         folder, job_file = RunFolder(Path(scratch)), Path(scratch, "job.json")
         job_file.write_text(job.model_dump_json(), encoding="utf-8")
         command = [sys.executable, "-P", "-m", "quantrun", *RunCommand(plan).arguments(job_file)]
-        with subprocess.Popen(command, env={**os.environ, VARIABLE: scratch}) as child:
+        with subprocess.Popen(command, env={**os.environ, RUN_FOLDER_VARIABLE: scratch}) as child:
             try:
                 code = child.wait()
             except KeyboardInterrupt:

@@ -107,13 +107,13 @@ def _run(job: Job, command: Command, place: StartedRanks, activity: Activity, wa
         # Every rank builds a model, for which transformers would import this later.
         import transformers.modeling_utils  # noqa: F401
 
-        from quantrun.distributed.collectives import follows_from_a_peer
+        from quantrun.distributed.collectives import is_communication_failure
 
     try:
         with explaining_failures(job, place, activity):
             command.run(job, device, activity)
     except RunFailure as failure:
-        if follows_from_a_peer(failure):
+        if is_communication_failure(failure):
             watchdog.end_with_the_cause(failure)
         raise
 

@@ -57,7 +57,7 @@ class Watchdog:
         with self._activity.exit_lock:
             if self._activity.folder and self._activity.folder.ending() == Ending(0, ""):
                 os._exit(0)
-            if error.said_elsewhere:
+            if error.reported_elsewhere:
                 self._wait_for_rank_zero()
             end_with(error, self._activity.folder)
 

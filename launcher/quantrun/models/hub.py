@@ -42,7 +42,7 @@ def fetch_files(model: ModelSection, commit: str, folder: Path, with_weights: bo
     if model.offline or is_offline_mode():
         return _check_cache(model, commit, folder, "the hub is set to be offline", needs_listing=False)
     try:
-        names = _in_subfolder(model, patiently(lambda: list_repo_files(model.source, revision=commit)))
+        names = _in_subfolder(model, with_retries(lambda: list_repo_files(model.source, revision=commit)))
     except Exception as error:  # The hub client passes on the errors of whichever HTTP library it uses.
         cause = describe_answer(error) or f"the hub did not list its files ({first_line(error)})"
         return _check_cache(model, commit, folder, cause, needs_listing=True)
@@ -108,7 +108,7 @@ def fetch_headers(model: ModelSection, commit: str, folder: Path) -> dict[str, S
         return None
     try:
         with disable_progress_bars():
-            files = patiently(lambda: get_safetensors_metadata(model.source, revision=commit)).files_metadata
+            files = with_retries(lambda: get_safetensors_metadata(model.source, revision=commit)).files_metadata
         return {
             name: StoredTensor(FROM_SAFETENSORS[tensor.dtype], tuple(tensor.shape), folder / file)
             for file, header in files.items()
@@ -142,7 +142,7 @@ def _download(model: ModelSection, revision: str | None, names: list[str], quiet
                 local_files_only=model.offline,
                 allow_patterns=[glob.escape(str(_subfolder(model) / name)) for name in names],
             )
-            return Path(patiently(download))
+            return Path(with_retries(download))
     except errors.GatedRepoError:
         reason = "the hub model is gated. Accept its terms, then run 'hf auth login' or set HF_TOKEN"
     except errors.RevisionNotFoundError:
@@ -157,7 +157,7 @@ def _download(model: ModelSection, revision: str | None, names: list[str], quiet
     raise Refusal(f"cannot find the model '{model.source}': there is no such folder, and {reason}.")
 
 
-def patiently(request: Callable[[], Answer]) -> Answer:
+def with_retries(request: Callable[[], Answer]) -> Answer:
     """Make a request, and repeat it a few times while the hub answers 429 or 503, waiting as long as it asks."""
     import tenacity
 

@@ -105,7 +105,7 @@ class Source(ModelConfig):
     # The size and modification time that each of its files had when it was opened.
     file_states: dict[Path, tuple[int, int] | None] = field(default_factory=dict, kw_only=True, compare=False)
 
-    def note_files(self) -> None:
+    def record_file_states(self) -> None:
         """Record the size and modification time of the model's files, as this node sees them, for `check_unchanged`."""
         for_inputs = (file for name, file in self.side_files().items() if prepares_inputs(name) or name.suffix == ".py")
         files = (*self.weight_files, self.folder / "config.json", *for_inputs)
@@ -194,7 +194,7 @@ def unchecked_source(
         architecture = replace(architecture, other_parameters=sum(math.prod(tensor.shape) for tensor in tower))
     known = vars(replace(found, index=None, architecture=architecture))
     source = Source(**known, tensors=tensors, dtype=model_dtype(model, found, tensors), warning=warning)
-    source.note_files()
+    source.record_file_states()
     return source
 
 

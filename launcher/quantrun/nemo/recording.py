@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from quantrun.data.model_inputs import kept_pixels, pixels_of, sequences_of
+from quantrun.data.model_inputs import pixels_of, sequences_of, store_pixels
 from quantrun.data.samples import Pictures, Samples, Tokens
 from quantrun.distributed import megatron
 from quantrun.distributed.collectives import Mesh, World, joined_mesh
@@ -69,7 +69,7 @@ class _Recorder(megatron.Scheduled):
             if pp_rank == 0 and not self.problem:
                 sequences = list(sequences_of(input_ids, position_ids, attention_mask))
                 if pixels := pixels_of({**others, "images": images}, self._model.takes_images, len(sequences)):
-                    self.pictures[len(self.sequences)] = kept_pixels(
+                    self.pictures[len(self.sequences)] = store_pixels(
                         pixels, self._pixel_folder, writes=self._mesh.position.tp_rank == 0
                     )
                 self.sequences += sequences

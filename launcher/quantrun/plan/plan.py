@@ -108,21 +108,21 @@ def _refusing_os_errors() -> Iterator[None]:
 
 
 @_refusing_os_errors()
-def make_plan(job: Job, purpose: Purpose = "run", of_model: ModelPlan | None = None) -> Plan:
+def make_plan(job: Job, purpose: Purpose = "run", model_plan: ModelPlan | None = None) -> Plan:
     """Check the job against its model, data and output folder, and fill in what it leaves open.
 
-    Refusals come in order of cost, and a hub model's weights are fetched last. `of_model` is for a caller that has
+    Refusals come in order of cost, and a hub model's weights are fetched last. `model_plan` is for a caller that has
     planned that part already, and has since added only the data.
     """
-    of_model = of_model or plan_model(job, may_download=purpose in ("run", "prefetch"))
-    model, candidates, targets, tuning = of_model.model, of_model.candidates, of_model.targets, of_model.tuning
+    model_plan = model_plan or plan_model(job, may_download=purpose in ("run", "prefetch"))
+    model, candidates, targets, tuning = model_plan.model, model_plan.candidates, model_plan.targets, model_plan.tuning
     seq_len = resolve_seq_len(job.data.seq_len, model)
     check_batches_keep_rope(model.config, seq_len, job.data.batch_size)
     job = with_absolute_paths(job, model_is_folder=not model.commit)
-    job = job.changed(model=_pinned(model), quantization=of_model.settled, data={"seq_len": seq_len})
-    notes, inputs = list(of_model.notes), [model.folder, model.tokenizer_folder]
+    job = job.changed(model=_pinned(model), quantization=model_plan.settled, data={"seq_len": seq_len})
+    notes, inputs = list(model_plan.notes), [model.folder, model.tokenizer_folder]
     output = OutputFolder.of(job)
-    is_calibrated = of_model.needs_data
+    is_calibrated = model_plan.needs_data
     sections = _data_sections(job, is_calibrated)
     if job.evaluation.enabled is False:
         notes.append("The job skips the evaluation, so its result is not measured.")
@@ -136,12 +136,12 @@ def make_plan(job: Job, purpose: Purpose = "run", of_model: ModelPlan | None = N
             inputs += local_inputs(data)
             job = job.changed(**{name: check_data(data, seq_len, model.takes_images, purpose != "estimate")})
     if job.quantization.propagate and (job.parallel.pp or 1) > 1:
-        notes.append("With propagate, one layer runs at a time, so the pipeline's ranks serve as replicas.")
+        notes.append("With propagate, one layer runs at a time, so the pipeline's ranks serve as DP ranks.")
     if purpose != "estimate":
         output.check(job.output.overwrite)
         if tuning:
             output.check_can_tune()
-        output.check_spares(inputs, [target.name for target in targets])
+        output.check_inputs_are_safe(inputs, [target.name for target in targets])
         output.check_replaceable(target.name for target in targets if job.output.overwrite)
     # Only a run checks the spill folder: it is often on a compute node's local disk, which a login node lacks.
     if purpose == "run" and job.engine.spill_dir and not Path(job.engine.spill_dir).is_dir():
@@ -150,7 +150,7 @@ def make_plan(job: Job, purpose: Purpose = "run", of_model: ModelPlan | None = N
         source = open_source(job.model, model)
     else:
         source = survey_source(job.model, model, may_lack_weights=purpose == "estimate")
-    warnings = (*of_model.warnings, *filter(None, [source.warning]))
+    warnings = (*model_plan.warnings, *filter(None, [source.warning]))
     resolved = job.changed(model={"dtype": source.dtype}) if source.tensors else job
     tuning = tuning and replace(tuning, job=job.changed(model={"dtype": source.dtype}), model=source)
     return Plan(resolved, source, candidates, targets, seq_len, tuple(notes), warnings, tuning)

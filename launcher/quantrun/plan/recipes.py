@@ -12,7 +12,7 @@ from typing import Any
 from quantrun.config.job import QuantizationSection, RecipeSettings
 from quantrun.distributed.layout import possible_tps
 from quantrun.errors import Refusal
-from quantrun.formats.base import blocked_lengths
+from quantrun.formats.base import grouped_lengths
 from quantrun.models.architecture import Architecture
 from quantrun.quant.algorithms import ALGORITHMS, DEFAULT_ALGORITHM, METHODS, Algorithm, Candidate, GroupId, Recipe
 from quantrun.quant.schemes import KV_CACHE_FORMATS, SCHEMES, NumberFormat, with_weights
@@ -278,7 +278,7 @@ def _group_size(
     """
 
     def misfit(size: int, tp: int = serving_tp) -> str | None:
-        lengths = blocked_lengths(weights, linears, architecture, tp)
+        lengths = grouped_lengths(weights, linears, architecture, tp)
         return next((place for place, length in lengths.items() if length % size), None)
 
     given = weights.group_size or requested

@@ -31,7 +31,7 @@ class Activity:
         self.has_peers = False
         # While ranks calibrate they wait for each other, and have something to save before they stop.
         self.calibrating = False
-        # Held by whoever ends the process, and by steps that must not be cut short.
+        # MatrixSlice by whoever ends the process, and by steps that must not be cut short.
         self.exit_lock = threading.RLock()
 
     def begin(self, doing: str, memory_advice: str = DEFAULT_MEMORY_ADVICE) -> None:

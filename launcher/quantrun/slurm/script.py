@@ -14,7 +14,7 @@ from quantrun.config.job import Job
 from quantrun.errors import Refusal
 from quantrun.plan.data import local_inputs
 from quantrun.slurm.profile import GPU_GRES, Container, Profile, Resources
-from quantrun.store.run_folder import VARIABLE
+from quantrun.store.run_folder import RUN_FOLDER_VARIABLE
 from quantrun.units import parse_memory
 
 _FIXED_OPTIONS = ("--ntasks-per-node=1", "--requeue", "--open-mode=append")
@@ -139,7 +139,7 @@ class BatchJob:
         mounts = self._mounts(container, calibrates)
         if container.runtime == "pyxis":
             options = f"--container-image={container.image}", f"--container-mounts={','.join(mounts)}"
-            variables = ",".join([VARIABLE, *self.profile.environment])
+            variables = ",".join([RUN_FOLDER_VARIABLE, *self.profile.environment])
             return f"{shlex.join(options)} --container-env={variables} {quantrun}"
         binds = shlex.join([part for mount in mounts for part in ("--bind", mount)])
         gpus = " --nv" if calibrates and self.gpus_per_node else ""

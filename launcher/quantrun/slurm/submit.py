@@ -67,9 +67,9 @@ def prepare_submission(
             continue
         job = _checked(job, machine, profile, prefetch, say)
         if prefetch:
-            from quantrun.calibrate.prepare import tried_with_samples
+            from quantrun.calibrate.prepare import try_model_and_choose_samples
 
-            plan, chosen = tried_with_samples(make_plan(job, "prefetch"))
+            plan, chosen = try_model_and_choose_samples(make_plan(job, "prefetch"))
             samples[job.output.dir] = plan.job, chosen
         checked.append(job)
     return Submission(BatchJob(checked, profile, machine.nodes, machine.gpus, waits_for), samples)

@@ -150,7 +150,7 @@ class OutputFolder(OutputPaths):
                     "has changed since. Move that or the whole checkpoint, or choose another folder."
                 )
 
-    def check_spares(self, inputs: Iterable[Path], checkpoints: Iterable[str]) -> None:
+    def check_inputs_are_safe(self, inputs: Iterable[Path], checkpoints: Iterable[str]) -> None:
         """Refuse to write over what the job reads, also through a link in a folder that it reads."""
         results = [*self._with_earlier(checkpoints), *(file.name for file in self._reports_and_job_files), "work"]
         places = [self.place(name).resolve() for name in results]
@@ -187,7 +187,7 @@ class OutputFolder(OutputPaths):
 
         The place is stored because another export may give the same name another place.
         """
-        listed = json.loads(self._superseded_list.read_bytes()) if self._superseded_list.exists() else {}
+        listed = read_json_object(self._superseded_list) if self._superseded_list.exists() else {}
         return {name: where for name, where in listed.items() if _CHECKPOINT_NAME.fullmatch(name)}
 
     def _outside(self, name: str) -> str | None:

@@ -19,7 +19,7 @@ from pydantic import TypeAdapter
 
 from quantrun.store.files import write_unsynced
 
-VARIABLE = "QUANTRUN_RUN_FOLDER"
+RUN_FOLDER_VARIABLE = "QUANTRUN_RUN_FOLDER"
 SECONDS_BETWEEN_BEATS = 2
 DEFAULT_MEMORY_ADVICE = "Lower engine.window"
 # A rank on another host seems dead once its heartbeat is this old, which allows for clocks that differ a little.
@@ -99,7 +99,7 @@ class RunFolder:
     @classmethod
     def of_launcher(cls) -> "RunFolder | None":
         """Return the folder that this process's launcher named in the environment, if it did."""
-        return cls(Path(os.environ[VARIABLE])) if VARIABLE in os.environ else None
+        return cls(Path(os.environ[RUN_FOLDER_VARIABLE])) if RUN_FOLDER_VARIABLE in os.environ else None
 
     def current(self) -> "RunFolder":
         """Return the folder that the run has switched to, or this one if it has not switched."""

@@ -70,7 +70,7 @@ class _Chunks(Tensors):
 class _Rounded(Encoding):
     """A linear that is stored in floats, and that its quantizer rounds in each forward pass."""
 
-    rounds_late = True
+    is_fake_quantized = True
 
     def parts(self, outputs: int, inputs: int) -> dict[str, TensorRule]:
         assert self.weights

@@ -5,12 +5,31 @@ from typing import Any
 
 from quantrun.distributed.layout import tp_problem
 from quantrun.formats.modelopt.read import nvidia_cache_format, nvidia_encodings
-from quantrun.formats.trtllm.spec import TRTLLM_DECODERS, TRTLLM_LINEARS, TRTLLM_NORMS, TRTLLM_PARTS
+from quantrun.formats.trtllm.spec import TRTLLM_DECODERS
 from quantrun.formats.verify.encoding import Encoding
 from quantrun.formats.verify.files import Tensors, Unreadable, open_files
-from quantrun.formats.verify.views import Held, Module, View
+from quantrun.formats.verify.views import MatrixSlice, Module, View
 from quantrun.models.architecture import Architecture
 from quantrun.models.families import FAMILIES
+
+# What TensorRT-LLM computes with each name. These are not the writer's tables, so that a mistake in those is found.
+# Its MLP is proj(activation(fc(x)) * gate(x)).
+_LINEARS = {
+    "attention.qkv": tuple(f"self_attn.{name}_proj" for name in "qkv"),
+    "attention.dense": ("self_attn.o_proj",),
+    **{f"mlp.{name}": (f"mlp.{role}_proj",) for name, role in (("fc", "gate"), ("gate", "up"), ("proj", "down"))},
+}
+_NORMS = {
+    "input_layernorm": "input_layernorm",
+    "post_attention_layernorm": "post_layernorm",
+    **{f"self_attn.{name}_norm": f"attention.{name}_layernorm" for name in "qk"},
+}
+_PARTS = {
+    "weight_scale": "weights_scaling_factor",
+    "weight_scale_2": "weights_scaling_factor_2",
+    "input_scale": "activation_scaling_factor",
+    "pre_quant_scale": "prequant_scaling_factor",
+}
 
 
 def trtllm_as_hub_config(config: dict[str, Any]) -> dict[str, Any]:
@@ -50,11 +69,11 @@ def trtllm_views(ranks: list[Tensors], config: dict[str, Any], architecture: Arc
     encoding, depth = nvidia_encodings(quantization, for_engine=True), architecture.layers // pp
 
     def view(tensors: Tensors, pp_rank: int, tp_rank: int) -> View:
-        def table(name: str, table_encoding: Encoding, is_split: bool) -> Held:
+        def table(name: str, table_encoding: Encoding, is_split: bool) -> MatrixSlice:
             rows_per_rank = -(-architecture.vocabulary // (tp if is_split else 1))
-            module = Module(tensors, name, table_encoding, (rows_per_rank, architecture.hidden), renamed=TRTLLM_PARTS)
+            module = Module(tensors, name, table_encoding, (rows_per_rank, architecture.hidden), renamed=_PARTS)
             rows = range(architecture.vocabulary)[tp_rank * rows_per_rank * is_split :][:rows_per_rank]
-            return Held(module, rows, range(module.shape[1]))
+            return MatrixSlice(module, rows, range(module.shape[1]))
 
         layers = range(pp_rank * depth, (pp_rank + 1) * depth)
         matrices, norms, caches = {}, {}, []
@@ -68,15 +87,15 @@ def trtllm_views(ranks: list[Tensors], config: dict[str, Any], architecture: Arc
         for local_layer, layer in enumerate(layers):
             prefix = f"transformer.layers.{local_layer}."
             for path, width in architecture.norm_widths().items():
-                norms[family.module_name(layer, path)] = f"{prefix}{TRTLLM_NORMS[path]}.weight", width
-            for name, paths in TRTLLM_LINEARS.items():
+                norms[family.module_name(layer, path)] = f"{prefix}{_NORMS[path]}.weight", width
+            for name, paths in _LINEARS.items():
                 slices = [architecture.rank_slice(path, tp, tp_rank) for path in paths]
                 shape = sum(len(rows) for rows, _ in slices), len(slices[0][1])
                 has_bias = paths[0] in architecture.biased
-                module = Module(tensors, prefix + name, encoding(prefix + name), shape, has_bias, TRTLLM_PARTS)
+                module = Module(tensors, prefix + name, encoding(prefix + name), shape, has_bias, _PARTS)
                 first_row = 0
                 for path, (rows, columns) in zip(paths, slices, strict=True):
-                    matrices[family.module_name(layer, path)] = Held(module, rows, columns, first_row)
+                    matrices[family.module_name(layer, path)] = MatrixSlice(module, rows, columns, first_row)
                     first_row += len(rows)
             if nvidia_cache_format(quantization):
                 caches.append(f"{prefix}attention.kv_cache_scaling_factor")

@@ -1,4 +1,4 @@
-"""What the `trtllm` format holds, and what TensorRT-LLM's engine backend calls the parts of a model."""
+"""What the `trtllm` format holds, and which releases of TensorRT-LLM load it."""
 
 from collections.abc import Sequence
 
@@ -11,30 +11,6 @@ from quantrun.quant.algorithms import Candidate, GroupId
 
 # The decoder type, which selects TensorRT-LLM's model code, for each family.
 TRTLLM_DECODERS = {"llama": "llama", "mistral": "llama", "qwen2": "qwen", "qwen3": "qwen"}
-
-# Each engine linear, with the source's linears that it stacks. `fc` is the gate, and `gate` is the up projection.
-TRTLLM_LINEARS = {
-    "attention.qkv": ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"),
-    "attention.dense": ("self_attn.o_proj",),
-    "mlp.fc": ("mlp.gate_proj",),
-    "mlp.gate": ("mlp.up_proj",),
-    "mlp.proj": ("mlp.down_proj",),
-}
-TRTLLM_NORMS = {
-    "input_layernorm": "input_layernorm",
-    "post_attention_layernorm": "post_layernorm",
-    "self_attn.q_norm": "attention.q_layernorm",
-    "self_attn.k_norm": "attention.k_layernorm",
-}
-# The engine's names for a linear's tensors, keyed by their names in the `modelopt` format.
-TRTLLM_PARTS = {
-    "weight": "weight",
-    "bias": "bias",
-    "weight_scale": "weights_scaling_factor",
-    "weight_scale_2": "weights_scaling_factor_2",
-    "input_scale": "activation_scaling_factor",
-    "pre_quant_scale": "prequant_scaling_factor",
-}
 
 # The kinds of RoPE scaling that TensorRT-LLM's engines apply to these families.
 _ENGINE_ROPE_TYPES = ("linear", "dynamic", "llama3")

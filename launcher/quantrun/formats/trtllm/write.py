@@ -14,13 +14,37 @@ from quantrun import __version__
 from quantrun.formats.contents import Contents, Export, account_for_tensors, has_separate_head, without_unused
 from quantrun.formats.modelopt import nvidia
 from quantrun.formats.shards import Bundle, Piece, Shard
-from quantrun.formats.trtllm.spec import TRTLLM_DECODERS, TRTLLM_LINEARS, TRTLLM_NORMS, TRTLLM_PARTS
+from quantrun.formats.trtllm.spec import TRTLLM_DECODERS
 from quantrun.models.architecture import read_numerics, sliding_window
 from quantrun.models.headers import TensorSpec
 from quantrun.models.side_files import is_tokenizer_file, side_files_in
 from quantrun.models.weights import WeightReader, torch_dtype
 from quantrun.quant.algorithms import GroupId
 from quantrun.quant.schemes import Scheme
+
+# Each engine linear, with the source's linears that it stacks. `fc` is the gate, and `gate` is the up projection.
+_LINEARS = {
+    "attention.qkv": ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"),
+    "attention.dense": ("self_attn.o_proj",),
+    "mlp.fc": ("mlp.gate_proj",),
+    "mlp.gate": ("mlp.up_proj",),
+    "mlp.proj": ("mlp.down_proj",),
+}
+_NORMS = {
+    "input_layernorm": "input_layernorm",
+    "post_attention_layernorm": "post_layernorm",
+    "self_attn.q_norm": "attention.q_layernorm",
+    "self_attn.k_norm": "attention.k_layernorm",
+}
+# The engine's names for a linear's tensors, keyed by their names in the `modelopt` format.
+_PARTS = {
+    "weight": "weight",
+    "bias": "bias",
+    "weight_scale": "weights_scaling_factor",
+    "weight_scale_2": "weights_scaling_factor_2",
+    "input_scale": "activation_scaling_factor",
+    "pre_quant_scale": "prequant_scaling_factor",
+}
 
 
 class Trtllm:
@@ -112,7 +136,7 @@ class Trtllm:
     def _layer(self, layer: int, prefix: str) -> list[Bundle]:
         bundles = [self._group(GroupId(layer, group.name), prefix) for group in self._family.groups]
         small = {
-            f"{prefix}{TRTLLM_NORMS[path]}.weight": self._read(self._family.module_name(layer, f"{path}.weight"))
+            f"{prefix}{_NORMS[path]}.weight": self._read(self._family.module_name(layer, f"{path}.weight"))
             for path in self._family.head_norms
         }
         if self._candidate.kv_cache:
@@ -125,11 +149,11 @@ class Trtllm:
         """Bundle a fused group's linears, with the norm before them."""
         group, recipe = self._family.group(group_id.group), self._candidate.recipes.get(group_id)
         scheme = recipe.scheme if recipe else None
-        linears = {prefix + name: paths for name, paths in TRTLLM_LINEARS.items() if paths[0] in group.linears}
-        norms = {f"{prefix}{TRTLLM_NORMS[group.fed_by]}.weight": group.fed_by} if group.fed_by in TRTLLM_NORMS else {}
+        linears = {prefix + name: paths for name, paths in _LINEARS.items() if paths[0] in group.linears}
+        norms = {f"{prefix}{_NORMS[group.fed_by]}.weight": group.fed_by} if group.fed_by in _NORMS else {}
         specs = dict.fromkeys(norms, TensorSpec(self._source.dtype, (self._architecture.hidden,)))
         for name, paths in linears.items():
-            specs |= {f"{name}.{TRTLLM_PARTS[part]}": spec for part, spec in self._linear_specs(paths, scheme).items()}
+            specs |= {f"{name}.{_PARTS[part]}": spec for part, spec in self._linear_specs(paths, scheme).items()}
         plain = [
             *(f"{norm}.weight" for norm in norms.values()),
             *(f"{path}.bias" for path in group.linears if path in self._architecture.biased),
@@ -150,7 +174,7 @@ class Trtllm:
                 for name, paths in linears.items():
                     for part, spec in self._linear_specs(paths, scheme).items():
                         for values in self._pieces(whole, paths, part, spec, tp_rank):
-                            yield Piece(f"{name}.{TRTLLM_PARTS[part]}", values, tp_rank)
+                            yield Piece(f"{name}.{_PARTS[part]}", values, tp_rank)
 
         return Bundle(specs, produce)
 
@@ -255,7 +279,7 @@ def _quantization(export: Export) -> dict[str, Any]:
         excluded = [
             f"transformer.layers.{group.layer}.{name}"
             for group in export.unquantized_groups()
-            for name, paths in TRTLLM_LINEARS.items()
+            for name, paths in _LINEARS.items()
             if group.layer < architecture.layers // export.options.inference_pp
             and paths[0] in architecture.family.group(group.group).linears
         ]

@@ -47,7 +47,7 @@ class Encoding:
     # Whether servers take each column's group from a stored `g_idx`, as for activation order.
     reads_order: bool = False
     # Whether the weight is stored in floats, and rounded when it is used.
-    rounds_late: ClassVar[bool] = False
+    is_fake_quantized: ClassVar[bool] = False
     # The stored names of parts that checks look up under a common name, such as `pre_quant_scale`.
     renamed: ClassVar[dict[str, str]] = {}
 

@@ -12,7 +12,7 @@ import torch
 
 from quantrun.formats.verify.encoding import CAST_ERROR
 from quantrun.formats.verify.files import Findings
-from quantrun.formats.verify.views import Held, View
+from quantrun.formats.verify.views import MatrixSlice, View
 from quantrun.models.families import LinearGroup
 from quantrun.models.weights import WeightReader
 from quantrun.quant.grid import fit_grid, nearest_codes
@@ -29,7 +29,7 @@ _PLAUSIBLE_RMS = (1e-7, 1e3)
 class _Feeder:
     """A linear that has been compared, kept for the check of the linear that its output feeds."""
 
-    held: Held
+    held: MatrixSlice
     # The fitted factor of each of the source's rows. NaN where none was fitted.
     gains: torch.Tensor
     # The relative error that its weight was allowed.
@@ -78,16 +78,16 @@ class Comparison:
         if not (error := _error(got.float(), self.reader.read(original).float())) <= CAST_ERROR:
             self.findings.fault(subject, f"is {error:.2g} away from the source's {original}")
 
-    def _original(self, held: Held, name: str, rows: torch.Tensor) -> torch.Tensor:
+    def _original(self, held: MatrixSlice, name: str, rows: torch.Tensor) -> torch.Tensor:
         return self.reader.pick_rows(name, rows + held.rows.start)[:, held.columns.start : held.columns.stop]
 
-    def _compare_matrix(self, held: Held, name: str) -> None:
+    def _compare_matrix(self, held: MatrixSlice, name: str) -> None:
         for rows in _row_chunks(held, self.every_row):
             if self._check_error(held, name, held.module.decode(rows), self._original(held, name, rows)) is None:
                 return
 
     def _check_error(
-        self, held: Held, name: str, got: torch.Tensor, wanted: torch.Tensor, cause: str = ""
+        self, held: MatrixSlice, name: str, got: torch.Tensor, wanted: torch.Tensor, cause: str = ""
     ) -> float | None:
         """Report a fault if `got` is further from `wanted` than rounding explains.
 
@@ -151,7 +151,7 @@ class Comparison:
         return _Feeder(held, gains, allowed)
 
     def _scalings_cancel(
-        self, held: Held, columns: torch.Tensor, feeder: _Feeder, channels: list[int], allowed: float
+        self, held: MatrixSlice, columns: torch.Tensor, feeder: _Feeder, channels: list[int], allowed: float
     ) -> bool:
         """Whether the factors fitted to a linear's columns undo those of its feeder's rows. Reports a fault if not."""
 
@@ -169,7 +169,7 @@ class Comparison:
         self.findings.fault(_subject(suspect), f"decodes to {size}, which {other.module.name} does not undo")
         return False
 
-    def _compare_bias(self, held: Held, name: str, gains: torch.Tensor, allowed: float) -> None:
+    def _compare_bias(self, held: MatrixSlice, name: str, gains: torch.Tensor, allowed: float) -> None:
         if (stored := held.module.get("bias")) is None:
             return
         got, rows = stored[held.first_row :][: len(held.rows)].float(), slice(held.rows.start, held.rows.stop)
@@ -197,7 +197,7 @@ def check_plausible(view: View, findings: Findings) -> None:
             findings.fault(_subject(held), f"decodes to values of about {rms:.1e}, so one of its scales is wrong")
 
 
-def _row_chunks(held: Held, every_row: bool, sampled: int = _SAMPLED_ROWS) -> Iterator[torch.Tensor]:
+def _row_chunks(held: MatrixSlice, every_row: bool, sampled: int = _SAMPLED_ROWS) -> Iterator[torch.Tensor]:
     """Yield the row numbers within `held` to check: all of them in chunks, or about `sampled` of them.
 
     Each chunk has enough rows to fit a scale to every column.
@@ -215,7 +215,7 @@ def _row_chunks(held: Held, every_row: bool, sampled: int = _SAMPLED_ROWS) -> It
         yield (starts[:, None] + torch.arange(band)).unique()
 
 
-def _subject(held: Held) -> str:
+def _subject(held: MatrixSlice) -> str:
     """Return the name of the tensor that holds the codes, as a fault gives it."""
     module = held.module
     parts = module.encoding.parts(*module.shape)

@@ -74,7 +74,7 @@ def _is_stored_as_declared(module: Module, findings: Findings) -> bool:
     stored, subject = module.tensors.stored, module.tensors.subject(module.name)
     is_quantized = any(module.tensor_name(part) in stored for part in _QUANTIZED_PARTS)
     weight = stored.get(module.tensor_name("weight"))
-    if module.encoding.rounds_late:
+    if module.encoding.is_fake_quantized:
         return True
     if is_quantized and not module.encoding.weights:
         findings.fault(subject, "is stored quantized, but the config's ignore list or targets leave it out")

@@ -40,7 +40,7 @@ class Module:
         return self.encoding.decode(self.get, rows, self.shape[1])
 
 
-class Held(NamedTuple):
+class MatrixSlice(NamedTuple):
     """The rows and columns of one of the source's matrices that a module holds, from its row `first_row` on."""
 
     module: Module
@@ -55,7 +55,7 @@ class View:
 
     tensors: Tensors
     layers: range
-    matrices: dict[str, Held]
+    matrices: dict[str, MatrixSlice]
     # The stored name and the width of each norm's weight.
     norms: dict[str, tuple[str, int]]
     # For each KV scale, the names under which it may be stored.
@@ -85,7 +85,7 @@ def hub_style_view(tensors: Tensors, architecture: Architecture, declared: Decla
         modules.append(head)
     modules += [Module(tensors, name, Encoding(), (architecture.experts, table[1])) for name in architecture.routers()]
     norms = architecture.final_norms()
-    matrices = {module.name: Held(module, range(module.shape[0]), range(module.shape[1])) for module in modules}
+    matrices = {module.name: MatrixSlice(module, range(module.shape[0]), range(module.shape[1])) for module in modules}
 
     def linear(layer: int, path: str) -> Module:
         name = family.module_name(layer, path)
@@ -97,7 +97,7 @@ def hub_style_view(tensors: Tensors, architecture: Architecture, declared: Decla
             joined = linear(layer, group.joined_as) if group.joined_as else None
             for path, rows in architecture.joined_rows(group).items():
                 module, first_row = (joined, rows.start) if joined else (linear(layer, path), 0)
-                matrices[family.module_name(layer, path)] = Held(
+                matrices[family.module_name(layer, path)] = MatrixSlice(
                     module, range(len(rows)), range(module.shape[1]), first_row
                 )
     return View(
