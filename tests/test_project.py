@@ -5,8 +5,9 @@ import re
 
 import pytest
 
-from quantrun.config.job import QuantizationSection, job_keys
+from quantrun.config.job import RECORD_SHAPES, QuantizationSection, job_keys
 from quantrun.config.names import DECODER_TYPES, FORMAT_NAMES
+from quantrun.data import record_shapes
 from quantrun.formats.registry import FORMATS, writer_of
 from quantrun.formats.trtllm.spec import TRTLLM_DECODERS
 from quantrun.models.architecture import Architecture
@@ -93,3 +94,8 @@ def test_the_table_of_formats_says_what_the_code_does():
 def test_links_lead_somewhere(page):
     targets = re.findall(r"\]\((?!http)([^)#]+)", page.read_text())
     assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_every_record_shape_that_a_job_can_name_is_recognized_and_documented():
+    assert {*RECORD_SHAPES} == {*record_shapes._SHAPES, "images"}
+    assert all(f"| `{name}` |" in (ROOT / "docs" / "data.md").read_text() for name in RECORD_SHAPES)

@@ -12,6 +12,8 @@ from quantrun.errors import Refusal
 from quantrun.export.command import export_later
 from quantrun.formats.registry import FORMATS
 from quantrun.plan.plan import make_plan
+from quantrun.quant.algorithms import ALGORITHMS as BY_NAME
+from quantrun.quant.schemes import SCHEMES
 from tests.support.accuracy import held_out_tokens, independent_figures
 from tests.support.families import CONFIGS, auto_class, save_family
 from tests.support.jobs import errors, make_job, quantrun, run_here
@@ -39,6 +41,11 @@ REFUSED = {
     **{family: {"kv_fp8", "int8_dynamic"} for family in ("llama4", "llama4_text")},
     "gpt2": {name for names in ALGORITHMS.values() for name in names},
 }
+
+
+def test_every_scheme_is_among_those_compared():
+    compared = {BY_NAME[name].scheme for names in ALGORITHMS.values() for name in names}
+    assert compared == SCHEMES.keys()
 
 
 def in_transformers(folder):

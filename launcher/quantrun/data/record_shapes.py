@@ -86,7 +86,7 @@ def recognize(records: list[Any], settings: DataSource, takes_images: bool, sour
             if column == image
             else _shape_of_value(seen[column] if column in ("text", _WHOLE) else _cell(seen[column]))
         )
-        if name in ("alpaca", "prompt_completion"):
+        if len(_SHAPES.get(name, ())) > 1:
             raise Refusal(f"the shape {name} takes two fields by their names, so data.column cannot choose one.")
         return Shape(name, (), column) if name == "images" else Shape(name, (column,), image)
     # A shape whose fields are all empty comes after every other.
@@ -219,6 +219,7 @@ class Reading:
             asked = (clean_text(part) for part in (value, *map(fields.get, _ALPACA_INPUTS)))
             said = turn("user", "\n\n".join(filter(None, asked))) + turn("assistant", self._answer(fields))
         else:
+            assert name == "prompt_completion", f"the shape {name} needs a branch here"
             sides = {"user": value, "assistant": self._answer(fields)}
             sides |= {role: chat for role, side in sides.items() if is_chat(chat := _cell(side))}
             said = [

@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 from quantrun.config.job import OutputSection
 from quantrun.distributed.layout import possible_tps, tp_problem
 from quantrun.models.architecture import Architecture
-from quantrun.models.families import FAMILIES
 from quantrun.models.source import ModelConfig
 from quantrun.quant.algorithms import Candidate
 from quantrun.quant.schemes import NumberFormat
@@ -50,7 +49,7 @@ class Format:
     kv_caches: dict[str, tuple[str, ...]]
     # The engines that load a model with several schemes. Without any, the format holds no such model.
     mixes: tuple[str, ...]
-    families: tuple[str, ...] = tuple(FAMILIES)
+    families: tuple[str, ...]
     # The schemes of which the layout itself holds only some variants, whatever the engine.
     holds: dict[str, Takes] = field(default_factory=dict)
     # Whether it also holds any model that has no family record.

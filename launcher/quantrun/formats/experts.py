@@ -3,7 +3,7 @@
 Engines load experts with dedicated layers, which know fewer schemes than their plain linears do.
 """
 
-from quantrun.config.names import SGLANG, TRANSFORMERS, VLLM
+from quantrun.config.names import NEMO, SGLANG, TRANSFORMERS, TRTLLM, VLLM
 from quantrun.formats.hf.spec import is_packed
 from quantrun.models.architecture import Architecture
 from quantrun.models.families import LLAMA4
@@ -12,11 +12,18 @@ from quantrun.quant.schemes import Scheme
 
 # The schemes of experts that transformers can dequantize as it stacks them, if they have no zero points.
 _STACKED_SCHEMES = ("fp8", "fp8_dynamic", "int8", "int8_dynamic", "int8_weight", "int4", "w4a8", "mxfp4")
-# By engine and format, the schemes for which the engine has no expert layer.
-_WITHOUT_A_LAYER = {
-    (VLLM, "hf"): ("int8", "block_fp8"),
-    (VLLM, "modelopt"): ("fp8_dynamic", "block_fp8"),
-    (SGLANG, "hf"): ("int8", "int8_dynamic", "mxfp4"),
+
+
+# By engine and format, the schemes for which the engine has an expert layer. A new scheme has none until it is listed.
+_FP4 = ("nvfp4", "nvfp4_weight")
+_EXPERT_LAYERS = {
+    (VLLM, "hf"): ("fp8", "fp8_dynamic", "int8_dynamic", "int8_weight", "int4", *_FP4, "mxfp4"),
+    (VLLM, "modelopt"): ("fp8", *_FP4),
+    (SGLANG, "hf"): ("fp8", "fp8_dynamic", "int8_weight", "int4", *_FP4),
+    (SGLANG, "modelopt"): ("fp8", *_FP4),
+    (TRTLLM, "hf"): ("fp8_dynamic", "nvfp4"),
+    (TRTLLM, "modelopt"): ("fp8", "fp8_dynamic", "block_fp8", "int4", "w4a8", "nvfp4"),
+    (NEMO, "nemo"): ("fp8", "block_fp8", "int8", "int4", "w4a8", "nvfp4"),
 }
 
 
@@ -33,7 +40,7 @@ def objection_to_experts(engine: str, format_name: str, candidate: Candidate, ar
     if engine == TRANSFORMERS:
         return _stacking_objection(candidate, architecture)
     names = {scheme.name for scheme in expert_schemes(candidate, architecture) if scheme}
-    if unknown := names & {*_WITHOUT_A_LAYER.get((engine, format_name), ())}:
+    if unknown := names - {*_EXPERT_LAYERS.get((engine, format_name), ())}:
         return f"has no layer for experts in {min(unknown)}"
     queries = (recipe.scheme.weights for group, recipe in candidate.recipes.items() if group.group == "qkv")
     reorders = engine in (VLLM, SGLANG) and architecture.family.name in LLAMA4

@@ -22,6 +22,10 @@ class NumberFormat:
     # "model": the model's dtype. "e4m3": FP8 under one float32 global scale. "e8m0": a power of two.
     scale_format: Literal["model", "e4m3", "e8m0"] = "model"
 
+    def __post_init__(self) -> None:
+        if self.kind == "float" and self.bits not in (4, 8):
+            raise ValueError(f"there is no grid for floats of {self.bits} bits")
+
     def __str__(self) -> str:
         element = f"{'int' if self.kind == 'int' else 'fp'}{self.bits}{'' if self.symmetric else ' asymmetric'}"
         return f"{element} per {self.granularity}" + (f" of {self.group_size}" if self.group_size else "")

@@ -2,6 +2,7 @@
 
 from quantrun.config.names import SGLANG, TRANSFORMERS, TRTLLM, VLLM
 from quantrun.formats.base import GROUPS_OF_128, MARLIN_GROUPS, Format, Takes, any_variant
+from quantrun.models.families import FAMILIES
 from quantrun.quant.schemes import Scheme
 
 SPEC = Format(
@@ -26,6 +27,7 @@ SPEC = Format(
     kv_caches={"fp8": (TRANSFORMERS, VLLM, TRTLLM, SGLANG), "int8": (TRANSFORMERS,)},
     mixes=(TRANSFORMERS, VLLM),
     takes_generic_models=True,
+    families=tuple(FAMILIES),
     opens_in_transformers=True,
 )
 

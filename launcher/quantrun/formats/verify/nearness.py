@@ -1,6 +1,7 @@
 """Checks that each decoded weight is near its original, or is plausible where there is no source.
 
 Smoothing rescales channels between neighbours, and a checkpoint does not record by how much. So the scaling is read
+import math
 from the norm before a linear, or fitted on both linears, where the two fits must then cancel. The error is measured
 after that scaling, since that is where rounding took place, and is compared with the error of plain rounding.
 """
@@ -219,9 +220,7 @@ def _subject(held: MatrixSlice) -> str:
     """Return the name of the tensor that holds the codes, as a fault gives it."""
     module = held.module
     parts = module.encoding.parts(*module.shape)
-    return module.subject(
-        next(part for part in ("_weight_qdata", "qweight", "weight_packed", "weight") if part in parts)
-    )
+    return module.subject(max(parts, key=lambda part: math.prod(parts[part].shapes[0])))
 
 
 def _error(got: torch.Tensor, wanted: torch.Tensor) -> float:
