@@ -12,6 +12,7 @@ from quantrun.calibrate.prepare import prepare
 from quantrun.config.file import build_job, read_settings
 from quantrun.errors import Refusal, RunFailure
 from quantrun.export.command import export_later
+from quantrun.plan.plan import make_plan
 from quantrun.plan.workload import Machine
 from quantrun.process.logs import describe_progress
 from quantrun.store.folder import OutputFolder
@@ -174,7 +175,7 @@ def test_a_checkpoint_that_the_job_did_not_make_is_not_replaced(model, out):
 def test_stage_counts_that_cannot_fit_are_refused(model, out):
     job = make_job(model, out, "parallel.pp=2", "parallel.first_stage_layers=4")
     with ExitStack() as held, pytest.raises(Refusal, match=r"engine\.window=2"):
-        prepare(job, Machine(1, 0, 2, 0, None), ranks=2, free_bytes=1_500_000, held=held)
+        prepare(job, make_plan(job), Machine(1, 0, 2, 0, None), ranks=2, free_bytes=1_500_000, held=held)
 
 
 def test_a_model_inside_the_results_is_never_replaced(model, out):

@@ -5,12 +5,14 @@ import json
 import os
 import subprocess
 import sys
+from pathlib import Path
 from unittest import mock
 
 import datasets
 import pytest
 import torch
 import transformers
+import yaml
 from torch.utils.data import DataLoader, TensorDataset
 
 import quantrun
@@ -178,6 +180,23 @@ def test_a_tokenizer_that_fails_is_not_left_out(model, tmp_path):
     with pytest.raises(quantrun.Refusal, match="pass it as tokenizer"):
         quantrun.quantize(load_model(model), algorithm="int4", output=tmp_path / "out")
     assert not (tmp_path / "out").exists()
+
+
+def test_token_ids_need_no_tokenizer_though_the_models_folder_is_gone(model, tmp_path, in_this_process):
+    loaded = load_model(model)
+    model.rename(tmp_path / "moved")
+    assert quantrun.quantize(loaded, ROWS, algorithm="int8", output=tmp_path / "out").checkpoint.exists()
+
+
+def test_a_refusal_after_calibrating_keeps_the_inputs(tmp_path, in_this_process):
+    quantrun.quantize(build_model(), output=tmp_path, algorithm="int4")
+    with (
+        mock.patch("quantrun.pipeline.evaluate_candidates", side_effect=quantrun.Refusal("late")),
+        pytest.raises(quantrun.Refusal, match="late"),
+    ):
+        quantrun.quantize(build_model("mistral"), ROWS, output=tmp_path, algorithm="int8", overwrite=True)
+    job = yaml.safe_load((tmp_path / "job.yaml").read_text())
+    assert all(Path(job[section]["source"]).exists() for section in ("model", "data"))
 
 
 def test_every_rank_of_torchrun_gets_the_result(saved_model, tmp_path):

@@ -96,7 +96,7 @@ def test_help_imports_no_torch():
 
 def test_every_flag_reaches_its_key_and_overrides_the_file(tmp_path, monkeypatch):
     started = []
-    monkeypatch.setattr("quantrun.cli.starting.start", started.append)
+    monkeypatch.setattr("quantrun.cli.starting.start", lambda job, command: started.append(job))
     job_file = written(
         tmp_path / "job.yaml", "model: other\nquantization: {scheme: int4}\ndata: {seed: 9, column: body}\n"
     )

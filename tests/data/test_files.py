@@ -45,6 +45,11 @@ def test_encoding_and_line_ends_do_not_matter(choose, name, encoding):
     assert choose(FORMS[name].replace("\n", "\r\n").encode(encoding), name) == choose(FORMS[name], name)
 
 
+@pytest.mark.parametrize("name", FORMS)
+def test_a_byte_order_mark_does_not_matter_under_a_named_encoding(choose, name):
+    assert choose(FORMS[name].encode("utf-8-sig"), name, encoding="utf-8") == choose(FORMS[name], name)
+
+
 @pytest.mark.parametrize("name", [*FORMS, "data.parquet"])
 @pytest.mark.parametrize("suffix", COMPRESSORS)
 def test_compression_does_not_matter(choose, name, suffix):

@@ -73,8 +73,9 @@ def test_two_joined_rows_are_known_by_their_other_cells(row, choose):
 
 
 def test_a_cell_of_two_lines_with_a_comma_is_a_cell(choose):
-    texts = ["Dear all, hello\nand goodbye", *(f"Row {number}" for number in range(7))]
-    assert decoded(choose(as_table([["text", "label"], *([text, "ham"] for text in texts)]), "a.csv")) == texts
+    texts = ["Dear all, hello\nand goodbye", "Dear all,\ngoodbye", *(f"Row {number}" for number in range(6))]
+    rows = ([text, "ham" * (text != "Row 0")] for text in texts)
+    assert decoded(choose(as_table([["text", "label"], *rows]), "a.csv")) == texts
 
 
 @pytest.mark.parametrize("header", [["text"], ["id", "text"]])

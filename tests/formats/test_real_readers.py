@@ -56,7 +56,12 @@ def make_checkpoint(scratch, format_name, variant, algorithm, *settings):
     # A tied head would otherwise be sure of each token's own id, whatever the layers do.
     edit_tensors(model, lambda tensors: tensors["model.embed_tokens.weight"].mul_(0.04))
     (scratch / "tokens.jsonl").write_text(json.dumps({"input_ids": TOKENS[0].tolist()}))
-    evaluating = "evaluation.enabled=true", "evaluation.samples=1", f"evaluation.source={scratch / 'tokens.jsonl'}"
+    evaluating = (
+        "evaluation.accept=true",
+        "evaluation.enabled=true",
+        "evaluation.samples=1",
+        f"evaluation.source={scratch / 'tokens.jsonl'}",
+    )
     run_here(make_job(model, scratch / "out", "data.samples=4", *evaluating, *settings, algorithm=algorithm))
     return export_copy(scratch / "out", format_name, scratch / "checkpoint")
 

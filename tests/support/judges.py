@@ -16,6 +16,6 @@ def ask(script, tasks, scratch, python=sys.executable):
     """`tasks` give, by name, one of the script's functions and its arguments."""
     listing = scratch / "tasks.json"
     listing.write_text(json.dumps(tasks, default=str))
-    result = torchrun(2, ROOT / "tests" / "support" / script, listing, python=python)
+    result = torchrun(2, ROOT / "tests" / "support" / script, listing, python=python, cold=True)
     assert result.returncode == 0, result.stderr[-9000:]
     return torch.load(listing.with_suffix(".pt"))

@@ -7,6 +7,7 @@ import random
 import re
 import shutil
 import tempfile
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from itertools import chain, islice
@@ -16,6 +17,7 @@ from typing import Any, NamedTuple
 import datasets
 import torch
 import transformers
+from huggingface_hub import try_to_load_from_cache
 from torch.utils.data import DataLoader, IterableDataset
 
 from quantrun.config.job import Job
@@ -24,10 +26,11 @@ from quantrun.data.model_inputs import as_data_section, pixels_of, sequences_of,
 from quantrun.data.samples import Samples
 from quantrun.errors import QuantrunError, Refusal, RunFailure, first_line
 from quantrun.models.side_files import has_vocabulary
-from quantrun.models.source import ModelFiles
+from quantrun.models.source import ModelFiles, is_hub_name
 from quantrun.plan.plan import Plan, make_plan, plan_model
 from quantrun.store.folder import OutputFolder
 from quantrun.store.inventory import content_digest
+from quantrun.store.run_folder import RunFolder
 
 # The names under which this module writes to the output folder.
 _STORED = re.compile(r"(source|tokenizer|data)-[0-9a-f]+|samples-[0-9a-f]+\.jsonl|pixels|\.data\.partial")
@@ -64,6 +67,8 @@ class Stored(NamedTuple):
     plan: Plan
     # What the output folder held before they were written, or None if it did not exist.
     before: set[Path] | None
+    # The last run that had claimed the folder by then.
+    earlier_run: RunFolder | None
 
 
 def store_inputs(job: Job, given: Given) -> Stored:
@@ -74,7 +79,7 @@ def store_inputs(job: Job, given: Given) -> Stored:
     before = set(output.root.iterdir()) if output.root.exists() else None
     with output.locked():
         try:
-            return Stored(*_stored(job, given, output.root), before)
+            return Stored(*_stored(job, given, output.root), before, output.latest_run())
         except Exception as error:
             _remove_inputs(output, before)
             if isinstance(error, QuantrunError):
@@ -84,16 +89,16 @@ def store_inputs(job: Job, given: Given) -> Stored:
 
 
 def discard_inputs(stored: Stored) -> None:
-    """Remove the inputs of a job that its ranks have refused, unless another job has taken the folder since."""
-    with suppress(Refusal), stored.plan.output.locked():
-        _remove_inputs(stored.plan.output, stored.before)
+    """Remove the inputs of a job that its ranks have refused, unless it or another job has claimed the folder."""
+    output = stored.plan.output
+    with suppress(Refusal), output.locked():
+        if output.latest_run() == stored.earlier_run:
+            _remove_inputs(output, stored.before)
 
 
 def _remove_inputs(output: OutputFolder, before: set[Path] | None) -> None:
-    """Remove the inputs that were written since `before`, unless a job file has appeared in the folder too."""
+    """Remove the inputs that were written since `before`."""
     made = set(output.root.iterdir()) - (before or set())
-    if output.job_file in made:
-        return
     # The caller's code has run, and may have written here too.
     for path in made:
         if _STORED.fullmatch(path.name) or path == output.work:
@@ -142,10 +147,14 @@ def _tokenizer_of(model: Any, job: Job) -> Any:
     """Load the tokenizer or processor of the folder or hub name that the model came from, or return None."""
     kind: Any = transformers.AutoProcessor if hasattr(model.config, "vision_config") else transformers.AutoTokenizer
     name = model.name_or_path
-    if name and (not Path(name).is_dir() or has_vocabulary(Path(name))):
+    if name and (has_vocabulary(Path(name)) or (is_hub_name(name) and not Path(name).is_dir())):
         try:
             return kind.from_pretrained(name, trust_remote_code=job.model.trust_remote_code)
         except Exception as error:  # Each backend raises its own kinds of error.
+            if not Path(name).is_dir() and not isinstance(try_to_load_from_cache(name, "tokenizer_config.json"), str):
+                # The model is not known to have one. Data that needs a tokenizer is refused later.
+                warnings.warn(f"the checkpoint gets no tokenizer, as none was found for {name}.", stacklevel=1)
+                return None
             raise Refusal(
                 f"the model's tokenizer cannot be loaded from {name}: {first_line(error).rstrip('.')}. The checkpoint "
                 "needs one, so pass it as tokenizer."

@@ -18,7 +18,7 @@ _READ_CHARACTERS = 2**20
 # People paste tabs into strings.
 _DECODER = json.JSONDecoder(strict=False)
 _SPACE = re.compile(r"[\s\ufeff]*")
-_STARTS_A_RECORD = re.compile(r'\s*(\[\s*)?\{\s*"[^"\n]*"\s*:')
+_STARTS_A_RECORD = re.compile(r'[\s\ufeff]*(\[\s*)?\{\s*"[^"\n]*"\s*:')
 
 
 def looks_like_json(path: Path, encoding: str | None) -> bool:
@@ -30,7 +30,7 @@ def json_records(path: Path, encoding: str | None) -> Iterator[tuple[int, Any]]:
     """Yield each record, after the line on which it starts. The content decides the layout, not the file's name."""
     with opened_text(path, encoding) as file:
         lines = filter(None, map(str.strip, iter(lambda: file.readline(_READ_CHARACTERS), "")))
-        first, second = next(lines, ""), next(lines, "")
+        first, second = next(lines, "").removeprefix("\ufeff"), next(lines, "")
     is_spread = bool(re.fullmatch(r"\{|\{.*[,\[{]", first, re.DOTALL)) and not _parses(second)
     is_array = first.startswith("[") and not (second and _parses(first))
     with opened_text(path, encoding) as file:

@@ -43,7 +43,7 @@ def stored_samples(file: Path, job: Job, is_calibrated: bool = True) -> Samples 
         samples = _SAMPLES.validate_python(stored)
         is_intact = samples.digest == stored["digest"]
         is_intact = is_intact and (not samples.held_out or samples.held_out.digest == stored["held_out"]["digest"])
-        return samples if is_intact and not changed_data(samples.all_image_files, job) else None
+        return samples if is_intact and not _changed_image(samples.all_image_files) else None
     except (OSError, ValueError, KeyError, TypeError, AttributeError, OverflowError):
         return None
 
@@ -83,10 +83,14 @@ def changed_data(digests: dict[str, str], job: Job) -> str | None:
     One that is gone does not count as changed, since it has already been read.
     """
     sources = [settings for settings in sources_of_job(job) if settings.source in digests]
+    changed = (name for name, digest in _digests(sources, job).items() if digest != digests[name])
     # The other names are those of images that records refer to.
     images = digests.keys() - {settings.source for settings in sources}
-    now = _digests(sources, job) | {name: _content(Path(name)) for name in sorted(images) if Path(name).is_file()}
-    return next((name for name, digest in now.items() if digest != digests[name]), None)
+    return next(changed, None) or _changed_image({name: digests[name] for name in sorted(images)})
+
+
+def _changed_image(digests: dict[str, str]) -> str | None:
+    return next((name for name in digests if Path(name).is_file() and _content(Path(name)) != digests[name]), None)
 
 
 def local_files(settings: DataSource) -> list[Path]:

@@ -199,7 +199,7 @@ class _Labels:
     def joined_rows(self) -> tuple[int, int] | None:
         """The first and last line of a record whose every line has other rows' labels."""
         for first, last, others in self._suspects:
-            if any(label for _, label in others) and all(label in self._seen[column] for column, label in others):
+            if others and all(label and label in self._seen[column] for column, label in others):
                 return first, last
         return None
 

@@ -81,8 +81,9 @@ def export_later(folder: Path, overrides: Mapping[str, Any]) -> list[CheckpointE
                 "data. Run the job again with --overwrite. To export that result, put the data back or rename it."
             )
         chosen = _chosen(solved, overrides.get("quantization.algorithm"))
-        if source.architecture.family.is_generic:
-            # No other export needs transformers, which takes seconds to import.
+        if source.architecture.family.is_generic or "surplus" not in journal.inputs():
+            # The first release did not note the surplus tensors. No other export needs transformers, which is
+            # slow to import.
             from quantrun.forward.trial import tried_model
 
             source = tried_model(source, chosen, source.dtype, "not run")

@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 from quantrun.config.job import ModelSection
 from quantrun.errors import Refusal, first_line, printable
 from quantrun.models.headers import FROM_SAFETENSORS, WEIGHT_ENTRY_POINTS, StoredTensor, entry_point, shard_names
-from quantrun.models.side_files import is_of_a_module, may_be_side_file, prepares_inputs
+from quantrun.models.side_files import is_of_a_module, is_tokenizer_file, may_be_side_file, prepares_inputs
 
 Answer = TypeVar("Answer")
 _BUSY = (429, 503)
@@ -60,7 +60,7 @@ def fetch_files(model: ModelSection, commit: str, folder: Path, with_weights: bo
 
 
 def _check_cache(model: ModelSection, commit: str, folder: Path, cause: str, needs_listing: bool) -> None:
-    """Refuse a cached model that lacks part of its tokenizer, templates or processor, as its checkpoint would too."""
+    """Refuse a cached model that lacks part of its tokenizer, processor or modules, as its checkpoint would too."""
     from huggingface_hub import get_cached_repo_tree
     from huggingface_hub.errors import CachedRepoTreeNotFoundError
 
@@ -73,8 +73,16 @@ def _check_cache(model: ModelSection, commit: str, folder: Path, cause: str, nee
             f"cannot tell whether the hub cache holds all of {model.source}, as {cause}. Try again, or take the "
             "cached files for the whole model with --set model.offline=true."
         ) from None
-    needed = (name for name in _in_subfolder(model, listed) if may_be_side_file(name) and prepares_inputs(Path(name)))
-    if missing := sorted(name for name in needed if not (folder / name).exists()):
+
+    def is_needed(name: str) -> bool:
+        if model.tokenizer and is_tokenizer_file(Path(name)):
+            return False
+        is_of_modules = name == "modules.json" or is_of_a_module(name, folder)
+        return is_of_modules or (may_be_side_file(name) and prepares_inputs(Path(name)))
+
+    if missing := sorted(
+        name for name in _in_subfolder(model, listed) if is_needed(name) and not (folder / name).exists()
+    ):
         raise Refusal(
             f"the hub cache lacks {', '.join(missing)} of {model.source}, and {cause}. Fetch them where the hub can "
             "be reached, with 'quantrun submit --prefetch' or 'hf download'."

@@ -1,11 +1,11 @@
 """Checks that each decoded weight is near its original, or is plausible where there is no source.
 
 Smoothing rescales channels between neighbours, and a checkpoint does not record by how much. So the scaling is read
-import math
 from the norm before a linear, or fitted on both linears, where the two fits must then cancel. The error is measured
 after that scaling, since that is where rounding took place, and is compared with the error of plain rounding.
 """
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
