@@ -1,17 +1,26 @@
+import gc
 import json
 import shutil
 from functools import cache
+from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
 
-from tests.support.jobs import make_job, run_here
+from tests.support.jobs import DEVICE, make_job, run_here
 from tests.support.judges import SHAPE
 from tests.support.long_job import LAYERS, SETTINGS, LongJob
 from tests.support.models import CORPUS, save_model
+from tests.support.preloaded import Forked
 
 # The models are tiny. More threads gain nothing, and spin for each other when any core is busy.
 torch.set_num_threads(1)
+
+
+def pytest_collection_finish():
+    """Keeps the garbage collector from walking all that the tests have imported, over and over."""
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")
@@ -64,3 +73,11 @@ def converted(tmp_path_factory):
 def checkpoint(converted, tmp_path):
     """A NeMo Llama that the test may change."""
     return shutil.copytree(converted()[1], tmp_path / "checkpoint")
+
+
+@pytest.fixture(autouse=True)
+def forked_children(request, monkeypatch):
+    """Has `quantize` and `ptq` fork their launcher from the preloaded server, unless the test is marked `cold`."""
+    if DEVICE == "cpu" and not request.node.get_closest_marker("cold"):
+        forking = SimpleNamespace(Popen=lambda command, env: Forked(command, Path.cwd(), env))
+        monkeypatch.setattr("quantrun.launch.in_process.subprocess", forking)

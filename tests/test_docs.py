@@ -63,7 +63,7 @@ def run_on_this_rank(job, command=None, ranks=None):
 def files(tmp_path_factory):
     folder = tmp_path_factory.mktemp("docs")
     shape = {"hidden_size": 128, "intermediate_size": 512, "num_attention_heads": 8, "max_position_embeddings": 512}
-    model = save_model(folder / HUB_MODEL, "mistral", **shape, num_hidden_layers=2, sliding_window=None)
+    model = save_model(folder / HUB_MODEL, "mistral", torch.bfloat16, **shape, num_hidden_layers=2, sliding_window=None)
     run_here(make_job(model, folder / "converted", "output.formats=nemo", algorithm="no_quant"))
     (folder / "converted/nemo").rename(folder / "llama3-70b")
     # A file takes the place of a dataset of its name.
@@ -138,6 +138,7 @@ def run_command(line, here):
 
 
 @pages_with("sh")
+@pytest.mark.slow
 def test_the_commands_run(page, here):
     for line in "".join(blocks("sh", PAGES[page])).splitlines():
         if not line.startswith(NOT_RUN):

@@ -50,6 +50,12 @@ def test_the_whole_check_passes_on_two_cpu_ranks(tmp_path):
 
 
 @pytest.mark.slow
+def test_the_formats_part_passes_on_cpu(tmp_path):
+    code, parts = gpu_check(tmp_path, "formats")
+    assert code == 0 and all(any(name in check["name"] for check in parts["formats"]["checks"]) for name in FORMATS)
+
+
+@pytest.mark.slow
 def test_a_kernel_that_returns_wrong_codes_fails_the_check_which_goes_on(tmp_path):
     (tmp_path / "sitecustomize.py").write_text(
         "import sys\nif 'benchmarks.gpu_check.kernels' in sys.orig_argv:\n"

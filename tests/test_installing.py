@@ -131,6 +131,7 @@ def test_it_tells_its_version():
         ("plan --set engine.wi", ["engine.window"]),
     ],
 )
+@pytest.mark.slow
 def test_bash_completes(typed, offered):
     script = f"""
         eval "$(quantrun --show-completion)"

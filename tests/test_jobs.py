@@ -12,6 +12,7 @@ JOBS = sorted((ROOT / "jobs").glob("*.yaml"))
 
 
 @pytest.mark.parametrize("file", JOBS, ids=lambda file: file.stem)
+@pytest.mark.slow
 def test_a_shipped_job_runs(file, tmp_path):
     settings = read_settings(file)
     shipped = build_job(settings, {})

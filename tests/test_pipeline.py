@@ -67,6 +67,7 @@ def test_the_saved_job_repeats_the_run(model, out, tmp_path):
         ),
     ],
 )
+@pytest.mark.slow
 def test_each_setting_changes_the_result(model, setting, tmp_path):
     run_here(make_job(model, tmp_path / "default"))
     run_here(make_job(model, tmp_path / "changed", setting))

@@ -103,6 +103,8 @@ def test_a_job_in_any_form(saved_model, tmp_path, in_this_process):
     assert results[0].accuracy is None
 
 
+@pytest.mark.cold
+@pytest.mark.slow
 def test_a_child_runs_the_job_and_a_miss_can_be_continued(saved_model, tmp_path, monkeypatch):
     model, environment = load_model(saved_model()), dict(os.environ)
     with pytest.raises(quantrun.AccuracyMissed, match="misses --max-kl"):
@@ -199,6 +201,7 @@ def test_a_refusal_after_calibrating_keeps_the_inputs(tmp_path, in_this_process)
     assert all(Path(job[section]["source"]).exists() for section in ("model", "data"))
 
 
+@pytest.mark.slow
 def test_every_rank_of_torchrun_gets_the_result(saved_model, tmp_path):
     (tmp_path / "script.py").write_text(
         "import sys, quantrun\n"

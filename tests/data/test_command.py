@@ -14,6 +14,7 @@ from tests.support.jobs import imported, make_job, quantrun, run_here, samples_o
 from tests.support.models import CORPUS
 
 
+@pytest.mark.slow
 def test_it_shows_the_jobs_samples_without_any_weights(model, tmp_path):
     (tmp_path / "a.jsonl").write_text(as_lines([{"text": "An \x1b[2J é"}]))
     mix = f"data.mix={tmp_path / 'a.jsonl'},{CORPUS}"

@@ -28,11 +28,13 @@ from tests.support.families import CONFIGS, SEEING, save_data, save_family
 from tests.support.generic import save_generic
 from tests.support.jobs import ANY_ENGINE, fail, make_job, read_report, run_here, torchrun
 from tests.support.long_job import layers_run
+from tests.support.marks import for_release, quick_only
 from tests.support.models import save_model
 from tests.support.nccl_rules import Call, noted_calls, replay
 from tests.support.simulated_gpu import GPU, simulated_gpu
 
 EVALUATED = "evaluation.enabled=yes", "evaluation.samples=4"
+LONG = "mixtral", "llama4"
 # With classes and without.
 ENCODERS = "BertForSequenceClassification", "BertModel"
 
@@ -58,7 +60,7 @@ CASES = {
     "experts-tp2-dp2": Case("mixtral", 2, 1),
     "experts-tp2-pp2-resumed": Case("mixtral", 2, 2, is_resumed=True),
 }
-each_case = pytest.mark.parametrize("name", CASES)
+each_case = pytest.mark.parametrize("name", quick_only(CASES, []))
 
 
 def own_waits(waits):
@@ -133,13 +135,21 @@ def divergences(output):
     ("name", "algorithm"),
     [(name, algorithm) for name, case in CASES.items() for algorithm in case.algorithms],
 )
+@pytest.mark.slow
 def test_kl_in_bfloat16_agrees_with_one_rank(name, algorithm, ran):
     got, expected = (divergences((ran / folder).resolve())[algorithm] for folder in (name, f"{name}-alone"))
     assert got == pytest.approx(expected, rel=0.05) and expected > 0
     assert layers_run(ran / name)[0] == (2 if CASES[name].is_resumed else 0)
 
 
-@pytest.mark.parametrize("family", [*CONFIGS, "granite", *ENCODERS])
+# Triton's interpreter takes a minute or two for some mixtures.
+@pytest.mark.parametrize(
+    "family",
+    [
+        *quick_only([family for family in (*CONFIGS, "granite", *ENCODERS) if family not in LONG], ["phi3", "granite"]),
+        *for_release(LONG, LONG),
+    ],
+)
 def test_a_family_waits_for_the_gpu_no_more_often_with_more_batches(family, tmp_path, monkeypatch):
     """In the whole job, from the embedding to the evaluation's scores."""
     if family in CONFIGS:
@@ -187,6 +197,7 @@ def test_solving_tuning_and_judging_give_the_hosts_result(algorithm, settings, r
 
 
 @pytest.mark.parametrize("family", ["qwen3_moe", "llama4_text"])
+@pytest.mark.slow
 def test_the_experts_kernels_give_the_hosts_result(family, ragged_data, tmp_path):
     model, settings = (
         save_family(tmp_path / "model", family),

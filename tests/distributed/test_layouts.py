@@ -79,9 +79,10 @@ PROPAGATED = [
 COMPARED = [*CASES.values(), EVERY_ALGORITHM, ASYMMETRIC, WITHOUT_DATA, *PROPAGATED]
 ALL_CASES = [*COMPARED, *(case.alone for case in COMPARED), BFLOAT16, REPEATED]
 
+QUICK = "tp2-pp2", "dp2", "pp2-windows-with-an-idle-stage", "replica-without-samples", "tp4-over-two-kv-heads"
 each_case = pytest.mark.parametrize(
     "case",
-    [pytest.param(case, id=name, marks=[pytest.mark.slow] * (case.ranks > 4)) for name, case in CASES.items()],
+    [pytest.param(case, id=name, marks=[pytest.mark.slow] * (name not in QUICK)) for name, case in CASES.items()],
 )
 
 
@@ -110,15 +111,11 @@ def run_of(saved_model, ragged_data, tmp_path_factory):
         ]
         return make_job(saved_model(case.variant), folders[case], *settings, algorithm=case.algorithm, data=ragged_data)
 
-    launched = set()
-
     @cache
     def run(case):
         if DEVICE == "cuda" and case.ranks > torch.cuda.device_count():
             pytest.skip(f"needs {case.ranks} GPUs")
-        if case.ranks not in launched:
-            launched.add(case.ranks)
-            run_on_ranks(case.ranks, [job_of(other) for other in folders if other.ranks == case.ranks], scratch)
+        run_on_ranks(case.ranks, [job_of(case)], scratch)
         return Run(job_of(case), folders[case])
 
     return run
@@ -199,11 +196,13 @@ def test_checkpoint_agrees_with_one_rank(case, run_of):
     ("case", "algorithm"),
     [(case, name) for case in (EVERY_ALGORITHM, ASYMMETRIC, WITHOUT_DATA) for name in case.algorithm.split(",")],
 )
+@pytest.mark.slow
 def test_every_algorithm_agrees_with_one_rank(case, algorithm, run_of):
     assert_agrees_with_one_rank(run_of(case), run_of(case.alone), algorithm, folder=algorithm)
 
 
 @pytest.mark.parametrize("case", PROPAGATED, ids=lambda case: case.algorithm)
+@pytest.mark.slow
 def test_propagating_agrees_with_one_rank(case, run_of):
     run, alone = run_of(case), run_of(case.alone)
     assert run.report["layout"] == {"tp": 2, "pp": 1, "dp": 2}
@@ -235,10 +234,12 @@ def test_a_rank_holds_only_its_slices_of_its_layers(run_of):
 @pytest.mark.parametrize(
     ("name", "stages"), [("pp3", [[0, 1], [2, 3], [4]]), ("pp3-stage-counts", [[0], [1], [2, 3, 4]])]
 )
+@pytest.mark.slow
 def test_uneven_stages(name, stages, run_of):
     assert [rank["layers"] for rank in run_of(CASES[name]).report["ranks"]] == stages
 
 
+@pytest.mark.slow
 def test_activations_spill_only_when_they_do_not_fit(run_of):
     assert all(rank["spilled_bytes"] for rank in run_of(CASES["tp2-pp2-spilled"]).report["ranks"])
     assert not any(rank["spilled_bytes"] for rank in run_of(CASES["tp2-pp2-llama"]).report["ranks"])
@@ -255,6 +256,7 @@ def test_activations_spill_only_when_they_do_not_fit(run_of):
     ],
     ids=["repeated", "spilled", "windows", "dp3-windows"],
 )
+@pytest.mark.slow
 def test_same_layout_gives_the_same_bytes_whatever_the_window(first, second, run_of):
     def contents(case):
         folder = run_of(case).folder
@@ -264,6 +266,7 @@ def test_same_layout_gives_the_same_bytes_whatever_the_window(first, second, run
     assert contents(first) == contents(second)
 
 
+@pytest.mark.slow
 def test_bfloat16_compute_stays_close_to_float32(run_of):
     run, exact = run_of(BFLOAT16), run_of(Case())
     assert output_errors(run) != output_errors(exact)

@@ -169,6 +169,7 @@ def test_layers_that_hand_on_float32_are_measured_whole(tmp_path):
 
 
 @torch.no_grad()
+@pytest.mark.slow
 def test_an_encoder_decoder_is_measured_whole(tmp_path):
     model = save_encoder(tmp_path / "model", "BartForConditionalGeneration")
     report = run_here(make_job(model, tmp_path / "out", DEFAULT, "data.seq_len=32", algorithm="int8_dynamic"))

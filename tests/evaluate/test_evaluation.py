@@ -53,6 +53,7 @@ def outputs(saved_model, tmp_path_factory):
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("algorithm", RECIPES)
+@pytest.mark.slow
 def test_the_figures_are_those_of_the_reloaded_checkpoint(algorithm, layout, outputs, saved_model):
     output = outputs / layout / algorithm
     source, reloaded = load_model(saved_model("llama-biased")), load_model(output / "hf")
@@ -89,6 +90,7 @@ def wide(tmp_path_factory):
         ("int4_awq", "gptq", ()),
     ],
 )
+@pytest.mark.slow
 def test_each_format_gives_the_figures_of_the_job(algorithm, format_name, settings, wide, capsys):
     output = wide / ("cached" if algorithm == "fp8" else "plain")
     checkpoint = export(output, format_name, *settings, algorithm=algorithm)

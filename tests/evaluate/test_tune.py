@@ -48,6 +48,7 @@ def halving(model, folder, *settings, algorithm):
         ("int8_sq", ()),
     ],
 )
+@pytest.mark.slow
 def test_it_meets_the_target_and_its_job_file_gives_the_same_checkpoint(algorithm, settings, touchy, tmp_path):
     job, output = halving(touchy, tmp_path, *settings, algorithm=algorithm), tmp_path / "tuned"
     report = run_here(job)
@@ -65,6 +66,7 @@ def test_it_meets_the_target_and_its_job_file_gives_the_same_checkpoint(algorith
     ]
 
 
+@pytest.mark.slow
 def test_the_most_sensitive_part_goes_first_on_any_layout(touchy, tmp_path):
     settings = *ON, "tune.target_bits=5.2"
     alone = run_here(make_job(touchy, tmp_path / "alone", *settings))["tuning"]
@@ -92,6 +94,7 @@ def test_a_target_that_is_met_at_once_takes_one_trial(touchy, tmp_path):
 
 
 @pytest.mark.parametrize(("format_name", "wider"), [("gptq", "no_quant"), ("modelopt", "fp8"), ("trtllm", "no_quant")])
+@pytest.mark.slow
 def test_the_mix_is_one_that_the_format_holds(format_name, wider, touchy, tmp_path):
     report = run_here(make_job(touchy, tmp_path, *ON, "tune.target_bits=7", f"output.formats={format_name}"))
     (checkpoint,) = report["checkpoints"]
@@ -100,6 +103,7 @@ def test_the_mix_is_one_that_the_format_holds(format_name, wider, touchy, tmp_pa
 
 
 @pytest.mark.parametrize("family", ["llama4", "phi3", "bloom"])
+@pytest.mark.slow
 def test_experts_joined_linears_and_the_generic_path(family, tmp_path):
     model = (save_generic if family == "bloom" else save_family)(tmp_path / "model", family)
     report = run_here(halving(model, tmp_path, algorithm="int4_gptq"))

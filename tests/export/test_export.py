@@ -64,6 +64,7 @@ def disk_that_holds(bundles):
         yield written
 
 
+@pytest.mark.slow
 def test_formats_added_later_equal_those_of_the_run_and_need_no_data(model, out, tmp_path, ragged_data):
     data = shutil.copy(ragged_data, tmp_path / "data.jsonl")
     layout = "output.inference_tp=2", "output.inference_pp=5"
@@ -120,6 +121,7 @@ cli.main()
 
 
 @pytest.mark.parametrize("format_name", ["modelopt", "trtllm"])
+@pytest.mark.slow
 def test_a_killed_export_is_completed_by_the_next(format_name, model, out, tmp_path):
     run_here(make_job(model, out, SMALL_SHARDS, "output.inference_tp=2"))
     expected = contents(export(shutil.copytree(out, tmp_path / "copy"), format_name))

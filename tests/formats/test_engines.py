@@ -112,6 +112,7 @@ def mixed_job(source, out, algorithm, *settings, **overrides):
         ("int4", [], {"experts": "fp8_dynamic"}),
     ],
 )
+@pytest.mark.slow
 def test_experts_that_differ_from_the_rest_are_laid_out_for_transformers(
     family, algorithm, settings, overrides, tmp_path
 ):

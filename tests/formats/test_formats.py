@@ -69,6 +69,7 @@ def test_every_allowed_pair_holds_the_journals_values(algorithm, format_name, ca
 
 @pytest.mark.parametrize("variant", VARIANTS)
 @pytest.mark.parametrize(("format_name", "tp"), [("modelopt", 1), ("trtllm", 1), ("trtllm", 4)])
+@pytest.mark.slow
 def test_every_family_with_kv_scales_and_an_ignore_list(variant, format_name, tp, calibrated):
     settings = "output.inference_tp=4", "quantization.kv_cache=fp8", "quantization.ignore=model.layers.1.mlp"
     model, output = calibrated(variant, "int4_awq", *settings, width=256)
@@ -90,6 +91,7 @@ def test_trtllm_repeats_a_kv_heads_channel_scales_with_it(calibrated):
 @pytest.mark.parametrize("format_name", ["hf", "gptq"])
 @pytest.mark.parametrize("bits", [2, 3, 4, 8])
 @pytest.mark.parametrize("setting", ["group_size=32", "symmetric=no", "group_size=channel"])
+@pytest.mark.slow
 def test_integers_of_every_width(bits, setting, format_name, calibrated):
     model, output = calibrated("qwen2", "int4_gptq", f"quantization.bits={bits}", f"quantization.{setting}")
     assert_holds_the_journal(export(output, format_name), format_name, model, output, "int4_gptq")

@@ -65,6 +65,7 @@ def assert_same_linears(model, expected):
 
 
 @pytest.mark.parametrize("head", HEADS)
+@pytest.mark.slow
 def test_each_head_in_both_formats(head, sentences, tmp_path):
     model, output = save_encoder(tmp_path / "model", head), tmp_path / "out"
     job = make_job(

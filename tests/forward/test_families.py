@@ -16,13 +16,14 @@ from tests.support.decoding import DECODERS
 from tests.support.exports import export, journalled, source_of
 from tests.support.families import CONFIGS, SEEING, as_stored, load_family, save_data, save_family, source_tensors
 from tests.support.jobs import ANY_ENGINE, make_job, read_report, run_here, run_on_ranks
+from tests.support.marks import quick_only
 from tests.support.models import tokenizer
 from tests.support.processors import processor
 from tests.support.served import distance
 
 ALGORITHMS = "fp8", "int4_gptq", "int4_awq", "int8_sq", "nvfp4"
 LAYOUTS = {"alone": (1, 1, 1), "tp2-pp2": (2, 2, 1), "dp2": (1, 1, 2)}
-each_family = pytest.mark.parametrize("family", CONFIGS)
+each_family = pytest.mark.parametrize("family", quick_only(CONFIGS, ["qwen3_moe", "qwen2_5_vl"]))
 
 
 class Runs:
@@ -30,7 +31,6 @@ class Runs:
         self.scratch = scratch
         self.models = {family: save_family(scratch / family, family) for family in CONFIGS}
         self.data = {seeing: save_data(scratch / f"data-{seeing}", seeing) for seeing in (False, True)}
-        self._launched = set()
 
     def job(self, family, name, *settings, algorithm=None):
         output, data = self.scratch / f"{family}-{name}", self.data[family in SEEING]
@@ -46,10 +46,9 @@ class Runs:
 
     def output(self, family, layout="alone"):
         tp, pp, dp = LAYOUTS[layout]
-        if layout not in self._launched:
-            self._launched.add(layout)
+        if not (self.scratch / f"{family}-{layout}").exists():
             settings = f"parallel.tp={tp}", f"parallel.pp={pp}", "engine.window=2", "quantization.kv_cache=fp8"
-            run_on_ranks(tp * pp * dp, [self.job(own, layout, *settings) for own in CONFIGS], self.scratch)
+            run_on_ranks(tp * pp * dp, [self.job(family, layout, *settings)], self.scratch)
         return self.scratch / f"{family}-{layout}"
 
     def probes(self, family, layout, kind):

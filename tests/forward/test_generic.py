@@ -76,6 +76,7 @@ def layers_of(model):
 
 @each_model
 @pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.slow
 def test_outputs_and_statistics_are_those_of_the_plain_forward_pass(name, layout, runs):
     model, outputs, inputs = load_generic(runs.models[name]), [], {}
     family = source_of(runs.models[name]).architecture.family
@@ -125,6 +126,7 @@ def test_the_export_reloads_in_transformers(name, algorithm, runs):
 
 
 @each_model
+@pytest.mark.slow
 def test_the_sample_is_what_transformers_generates(name, runs):
     algorithm = "fp8_dynamic" if name == "mamba" else "int4"
     report = run_here(
@@ -251,6 +253,7 @@ def test_transformers_has_no_scale_for_each_token_of_a_flattened_batch(runs):
 
 
 @pytest.mark.parametrize("name", MODELS)
+@pytest.mark.slow
 def test_transformers_agrees_with_the_jobs_evaluation(name, runs):
     algorithms = "fp8_dynamic" if name in ("opt", "mamba") else "fp8_dynamic,int8_dynamic,int8_weight"
     job = runs.job(name, "evaluated", "evaluation.enabled=null", "evaluation.samples=4", algorithm=algorithms)

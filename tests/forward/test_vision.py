@@ -93,6 +93,7 @@ def test_what_a_vision_model_cannot_have_is_refused(qwen, tmp_path):
     fail(seeing_job(qwen, tmp_path / "out"), Refusal, "processor")
 
 
+@pytest.mark.slow
 def test_a_forward_loop_can_pass_images(qwen, tmp_path):
     (folder := tmp_path / "images").mkdir()
     for number in range(3):

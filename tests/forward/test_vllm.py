@@ -9,6 +9,7 @@ from quantrun.models.families import FAMILIES
 from tests.formats.test_real_readers import run_reader
 from tests.support.families import CONFIGS, save_family
 from tests.support.jobs import ANY_ENGINE, make_job, run_here
+from tests.support.marks import for_release, selected
 
 pytestmark = pytest.mark.slow
 
@@ -19,6 +20,8 @@ CASES = [
     *((family, name, "hf") for family in CONFIGS if family not in MIXTURES for name in ("int4_gptq", "int8_sq")),
 ]
 CASES += [("gpt2", "int4_awq", "gptq")]
+# Each family is loaded in FP8 on every run, and so are the other cases of three families.
+OF_RELEASE = [case for case in CASES if case[1:] != ("fp8", "hf") and case[0] not in ("phi3", "gpt2", "qwen3_moe")]
 REFUSED = [("mixtral", "int8_sq", "hf"), ("mixtral", "fp8_dynamic", "modelopt")]
 
 
@@ -27,10 +30,10 @@ def ignored_in(family):
 
 
 @pytest.fixture(scope="module")
-def loaded(tmp_path_factory):
+def loaded(tmp_path_factory, request):
     scratch, folders = tmp_path_factory.mktemp("vllm"), {}
     models = {family: save_family(scratch / family, family, torch.bfloat16) for family in CONFIGS}
-    for case in CASES + REFUSED:
+    for case in selected(request, "case"):
         family, algorithm, format_name = case
         settings = f"output.formats={format_name}", f"quantization.ignore=*.{ignored_in(family)}", "data.samples=2"
         engines = f"{ANY_ENGINE},trtllm"
@@ -47,7 +50,7 @@ def loaded(tmp_path_factory):
     return {case: json.loads((scratch / "results.json").read_text())[str(folder)] for case, folder in folders.items()}
 
 
-@pytest.mark.parametrize("case", CASES, ids="-".join)
+@pytest.mark.parametrize("case", for_release(CASES, OF_RELEASE), ids="-".join)
 def test_vllm_fills_every_parameter(case, loaded):
     found = loaded[case]
     assert "error" not in found, found["error"]

@@ -98,10 +98,11 @@ def test_a_killed_rank_is_named_and_the_job_continues_on_another_layout(long_job
     ("sent", "layout"),
     [
         (signal.SIGTERM, ["--pp", 2]),
-        pytest.param(signal.SIGINT, ["--tp", 2, "--dp", 2], marks=pytest.mark.slow),
-        pytest.param(signal.SIGUSR1, ["--tp", 2, "--pp", 2], marks=pytest.mark.slow),
+        (signal.SIGINT, ["--tp", 2, "--dp", 2]),
+        (signal.SIGUSR1, ["--tp", 2, "--pp", 2]),
     ],
 )
+@pytest.mark.slow
 def test_a_signal_saves_and_nothing_is_replayed(sent, layout, long_job, tmp_path):
     out = tmp_path / "out"
     with started(quantrun_command("run", long_job.file(tmp_path), *layout)) as launcher:
@@ -115,6 +116,7 @@ def test_a_signal_saves_and_nothing_is_replayed(sent, layout, long_job, tmp_path
     assert layers_run(out) == list(range(status.layers_done, LAYERS))
 
 
+@pytest.mark.slow
 def test_a_rank_that_is_suspended_for_a_while_goes_on(long_job, tmp_path):
     with started(quantrun_command("run", long_job.file(tmp_path))) as launcher:
         rank = ranks_at(2, launcher, tmp_path / "out")[0]
@@ -199,7 +201,7 @@ def test_a_rank_that_freezes_while_it_prepares_ends_the_job(model, tmp_path):
 def test_a_fault_in_one_rank_is_named(fault, cause, long_job, tmp_path):
     (tmp_path / "sitecustomize.py").write_text(
         "import time\nfrom quantrun.process.activity import Activity\nbegin = Activity.begin\n"
-        f"Activity.begin = lambda self, doing: (begin(self, doing), doing == 'running layer 3' and {fault})\n"
+        f"Activity.begin = lambda self, *step: (begin(self, *step), step[0] == 'running layer 3' and {fault})\n"
     )
     job = long_job.file(tmp_path, "parallel.timeout_minutes=0.1")
     with started(quantrun_command("run", job, "--pp", 2), PYTHONPATH=f"{tmp_path}:{ROOT / 'launcher'}") as launcher:
@@ -207,6 +209,7 @@ def test_a_fault_in_one_rank_is_named(fault, cause, long_job, tmp_path):
     assert launcher.returncode == 1
 
 
+@pytest.mark.slow
 def test_a_disk_that_fills_is_the_one_cause_and_the_job_goes_on_with_more_room(model, tmp_path):
     if subprocess.run(["unshare", "--mount", "true"], capture_output=True).returncode:
         pytest.skip("mounting a small file system needs root")

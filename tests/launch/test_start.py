@@ -25,6 +25,7 @@ def test_it_starts_its_own_ranks_and_keeps_odd_paths_as_text(model, tmp_path):
     assert result.stderr.count("Samples: ") == 1 and "Warning" not in result.stderr and "\x1b" not in result.stderr
 
 
+@pytest.mark.slow
 def test_ranks_from_the_users_torchrun_become_replicas(model, tmp_path):
     result = torchrun(2, "-m", "quantrun", "run", job_file(tmp_path, model), cold=True)
     assert result.returncode == 0, result.stderr

@@ -81,6 +81,7 @@ def hub(tmp_path):
         server.shutdown()
 
 
+@pytest.mark.slow
 def test_only_the_needed_files_are_fetched_and_the_commit_is_recorded(hub, tmp_path):
     result = hub.run()
     assert result.returncode == 0, result.stderr
@@ -123,6 +124,7 @@ def test_a_dataset_is_asked_for_as_patiently_and_not_for_ever(hub, saved_model):
 
 
 @pytest.mark.parametrize("offline", ["true", "false"])
+@pytest.mark.slow
 def test_a_partly_cached_model_is_refused_without_the_hub(offline, hub, tmp_path):
     assert hub.run("--json", command="data").returncode == 0
     next(tmp_path.glob("cache/*/snapshots/*/final/generation_config.json")).unlink()
@@ -137,6 +139,7 @@ def test_a_plan_downloads_only_the_config(hub):
     assert hub.downloads == ["final/config.json"]
 
 
+@pytest.mark.slow
 def test_a_model_that_only_its_weights_describe_is_downloaded_by_a_run_and_not_by_a_plan(hub, tmp_path):
     hub.files = {f"final/{file.name}": file.read_bytes() for file in save_generic(tmp_path / "opt", "opt").iterdir()}
     result = hub.run(command="plan")
@@ -166,7 +169,7 @@ def test_a_prefetched_job_needs_neither_the_hub_nor_its_data(hub, tmp_path):
     assert read_report(tmp_path / "out")["job"]["model"]["revision"] == COMMIT
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_a_prefetched_vision_job_has_its_processor_and_images(hub, tmp_path):
     """One image is behind a URL, and the others are files."""
     model, data = save_family(tmp_path / "vision", "qwen2_5_vl"), save_data(tmp_path / "data", with_images=True)

@@ -104,6 +104,7 @@ def test_a_pickles_storage_that_is_short_or_compressed_is_not_read_as_values(com
         locate(tmp_path / "a.bin", "a")
 
 
+@pytest.mark.slow
 def test_a_job_maps_no_file_of_its_model_journal_or_checkpoint(model, tmp_path):
     mapped, check = set(), torch.Tensor.float
 

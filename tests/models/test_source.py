@@ -147,5 +147,5 @@ def test_a_hub_that_fails_to_list_a_tokenizer_is_named_as_the_cause(model, tmp_p
     monkeypatch.setattr("quantrun.models.hub._download", lambda *arguments, quiet: tmp_path)
     monkeypatch.setattr("huggingface_hub.list_repo_files", mock.Mock(side_effect=OSError("503")))
     monkeypatch.setattr("huggingface_hub.is_offline_mode", lambda: False)
-    with pytest.raises(Refusal, match="did not list them: 503"):
+    with pytest.raises(Refusal, match=r"did not list its files \(503\)"):
         find_model(ModelSection(source=str(model), tokenizer="org/tokenizer"))

@@ -35,6 +35,7 @@ def test_it_takes_nemos_arguments_in_their_order_and_imports_nothing():
     assert subprocess.run(command, cwd=ROOT / "launcher").returncode == 0
 
 
+@pytest.mark.slow
 def test_a_scheduled_loop_counts_each_sample_once_on_any_layout(converted, tmp_path):
     checkpoint, handler = converted()[1], signal.getsignal(signal.SIGTERM)
     result = torchrun(4, "-m", "tests.support.looping_script", checkpoint, tmp_path)
@@ -86,12 +87,14 @@ def test_a_loop_finds_nemos_tokenizer_and_logits_of_the_usual_shape(model):
         (lambda model: model(torch.ones(1, 300, dtype=torch.long)), "exceeds the model's 256 positions"),
     ],
 )
+@pytest.mark.slow
 def test_a_loop_that_cannot_calibrate_is_refused(loop, message, model, tmp_path):
     with pytest.raises(Refusal, match=message):
         quantize(model, tmp_path / "out", loop)
     assert not (tmp_path / "out").exists()
 
 
+@pytest.mark.slow
 def test_refusals_come_before_the_loop_and_failures_are_raised(model, tmp_path):
     with pytest.raises(Refusal, match="--calibration_tp 3 does not divide"):
         quantize(model, tmp_path / "out", pytest.fail, tp=3)

@@ -43,6 +43,7 @@ def config_of(folder):
     return json.loads(Path(folder, "config.json").read_text())
 
 
+@pytest.mark.slow
 def test_nemos_command_line_works_under_torchrun(converted, tmp_path):
     flags = f"--calibration_tp 2 --nemo_checkpoint {converted()[1]} --output_path {tmp_path / 'out'} --algorithm fp8"
     flags += f" --batch_size 1 --export_format nemo --legacy_ckpt --calibration_dataset {CORPUS}"
@@ -119,6 +120,7 @@ def test_the_flags_for_the_data(ptq):
         ("-algo no_quant", None),
     ],
 )
+@pytest.mark.slow
 def test_the_kv_cache(flags, expected, ptq):
     ptq(*DATA, "-out", "out", *flags.split())
     assert config_of("out")["quantization"]["kv_cache_quant_algo"] == expected

@@ -64,6 +64,7 @@ def test_two_steps_under_torchrun(model, bare_quantrun, tmp_path):
     assert len(check_both_outcomes(model, tmp_path, bare_quantrun, child_environment())) == 2
 
 
+@pytest.mark.release
 def test_two_steps_on_slurm(model, bare_quantrun, tmp_path):
     with private_cluster(ACCOUNTING="1") as cluster:
         flags = "--partition", "debug", "--account", "test"

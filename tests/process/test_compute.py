@@ -27,6 +27,7 @@ CUDA = torch.device("cuda", 0)
         ("", {"TORCH_ALLOW_TF32_CUBLAS_OVERRIDE": "1"}),
     ],
 )
+@pytest.mark.slow
 def test_tf32_is_set_aside_and_restored(choice, environment):
     """In a process of its own, since torch cannot be told to forget that it was set."""
     program = f"""

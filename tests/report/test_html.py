@@ -41,6 +41,7 @@ class Parsed(HTMLParser):
         self.text += data
 
 
+@pytest.mark.slow
 def test_it_has_every_section_and_needs_nothing_else(output):
     page, report = Parsed(output / "report.html"), read_report(output)
     assert [own["id"] for tag, own in page.tags if tag == "section"] == SECTIONS

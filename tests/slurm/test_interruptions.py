@@ -9,6 +9,7 @@ import pytest
 from tests.support.cluster import private_cluster, profile_file
 from tests.support.jobs import errors, quantrun_command, read_report
 from tests.support.long_job import LAYERS, journalled_layers, layers_run
+from tests.support.marks import for_release
 from tests.support.waiting import wait_until
 
 pytestmark = pytest.mark.slow
@@ -21,7 +22,7 @@ def submit_and_let_start(cluster, long_job, folder, **keys):
     return job_id
 
 
-@pytest.mark.parametrize("tracker", ["linuxproc", "pgid"])
+@pytest.mark.parametrize("tracker", for_release(["linuxproc", "pgid"], ["pgid"]))
 def test_a_signalled_job_requeues_and_matches_an_uninterrupted_one(tracker, long_job, tmp_path):
     out = tmp_path / "out"
     with private_cluster(PROCTRACK=tracker) as cluster:

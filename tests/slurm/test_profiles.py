@@ -182,6 +182,7 @@ def test_apptainer_asks_for_gpus_only_to_calibrate(phase, gpus, tmp_path):
 
 
 @pytest.mark.parametrize("hosts", ["n1", "a[08-10,12],b1", "x,y[1-2]", "r[1-2]n[03-04]", "gpu-a-[7,9]"])
+@pytest.mark.slow
 def test_the_first_host_is_slurms(hosts, cluster):
     assert first_host(hosts) == cluster.ask("scontrol", "show", "hostnames", hosts).split()[0]
 

@@ -20,10 +20,11 @@ from tests.support.long_job import assert_agrees
 from tests.support.models import CORPUS, ROOT, read_tensors
 from tests.support.waiting import wait_until
 
+pytestmark = pytest.mark.slow
+
 ODD = "a b $(touch x) `touch y` 'q\" ${HOME} %j,é #z"
 
 
-@pytest.mark.slow
 def test_two_nodes_give_the_local_result_and_odd_text_stays_text(cluster, model, tmp_path):
     model, here = model.rename(tmp_path / f"m {ODD}"), tmp_path / f"cwd {ODD}"
     here.mkdir()
@@ -130,7 +131,6 @@ def test_a_script_that_fails_early_hides_a_finished_job_but_not_a_live_one(clust
     assert cluster.status(out)["slurm_id"] == held
 
 
-@pytest.mark.slow
 def test_an_array_exports_in_jobs_of_its_own_and_a_later_job_takes_its_result(cluster, model, tmp_path):
     files = []
     for name in ("no_quant", "int4_gptq"):
@@ -151,7 +151,6 @@ def test_an_array_exports_in_jobs_of_its_own_and_a_later_job_takes_its_result(cl
     assert weights(tmp_path / "later") == weights(tmp_path / "int4_gptq")
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("tasks_per_node", [1, 2])
 def test_plain_srun(tasks_per_node, cluster, model, tmp_path):
     srun = "srun", "--nodes=2", f"--ntasks-per-node={tasks_per_node}", "--kill-on-bad-exit=1"
@@ -162,7 +161,6 @@ def test_plain_srun(tasks_per_node, cluster, model, tmp_path):
     assert_agrees(tmp_path / "out", tmp_path / "alone")
 
 
-@pytest.mark.slow
 def test_a_task_starts_its_nodes_ranks_although_a_container_calls_it_one(cluster, model, tmp_path):
     """Enroot has a hook that sets these variables."""
     hook = "sh", "-c", 'RANK=$SLURM_PROCID WORLD_SIZE=$SLURM_NTASKS exec "$@"', "hook"
@@ -172,8 +170,9 @@ def test_a_task_starts_its_nodes_ranks_although_a_container_calls_it_one(cluster
     assert [rank["host"] for rank in read_report(tmp_path / "out")["ranks"]] == ["n1", "n1", "n2", "n2"]
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize(("example", "nodes"), [("one-node", 1), ("several-nodes", 2)])
+@pytest.mark.parametrize(
+    ("example", "nodes"), [pytest.param("one-node", 1, marks=pytest.mark.release), ("several-nodes", 2)]
+)
 def test_the_sbatch_examples(example, nodes, cluster, model, tmp_path):
     site = "--gpus-per-node=2", "--cpus-per-task=2", "--wait"
     script, path = ROOT / "slurm" / f"{example}.sbatch", f"{sys.prefix}/bin:{cluster.environment['PATH']}"
@@ -182,7 +181,6 @@ def test_the_sbatch_examples(example, nodes, cluster, model, tmp_path):
     assert len(read_report(tmp_path / "out")["ranks"]) == nodes and read_tensors(tmp_path / "out" / "hf")
 
 
-@pytest.mark.slow
 def test_a_folder_that_one_node_does_not_share_is_refused(cluster, model, tmp_path):
     (tmp_path / "scratch").mkdir()
     cluster.ask("slurm-on", "n2", "mount", "-t", "tmpfs", "own", tmp_path / "scratch")
@@ -194,7 +192,6 @@ def test_a_folder_that_one_node_does_not_share_is_refused(cluster, model, tmp_pa
     assert plain.returncode == 2 and "rank 1 on n2 does not share the output folder" in plain.stderr
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("accounting", [{}, {"ACCOUNTING": "1"}], ids=["without-accounting", "with-accounting"])
 def test_a_job_that_left_no_word_is_no_success_once_slurm_has_forgotten_it(accounting, model, tmp_path):
     with private_cluster(MIN_JOB_AGE="2", **accounting) as cluster:

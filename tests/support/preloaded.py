@@ -25,6 +25,7 @@ _PRELOADED = [
     "quantrun.pipeline",
     "quantrun.evaluate.command",
     "quantrun.export.command",
+    *(f"quantrun.formats.{name}" for name in ("hf.write", "hf.read", "modelopt.write", "nemo.write")),
     "torch.distributed.launcher.api",
     "transformers.models.llama.modeling_llama",
     "transformers.tokenization_utils_tokenizers",
@@ -81,6 +82,18 @@ class Forked:
 
     def kill(self):
         self.send_signal(signal.SIGKILL)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *error):
+        self.kill()
+
+    def wait(self):
+        """Passes on what the command has printed, as if it shared this process's output."""
+        for text, stream in zip(self.communicate(), (sys.stdout, sys.stderr), strict=True):
+            stream.write(text)
+        return self.returncode
 
     def communicate(self, timeout=None):
         """Returns stdout and stderr once every process that holds them has ended."""

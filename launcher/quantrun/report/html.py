@@ -6,10 +6,11 @@ import statistics
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import cache
 from importlib.resources import files
 from typing import Any, NamedTuple
 
-from jinja2 import Environment, StrictUndefined
+from jinja2 import Environment, StrictUndefined, Template
 from markupsafe import Markup
 
 from quantrun.errors import printable
@@ -34,17 +35,21 @@ def save_report(report: Report, output: OutputFolder, is_finished: bool) -> None
 
 
 def render_page(report: Report) -> str:
-    environment = Environment(
-        autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True, finalize=_shown
-    )
-    environment.filters |= {"bytes": describe_bytes, "figure": _figure, "median": statistics.median}
-    template = environment.from_string(files("quantrun.report").joinpath("report.html.j2").read_text(encoding="utf-8"))
-    return template.render(
+    return _template().render(
         report=report,
         algorithms=[_algorithm(report, name) for name in report.algorithms],
         fallbacks=report.with_fallbacks,
         phases=list(dict.fromkeys(phase for rank in report.ranks for phase in rank.seconds if phase != "total")),
     )
+
+
+@cache
+def _template() -> Template:
+    environment = Environment(
+        autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True, finalize=_shown
+    )
+    environment.filters |= {"bytes": describe_bytes, "figure": _figure, "median": statistics.median}
+    return environment.from_string(files("quantrun.report").joinpath("report.html.j2").read_text(encoding="utf-8"))
 
 
 def _shown(value: Any) -> Any:

@@ -88,6 +88,7 @@ def judged(tmp_path_factory):
     return scratch, ask("megatron_judge.py", tasks, scratch)
 
 
+@pytest.mark.slow
 def test_smollm2s_shape_goes_to_nemo_and_back_and_megatron_agrees(judged, tmp_path):
     scratch, results = judged
     assert_same_model(to_hf(scratch / "smol-out" / "nemo", tmp_path), scratch / "smol")
