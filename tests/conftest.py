@@ -16,6 +16,18 @@ from tests.support.preloaded import Forked
 
 # The models are tiny. More threads gain nothing, and spin for each other when any core is busy.
 torch.set_num_threads(1)
+LONGEST = tuple(f"tests/{name}" for name in ("slurm", "launch", "nemo", "distributed", "formats", "test_installing"))
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Applies `slow_after_first`, and starts with the files that take longest, so that no worker is left alone."""
+    seen = set()
+    for item in items:
+        if item.get_closest_marker("slow_after_first") and item.function in seen:
+            item.add_marker(pytest.mark.slow)
+        seen.add(item.function)
+    items.sort(key=lambda item: not item.nodeid.startswith(LONGEST))
 
 
 def pytest_collection_finish():
@@ -33,6 +45,19 @@ def saved_model(tmp_path_factory):
 def model(saved_model, tmp_path):
     """A Llama that the test may change."""
     return shutil.copytree(saved_model(), tmp_path / "model")
+
+
+@pytest.fixture(scope="session")
+def reference(saved_model, tmp_path_factory):
+    """The output folder of `make_job` on the shared Llama, with these settings. Tests must not change it."""
+
+    @cache
+    def run(*settings, algorithm="int4_gptq"):
+        output = tmp_path_factory.mktemp("reference")
+        run_here(make_job(saved_model(), output, *settings, algorithm=algorithm))
+        return output
+
+    return run
 
 
 @pytest.fixture(scope="session")

@@ -161,6 +161,7 @@ def test_the_job_files_are_valid(page, tmp_path):
 
 
 @pages_with("python")
+@pytest.mark.slow_after_first
 def test_the_python_examples_run(page, here):
     tokens = torch.arange(2, 34)[None]
     names = {

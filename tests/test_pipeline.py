@@ -68,10 +68,9 @@ def test_the_saved_job_repeats_the_run(model, out, tmp_path):
     ],
 )
 @pytest.mark.slow
-def test_each_setting_changes_the_result(model, setting, tmp_path):
-    run_here(make_job(model, tmp_path / "default"))
+def test_each_setting_changes_the_result(model, setting, reference, tmp_path):
     run_here(make_job(model, tmp_path / "changed", setting))
-    assert weights(tmp_path / "changed") != weights(tmp_path / "default")
+    assert weights(tmp_path / "changed") != weights(reference())
 
 
 def test_short_data_and_fallbacks_are_said_and_reported(model, out, capsys):

@@ -63,6 +63,7 @@ FEEDS = {
 
 
 @pytest.mark.parametrize("feed", FEEDS)
+@pytest.mark.slow_after_first
 def test_every_kind_of_data_gives_its_tokens_and_leaves_the_model_alone(feed, tmp_path, in_this_process):
     model = build_model("mistral").train()
     state, config = copy.deepcopy(model.state_dict()), model.config.to_json_string()
@@ -78,6 +79,7 @@ def test_every_kind_of_data_gives_its_tokens_and_leaves_the_model_alone(feed, tm
 
 
 @pytest.mark.parametrize("data", [SENTENCES, datasets.Dataset.from_dict({"sentence": SENTENCES, "label": [0] * 60})])
+@pytest.mark.slow_after_first
 def test_text_goes_through_the_tokenizer(data, tmp_path, in_this_process):
     model = build_encoder("DistilBertForSequenceClassification")
     result = quantrun.quantize(

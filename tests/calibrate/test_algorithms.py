@@ -28,6 +28,7 @@ def run_without_rounding(job):
 
 @pytest.mark.parametrize("method", ["smoothquant", "awq"])
 @pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.slow_after_first
 def test_smoothing_alone_leaves_the_logits_unchanged(variant, method, saved_model, tmp_path):
     source = saved_model(variant)
     settings = ["quantization.algorithm=null", "quantization.scheme=int4", f"quantization.method={method}"]
@@ -59,6 +60,7 @@ def test_kv_scales_cover_what_the_smoothed_model_caches(saved_model, tmp_path):
         torch.testing.assert_close(scales["self_attn.v_scale"][0] * 127, layer.values.abs().max())
 
 
+@pytest.mark.slow
 def test_several_algorithms_share_one_pass_and_equal_their_own_runs(model, tmp_path):
     names = ["fp8", "int4_awq", "int8_gptq", "int8_weight"]
     with mock.patch("quantrun.forward.stage.Stage.forward", autospec=True, side_effect=Stage.forward) as forward:

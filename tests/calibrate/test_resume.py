@@ -50,6 +50,7 @@ def job_in(saved_model, ragged_data, tmp_path):
         ("running the quantized layer 3", ["quantization.propagate=yes"], 3),
     ],
 )
+@pytest.mark.slow_after_first
 def test_a_stopped_job_goes_on_from_its_window_and_gives_the_same_bytes(step, settings, first_layer, job_in, tmp_path):
     run_here(job_in("whole", *settings))
     stop(job_in("out", *settings), step)
@@ -91,14 +92,16 @@ DAMAGE = {
 
 
 @pytest.mark.parametrize("damage", DAMAGE.values(), ids=DAMAGE)
-def test_damage_is_found_and_redone(damage, job_in, tmp_path):
-    run_here(job_in("whole"))
+@pytest.mark.slow_after_first
+def test_damage_is_found_and_redone(damage, job_in, reference, ragged_data, tmp_path):
     stop(job_in("out", "engine.window=2"), "running layer 4")
     damage(tmp_path / "out/work/journal")
     run_here(job_in("out"))
-    assert layers_run(tmp_path / "out") == [0, 1, 2, 3, 4] and weights(tmp_path / "out") == weights(tmp_path / "whole")
+    assert layers_run(tmp_path / "out") == [0, 1, 2, 3, 4]
+    assert weights(tmp_path / "out") == weights(reference(f"data.source={ragged_data}"))
 
 
+@pytest.mark.slow
 def test_starting_again_does_not_use_another_jobs_activations(job_in, tmp_path):
     run_here(job_in("whole", "data.seq_len=32"))
     stop(job_in("out", "engine.window=2"), "running layer 4")

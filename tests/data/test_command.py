@@ -66,6 +66,7 @@ def test_yaml_leaves_the_names_of_a_dataset_as_they_are_written(tmp_path):
     assert (data.config, data.split, data.column) == ("1.10", "no", "1:30:00")
 
 
+@pytest.mark.slow
 def test_batch_size_and_the_side_of_padding_leave_the_statistics_alone(model, ragged_data, tmp_path):
     def solved(name, data, *settings):
         report = run_here(make_job(model, tmp_path / name, *settings, algorithm="fp8,int4_gptq", data=data))

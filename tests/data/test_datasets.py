@@ -107,6 +107,7 @@ def test_a_column_of_images_gives_what_their_folder_does(tmp_path, choose):
 
 
 @pytest.mark.parametrize("source", [[], ["--data", "ultrachat"], ["--data", "someone/something"]])
+@pytest.mark.slow_after_first
 def test_a_hub_that_cannot_be_reached_is_an_error_that_names_local_data(source, saved_model, tmp_path):
     result = quantrun("run", "--model", saved_model(), "--output", tmp_path / "out", *source, HF_HUB_OFFLINE="1")
     (error,) = errors(result.stderr)

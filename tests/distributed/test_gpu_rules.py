@@ -150,6 +150,7 @@ def test_kl_in_bfloat16_agrees_with_one_rank(name, algorithm, ran):
         *for_release(LONG, LONG),
     ],
 )
+@pytest.mark.slow_after_first
 def test_a_family_waits_for_the_gpu_no_more_often_with_more_batches(family, tmp_path, monkeypatch):
     """In the whole job, from the embedding to the evaluation's scores."""
     if family in CONFIGS:
@@ -181,6 +182,7 @@ def test_a_family_waits_for_the_gpu_no_more_often_with_more_batches(family, tmp_
         ("int4_gptq", ("quantization.symmetric=no", "tune.target_bits=6", "tune.trials=2")),
     ],
 )
+@pytest.mark.slow_after_first
 def test_solving_tuning_and_judging_give_the_hosts_result(algorithm, settings, ragged_data, tmp_path, capsys):
     model = save_model(tmp_path / "model", "llama-biased", num_hidden_layers=2)
     settings = *EVALUATED, "data.samples=7", "data.batch_size=1", *settings

@@ -79,7 +79,7 @@ PROPAGATED = [
 COMPARED = [*CASES.values(), EVERY_ALGORITHM, ASYMMETRIC, WITHOUT_DATA, *PROPAGATED]
 ALL_CASES = [*COMPARED, *(case.alone for case in COMPARED), BFLOAT16, REPEATED]
 
-QUICK = "tp2-pp2", "dp2", "pp2-windows-with-an-idle-stage", "replica-without-samples", "tp4-over-two-kv-heads"
+QUICK = "tp2-pp2", "dp2"
 each_case = pytest.mark.parametrize(
     "case",
     [pytest.param(case, id=name, marks=[pytest.mark.slow] * (name not in QUICK)) for name, case in CASES.items()],

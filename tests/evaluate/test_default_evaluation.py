@@ -28,6 +28,7 @@ def origins(report):
     return {source["source"]: source["tokens"] for source in report["evaluation"]["sources"]}
 
 
+@pytest.mark.slow
 def test_a_job_without_data_is_measured_on_the_shipped_text(saved_model, tmp_path):
     job = make_job(saved_model(), tmp_path, DEFAULT, algorithm="int4", data="absent.txt")
     assert forecast(make_plan(job), this_machine("cpu")).proposal.seconds["evaluate"] > 0
@@ -47,6 +48,7 @@ def test_the_shipped_text_is_enough_for_a_real_tokenizer():
     assert job_samples(job, 2048, real, is_calibrated=False, vocabulary=0).held_out.tokens >= EVALUATED_TOKENS
 
 
+@pytest.mark.slow
 def test_short_records_are_held_out_until_they_have_enough_tokens(saved_model, tmp_path):
     (data := tmp_path / "data.jsonl").write_text(as_lines({"text": f"{n}: {TEXTS[n % 40]}"} for n in range(400)))
     report = run_here(make_job(saved_model(), tmp_path / "out", DEFAULT, algorithm="fp8", data=data))
@@ -55,6 +57,7 @@ def test_short_records_are_held_out_until_they_have_enough_tokens(saved_model, t
     )
 
 
+@pytest.mark.slow
 def test_the_shipped_text_makes_up_for_data_that_runs_out(saved_model, tmp_path):
     (data := tmp_path / "data.jsonl").write_text(as_lines({"text": text} for text in TEXTS[:12]))
     report = run_here(make_job(saved_model(), tmp_path / "out", DEFAULT, algorithm="fp8", data=data))
@@ -63,6 +66,7 @@ def test_the_shipped_text_makes_up_for_data_that_runs_out(saved_model, tmp_path)
 
 
 @pytest.mark.parametrize(("algorithm", "origin"), [("int4", "random token ids"), ("fp8", "calibration samples")])
+@pytest.mark.slow_after_first
 def test_a_model_without_a_tokenizer_is_measured_too(algorithm, origin, tmp_path):
     model = save_model(tmp_path / "model", "mistral")
     for file in [*model.glob("tokenizer*"), *model.glob("chat_template*")]:
@@ -93,6 +97,7 @@ def fragile(tmp_path_factory):
     return model
 
 
+@pytest.mark.slow
 def test_a_ruined_result_is_published_only_when_it_is_accepted(fragile, tmp_path):
     flags = "run", "--model", fragile, "--algorithm=int4", "--output", tmp_path
     result = quantrun(*flags)
@@ -148,6 +153,7 @@ def test_a_mix_with_a_small_part_can_be_evaluated_on(saved_model, tmp_path):
     assert run_here(job.changed(data={"source": None, "mix": mix}))["evaluation"]["samples"] >= 40
 
 
+@pytest.mark.slow
 def test_a_bfloat16_model_is_measured_as_transformers_runs_it(tmp_path):
     model = save_model(tmp_path / "model", dtype=torch.bfloat16)
     report = run_here(make_job(model, tmp_path / "out", DEFAULT, algorithm="int8_weight,no_quant"))
@@ -218,6 +224,7 @@ def test_a_translation_model_whose_positions_are_computed(tmp_path):
     assert 0 < run_here(job)["evaluation"]["results"]["fp8_dynamic"]["kl"] < 0.01
 
 
+@pytest.mark.slow
 def test_an_images_tokens_do_not_count_as_measured(tmp_path):
     model, data = save_family(tmp_path / "model", "qwen2_5_vl"), tmp_path / "photos"
     data.mkdir()

@@ -101,6 +101,7 @@ def test_each_format_gives_the_figures_of_the_job(algorithm, format_name, settin
 
 
 @pytest.mark.parametrize(("algorithm", "cache"), [("fp8", "fp8"), ("int8_sq", "none"), ("nvfp4", "nvfp4")])
+@pytest.mark.slow_after_first
 def test_so_does_a_nemo_checkpoint(algorithm, cache, wide, tmp_path, capsys):
     settings = "output.formats=nemo", f"quantization.kv_cache={cache}", "model.dtype=float32"
     report = run_here(make_job(wide / "model", tmp_path, *EVALUATING, *settings, algorithm=algorithm))
@@ -119,6 +120,7 @@ def test_eval_reads_the_checkpoints_own_head_and_refuses_another_models(saved_mo
         judged(tmp_path / "hf", model, CORPUS, capsys)
 
 
+@pytest.mark.slow
 def test_the_command_starts_its_ranks_and_applies_a_limit(outputs, saved_model):
     output = outputs / "alone" / "int8_gptq"
     flags = "--model", saved_model("llama-biased"), "--data", output / "work" / "held-out.jsonl", "--json"
@@ -128,6 +130,7 @@ def test_the_command_starts_its_ranks_and_applies_a_limit(outputs, saved_model):
 
 
 @pytest.mark.parametrize("packing", ["true", "false"])
+@pytest.mark.slow_after_first
 def test_evaluating_changes_neither_the_samples_nor_the_checkpoint(packing, saved_model, tmp_path):
     plain = make_job(saved_model(), tmp_path / "plain", f"data.packing={packing}")
     assert run_here(plain)["evaluation"] is None
@@ -200,6 +203,7 @@ def test_a_stop_during_the_evaluation_loses_no_layer_and_opens_no_gate(saved_mod
     assert report["evaluation"] == unbroken["evaluation"]
 
 
+@pytest.mark.slow
 def test_the_command_exits_with_1_on_a_miss(saved_model, tmp_path):
     flags = "--model", saved_model(), "--algorithm=int4", "--eval-data", CORPUS, "--seq-len=32", "--output", tmp_path
     result = quantrun("run", *flags, "--max-kl=1e-7")

@@ -88,6 +88,7 @@ def test_formats_added_later_equal_those_of_the_run_and_need_no_data(model, out,
 
 
 @pytest.mark.parametrize("format_name", ["hf", "trtllm"])
+@pytest.mark.slow_after_first
 def test_after_a_full_disk_the_next_run_keeps_what_was_written(format_name, model, out, tmp_path):
     settings = SMALL_SHARDS, f"output.formats=gptq,{format_name}", "output.inference_tp=2"
     with disk_that_holds(10**6) as whole:
@@ -183,10 +184,13 @@ def touch_weights(model, out):
         ("--format trtllm", lambda model, out: shutil.rmtree(out / "work"), "not the output folder of a job"),
     ],
 )
-def test_a_bad_export_is_refused(flags, before, message, model, out):
-    run_here(make_job(model, out, "data.samples=1", algorithm="fp8,int4_gptq"))
+@pytest.mark.slow_after_first
+def test_a_bad_export_is_refused(flags, before, message, model, out, reference):
     if before:
+        run_here(make_job(model, out, "data.samples=1", algorithm="fp8,int4_gptq"))
         before(model, out)
+    else:
+        out = reference("data.samples=1", algorithm="fp8,int4_gptq")
     found, result = contents(out), command("export", out, *flags.split())
     assert result.exit_code == 2 and message in result.stderr and contents(out) == found
 

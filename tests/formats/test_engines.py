@@ -165,6 +165,7 @@ def test_an_export_is_checked_too_and_keeps_the_jobs_engine_where_that_applies(t
 
 
 @pytest.mark.parametrize("engine", ["null", "vllm"])
+@pytest.mark.slow_after_first
 def test_tuning_ends_with_a_mix_that_the_engine_takes(engine, tmp_path):
     source, out = save_family(tmp_path / "source", "qwen3_moe"), tmp_path / "out"
     settings = *EVALUATING, "tune.target_bits=7", f"output.engine={engine}"

@@ -61,6 +61,7 @@ def assert_holds_the_journal(folder, format_name, model, output, algorithm):
 
 
 @pytest.mark.parametrize(("algorithm", "format_name"), PAIRS)
+@pytest.mark.slow_after_first
 def test_every_allowed_pair_holds_the_journals_values(algorithm, format_name, calibrated):
     model, output = calibrated("llama-biased", ",".join(ALGORITHMS), "output.inference_tp=2", width=256)
     folder = export(output, format_name, "output.inference_pp=2", "output.shard_size=100kB", algorithm=algorithm)

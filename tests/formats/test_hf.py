@@ -42,6 +42,7 @@ def exported(saved_model, tmp_path_factory):
     ("variant", "algorithm"),
     [(variant, name) for variant in VARIANTS for name in ALGORITHMS if variant == "llama-biased" or name in FEW],
 )
+@pytest.mark.slow_after_first
 def test_transformers_computes_with_the_journals_values(variant, algorithm, saved_model, exported):
     source, output = saved_model(variant), exported(variant)
     # transformers expands FP4 to bfloat16, whatever it is asked for.
@@ -58,6 +59,7 @@ def test_transformers_computes_with_the_journals_values(variant, algorithm, save
 
 @pytest.mark.parametrize("kv_cache", ["fp8", "int8"])
 @pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.slow_after_first
 def test_transformers_rounds_the_kv_cache_with_two_scales_a_layer(variant, kv_cache, saved_model, tmp_path):
     source = saved_model(variant)
     run_here(make_job(source, tmp_path, f"quantization.kv_cache={kv_cache}", algorithm="no_quant"))

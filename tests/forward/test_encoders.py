@@ -90,6 +90,7 @@ def test_each_head_in_both_formats(head, sentences, tmp_path):
 
 
 @torch.no_grad()
+@pytest.mark.slow
 def test_kl_over_classes_is_that_of_transformers_on_any_layout(sentences, tmp_path):
     model = save_encoder(tmp_path / "model", "RobertaForTokenClassification", num_labels=5)
     job = make_job(model, tmp_path / "out", *EVALUATING, "parallel.pp=2", algorithm="int4_gptq", data=sentences)
@@ -153,6 +154,7 @@ def test_torchao_runs_its_own_tensors_as_we_do(algorithm, saved_model, tmp_path,
     assert distance(reduced, original) < 3 * distance(expected, original)
 
 
+@pytest.mark.slow
 def test_torchao_alone_scales_down_an_encoders_outliers(sentences, tmp_path, monkeypatch):
     def add_outlier(tensors):
         for layer in range(3):
@@ -200,6 +202,7 @@ def test_old_names_of_norms(sentences, tmp_path):
 
 @pytest.mark.parametrize("kind", ["T5ForConditionalGeneration", "BartForConditionalGeneration"])
 @torch.no_grad()
+@pytest.mark.slow_after_first
 def test_an_encoder_decoder_takes_what_needs_no_data(kind, tmp_path):
     model = save_encoder(tmp_path / "model", kind)
     fail(

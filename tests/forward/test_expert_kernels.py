@@ -50,6 +50,7 @@ def test_each_row_goes_through_its_experts_weight(runs, dtype, device):
 
 @each_dtype
 @pytest.mark.parametrize("runs", RUNS.values(), ids=RUNS)
+@pytest.mark.slow_after_first
 def test_each_expert_gathers_the_statistics_of_its_own_rows(runs, dtype, device):
     routed, inputs = routed_inputs(runs, dtype, device)
     sharing = StatisticsLayout(INPUTS, 1, True, "cuda")

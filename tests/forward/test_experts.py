@@ -126,6 +126,7 @@ def test_a_shard_loads_only_its_own_experts(steered):
 
 
 @pytest.mark.parametrize("family", ["mixtral", "qwen3_moe", "qwen2_5_vl"])
+@pytest.mark.slow_after_first
 def test_tensors_under_transformers_own_names_give_the_same_checkpoint(family, tmp_path):
     for name, original in {"hub": True, "own": False}.items():
         model = save_family(tmp_path / f"{name}-model", family, save_original_format=original)
@@ -135,6 +136,7 @@ def test_tensors_under_transformers_own_names_give_the_same_checkpoint(family, t
     assert own.keys() == hub.keys() and all(own[name].float().equal(hub[name].float()) for name in hub)
 
 
+@pytest.mark.slow
 def test_propagating_on_two_shards_agrees_with_one(tmp_path):
     model, settings = save_family(tmp_path / "model", "qwen3_moe"), ["quantization.propagate=true"]
     alone = run_here(make_job(model, tmp_path / "alone", *settings))["layers"]

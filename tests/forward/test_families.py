@@ -23,7 +23,7 @@ from tests.support.served import distance
 
 ALGORITHMS = "fp8", "int4_gptq", "int4_awq", "int8_sq", "nvfp4"
 LAYOUTS = {"alone": (1, 1, 1), "tp2-pp2": (2, 2, 1), "dp2": (1, 1, 2)}
-each_family = pytest.mark.parametrize("family", quick_only(CONFIGS, ["qwen3_moe", "qwen2_5_vl"]))
+each_family = pytest.mark.parametrize("family", quick_only(CONFIGS, ["llama4"]))
 
 
 class Runs:

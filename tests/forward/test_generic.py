@@ -103,6 +103,7 @@ def test_outputs_and_statistics_are_those_of_the_plain_forward_pass(name, layout
 
 @each_model
 @pytest.mark.parametrize("algorithm", ["int4_gptq", "fp8"])
+@pytest.mark.slow
 def test_the_export_reloads_in_transformers(name, algorithm, runs):
     output, expected = runs.output("alone")[name], load_generic(runs.models[name])
     for module, linear in journalled(output, algorithm, "")[0].items():

@@ -42,6 +42,7 @@ def test_ranks_that_never_come_are_named():
 @pytest.mark.parametrize(
     ("stuck", "message"), [({1}, f"rank 1 on {HOST} is missing"), ({0, 1, 2}, f"ranks 0-2 on {HOST} are all stuck")]
 )
+@pytest.mark.slow_after_first
 def test_ranks_that_hang_in_a_step_are_named(stuck, message):
     over = threading.Event()
 
@@ -53,6 +54,7 @@ def test_ranks_that_hang_in_a_step_are_named(stuck, message):
     over.set()
 
 
+@pytest.mark.slow
 def test_a_store_that_does_not_answer_means_that_rank_0_is_missing():
     """In a process of its own, as the attempt that is left behind goes on."""
     program = f"from {open_store.__module__} import *; open_store('127.0.0.1', {free_port()}, False, 0.01, 'job')"
@@ -67,6 +69,7 @@ def run_with_fault(fault, model, folder, *settings):
     return quantrun("run", job, "--pp", 2, PYTHONPATH=f"{folder}:{ROOT / 'launcher'}")
 
 
+@pytest.mark.slow
 def test_a_rank_that_never_connects_ends_the_job(model, tmp_path):
     result = run_with_fault("time.sleep(900)", model, tmp_path, "parallel.connect_minutes=0.05")
     (message,) = errors(result.stderr)

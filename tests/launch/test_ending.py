@@ -80,6 +80,7 @@ def continue_here(long_job, out):
     return report
 
 
+@pytest.mark.slow
 def test_a_killed_rank_is_named_and_the_job_continues_on_another_layout(long_job, tmp_path):
     out = tmp_path / "out"
     with started(quantrun_command("run", long_job.file(tmp_path), "--pp", 2)) as launcher:
@@ -127,6 +128,7 @@ def test_a_rank_that_is_suspended_for_a_while_goes_on(long_job, tmp_path):
     assert launcher.returncode == 0, said
 
 
+@pytest.mark.slow
 def test_no_rank_outlives_a_launcher_that_is_killed(long_job, tmp_path):
     with started(quantrun_command("run", long_job.file(tmp_path), "--pp", 2)) as launcher:
         ranks_at(4, launcher, tmp_path / "out")

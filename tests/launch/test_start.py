@@ -17,6 +17,7 @@ from tests.support.models import ROOT, edit_tensors
 HOST = socket.gethostname()
 
 
+@pytest.mark.slow
 def test_it_starts_its_own_ranks_and_keeps_odd_paths_as_text(model, tmp_path):
     odd = "a b $(touch x) 'q\" ${local_rank} %j,é"
     result = quantrun("run", job_file(tmp_path, model.rename(tmp_path / f"m {odd}"), output=odd), "--pp", 2, cold=True)
@@ -55,6 +56,7 @@ def test_a_stop_before_there_is_a_folder_is_said_by_rank_0(rank, messages):
     assert (result.returncode, len(errors(result.stderr))) == (75, messages)
 
 
+@pytest.mark.slow
 def test_a_refusal_from_the_ranks_is_one_line_and_exit_2(model, tmp_path):
     (model / "tokenizer.json").write_text("{")
     result = quantrun("run", job_file(tmp_path, model), "--dp", 2)

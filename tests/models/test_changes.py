@@ -36,15 +36,17 @@ def save_over(file):
         ("verifying hf", "tokenizer.json", save_over),
     ],
 )
-def test_a_source_that_changes_fails_the_job_which_continues_once_it_is_back(step, name, change, model, tmp_path):
-    run_here(make_job(model, tmp_path / "whole"))
+@pytest.mark.slow_after_first
+def test_a_source_that_changes_fails_the_job_which_continues_once_it_is_back(
+    step, name, change, model, reference, tmp_path
+):
     job, activity = make_job(model, tmp_path / "out", "engine.window=2"), Activity()
     original = shutil.copy2(model / name, tmp_path / "original")
     activity.on_begin = lambda: activity.current == step and change(model / name)
     fail(job, RunFailure, f"the source changed while the job ran: .*{name}", activity)
     assert not (tmp_path / "out/hf").exists()
     shutil.copy2(original, model / name)
-    assert run_here(job)["ranks"][0]["groups_reused"] >= 8 and weights(tmp_path / "out") == weights(tmp_path / "whole")
+    assert run_here(job)["ranks"][0]["groups_reused"] >= 8 and weights(tmp_path / "out") == weights(reference())
 
 
 def test_a_later_export_takes_a_changed_tokenizer_only_if_it_is_named(model, tmp_path):

@@ -97,12 +97,14 @@ def test_only_the_needed_files_are_fetched_and_the_commit_is_recorded(hub, tmp_p
         (["--set", "model.revision=v9"], "no revision 'v9'"),
     ],
 )
+@pytest.mark.slow_after_first
 def test_a_bad_job_downloads_no_weights(hub, flags, message):
     result = hub.run(*flags)
     assert result.returncode == 2 and message in result.stderr and result.stderr.count("\n") == 1
     assert set(hub.downloads) <= {"final/config.json"}
 
 
+@pytest.mark.slow
 def test_a_busy_hub_is_asked_again_after_as_long_as_it_says(hub):
     hub.refusals = [(429, {"Retry-After": 2}), (503, {})]
     result = hub.run(command="plan")

@@ -56,6 +56,7 @@ def test_nemos_command_line_works_under_torchrun(converted, tmp_path):
     assert again.returncode and len(errors(again.stderr)) == 1 and "--overwrite" in again.stderr
 
 
+@pytest.mark.slow
 def test_alone_it_starts_the_ranks_that_the_flags_ask_for(converted, tmp_path):
     stages = "--num_layers_in_first_pipeline_stage", 1, "--num_layers_in_last_pipeline_stage", 3
     result = quantrun("ptq", "-nc", converted()[1], "-out", tmp_path / "out", "-cpp", 2, *stages, *DATA)
@@ -174,6 +175,7 @@ def test_model_id_names_the_tokenizer_and_its_code_needs_trust(ptq, tmp_path):
     assert Path("out/tokenizer.json").read_bytes() == (own / "tokenizer.json").read_bytes()
 
 
+@pytest.mark.slow
 def test_the_export_path_is_never_lost(ptq, tmp_path):
     (mine := tmp_path / "mine").mkdir()
     ptq("-algo", "no_quant", "-out", mine)
@@ -197,6 +199,7 @@ def test_generate_sample_shows_an_answer(ptq):
 
 
 @pytest.mark.parametrize("free_bytes", [0, 10**10], ids=["streamed", "kept"])
+@pytest.mark.slow_after_first
 def test_the_sample_is_what_each_model_generates(free_bytes, saved_model, tmp_path):
     model, settings = saved_model("qwen2"), ("output.generate_sample=true", "quantization.kv_cache=fp8")
     with mock.patch("quantrun.forward.generation.free_host_memory", lambda: free_bytes):

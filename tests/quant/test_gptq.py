@@ -75,6 +75,7 @@ def device():
 
 
 @each_format
+@pytest.mark.slow_after_first
 def test_the_kernel_gives_the_stepwise_codes(name, options, device):
     """Of 160 columns, so a whole block and a short one."""
     weight, rows = problem()
@@ -121,6 +122,7 @@ def without_zero_points(weights, targets, factor, steps, zeros, number_format):
         (without_zero_points, "it gave a wrong result in a trial with int3 asymmetric per group"),
     ],
 )
+@pytest.mark.slow_after_first
 def test_the_trial_finds_a_kernel_that_is_wrong_or_cannot_be_built(kernel, failure, device, monkeypatch):
     monkeypatch.setattr(gptq_kernel, "round_block", kernel)
     assert gptq_kernel_failure.__wrapped__(device) == failure

@@ -203,6 +203,7 @@ _PLACES += "work/replaced", "work/replaced/hf", "int4", "int4/hf", "hf", "gptq"
 
 
 @pytest.mark.parametrize("seed", range(12))
+@pytest.mark.slow_after_first
 def test_no_command_loses_or_changes_a_foreign_file_or_link(seed, job, out, tmp_path):
     generator, planted = random.Random(seed), {}
     (outside := tmp_path / "outside").mkdir()

@@ -7,7 +7,7 @@ import pytest
 
 from tests.support.jobs import job_file, read_report
 
-LAYERS = 96
+LAYERS = 64
 SETTINGS = ("engine.window=2", "data.samples=40")
 
 

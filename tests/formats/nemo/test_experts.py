@@ -35,6 +35,7 @@ def in_nemo(tmp_path_factory):
 
 
 @pytest.mark.parametrize("family", MIXTURES)
+@pytest.mark.slow_after_first
 def test_the_way_there_and_back_changes_nothing(family, in_nemo, tmp_path):
     model, checkpoint = in_nemo(family)
     run_here(make_job(checkpoint, tmp_path, algorithm="no_quant"))
@@ -46,6 +47,7 @@ def test_the_way_there_and_back_changes_nothing(family, in_nemo, tmp_path):
     assert logit_distance(back, original) < 1e-6
 
 
+@pytest.mark.slow
 def test_a_nemo_source_with_its_processor_is_calibrated_on_images_as_the_original_is(in_nemo, tmp_path):
     data, scales = save_data(tmp_path / "data", with_images=True), []
     for number, source in enumerate(in_nemo("llama4")):

@@ -15,6 +15,8 @@ from tests.support.megatron_on_cpu import PROMPT
 from tests.support.models import load_model, read_tensors, save_model
 from tests.support.served import assert_restored, distance, quantized_logits
 
+pytestmark = pytest.mark.slow
+
 # SmolLM2-135M's, but for its depth and vocabulary.
 SMOL = {
     "num_hidden_layers": 3,
@@ -88,7 +90,6 @@ def judged(tmp_path_factory):
     return scratch, ask("megatron_judge.py", tasks, scratch)
 
 
-@pytest.mark.slow
 def test_smollm2s_shape_goes_to_nemo_and_back_and_megatron_agrees(judged, tmp_path):
     scratch, results = judged
     assert_same_model(to_hf(scratch / "smol-out" / "nemo", tmp_path), scratch / "smol")

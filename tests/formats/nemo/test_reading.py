@@ -106,6 +106,7 @@ def test_a_nemo_source_gives_every_format_as_its_original_does(converted, tmp_pa
     assert not (tmp_path / "original" / "trtllm" / "nemo_context").exists()
 
 
+@pytest.mark.slow
 def test_ranks_read_their_slices_of_a_nemo_source(converted, tmp_path):
     jobs = [make_job(source, tmp_path / source.name, "parallel.tp=2") for source in converted()]
     run_on_ranks(2, jobs, tmp_path)

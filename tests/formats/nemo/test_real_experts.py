@@ -15,7 +15,7 @@ from tests.support.megatron_on_cpu import PIXELS, PROMPT, with_images
 from tests.support.processors import processor
 from tests.support.served import distance, typical_distance
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.release
 
 SMALL = {"num_layers": 2, "hidden_size": 64, "ffn_hidden_size": 128, "num_attention_heads": 4, "num_query_groups": 2}
 SMALL |= {"num_moe_experts": 4, "vocab_size": 448}

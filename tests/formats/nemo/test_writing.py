@@ -40,6 +40,7 @@ def test_what_nemo_cannot_hold_is_refused(variant, changes, algorithm, settings,
         make_plan(make_job(model, tmp_path / "out", NEMO, *settings, algorithm=algorithm))
 
 
+@pytest.mark.slow
 def test_the_lowest_code_is_left_out_only_where_nemo_needs_that(model, tmp_path):
     lowest = {}
     for name, settings in {"hf": [], "nemo": [NEMO], "one-tp": [NEMO, "output.nemo_tp=1"]}.items():
