@@ -70,7 +70,7 @@ def files(tmp_path_factory):
     for name in ("calibration.txt", "cnn_dailymail"):
         shutil.copy(CORPUS, folder / name)
     (folder / "other.txt").write_text(CORPUS.read_text(encoding="utf-8")[::-1], encoding="utf-8")
-    (folder / "chats.jsonl").write_text(as_lines({"messages": [{"role": "user", "content": own}]} for own in TEXTS))
+    (folder / "chats.jsonl").write_text(as_lines({"messages": [{"role": "user", "content": text}]} for text in TEXTS))
     job = {"model": HUB_MODEL, "quantization": "fp8", "data": {"source": "calibration.txt", **_SMALL}, "output": "out"}
     (folder / "job.yaml").write_text(yaml.safe_dump(job))
     for name in ("slurm", "plans"):
@@ -91,7 +91,7 @@ def call_here(job, metric=None, plan=None):
 
 
 def run_quantrun(arguments, here, ranks=None):
-    if any(own.startswith("out") for own in arguments[1:2]) and not (here / "out").exists():
+    if any(argument.startswith("out") for argument in arguments[1:2]) and not (here / "out").exists():
         run_quantrun(["run", "job.yaml"], here)
     if arguments[0] == "submit":
         arguments = [*arguments, "--dry-run", "--overwrite"]
@@ -171,7 +171,7 @@ def test_the_python_examples_run(page, here):
         "my_loop": lambda model: model(tokens),
     }
     # tests/nemo/test_recipe.py runs NeMo-Run's, in NeMo's environment.
-    for block in (own for own in blocks("python", PAGES[page]) if "quantrun.nemo.recipe" not in own):
+    for block in (code for code in blocks("python", PAGES[page]) if "quantrun.nemo.recipe" not in code):
         shutil.rmtree("out", ignore_errors=True)
         exec(block, names)
         written = names["result"].checkpoint if "result" in names else here / names["path"]
@@ -182,5 +182,5 @@ def test_the_python_examples_run(page, here):
 def test_the_messages_of_troubleshooting_exist():
     source = "".join(file.read_text() for file in (ROOT / "launcher").rglob("*.py"))
     cells = [line.split("|")[1] for line in PAGES["troubleshooting.md"].splitlines() if line.startswith("| `")]
-    quoted = [own.replace("SIGKILL", "") for cell in cells for own in re.findall("`(.*?)`", cell)]
-    assert len(quoted) > 10 and [own for own in quoted if own not in source] == []
+    quoted = [message.replace("SIGKILL", "") for cell in cells for message in re.findall("`(.*?)`", cell)]
+    assert len(quoted) > 10 and [message for message in quoted if message not in source] == []

@@ -154,20 +154,24 @@ def test_a_wrong_layer_of_experts_is_found(tmp_path):
 
 def shifted_codes(solved):
     return replace(
-        solved, linears={path: replace(own, codes=own.codes.roll(1)) for path, own in solved.linears.items()}
+        solved, linears={path: replace(linear, codes=linear.codes.roll(1)) for path, linear in solved.linears.items()}
     )
 
 
 def larger(part):
     def change(solved):
-        linears = {path: replace(own, **{part: getattr(own, part) * 1.001}) for path, own in solved.linears.items()}
+        linears = {
+            path: replace(linear, **{part: getattr(linear, part) * 1.001}) for path, linear in solved.linears.items()
+        }
         return replace(solved, linears=linears)
 
     return change
 
 
 def worse(solved):
-    records = {path: replace(own, relative_error=own.relative_error * 1.02) for path, own in solved.records.items()}
+    records = {
+        path: replace(record, relative_error=record.relative_error * 1.02) for path, record in solved.records.items()
+    }
     return replace(solved, records=records)
 
 

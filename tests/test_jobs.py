@@ -17,7 +17,7 @@ def test_a_shipped_job_runs(file, tmp_path):
     settings = read_settings(file)
     shipped = build_job(settings, {})
     if family := next(
-        (own for part, own in {"Scout": "llama4", "-VL": "qwen2_5_vl"}.items() if part in shipped.model.source), None
+        (name for part, name in {"Scout": "llama4", "-VL": "qwen2_5_vl"}.items() if part in shipped.model.source), None
     ):
         model, data = save_family(tmp_path / "model", family), save_data(tmp_path / "data", with_images=True)
     else:

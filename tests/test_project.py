@@ -37,7 +37,8 @@ def test_torchs_process_groups_are_touched_in_few_places():
 
 
 def test_no_variable_is_called_own():
-    for file in PACKAGE.rglob("*.py"):
+    folders = PACKAGE, ROOT / "tests", ROOT / "benchmarks", ROOT / "scripts"
+    for file in (file for folder in folders for file in folder.rglob("*.py")):
         nodes = ast.walk(ast.parse(file.read_text()))
         names = {getattr(node, field, None) for node in nodes for field in ("id", "arg", "attr")}
         assert not names & {"own", "_own"}, file

@@ -41,7 +41,7 @@ def in_this_process(monkeypatch):
 
 def padding_collator(records):
     assert all(record.keys() == {"input_ids"} for record in records)
-    ids = torch.nn.utils.rnn.pad_sequence([torch.tensor(own["input_ids"]) for own in records], batch_first=True)
+    ids = torch.nn.utils.rnn.pad_sequence([torch.tensor(record["input_ids"]) for record in records], batch_first=True)
     return {"input_ids": ids, "attention_mask": (ids != 0).long()}
 
 
@@ -71,10 +71,13 @@ def test_every_kind_of_data_gives_its_tokens_and_leaves_the_model_alone(feed, tm
     (file,) = tmp_path.glob("samples-*.jsonl")
     assert sorted(json.loads(line)["input_ids"] for line in file.read_text().splitlines()) == ROWS
     assert result.report["data"]["samples"] == 14
-    assert [own["source"] for own in result.report["evaluation"]["sources"]] == ["held-out data", "calibration samples"]
+    assert [entry["source"] for entry in result.report["evaluation"]["sources"]] == [
+        "held-out data",
+        "calibration samples",
+    ]
     assert 0 < result.accuracy.kl < 0.1 and result.checkpoint == tmp_path / "hf" and result.page.exists()
-    assert all(torch.equal(state[name], own) for name, own in model.state_dict().items())
-    assert model.config.to_json_string() == config and all(own.training for own in model.modules())
+    assert all(torch.equal(state[name], tensor) for name, tensor in model.state_dict().items())
+    assert model.config.to_json_string() == config and all(module.training for module in model.modules())
     assert "forward" not in vars(model) and not torch.distributed.is_initialized()
 
 
@@ -100,8 +103,8 @@ def test_one_call_plans_once_and_chooses_its_samples_once(tmp_path, in_this_proc
 def test_a_job_in_any_form(saved_model, tmp_path, in_this_process):
     job = make_job(saved_model(), "unused", algorithm="int4")
     forms = job, job.model_dump(), job_file(tmp_path, saved_model(), algorithm="int4"), saved_model()
-    results = [quantrun.quantize(own, output=tmp_path / str(n), algorithm="int4") for n, own in enumerate(forms)]
-    assert len({(own.checkpoint / "model.safetensors").read_bytes() for own in results}) == 1
+    results = [quantrun.quantize(form, output=tmp_path / str(n), algorithm="int4") for n, form in enumerate(forms)]
+    assert len({(result.checkpoint / "model.safetensors").read_bytes() for result in results}) == 1
     assert results[0].accuracy is None
 
 

@@ -1,4 +1,4 @@
-"""The JSON Schema of job files, judged by the jsonschema library."""
+"""The JSON Schema of job files, checked by the jsonschema library."""
 
 import json
 

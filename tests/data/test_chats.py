@@ -46,7 +46,7 @@ OF_OTHER_TYPES = [
 ]
 
 
-def own_tokens(preprocessor, records):
+def template_tokens(preprocessor, records):
     return [
         preprocessor.apply_chat_template(record["messages"], tools=record.get("tools"), return_dict=False)
         for record in records
@@ -64,7 +64,9 @@ def test_every_key_arrives_as_it_was_written(kind, choose, tmp_path):
     if kind == "json in parquet":
         features = datasets.Features({key: datasets.List(datasets.Json()) for key in ("tools", "messages")})
         datasets.Dataset.from_list(columns, features=features).to_parquet(tmp_path / name)
-    assert choose(content, name, preprocessor=preprocessor, seq_len=2000).sequences == own_tokens(preprocessor, records)
+    assert choose(content, name, preprocessor=preprocessor, seq_len=2000).sequences == template_tokens(
+        preprocessor, records
+    )
 
 
 def test_a_tokenizer_that_lays_out_chats_in_code(choose):

@@ -23,7 +23,7 @@ def test_it_shows_the_jobs_samples_without_any_weights(model, tmp_path):
     flags = "data", "--model", model, "--data", tmp_path / "a.jsonl", "--data", CORPUS, "--samples", 10, "--seq-len", 64
     shown = json.loads(quantrun(*flags, "--json").stdout)
     assert {key: shown[key] for key in report["data"]} == report["data"] and shown["samples"] == 6
-    assert [own["samples"] for own in shown["lengths"]] == [0, 1, 0, 0, 0, 0, 0, 5]
+    assert [bucket["samples"] for bucket in shown["lengths"]] == [0, 1, 0, 0, 0, 0, 0, 5]
     assert [warning for warning in report["warnings"] if "only 1 of the 5" in warning]
     result = quantrun(*flags, PYTHONIOENCODING="ascii")
     assert "  | <s>An \\x1b[2J \\xe9" in result.stdout and "\x1b" not in result.stdout
@@ -70,9 +70,11 @@ def test_yaml_leaves_the_names_of_a_dataset_as_they_are_written(tmp_path):
 def test_batch_size_and_the_side_of_padding_leave_the_statistics_alone(model, ragged_data, tmp_path):
     def solved(name, data, *settings):
         report = run_here(make_job(model, tmp_path / name, *settings, algorithm="fp8,int4_gptq", data=data))
-        scales = torch.cat([own.input_scale for own in journalled(tmp_path / name, "fp8")[0].values()])
-        errors = torch.tensor([own["relative_error"] for own in report["layers"] if own["algorithm"] == "int4_gptq"])
-        return report["data"]["digest"], {own["tokens"] for own in report["layers"]}, scales, errors
+        scales = torch.cat([linear.input_scale for linear in journalled(tmp_path / name, "fp8")[0].values()])
+        errors = torch.tensor(
+            [layer["relative_error"] for layer in report["layers"] if layer["algorithm"] == "int4_gptq"]
+        )
+        return report["data"]["digest"], {layer["tokens"] for layer in report["layers"]}, scales, errors
 
     samples, results = samples_of(make_job(model, "unused", data=ragged_data)), []
     for side, size in [("right", 1), ("right", 8), ("left", 1), ("left", 8)]:

@@ -122,12 +122,14 @@ def test_every_mode_becomes_upright_rgb(content, colour, see):
 @pytest.mark.parametrize("family", ["qwen2_5_vl", "llama4", "idefics3"])
 def test_a_long_sample_is_resized_or_skipped_and_no_image_token_is_cut(family, see, tmp_path):
     (tmp_path / "a.png").write_bytes(picture((700, 500)))
-    own, lengths = processor(family), set()
-    image_token = own.tokenizer.convert_tokens_to_ids("<|patch|>" if family == "llama4" else own.image_token)
+    image_processor, lengths = processor(family), set()
+    image_token = image_processor.tokenizer.convert_tokens_to_ids(
+        "<|patch|>" if family == "llama4" else image_processor.image_token
+    )
     for seq_len, caption in [(2000, "Red"), (64, "Red"), (64, "Red " * 99)]:
         samples = see([{"image": "a.png", "text": caption}], family=family, seq_len=seq_len, samples=1, prompt="Why?")
         (tokens,), ((file,), options, *_), (source,) = samples.sequences, samples.pictures[0], samples.sources
-        whole = own(text=[own.image_token], images=[[images.decoded(file)]], **options)
+        whole = image_processor(text=[image_processor.image_token], images=[[images.decoded(file)]], **options)
         assert len(tokens) <= seq_len and tokens.count(image_token) == list(whole["input_ids"][0]).count(image_token)
         assert (source["resized"], source["cut"]) == (seq_len == 64, len(caption) > 9)
         assert ("made smaller" in "".join(samples.warnings)) == (seq_len == 64)
@@ -200,18 +202,18 @@ def server(monkeypatch):
         def log_message(self, *arguments):
             pass
 
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as own:
-        threading.Thread(target=own.serve_forever, args=(0.01,), daemon=True).start()
-        yield f"http://127.0.0.1:{own.server_port}", asked
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as http_server:
+        threading.Thread(target=http_server.serve_forever, args=(0.01,), daemon=True).start()
+        yield f"http://127.0.0.1:{http_server.server_port}", asked
         over.set()
-        own.shutdown()
+        http_server.shutdown()
 
 
 def test_urls_are_followed_retried_and_cached(server, see):
     address, asked = server
     records = [{"image_url": f"{address}/{path}"} for path in ("moved", "flaky")]
     samples = see(records, samples=2)
-    assert [own.files for own in samples.pictures.values()] == [(PICTURE,)] * 2
+    assert [pictures.files for pictures in samples.pictures.values()] == [(PICTURE,)] * 2
     assert see(records, samples=2) == samples and asked == {"moved": 1, "good": 1, "flaky": 3}
 
 

@@ -83,6 +83,6 @@ def test_too_few_samples_and_repetition_are_warned_of_with_numbers(choose):
 @pytest.mark.parametrize("batch_size", [1, 2, 9])
 def test_batches_hold_every_sample_once(replicas, batch_size):
     samples = Samples([[index] * (1 + index % 3) for index in range(5)])
-    batches = [batch for replica in range(replicas) for batch in dp_batches(samples, batch_size, replica, replicas)]
+    batches = [batch for dp_rank in range(replicas) for batch in dp_batches(samples, batch_size, dp_rank, replicas)]
     assert sorted(item for batch in batches for item in batch.items()) == list(enumerate(samples.sequences))
     assert all(0 < len(batch) <= batch_size for batch in batches)

@@ -20,9 +20,9 @@ CHAT = [{"role": "user", "content": "Add.\n\n2 and 3"}, {"role": "assistant", "c
 
 
 def with_template(template, adds_bos=True):
-    own = copy.deepcopy(tokenizer(adds_bos))
-    own.chat_template = template
-    return own
+    copied = copy.deepcopy(tokenizer(adds_bos))
+    copied.chat_template = template
+    return copied
 
 
 @pytest.fixture

@@ -22,9 +22,9 @@ CHAT_CELL = '"' + json.dumps(CHAT).replace('"', '""') + '"'
 
 @cache
 def templated():
-    own = copy.deepcopy(tokenizer())
-    own.chat_template = "{% for message in messages %}{{ message.role }}: {{ message.content }}\n{% endfor %}"
-    return own
+    copied = copy.deepcopy(tokenizer())
+    copied.chat_template = "{% for message in messages %}{{ message.role }}: {{ message.content }}\n{% endfor %}"
+    return copied
 
 
 @pytest.fixture

@@ -63,7 +63,7 @@ CASES = {
 each_case = pytest.mark.parametrize("name", quick_only(CASES, []))
 
 
-def own_waits(waits):
+def quantrun_waits(waits):
     return {place for place in waits if place.startswith("quantrun.")}
 
 
@@ -116,12 +116,12 @@ def test_all_ranks_make_calls_that_nccl_takes_in_one_order(name, ran):
 @each_case
 def test_no_batch_waits_for_the_gpu(name, ran):
     _, waits = guards(ran / name)
-    assert not set().union(*map(own_waits, waits))
+    assert not set().union(*map(quantrun_waits, waits))
 
 
 @cache
 def divergences(output):
-    """By one judge in float32. A job's own figure would add the rounding of its evaluation's layout."""
+    """Evaluates each checkpoint's KL on one rank. A job's own figure would add the rounding of its layout."""
     report, found = read_report(output), {}
     job = make_job(report["job"]["model"]["source"], output, "data.seed=1", "data.samples=32", "data.batch_size=16")
     for entry in report["checkpoints"]:
@@ -168,8 +168,8 @@ def test_a_family_waits_for_the_gpu_no_more_often_with_more_batches(family, tmp_
         with simulated_gpu() as gpu:
             run_rank(job, GPU, Activity())
         assert not (read_report(tmp_path / str(samples))["sample"] or {}).get("error")
-        assert not own_waits(gpu.waits)
-        return Counter({place: gpu.all_waits[place] for place in own_waits(gpu.all_waits)})
+        assert not quantrun_waits(gpu.waits)
+        return Counter({place: gpu.all_waits[place] for place in quantrun_waits(gpu.all_waits)})
 
     fewer, more = all_waits(2), all_waits(5)
     assert fewer and not more - fewer
@@ -193,7 +193,7 @@ def test_solving_tuning_and_judging_give_the_hosts_result(algorithm, settings, r
         checkpoint = min((tmp_path / "b").glob("**/hf/config.json")).parent
         evaluate_checkpoint(checkpoint, True, remote, GPU, Activity())
     assert json.loads(capsys.readouterr().out)["kl"] > 0
-    assert not own_waits(gpu.waits)
+    assert not quantrun_waits(gpu.waits)
     expected, got = (read_report(tmp_path / name) for name in "ab")
     assert (got["layers"], got["evaluation"]) == (expected["layers"], expected["evaluation"])
 

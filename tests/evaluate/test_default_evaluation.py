@@ -181,7 +181,7 @@ def test_an_encoder_decoder_is_measured_whole(tmp_path):
     report = run_here(make_job(model, tmp_path / "out", DEFAULT, "data.seq_len=32", algorithm="int8_dynamic"))
     models, divergences = (load(model), load(tmp_path / "out/hf")), []
     for ids in map(torch.tensor, held_out_tokens(tmp_path / "out")):
-        expected, got = (own(ids[None], labels=ids[None]).logits[0].log_softmax(-1) for own in models)
+        expected, got = (loaded(ids[None], labels=ids[None]).logits[0].log_softmax(-1) for loaded in models)
         divergences += (expected.exp() * (expected - got)).sum(-1).tolist()
     assert len(divergences) >= EVALUATED_TOKENS
     kl = sum(divergences) / len(divergences)

@@ -44,8 +44,10 @@ def outputs(saved_model, tmp_path_factory):
     for layout, (tp, pp, dp) in LAYOUTS.items():
         placed = f"parallel.tp={tp}", f"parallel.pp={pp}", "data.packing=false"
         jobs = [
-            make_job(saved_model("llama-biased"), scratch / layout / name, *EVALUATING, *placed, *own, algorithm=name)
-            for name, own in RECIPES.items()
+            make_job(
+                saved_model("llama-biased"), scratch / layout / name, *EVALUATING, *placed, *recipe, algorithm=name
+            )
+            for name, recipe in RECIPES.items()
         ]
         list(map(run_here, jobs)) if layout == "alone" else run_on_ranks(tp * pp * dp, jobs, scratch)
     return scratch
@@ -62,7 +64,7 @@ def test_the_figures_are_those_of_the_reloaded_checkpoint(algorithm, layout, out
     assert_same_figures(read_report(output)["evaluation"]["results"][algorithm], expected)
 
 
-def judged(checkpoint, model, data, capsys, *settings):
+def eval_figures(checkpoint, model, data, capsys, *settings):
     job = make_job(model, "unused", "data.samples=16", *settings, data=data)
     evaluate_checkpoint(checkpoint, True, job, torch.device("cpu"), Activity())
     return json.loads(capsys.readouterr().out)
@@ -95,7 +97,7 @@ def test_each_format_gives_the_figures_of_the_job(algorithm, format_name, settin
     output = wide / ("cached" if algorithm == "fp8" else "plain")
     checkpoint = export(output, format_name, *settings, algorithm=algorithm)
     report = json.loads(next(output.rglob("report.json")).read_text())
-    figures = judged(checkpoint, wide / "model", output / "work" / "held-out.jsonl", capsys)
+    figures = eval_figures(checkpoint, wide / "model", output / "work" / "held-out.jsonl", capsys)
     assert figures["digest"] == report["evaluation"]["digest"]
     assert_same_figures(figures, report["evaluation"]["results"][algorithm])
 
@@ -105,19 +107,21 @@ def test_each_format_gives_the_figures_of_the_job(algorithm, format_name, settin
 def test_so_does_a_nemo_checkpoint(algorithm, cache, wide, tmp_path, capsys):
     settings = "output.formats=nemo", f"quantization.kv_cache={cache}", "model.dtype=float32"
     report = run_here(make_job(wide / "model", tmp_path, *EVALUATING, *settings, algorithm=algorithm))
-    figures = judged(tmp_path / "nemo", wide / "model", tmp_path / "work" / "held-out.jsonl", capsys, settings[-1])
+    figures = eval_figures(
+        tmp_path / "nemo", wide / "model", tmp_path / "work" / "held-out.jsonl", capsys, settings[-1]
+    )
     assert_same_figures(figures, report["evaluation"]["results"][algorithm])
 
 
 def test_eval_reads_the_checkpoints_own_head_and_refuses_another_models(saved_model, tmp_path, capsys):
     model = saved_model("mistral")
     run_here(make_job(model, tmp_path, algorithm="int8_weight"))
-    before = judged(tmp_path / "hf", model, CORPUS, capsys)["kl"]
+    before = eval_figures(tmp_path / "hf", model, CORPUS, capsys)["kl"]
     edit_tensors(tmp_path / "hf", lambda tensors: tensors["lm_head.weight"].mul_(2))
-    assert judged(tmp_path / "hf", model, CORPUS, capsys)["kl"] > 100 * before
+    assert eval_figures(tmp_path / "hf", model, CORPUS, capsys)["kl"] > 100 * before
     edit_config(tmp_path / "hf", rms_norm_eps=0.1)
     with pytest.raises(Refusal, match=r"cannot be evaluated against this model: config.json gives 0.1"):
-        judged(tmp_path / "hf", model, CORPUS, capsys)
+        eval_figures(tmp_path / "hf", model, CORPUS, capsys)
 
 
 @pytest.mark.slow
@@ -162,7 +166,7 @@ def own_text(saved_model, tmp_path_factory):
     """What the model itself finds likeliest, so that quantizing raises its perplexity."""
     ids = load_model(saved_model("mistral")).generate(torch.arange(2, 18)[:, None], max_new_tokens=24, do_sample=False)
     (file := tmp_path_factory.mktemp("own") / "own.jsonl").write_text(
-        as_lines([{"input_ids": own} for own in ids.tolist()])
+        as_lines([{"input_ids": sequence} for sequence in ids.tolist()])
     )
     return file
 

@@ -61,8 +61,8 @@ def test_it_meets_the_target_and_its_job_file_gives_the_same_checkpoint(algorith
     assert all(trial["kl"] > 5 / 6 * limit for trial in trials if trial["bits"] < chosen["bits"])
     again = run_here(build_job(read_settings(output / "tuned.yaml"), {}))
     assert again["tuning"] is None and weights(tmp_path / "tuned-tuned") == weights(output)
-    assert [(own["name"], own["format"]) for own in again["layers"]] == [
-        (own["name"], own["format"]) for own in report["layers"]
+    assert [(layer["name"], layer["format"]) for layer in again["layers"]] == [
+        (layer["name"], layer["format"]) for layer in report["layers"]
     ]
 
 
@@ -73,10 +73,10 @@ def test_the_most_sensitive_part_goes_first_on_any_layout(touchy, tmp_path):
     run_on_ranks(4, [make_job(touchy, tmp_path / "split", *settings, "parallel.tp=2", "parallel.pp=2")], tmp_path)
     split = read_report(tmp_path / "split")["tuning"]
     assert alone["widened"][0]["modules"] == ["model.layers.3.mlp.down_proj"]
-    assert [own["modules"] for own in split["widened"]] == [own["modules"] for own in alone["widened"]]
+    assert [part["modules"] for part in split["widened"]] == [part["modules"] for part in alone["widened"]]
     tensors = read_tensors(tmp_path / "alone" / "hf")
-    stored = sum(own.nbytes for name, own in tensors.items() if "_proj.weight" in name and "shape" not in name)
-    count = sum(own.numel() for name, own in read_tensors(touchy).items() if name.endswith("_proj.weight"))
+    stored = sum(tensor.nbytes for name, tensor in tensors.items() if "_proj.weight" in name and "shape" not in name)
+    count = sum(tensor.numel() for name, tensor in read_tensors(touchy).items() if name.endswith("_proj.weight"))
     assert 5.1 < 8 * stored / count == pytest.approx(alone["trials"][1]["bits"]) and 8 * stored / count <= 5.2
 
 
@@ -133,10 +133,10 @@ def test_the_search_keeps_to_its_trials_and_finds_a_place_if_there_is_one(seed):
     generator, tried = random.Random(seed), []
     expected = sorted((generator.random() ** 3 for _ in range(generator.randint(1, 200))), reverse=True)
     scale, power, trials = generator.uniform(0.5, 50), generator.uniform(0.5, 2), generator.randint(2, 10)
-    shares = [scale * error**power for error in expected]
-    place = search(expected, trials, lambda n: tried.append(n) or shares[n])
+    fractions = [scale * error**power for error in expected]
+    place = search(expected, trials, lambda n: tried.append(n) or fractions[n])
     assert len(tried) == len(set(tried)) <= trials
-    assert place == min((n for n in tried if shares[n] <= 1), default=len(shares) - 1)
+    assert place == min((n for n in tried if fractions[n] <= 1), default=len(fractions) - 1)
 
 
 @pytest.mark.parametrize("seed", range(40))

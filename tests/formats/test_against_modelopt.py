@@ -167,7 +167,7 @@ def test_the_engine_checkpoint(variant, algorithm, tp, pp, job_of, tmp_path, mon
         monkeypatch.setattr(QKVConfig, "weights_scaling_factor", property(stacked_scales))
     decoder = "qwen" if "qwen" in variant else "llama"
     if algorithm.startswith("int8") and tp == 4:
-        # So ours has no such judge, and is decoded by hand in test_formats.py.
+        # So ours has no such reference, and is decoded by hand in test_formats.py.
         with pytest.raises(NotImplementedError, match="Duplicating KV heads"):
             export_tensorrt_llm_checkpoint(model, decoder, model.dtype, tmp_path, tp, pp)
         return

@@ -33,7 +33,7 @@ EVALUATING = "evaluation.enabled=null", "evaluation.samples=8"
 @pytest.fixture(scope="module")
 def sentences(tmp_path_factory):
     (file := tmp_path_factory.mktemp("sentences") / "data.jsonl").write_text(
-        as_lines([{"text": own} for own in SENTENCES])
+        as_lines([{"text": sentence} for sentence in SENTENCES])
     )
     return file
 
@@ -57,7 +57,7 @@ def on_both_kernels(folder):
 
 @torch.no_grad()
 def assert_same_linears(model, expected):
-    linears = {name: own for name, own in model.named_modules() if isinstance(own, TorchaoLinear)}
+    linears = {name: module for name, module in model.named_modules() if isinstance(module, TorchaoLinear)}
     assert len(linears) == 18
     for name, linear in linears.items():
         inputs = torch.randn(1, 64, linear.weight.shape[1], generator=torch.Generator().manual_seed(0))
@@ -82,8 +82,8 @@ def test_each_head_in_both_formats(head, sentences, tmp_path):
         assert_same_linears(torchao, plain)
         # A dynamic scale puts a token's extreme exactly between two codes, and torchao may take the other one.
         # That changes all later layers, so its whole model is comparable only with static scales.
-        for own in [onednn] if algorithm == "int8_dynamic" else [onednn, torchao]:
-            assert distance(outputs(own, samples), expected) < 0.6 * error
+        for loaded in [onednn] if algorithm == "int8_dynamic" else [onednn, torchao]:
+            assert distance(outputs(loaded, samples), expected) < 0.6 * error
         if result["kl"] is None:
             assert result["output_error"] == pytest.approx(error, rel=0.1)
         assert (result["kl"] is None) == (head in ("BertForMultipleChoice", "BertModel")) and not result["perplexity"]
@@ -97,7 +97,7 @@ def test_kl_over_classes_is_that_of_transformers_on_any_layout(sentences, tmp_pa
     run_on_ranks(2, [job], tmp_path)
     samples = held_out_tokens(tmp_path / "out")
     source, got = (
-        outputs(quantrun.load(own), samples).view(-1, 5).log_softmax(1) for own in (model, tmp_path / "out/hf")
+        outputs(quantrun.load(folder), samples).view(-1, 5).log_softmax(1) for folder in (model, tmp_path / "out/hf")
     )
     kl = torch.nn.functional.kl_div(got, source, log_target=True, reduction="batchmean")
     assert read_report(tmp_path / "out")["evaluation"]["results"]["int4_gptq"]["kl"] == pytest.approx(
@@ -112,19 +112,19 @@ def test_static_scales_are_those_of_unpadded_pairs_with_their_token_types(tmp_pa
         encoder_tokenizer()(a[:30], b[:50], return_token_type_ids=True)
         for a, b in zip(SENTENCES[:10], SENTENCES[10:], strict=False)
     ]
-    (tmp_path / "pairs.jsonl").write_text(as_lines([{"input_ids": own["input_ids"]} for own in pairs]))
+    (tmp_path / "pairs.jsonl").write_text(as_lines([{"input_ids": pair["input_ids"]} for pair in pairs]))
     run_here(make_job(model, tmp_path / "out", algorithm="int8", data=tmp_path / "pairs.jsonl"))
     linears, plain, largest = journalled(tmp_path / "out", "int8", "bert.encoder.layer")[0], quantrun.load(model), {}
     for name in linears:
         largest[name] = []
         plain.get_submodule(name).register_forward_pre_hook(
-            lambda _, x, own=largest[name]: own.append(x[0].abs().max())
+            lambda _, x, maxima=largest[name]: maxima.append(x[0].abs().max())
         )
     for pair in pairs:
         plain(**{name: torch.tensor([values]) for name, values in pair.items()})
     assert all(
-        float(own.input_scale) == pytest.approx(float(max(largest[name])) / 127, rel=1e-4)
-        for name, own in linears.items()
+        float(linear.input_scale) == pytest.approx(float(max(largest[name])) / 127, rel=1e-4)
+        for name, linear in linears.items()
     )
 
 
@@ -142,13 +142,13 @@ def test_torchao_runs_its_own_tensors_as_we_do(algorithm, saved_model, tmp_path,
         loaded[False] = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "torchao")
     assert isinstance(loaded[False].model.layers[0].mlp.up_proj.weight, Int8Tensor)
     original, expected, *got = (
-        outputs(own, TOKENS.tolist())
-        for own in (quantrun.load(saved_model()), quantrun.load(export(tmp_path, "hf")), *loaded.values())
+        outputs(model, TOKENS.tolist())
+        for model in (quantrun.load(saved_model()), quantrun.load(export(tmp_path, "hf")), *loaded.values())
     )
     # In a whole model, one activation that is rounded the other way changes all later ones.
-    assert all(distance(own, original) == pytest.approx(distance(expected, original), rel=0.15) for own in got)
+    assert all(distance(output, original) == pytest.approx(distance(expected, original), rel=0.15) for output in got)
     inputs = torch.linspace(-1, 2, 2 * 5 * 64).view(2, 5, 64)
-    assert distance(*(own.model.layers[0].mlp.up_proj(inputs).detach() for own in loaded.values())) < 1e-3
+    assert distance(*(model.model.layers[0].mlp.up_proj(inputs).detach() for model in loaded.values())) < 1e-3
     monkeypatch.setattr("quantrun.api.load.lacks_int8_instructions", lambda: True)
     reduced = outputs(quantrun.load(tmp_path / "torchao", reduce_range=True), TOKENS.tolist())
     assert distance(reduced, original) < 3 * distance(expected, original)
@@ -164,9 +164,16 @@ def test_torchao_alone_scales_down_an_encoders_outliers(sentences, tmp_path, mon
     edit_tensors(model := save_encoder(tmp_path / "model", "BertForMaskedLM"), add_outlier)
     plain, capped = (
         run_here(
-            make_job(model, tmp_path / own, *EVALUATING, f"output.formats={own}", algorithm="int8", data=sentences)
+            make_job(
+                model,
+                tmp_path / format_name,
+                *EVALUATING,
+                f"output.formats={format_name}",
+                algorithm="int8",
+                data=sentences,
+            )
         )
-        for own in ("hf", "torchao")
+        for format_name in ("hf", "torchao")
     )
     assert "--format torchao alone" in plain["warnings"][0] and not capped["warnings"]
     kl = capped["evaluation"]["results"]["int8"]["kl"]
@@ -195,9 +202,10 @@ def test_old_names_of_norms(sentences, tmp_path):
     edit_tensors(model := save_encoder(tmp_path / "model", "BertForMaskedLM"), rename)
     run_here(make_job(model, tmp_path / "out", "output.formats=hf,torchao", algorithm="int8", data=sentences))
     original, *got = (
-        outputs(quantrun.load(own), TOKENS.tolist()) for own in (model, tmp_path / "out/hf", tmp_path / "out/torchao")
+        outputs(quantrun.load(folder), TOKENS.tolist())
+        for folder in (model, tmp_path / "out/hf", tmp_path / "out/torchao")
     )
-    assert all(1e-4 < distance(own, original) < 0.1 for own in got)
+    assert all(1e-4 < distance(output, original) < 0.1 for output in got)
 
 
 @pytest.mark.parametrize("kind", ["T5ForConditionalGeneration", "BartForConditionalGeneration"])

@@ -42,7 +42,7 @@ def routed_inputs(runs, dtype, device):
 def test_each_row_goes_through_its_experts_weight(runs, dtype, device):
     routed, inputs = routed_inputs(runs, dtype, device)
     weights = [torch.randn(OUTPUTS, INPUTS).to(dtype) for _ in runs[:-1]]
-    got = routed.times(inputs.to(device), [own.to(device) for own in weights]).cpu()
+    got = routed.times(inputs.to(device), [weight.to(device) for weight in weights]).cpu()
     pairs = zip(inputs.split(runs), [*weights, torch.zeros(OUTPUTS, INPUTS)], strict=True)
     expected = torch.cat([rows.double() @ weight.double().T for rows, weight in pairs])
     torch.testing.assert_close(got, expected.to(dtype), rtol=torch.finfo(dtype).eps, atol=1e-4)
@@ -53,12 +53,12 @@ def test_each_row_goes_through_its_experts_weight(runs, dtype, device):
 @pytest.mark.slow_after_first
 def test_each_expert_gathers_the_statistics_of_its_own_rows(runs, dtype, device):
     routed, inputs = routed_inputs(runs, dtype, device)
-    sharing = StatisticsLayout(INPUTS, 1, True, "cuda")
-    shares = [Accumulator(sharing, 0, device) for _ in runs[:-1]]
+    layout = StatisticsLayout(INPUTS, 1, True, "cuda")
+    accumulators = [Accumulator(layout, 0, device) for _ in runs[:-1]]
     for factor in (1, -0.5):
-        routed.measure((factor * inputs).to(device), shares)
-    for share, rows in zip(shares, inputs.split(runs), strict=False):
-        got = MergedStatistics(sharing, [[own.cpu() for own in share.tensors]]).assemble()
+        routed.measure((factor * inputs).to(device), accumulators)
+    for accumulator, rows in zip(accumulators, inputs.split(runs), strict=False):
+        got = MergedStatistics(layout, [[tensor.cpu() for tensor in accumulator.tensors]]).assemble()
         both = torch.cat([rows, -0.5 * rows]).double()
         assert got.tokens == len(both)
         assert got.channel_max.equal(torch.cat([both.abs(), torch.zeros(1, INPUTS)]).amax(0).float())
@@ -82,9 +82,12 @@ def test_an_expert_may_want_no_statistics_or_no_h(device):
 def test_a_value_that_is_not_finite_shows_in_its_expert_alone(value, device):
     routed, inputs = routed_inputs((3, 3, 0), torch.bfloat16, device)
     inputs[4, 7] = value
-    shares = [Accumulator(StatisticsLayout(INPUTS, 1, True, "cuda"), 0, device) for _ in range(2)]
-    routed.measure(inputs.to(device), shares)
-    assert [[bool(own.isfinite().all()) for own in share.tensors[1:]] for share in shares] == [[True] * 2, [False] * 2]
+    accumulators = [Accumulator(StatisticsLayout(INPUTS, 1, True, "cuda"), 0, device) for _ in range(2)]
+    routed.measure(inputs.to(device), accumulators)
+    assert [[bool(tensor.isfinite().all()) for tensor in accumulator.tensors[1:]] for accumulator in accumulators] == [
+        [True] * 2,
+        [False] * 2,
+    ]
 
 
 def fails(*arguments):

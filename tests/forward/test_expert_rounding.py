@@ -40,6 +40,8 @@ def test_each_experts_rows_are_rounded_its_way_without_a_wait(roundings, dtype, 
     with simulated_gpu() as gpu:
         values, owners = to_device(values.to(dtype), GPU), to_device(owners, GPU)
         together = rounded_by_expert(values, owners, roundings)
-        alone = torch.cat([rounded(rows, own) for rows, own in zip(values.split(RUNS), roundings, strict=False)])
+        alone = torch.cat(
+            [rounded(rows, rounding) for rows, rounding in zip(values.split(RUNS), roundings, strict=False)]
+        )
     assert together[: -RUNS[-1]].equal(alone)
     assert not gpu.all_waits

@@ -1,4 +1,4 @@
-"""Routing that starves, isolates or unbalances experts, and what else only mixtures have."""
+"""Routing that leaves an expert without tokens, isolates or unbalances experts, and what else only mixtures have."""
 
 import json
 
@@ -35,7 +35,7 @@ def steer_the_first_router(tensors):
 
 @pytest.fixture(scope="module")
 def steered(tmp_path_factory):
-    """The rare token is in one sample, which only one replica has."""
+    """The rare token is in one sample, which only one DP rank has."""
     scratch = tmp_path_factory.mktemp("routing")
     edit_tensors(model := save_family(scratch / "model", "mixtral"), steer_the_first_router)
     samples = torch.randint(2, 380, (8, 60), generator=torch.Generator().manual_seed(0)).tolist()
@@ -60,10 +60,12 @@ def steered(tmp_path_factory):
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_each_experts_tokens_are_counted_and_an_idle_one_falls_back(layout, steered):
     report = read_report(steered / layout)
-    first, *others = (own["tokens"] for own in report["experts"])
+    first, *others = (layer["tokens"] for layer in report["experts"])
     assert (first[NEVER], first[RARELY]) == (0, 40)
     assert {sum(tokens) for tokens in (first, *others)} == {2 * report["data"]["tokens"]}
-    fallbacks = {(own["algorithm"], own["name"]): own["fallbacks"] for own in report["layers"] if own["fallbacks"]}
+    fallbacks = {
+        (entry["algorithm"], entry["name"]): entry["fallbacks"] for entry in report["layers"] if entry["fallbacks"]
+    }
     idle = [f"{BLOCK}.experts.{NEVER}.{linear}" for linear in ("w1", "w2", "w3")]
     # The rare token's channel is dead in an expert that never gets it.
     for linear in ("w1", "w3"):
@@ -77,7 +79,7 @@ def test_each_experts_tokens_are_counted_and_an_idle_one_falls_back(layout, stee
 @pytest.mark.parametrize("algorithm", ["fp8", "nvfp4", "int8_sq"])
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_experts_share_an_input_scale(layout, algorithm, steered):
-    linears, alone = (journalled(steered / own, algorithm)[0] for own in (layout, "alone"))
+    linears, alone = (journalled(steered / name, algorithm)[0] for name in (layout, "alone"))
     for kind in ("w1", "w2"):
         (scale,) = {float(linears[f"{BLOCK}.experts.{expert}.{kind}"].input_scale) for expert in range(4)}
         assert scale > 0 and scale == pytest.approx(float(alone[f"{BLOCK}.experts.0.{kind}"].input_scale), rel=1e-4)
@@ -120,7 +122,7 @@ def test_the_shared_input_scale_covers_the_loudest_expert(steered):
 
 
 def test_a_shard_loads_only_its_own_experts(steered):
-    whole, half = (torch.load(steered / own / "probes" / "0.pt")["loaded_elements"][0] for own in ("dp2", "tp2"))
+    whole, half = (torch.load(steered / layout / "probes" / "0.pt")["loaded_elements"][0] for layout in ("dp2", "tp2"))
     router = 4 * 128
     assert half - router == (whole - router) // 2
 
@@ -132,8 +134,8 @@ def test_tensors_under_transformers_own_names_give_the_same_checkpoint(family, t
         model = save_family(tmp_path / f"{name}-model", family, save_original_format=original)
         run_here(make_job(model, tmp_path / name, algorithm="fp8"))
     assert read_tensors(tmp_path / "hub-model").keys() != read_tensors(tmp_path / "own-model").keys()
-    own, hub = (read_tensors(tmp_path / name / "hf") for name in ("own", "hub"))
-    assert own.keys() == hub.keys() and all(own[name].float().equal(hub[name].float()) for name in hub)
+    native, hub = (read_tensors(tmp_path / name / "hf") for name in ("own", "hub"))
+    assert native.keys() == hub.keys() and all(native[name].float().equal(hub[name].float()) for name in hub)
 
 
 @pytest.mark.slow
@@ -142,7 +144,8 @@ def test_propagating_on_two_shards_agrees_with_one(tmp_path):
     alone = run_here(make_job(model, tmp_path / "alone", *settings))["layers"]
     run_on_ranks(2, [make_job(model, tmp_path / "tp2", *settings, "parallel.tp=2")], tmp_path)
     errors = [
-        [own["relative_error"] or 0 for own in layers] for layers in (alone, read_report(tmp_path / "tp2")["layers"])
+        [entry["relative_error"] or 0 for entry in layers]
+        for layers in (alone, read_report(tmp_path / "tp2")["layers"])
     ]
     assert sum(errors[1]) == pytest.approx(sum(errors[0]), rel=0.02)
 

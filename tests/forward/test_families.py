@@ -57,22 +57,25 @@ class Runs:
 
     def inputs(self, family):
         """Each sample as the model's own processor gives it."""
-        own = processor(family) if family in SEEING else tokenizer()
-        samples = choose_samples(self.job(family, "").data, 200, own)
+        preprocessor = processor(family) if family in SEEING else tokenizer()
+        samples = choose_samples(self.job(family, "").data, 200, preprocessor)
         assert len(samples.pictures) == 6 * (family in SEEING)
         for number, ids in enumerate(samples.sequences):
             inputs = {"input_ids": torch.tensor([ids])}
             if pictures := samples.pictures.get(number):
                 images = [list(map(decoded, pictures.files))]
-                made = own(
-                    text=[own.image_token * len(images[0])], images=images, return_tensors="pt", **pictures.options
+                made = preprocessor(
+                    text=[preprocessor.image_token * len(images[0])],
+                    images=images,
+                    return_tensors="pt",
+                    **pictures.options,
                 )
                 made["pixel_values"] = made["pixel_values"].float()
                 inputs |= {name: value for name, value in made.items() if "pixel" in name or "grid" in name}
                 if "mm_token_type_ids" in made and "image_grid_thw" in made:
-                    inputs["mm_token_type_ids"] = (inputs["input_ids"] == own.image_token_id).int()
+                    inputs["mm_token_type_ids"] = (inputs["input_ids"] == preprocessor.image_token_id).int()
                 if "token_type_ids" in made:
-                    inputs["token_type_ids"] = (inputs["input_ids"] == own.tokenizer.image_token_id).int()
+                    inputs["token_type_ids"] = (inputs["input_ids"] == preprocessor.tokenizer.image_token_id).int()
             yield inputs
 
 
@@ -93,14 +96,14 @@ def with_journalled_weights(runs, family, output, algorithm):
     model, (linears, tensors) = load_family(runs.models[family]), journalled(output, algorithm, FAMILIES[family].layers)
     weights = {f"{name}.weight": linear.decode() for name, linear in linears.items()}
     for name, tensor in as_stored(weights | tensors, family, runs.models[family]).items():
-        own = FAMILIES[family].in_model(name)
-        if expert := re.fullmatch(r"(.*\.experts)\.(\d+)\.(\w+)\.weight", own):
+        name_in_model = FAMILIES[family].in_model(name)
+        if expert := re.fullmatch(r"(.*\.experts)\.(\d+)\.(\w+)\.weight", name_in_model):
             place = {"gate_proj": 0, "w1": 0, "up_proj": 1, "w3": 1}.get(expert[3])
             stacked = model.get_parameter(f"{expert[1]}.{'down_proj' if place is None else 'gate_up_proj'}").data
             matrix = stacked[int(expert[2])].T if "llama4" in family else stacked[int(expert[2])]
             (matrix if place is None else matrix.chunk(2)[place]).copy_(tensor)
         elif not name.endswith("_scale"):
-            model.get_parameter(own).data = tensor.float()
+            model.get_parameter(name_in_model).data = tensor.float()
     return model
 
 
@@ -109,7 +112,7 @@ def assert_holds_the_journal(runs, family, algorithm, format_name, folder):
         DECODERS[format_name](folder),
         journalled(runs.output(family), algorithm, FAMILIES[family].layers),
     )
-    changed |= {f"{name}.weight": own.decode() for name, own in linears.items()}
+    changed |= {f"{name}.weight": linear.decode() for name, linear in linears.items()}
     expected = source_tensors(runs.models[family], family) | as_stored(changed, family, runs.models[family])
     assert {name for name in stored if not name.endswith("input_scale")} == expected.keys()
     for name, tensor in expected.items():
@@ -138,7 +141,7 @@ def test_the_staged_forward_pass_equals_the_plain_one(family, layout, runs):
 @each_family
 @pytest.mark.parametrize("layout", ["tp2-pp2", "dp2"])
 def test_any_layout_gives_one_answer(family, layout, runs):
-    got, expected = (runs.probes(family, own, "statistics") for own in (layout, "alone"))
+    got, expected = (runs.probes(family, name, "statistics") for name in (layout, "alone"))
     assert got.keys() == expected.keys()
     for group, statistics in expected.items():
         assert got[group]["tokens"] == statistics["tokens"]
@@ -147,13 +150,13 @@ def test_any_layout_gives_one_answer(family, layout, runs):
             for key in ("hessian", "channel_max")
             if statistics["tokens"]
         )
-    outputs = [runs.output(family, own) for own in (layout, "alone")]
-    for algorithm, share in {"fp8": 1, "nvfp4": 1, "int8_sq": 0.999}.items():
-        own, alone = (journalled(output, algorithm)[0] for output in outputs)
-        equal = torch.cat([(own[name].codes.float() == alone[name].codes.float()).flatten() for name in alone])
-        assert equal.double().mean() >= share
-    for own, alone in zip(*(read_report(output)["layers"] for output in outputs), strict=True):
-        assert own["relative_error"] == (alone["relative_error"] and pytest.approx(alone["relative_error"], rel=0.01))
+    outputs = [runs.output(family, name) for name in (layout, "alone")]
+    for algorithm, fraction in {"fp8": 1, "nvfp4": 1, "int8_sq": 0.999}.items():
+        linears, alone = (journalled(output, algorithm)[0] for output in outputs)
+        equal = torch.cat([(linears[name].codes.float() == alone[name].codes.float()).flatten() for name in alone])
+        assert equal.double().mean() >= fraction
+    for entry, alone in zip(*(read_report(output)["layers"] for output in outputs), strict=True):
+        assert entry["relative_error"] == (alone["relative_error"] and pytest.approx(alone["relative_error"], rel=0.01))
 
 
 @each_family
@@ -161,7 +164,9 @@ def test_any_layout_gives_one_answer(family, layout, runs):
 def test_the_export_reloads_in_transformers(family, algorithm, runs):
     output = runs.output(family)
     (entry,) = (
-        own for own in read_report(output)["checkpoints"] if (own["algorithm"], own["format"]) == (algorithm, "hf")
+        checkpoint
+        for checkpoint in read_report(output)["checkpoints"]
+        if (checkpoint["algorithm"], checkpoint["format"]) == (algorithm, "hf")
     )
     assert ("transformers" in entry["engines"]) != (
         family == "gpt2" or (family in ("mixtral", "qwen3_moe") and algorithm == "nvfp4")
@@ -225,14 +230,14 @@ def test_the_evaluation_is_that_of_transformers(family, runs):
 def test_the_sample_is_what_transformers_generates(family, runs):
     report = run_here(runs.job(family, "sample", "output.generate_sample=true", "output.prompt=Why?", algorithm="fp8"))
     if family in SEEING:
-        own, image = processor(family), decoded((runs.data[True].parent / "1-0.png").read_bytes())
+        preprocessor, image = processor(family), decoded((runs.data[True].parent / "1-0.png").read_bytes())
         chat = [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": "Why?"}]}]
-        text = own.apply_chat_template(chat, add_generation_prompt=True)
-        inputs = own(text=[f"<s>{text}"], images=[[image]], add_special_tokens=False, return_tensors="pt").to(
+        text = preprocessor.apply_chat_template(chat, add_generation_prompt=True)
+        inputs = preprocessor(text=[f"<s>{text}"], images=[[image]], add_special_tokens=False, return_tensors="pt").to(
             torch.float32
         )
     else:
-        own, inputs = tokenizer(), tokenizer()("Why?", return_tensors="pt")
+        preprocessor, inputs = tokenizer(), tokenizer()("Why?", return_tensors="pt")
     answer = load_family(runs.models[family]).generate(**inputs, max_new_tokens=30, do_sample=False, eos_token_id=1)
-    expected = own.decode(answer[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True)
+    expected = preprocessor.decode(answer[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True)
     assert report["sample"]["error"] is None and report["sample"]["answers"]["original"] == expected

@@ -81,7 +81,7 @@ def test_outputs_and_statistics_are_those_of_the_plain_forward_pass(name, layout
     model, outputs, inputs = load_generic(runs.models[name]), [], {}
     family = source_of(runs.models[name]).architecture.family
     statistics, staged = (runs.probes(name, layout, kind) for kind in ("statistics", "outputs"))
-    layers_of(model)[-1].register_forward_hook(lambda _, __, own: outputs.append(own[0].flatten(0, -2)))
+    layers_of(model)[-1].register_forward_hook(lambda _, __, output: outputs.append(output[0].flatten(0, -2)))
     measured = {(layer, path) for layer, group in statistics for path in family.group(group).linears}
     modules = ((index, *named) for index, layer in enumerate(layers_of(model)) for named in layer.named_modules())
     assert measured == {(index, path) for index, path, module in modules if isinstance(module, torch.nn.Linear)}
@@ -177,13 +177,13 @@ def test_what_takes_a_record_is_refused(setting, message, runs):
 
 
 _CARRIES_STATE = (
-    "first.mlp.register_forward_hook(lambda _, __, own: setattr(self, 'kept', own)); "
-    "last.mlp.register_forward_hook(lambda _, __, own: own + self.kept)"
+    "first.mlp.register_forward_hook(lambda _, __, output: setattr(self, 'kept', output)); "
+    "last.mlp.register_forward_hook(lambda _, __, output: output + self.kept)"
 )
 UNFIT = {
     "state": (_CARRIES_STATE, "carries state between layers"),
     "another layer's weight": (
-        "last.mlp.register_forward_hook(lambda _, __, own: own + own @ first.self_attn.q_proj.weight)",
+        "last.mlp.register_forward_hook(lambda _, __, output: output + output @ first.self_attn.q_proj.weight)",
         "carries state between layers",
     ),
     "changes weights": (
@@ -191,10 +191,10 @@ UNFIT = {
         "changes its weights as it runs",
     ),
     "loops": (
-        "self.model.forward = lambda f=self.model.forward, **own: f(inputs_embeds=f(**own)[0], use_cache=False)",
+        "self.model.forward = lambda f=self.model.forward, **inputs: f(inputs_embeds=f(**inputs)[0], use_cache=False)",
         "once each, in their order",
     ),
-    "looks ahead": ("last.mlp.register_forward_hook(lambda _, __, own: own.flip(1))", "depends on later tokens"),
+    "looks ahead": ("last.mlp.register_forward_hook(lambda _, __, output: output.flip(1))", "depends on later tokens"),
     "other inputs": (
         "last.mlp.forward = lambda x, m=last.mlp: m.down_proj(m.gate_proj(x) * m.up_proj(-x))",
         "which servers fuse, have different inputs",
@@ -230,7 +230,7 @@ def test_state_does_not_matter_without_calibration(tmp_path):
     # Its tied head is sure of each token's own id, so only the perplexity shows the difference.
     measured = report["evaluation"]["results"]["int8_weight"]
     assert measured["perplexity"] == pytest.approx(expected["perplexity"], rel=5e-5) != measured["source_perplexity"]
-    assert 0 < distance(*(load_generic(own)(TOKENS).logits for own in (tmp_path / "out/hf", model))) < 0.03
+    assert 0 < distance(*(load_generic(folder)(TOKENS).logits for folder in (tmp_path / "out/hf", model))) < 0.03
 
 
 def test_a_mask_that_a_models_own_code_keeps_arrives(tmp_path):

@@ -43,8 +43,8 @@ def test_what_transformers_is_said_to_misread_it_does(gpt2, tmp_path):
 )
 def test_verification_finds_a_changed_tensor(gpt2, tmp_path, name):
     def change(tensors):
-        own = tensors[f"transformer.{name}"]
-        tensors[f"transformer.{name}"] = own.T.contiguous() if "c_proj" in name else -own
+        tensor = tensors[f"transformer.{name}"]
+        tensors[f"transformer.{name}"] = tensor.T.contiguous() if "c_proj" in name else -tensor
 
     run_here(make_job(gpt2, tmp_path / "out", ANY_ENGINE, algorithm="int8_sq"))
     edit_tensors(tmp_path / "out/hf", change)
@@ -65,7 +65,7 @@ def test_gptqmodel_gives_the_expected_logits(gpt2, tmp_path):
     run_reader("gptqmodel", "gptqmodel_logits.py", tmp_path / "logits", json.dumps(TOKENS.tolist()), *cases.values())
     for name, case in cases.items():
         model, (linears, tensors) = load_family(gpt2), journalled(tmp_path / "out", name, "transformer.h")
-        changed = as_stored(tensors | {f"{n}.weight": own.decode() for n, own in linears.items()}, "gpt2", gpt2)
+        changed = as_stored(tensors | {f"{n}.weight": linear.decode() for n, linear in linears.items()}, "gpt2", gpt2)
         assert not model.load_state_dict(changed, strict=False).unexpected_keys
         with torch.no_grad():
             # It computes in 16 bits.

@@ -42,16 +42,16 @@ def test_parts_in_the_wrong_order_are_found(phi, tmp_path):
     name = f"{QKV}.weight"
     edit_tensors(
         tmp_path / "out/hf",
-        lambda own: own.update({name: torch.cat([own[name][:128], *own[name][128:].chunk(2)[::-1]])}),
+        lambda tensors: tensors.update({name: torch.cat([tensors[name][:128], *tensors[name][128:].chunk(2)[::-1]])}),
     )
     assert QKV in str(verify_checkpoint(tmp_path / "out/hf", source_of(phi)).faults)
 
 
 def test_a_missing_or_misshapen_one_is_named_as_it_is_stored(phi):
-    edit_tensors(phi, lambda own: own.update({f"{QKV}.weight": own[f"{QKV}.weight"][:200]}))
+    edit_tensors(phi, lambda tensors: tensors.update({f"{QKV}.weight": tensors[f"{QKV}.weight"][:200]}))
     with pytest.raises(Refusal, match=rf"{QKV}.*\[200, 128\].*\[256, 128\]"):
         source_of(phi)
-    edit_tensors(phi, lambda own: own.pop(f"{QKV}.weight"))
+    edit_tensors(phi, lambda tensors: tensors.pop(f"{QKV}.weight"))
     with pytest.raises(Refusal, match=rf"{QKV}\.weight, which its weight files lack"):
         source_of(phi)
 

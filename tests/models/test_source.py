@@ -112,12 +112,16 @@ def test_a_release_in_block_fp8_gives_what_its_expansion_does(model, tmp_path):
             scale = torch.rand([-(-length // 24) for length in weight.shape], generator=scales) / 500 + 1e-3
             spread = scale.repeat_interleave(24, 0).repeat_interleave(24, 1)[: len(weight), : weight.shape[1]]
             stored[name] = (weight / spread).to(torch.float8_e4m3fn), scale, spread
-    edit_tensors(plain, lambda own: own.update({name: q.float() * spread for name, (q, _, spread) in stored.items()}))
-    edit_tensors(model, lambda own: own.update({name: codes for name, (codes, _, _) in stored.items()}))
+    edit_tensors(
+        plain, lambda tensors: tensors.update({name: q.float() * spread for name, (q, _, spread) in stored.items()})
+    )
+    edit_tensors(model, lambda tensors: tensors.update({name: codes for name, (codes, _, _) in stored.items()}))
     edit_config(model, quantization_config={"quant_method": "fp8", "fmt": "e4m3", "weight_block_size": [24, 24]})
     with pytest.raises(Refusal, match=r"lacks a .*weight_scale_inv"):
         source_of(model)
-    edit_tensors(model, lambda own: own.update({f"{name}_scale_inv": scale for name, (_, scale, _) in stored.items()}))
+    edit_tensors(
+        model, lambda tensors: tensors.update({f"{name}_scale_inv": scale for name, (_, scale, _) in stored.items()})
+    )
     name, part = "model.layers.0.mlp.down_proj.weight", (slice(20, 50), slice(70, 191))
     assert WeightReader(source_of(model)).read(name, part).equal(read_tensors(plain)[name][part])
     for source in (model, plain):

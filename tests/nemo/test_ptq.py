@@ -163,16 +163,16 @@ def test_legacy_ckpt(ptq, checkpoint):
 
 
 def test_model_id_names_the_tokenizer_and_its_code_needs_trust(ptq, tmp_path):
-    tokenizer(adds_bos=False).save_pretrained(own := tmp_path / "own")
+    tokenizer(adds_bos=False).save_pretrained(folder := tmp_path / "own")
     code = "from transformers import PreTrainedTokenizerFast\nclass Own(PreTrainedTokenizerFast): pass\n"
-    (own / "tokenization_own.py").write_text(code)
-    settings = json.loads((own / "tokenizer_config.json").read_text())
+    (folder / "tokenization_own.py").write_text(code)
+    settings = json.loads((folder / "tokenizer_config.json").read_text())
     settings |= {"tokenizer_class": "Own", "auto_map": {"AutoTokenizer": [None, "tokenization_own.Own"]}}
-    (own / "tokenizer_config.json").write_text(json.dumps(settings))
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
     with mock.patch("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules")):
-        ptq(*DATA, "--model_id", own, "-out", "out", refusal="pass --trust_remote_code")
-        ptq(*DATA, "--model_id", own, "-out", "out", "--trust_remote_code")
-    assert Path("out/tokenizer.json").read_bytes() == (own / "tokenizer.json").read_bytes()
+        ptq(*DATA, "--model_id", folder, "-out", "out", refusal="pass --trust_remote_code")
+        ptq(*DATA, "--model_id", folder, "-out", "out", "--trust_remote_code")
+    assert Path("out/tokenizer.json").read_bytes() == (folder / "tokenizer.json").read_bytes()
 
 
 @pytest.mark.slow

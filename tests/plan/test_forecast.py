@@ -68,8 +68,8 @@ def test_the_planned_statistics_are_those_that_a_gpus_shards_hold(shape, tp):
     expected = planned(shape, 8, f"parallel.tp={tp}")
     architecture, held = expected.workload.architecture, 0
     for group in architecture.groups_of(0):
-        sharing = StatisticsLayout(architecture.group_shape(group)[1], tp if group.expert is None else 1, True, "cuda")
-        held += sum(4 * sharing.parts(shard)[2].shape[0] for shard in range(sharing.tp_size))
+        layout = StatisticsLayout(architecture.group_shape(group)[1], tp if group.expert is None else 1, True, "cuda")
+        held += sum(4 * layout.parts(tp_rank)[2].shape[0] for tp_rank in range(layout.tp_size))
     assert expected.proposal.need.hessians == held // tp
 
 
@@ -161,5 +161,7 @@ def test_a_job_for_cuda_is_not_planned_for_the_cpu(monkeypatch):
 
 
 def test_smoothing_before_gptq_is_given_room_for_a_second_h():
-    plain, smoothed = (planned("llama-3-70b", 8, algorithm=own).proposal.need for own in ("int4_gptq", "int8_gptq"))
+    plain, smoothed = (
+        planned("llama-3-70b", 8, algorithm=algorithm).proposal.need for algorithm in ("int4_gptq", "int8_gptq")
+    )
     assert smoothed.solving - plain.solving == 4 * 28672**2

@@ -40,7 +40,7 @@ def replace_text(folder, old, new):
 
 def digest(checkpoint):
     tensors = sorted(read_tensors(checkpoint).items())
-    return hashlib.sha256(repr([(name, own.float().tolist()) for name, own in tensors]).encode()).hexdigest()
+    return hashlib.sha256(repr([(name, tensor.float().tolist()) for name, tensor in tensors]).encode()).hexdigest()
 
 
 def store(folder):
@@ -54,7 +54,9 @@ def store(folder):
     activity.on_begin = lambda: activity.current == "loading layer 1" and activity.stop.set()
     fail(job, Stopped, "1 of 2 layers saved", activity)
     run_here(job.changed(output={"dir": str(finished := folder / "finished")}))
-    (folder / "digests.txt").write_text("\n".join(digest(finished / own / "hf") for own in ("int4_awq", "fp8")) + "\n")
+    (folder / "digests.txt").write_text(
+        "\n".join(digest(finished / algorithm / "hf") for algorithm in ("int4_awq", "fp8")) + "\n"
+    )
     for pattern in ("*/logs", "*/work/runs", "*/work/exports", "finished/int4_awq", "finished/fp8"):
         for part in folder.glob(pattern):
             shutil.rmtree(part)

@@ -33,7 +33,7 @@ def holds(whole, part):
     """Later releases may add keys."""
     if isinstance(part, list):
         return len(whole) == len(part) and all(map(holds, whole, part))
-    return all(holds(whole[key], own) for key, own in part.items()) if isinstance(part, dict) else whole == part
+    return all(holds(whole[key], value) for key, value in part.items()) if isinstance(part, dict) else whole == part
 
 
 def test_this_release_has_stored_its_forms():
@@ -53,7 +53,9 @@ def test_a_job_file_and_a_profile_open_whole(release):
 def test_a_stopped_job_continues(file, release):
     report = run_here(build_job(read_settings(release / file), {}))
     assert layers_run(release / "stopped") == [1] and len(report["checkpoints"]) == 2
-    errors = [[own["weight_error"] for own in each["layers"]] for each in (report, read_report(release / "finished"))]
+    errors = [
+        [layer["weight_error"] for layer in each["layers"]] for each in (report, read_report(release / "finished"))
+    ]
     assert errors[0] == pytest.approx(errors[1], rel=0.01)
 
 
@@ -62,7 +64,9 @@ def test_a_finished_job_exports_what_it_did_then(release):
     assert "int4_awq" in render_page(typed_report(release / "finished/report.json"))
     entries = export_later(release / "finished", {})
     assert [digest(Path(entry.path)) for entry in entries] == (release / "digests.txt").read_text().split()
-    assert holds(read_report(release / "finished"), {key: own for key, own in before.items() if key != "checkpoints"})
+    assert holds(
+        read_report(release / "finished"), {key: value for key, value in before.items() if key != "checkpoints"}
+    )
 
 
 @pytest.mark.parametrize("file", ["job.yaml", "report.json", "work/journal/manifest.json", "../cluster.yaml"])

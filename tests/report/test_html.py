@@ -21,7 +21,7 @@ def output(tmp_path_factory):
     """A job that has something for every section, and markup in its names and texts."""
     folder = tmp_path_factory.mktemp("page") / HOSTILE
     model = save_family(folder / "model", "llama4_text")
-    records = [{"text": own[:12]} for own in SENTENCES[:12]] + [{"text": "x", "image": "absent.png"}]
+    records = [{"text": sentence[:12]} for sentence in SENTENCES[:12]] + [{"text": "x", "image": "absent.png"}]
     (folder / "data.jsonl").write_text(as_lines(records))
     settings = "evaluation.enabled=null", "tune.target_bits=5", "output.generate_sample=true", "data.samples=8"
     run_here(make_job(model, folder / "out", *settings, f"output.prompt={HOSTILE}\u202e", data=folder / "data.jsonl"))
@@ -44,10 +44,12 @@ class Parsed(HTMLParser):
 @pytest.mark.slow
 def test_it_has_every_section_and_needs_nothing_else(output):
     page, report = Parsed(output / "report.html"), read_report(output)
-    assert [own["id"] for tag, own in page.tags if tag == "section"] == SECTIONS
-    assert not [tag for tag, own in page.tags if tag in ("script", "img", "link") or own.keys() & {"src", "href"}]
+    assert [attributes["id"] for tag, attributes in page.tags if tag == "section"] == SECTIONS
+    assert not [
+        tag for tag, attributes in page.tags if tag in ("script", "img", "link") or attributes.keys() & {"src", "href"}
+    ]
     assert page.text.count(HOSTILE) >= 3 and "\u202e" not in page.text
-    fallbacks = [own["name"] for own in report["layers"] if own["fallbacks"]]
+    fallbacks = [layer["name"] for layer in report["layers"] if layer["fallbacks"]]
     assert fallbacks and all(name in page.text for name in fallbacks)
     assert f"{report['evaluation']['results']['int4_gptq_tuned']['kl']:.4g}" in page.text
 
@@ -90,7 +92,7 @@ def test_in_a_browser(output, tmp_path):
         browser.get((output / "report.html").as_uri())
         assert HOSTILE in browser.title and browser.get_log("browser") == []
         assert browser.execute_script("return performance.getEntriesByType('resource').length") == 0
-        verdict, plot = (browser.find_element("css selector", own) for own in ("h1", "#errors svg"))
+        verdict, plot = (browser.find_element("css selector", selector) for selector in ("h1", "#errors svg"))
         assert verdict.text.startswith("int4_gptq_tuned") and verdict.rect["y"] < 100
         for point in plot.find_elements("css selector", "circle"):
             assert 0 < point.rect["y"] - plot.rect["y"] < plot.rect["height"] and point.rect["width"] > 0

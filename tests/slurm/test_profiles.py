@@ -190,7 +190,10 @@ def test_the_first_host_is_slurms(hosts, cluster):
 def test_only_the_job_that_calibrates_mounts_a_nodes_own_disk(tmp_path):
     (tmp_path / "images").mkdir()
     job = make_job("/m", tmp_path / "out", "engine.spill_dir=/local", f"data.image_cache={tmp_path}/images")
-    mounts = [srun_arguments(Container(runtime="pyxis", image="a"), job, tmp_path, own)[7] for own in ("run", "export")]
+    mounts = [
+        srun_arguments(Container(runtime="pyxis", image="a"), job, tmp_path, command)[7]
+        for command in ("run", "export")
+    ]
     assert "/local:/local" in mounts[0] and "/images:" in mounts[0] and "/local:" not in mounts[1]
 
 

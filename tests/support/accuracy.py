@@ -26,7 +26,9 @@ def independent_figures(source, quantized, samples, image_token=-1):
         agreements += (expected.argmax(1) == got.argmax(1))[is_text]
         for kept, scores in zip(losses, (got, expected), strict=True):
             kept += torch.nn.functional.nll_loss(scores[:-1], ids[1:], reduction="none")[is_text[:-1]]
-    kl, agreement, *means = (float(torch.stack(own).double().mean()) for own in (divergences, agreements, *losses))
+    kl, agreement, *means = (
+        float(torch.stack(values).double().mean()) for values in (divergences, agreements, *losses)
+    )
     return dict(zip(FIGURES, (kl, *map(math.exp, means), agreement), strict=True))
 
 

@@ -31,12 +31,12 @@ def stretched(scale, like):
 def _modules(tensors, marker):
     """Takes each quantized linear's parts out of `tensors`, all but its bias and KV scales."""
     for module in [name.removesuffix(marker) for name in tensors if name.endswith(marker)]:
-        own = [
+        part_names = [
             name
             for name in tensors
             if name.startswith(f"{module}.") and not name.endswith(("bias", ".k_scale", ".v_scale"))
         ]
-        yield module, {name.removeprefix(f"{module}."): tensors.pop(name) for name in own}
+        yield module, {name.removeprefix(f"{module}."): tensors.pop(name) for name in part_names}
 
 
 def _is_conv1d(module):

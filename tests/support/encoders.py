@@ -17,7 +17,9 @@ _SETTINGS = {
     "t5": {"vocab_size": VOCABULARY, "d_model": 64, "d_kv": 16, "d_ff": 128, "num_layers": 2, "num_decoder_layers": 3},
     "bart": {"vocab_size": VOCABULARY, "d_model": 64, "encoder_layers": 2, "decoder_layers": 3, "init_std": 0.06},
 }
-SENTENCES = [own.strip() + "." for own in CORPUS.read_text(encoding="utf-8").replace("\n", " ").split(". ")[:60]]
+SENTENCES = [
+    sentence.strip() + "." for sentence in CORPUS.read_text(encoding="utf-8").replace("\n", " ").split(". ")[:60]
+]
 
 
 @cache

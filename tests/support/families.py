@@ -184,9 +184,9 @@ def save_data(folder, with_images):
     folder.mkdir(exist_ok=True)
     records = []
     for number, text in enumerate(TEXT.split("\n\n")[:9]):
-        names = [f"{number}-{own}.png" for own in range(number % 3 * with_images)]
-        for own, name in enumerate(names):
-            noise(56 + 28 * number, 112 - 56 * own, number).save(folder / name)
+        names = [f"{number}-{index}.png" for index in range(number % 3 * with_images)]
+        for index, name in enumerate(names):
+            noise(56 + 28 * number, 112 - 56 * index, number).save(folder / name)
         records.append({"text": text[: 30 + 25 * number], "images": names})
     (folder / "data.jsonl").write_text(
         as_lines(records) if with_images else as_lines({"text": r["text"]} for r in records)

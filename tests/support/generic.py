@@ -70,7 +70,9 @@ def save_with_own_code(folder, change="last.mlp.act_fn = torch.nn.Tanh()"):
 
 
 def load_generic(folder):
-    is_own = "auto_map" in json.loads((folder / "config.json").read_text())
-    model, info = AutoModelForCausalLM.from_pretrained(folder, trust_remote_code=is_own, output_loading_info=True)
+    has_remote_code = "auto_map" in json.loads((folder / "config.json").read_text())
+    model, info = AutoModelForCausalLM.from_pretrained(
+        folder, trust_remote_code=has_remote_code, output_loading_info=True
+    )
     assert not any(info.values())
     return model.eval()

@@ -36,7 +36,7 @@ def scheduled_loop(model):
         )
 
 
-def sharing_loop(model):
+def data_parallel_loop(model):
     from megatron.core import parallel_state
 
     for ids in SAMPLES[parallel_state.get_data_parallel_rank() :: parallel_state.get_data_parallel_world_size()]:
@@ -55,7 +55,7 @@ if __name__ == "__main__":
     for name, loop, tp, pp in [
         ("tp2-pp2", scheduled_loop, 2, 2),
         ("tp2-dp2", scheduled_loop, 2, 1),
-        ("shared", sharing_loop, 1, 2),
+        ("shared", data_parallel_loop, 1, 2),
     ]:
         path = quantize(model, folder / name, loop, tp, pp)
         seen[name] = [str(path), (path / "context" / "io.json").exists()]

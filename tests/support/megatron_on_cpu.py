@@ -86,8 +86,8 @@ def load_weights(model, folder, prefix):
     from megatron.core import dist_checkpointing
 
     state = dist_checkpointing.load(model.sharded_state_dict(prefix=prefix), str(folder))
-    own = {name.removeprefix(prefix): value for name, value in state.items() if name.startswith(prefix)}
-    model.load_state_dict({name: value for name, value in own.items() if name in model.state_dict()})
+    weights = {name.removeprefix(prefix): value for name, value in state.items() if name.startswith(prefix)}
+    model.load_state_dict({name: value for name, value in weights.items() if name in model.state_dict()})
 
 
 def logits_of(model):

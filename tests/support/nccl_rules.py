@@ -29,7 +29,7 @@ class Call(NamedTuple):
 
 def _flat(value):
     if isinstance(value, list):
-        return [tensor for own in value for tensor in _flat(own)]
+        return [tensor for item in value for tensor in _flat(item)]
     return [value] if isinstance(value, torch.Tensor) else []
 
 
@@ -49,10 +49,10 @@ def noted_calls():
             is_nccl, kind, ranks = group.group_name not in of_gloo, method, members
             if method in ("send", "recv"):
                 kind, ranks = "transfer", (dist.get_rank(), members[arguments[1]])[:: 1 if method == "send" else -1]
-            described = tuple((tuple(own.shape), str(own.dtype).removeprefix("torch.")) for own in tensors)
+            described = tuple((tuple(tensor.shape), str(tensor.dtype).removeprefix("torch.")) for tensor in tensors)
             faults = {
-                "is on the wrong device": any(is_on_gpu(own) != is_nccl for own in tensors),
-                "is not contiguous": not all(own.is_contiguous() for own in tensors),
+                "is on the wrong device": any(is_on_gpu(tensor) != is_nccl for tensor in tensors),
+                "is not contiguous": not all(tensor.is_contiguous() for tensor in tensors),
                 "has a dtype that NCCL lacks": is_nccl and any(dtype not in _DTYPES for _, dtype in described),
             }
             found = tuple(fault for fault, is_there in faults.items() if is_there)

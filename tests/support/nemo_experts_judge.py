@@ -54,8 +54,8 @@ def _built(model, tp, ep=1):
         tower.transformer_layer_spec = get_gpt_layer_local_spec()
         tower.transformer_layer_spec.submodules.self_attention.params["attn_mask_type"] = AttnMaskType.no_mask
         # The tower's adapter makes its own config.
-        own = {"use_cpu_initialization": True, "gradient_accumulation_fusion": False}
-        llama4.MultimodalProjectorConfig = partial(base.MultimodalProjectorConfig, **own)
+        projector_settings = {"use_cpu_initialization": True, "gradient_accumulation_fusion": False}
+        llama4.MultimodalProjectorConfig = partial(base.MultimodalProjectorConfig, **projector_settings)
     sizes = {"tensor_model_parallel_size": tp, "expert_tensor_parallel_size": tp, "expert_model_parallel_size": ep}
     on_cpu = {"moe_shared_expert_overlap": False, "moe_token_dispatcher_type": "allgather", "bf16": False}
     for config in (model.config, text, *seeing):

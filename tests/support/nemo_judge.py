@@ -34,8 +34,8 @@ def write(folder, tokenizer, model_class, config_class, settings, tp, pp, per_la
 
     def make(**layout):
         generation = GenerationConfig(eos_token_id=[1, 2])
-        own = {**settings, **layout, "params_dtype": torch.float32, "pipeline_dtype": torch.float32}
-        config = getattr(llm, config_class)(**own, apply_rope_fusion=False, generation_config=generation)
+        arguments = {**settings, **layout, "params_dtype": torch.float32, "pipeline_dtype": torch.float32}
+        config = getattr(llm, config_class)(**arguments, apply_rope_fusion=False, generation_config=generation)
         return getattr(llm, model_class)(config, tokenizer=AutoTokenizer(tokenizer))
 
     def save(model, weights):
@@ -105,7 +105,7 @@ def class_defaults(names):
         return value if isinstance(value, int | float | str | list | None) else getattr(value, "__name__", "")
 
     modules = llama, llama_nemotron, mistral, mixtral, qwen2, qwen3
-    classes = {name: own for module in modules for name, own in vars(module).items()}
+    classes = {name: member for module in modules for name, member in vars(module).items()}
     return {name: {field.name: default(field) for field in dataclasses.fields(classes[name])} for name in names}
 
 

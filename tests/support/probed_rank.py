@@ -33,8 +33,8 @@ def run_probed(job, device):
             for batch, output in zip(engine.stream.batches, outputs[: len(engine.stream.batches)], strict=True):
                 for (number, ids), row in zip(batch.items(), output, strict=True):
                     probes["outputs"][tuple(ids)] = probes["by_sample"][number] = row[: len(ids)].detach().cpu()
-        for group, shares in measured.inputs.items():
-            probes["statistics"][tuple(group)] = vars(shares.assemble())
+        for group, merged in measured.inputs.items():
+            probes["statistics"][tuple(group)] = vars(merged.assemble())
         return measured
 
     with mock.patch.object(WindowEngine, "measure", probed_measure):

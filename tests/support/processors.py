@@ -30,24 +30,26 @@ _SPECIAL_TOKENS = {
 @cache
 def processor(family="qwen2_5_vl"):
     """Each has another way of making an image smaller."""
-    own = copy.deepcopy(tokenizer())
+    text_tokenizer = copy.deepcopy(tokenizer())
     if family == "gemma3":
         marks = {
             "extra_special_tokens": _SPECIAL_TOKENS[family],
-            "bos_token": own.bos_token,
-            "eos_token": own.eos_token,
+            "bos_token": text_tokenizer.bos_token,
+            "eos_token": text_tokenizer.eos_token,
         }
-        own = type(own)(tokenizer_object=own.backend_tokenizer, **marks)
+        text_tokenizer = type(text_tokenizer)(tokenizer_object=text_tokenizer.backend_tokenizer, **marks)
         images = transformers.Gemma3ImageProcessor(size={"height": 64, "width": 64})
-        return transformers.Gemma3Processor(images, own, _TEMPLATE.format(image=own.boi_token), image_seq_length=16)
-    own.add_special_tokens({"extra_special_tokens": _SPECIAL_TOKENS[family]})
+        return transformers.Gemma3Processor(
+            images, text_tokenizer, _TEMPLATE.format(image=text_tokenizer.boi_token), image_seq_length=16
+        )
+    text_tokenizer.add_special_tokens({"extra_special_tokens": _SPECIAL_TOKENS[family]})
     if family == "qwen2_5_vl":
         template = _TEMPLATE.format(image="<|vision_start|><|image_pad|><|vision_end|>")
-        parts = transformers.Qwen2VLImageProcessor(), own, transformers.Qwen2VLVideoProcessor()
+        parts = transformers.Qwen2VLImageProcessor(), text_tokenizer, transformers.Qwen2VLVideoProcessor()
         return transformers.Qwen2_5_VLProcessor(*parts, chat_template=template)
     if family == "llama4":
         images = transformers.Llama4ImageProcessor(size={"height": 56, "width": 56}, max_patches=16)
-        return transformers.Llama4Processor(images, own, chat_template=_TEMPLATE.format(image="<|image|>"))
+        return transformers.Llama4Processor(images, text_tokenizer, chat_template=_TEMPLATE.format(image="<|image|>"))
     sizes = {"size": {"longest_edge": 256}, "max_image_size": {"longest_edge": 64}}
     images, template = transformers.Idefics3ImageProcessor(**sizes), _TEMPLATE.format(image="<image>")
-    return transformers.Idefics3Processor(images, own, image_seq_len=4, chat_template=template)
+    return transformers.Idefics3Processor(images, text_tokenizer, image_seq_len=4, chat_template=template)

@@ -38,7 +38,7 @@ def quantized_logits(source, output, algorithm, tokens):
     for group, recipe in candidate.recipes.items():
         for path, linear in journal.read(algorithm, group).linears.items() if recipe.scheme.activations else ():
             if recipe.scheme.weights.bits == 4:  # W4A8 passes a fused group's weights through FP8.
-                largest = max(own.decode().abs().max() for own in journal.read(algorithm, group).linears.values())
+                largest = max(member.decode().abs().max() for member in journal.read(algorithm, group).linears.values())
                 weight = model.model.layers[group.layer].get_submodule(path).weight
                 weight.copy_((weight * (448 / largest)).to(torch.float8_e4m3fn).float() * (1 / (448 / largest)))
             rounding = partial(_rounded, scale=linear.input_scale.float(), scheme=recipe.scheme.activations)

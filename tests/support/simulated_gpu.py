@@ -35,7 +35,7 @@ def _tensors(value):
         while torch._C._functorch.is_batchedtensor(value):
             value = torch._C._functorch.get_unwrapped(value)
         return [] if value.is_meta else [value]
-    return [tensor for own in value for tensor in _tensors(own)] if isinstance(value, tuple | list) else []
+    return [tensor for item in value for tensor in _tensors(item)] if isinstance(value, tuple | list) else []
 
 
 def is_on_gpu(tensor):
@@ -78,19 +78,27 @@ class SimulatedGpu(TorchFunctionMode):
 
     def _check(self, name, args, given):
         is_changed = name.startswith("__i") or name.endswith("_") != name.endswith("__")
-        local = [own for own in given if not is_on_gpu(own) and (own.dim() or (is_changed and own is args[0]))]
+        local = [
+            tensor for tensor in given if not is_on_gpu(tensor) and (tensor.dim() or (is_changed and tensor is args[0]))
+        ]
         indices = _tensors(args[1]) if name in ("__getitem__", "__setitem__") else None
-        if indices is not None and not is_on_gpu(args[0]) and any(is_on_gpu(own) and own.dim() for own in indices):
+        if (
+            indices is not None
+            and not is_on_gpu(args[0])
+            and any(is_on_gpu(index) and index.dim() for index in indices)
+        ):
             raise RuntimeError("a tensor of the host is indexed by one on the GPU")
         if local and indices is None and name != "copy_":
             raise RuntimeError(f"{name} got tensors on both the GPU and the host")
-        if local or name in _WAITING or any(own.dtype == torch.bool for own in indices or ()):
+        if local or name in _WAITING or any(index.dtype == torch.bool for index in indices or ()):
             self._wait()
 
     def _moved(self, func, args, kwargs):
         tensor, result = args[0], func(*args, **kwargs)
         targets = [
-            own for own in (*args[1:], kwargs.get("device")) if isinstance(own, torch.Tensor | torch.device | str)
+            argument
+            for argument in (*args[1:], kwargs.get("device"))
+            if isinstance(argument, torch.Tensor | torch.device | str)
         ]
         was_on_gpu = lands_on_gpu = is_on_gpu(tensor)
         if targets or func.__name__ == "cpu":

@@ -60,7 +60,7 @@ def assert_same_model(folder, original):
     got, expected = read_tensors(folder), read_tensors(original)
     assert got.keys() == expected.keys()
     assert all(got[name].dtype == expected[name].dtype and got[name].equal(expected[name]) for name in got)
-    configs = [json.loads((own / "config.json").read_text()) for own in (folder, original)]
+    configs = [json.loads((path / "config.json").read_text()) for path in (folder, original)]
     assert read_numerics(configs[0]) == read_numerics(configs[1])
     for key in ("model_type", "tie_word_embeddings", "max_position_embeddings", "vocab_size"):
         assert configs[0][key] == configs[1][key]

@@ -51,7 +51,10 @@ def written(tmp_path_factory):
     processor("llama4").save_pretrained(scratch / "tokenizer")
     config = scratch / "tokenizer" / "tokenizer_config.json"
     config.write_text(json.dumps(_for_transformers_4(json.loads(config.read_text()))))
-    tasks = {n: ("write", {"folder": scratch / n, "tokenizer": config.parent, **own}) for n, own in WRITTEN.items()}
+    tasks = {
+        n: ("write", {"folder": scratch / n, "tokenizer": config.parent, **arguments})
+        for n, arguments in WRITTEN.items()
+    }
     return scratch, ask("nemo_experts_judge.py", tasks, scratch, python=reader_python("nemo"))
 
 
@@ -62,7 +65,8 @@ def restored(written, tmp_path_factory):
         output, groups = scratch / f"{name}-{algorithm}", ["quantization.group_size=32"] * ("int4" in algorithm)
         run_here(make_job(written[0] / name, output, "output.formats=nemo,hf", *groups, algorithm=algorithm))
         tasks |= {
-            f"{output.name} {key}": ("restore", {"folder": output / "nemo", **own}) for key, own in LAYOUTS.items()
+            f"{output.name} {key}": ("restore", {"folder": output / "nemo", **layout})
+            for key, layout in LAYOUTS.items()
         }
     result = torchrun(2, "-m", image_loop.__name__, written[0] / "scout", scratch / "looped")
     assert result.returncode == 0, result.stderr[-6000:]
@@ -100,10 +104,10 @@ def test_nemo_restores_llama_4_from_an_image_loop_with_matching_weights(written,
     assert report["layout"]["tp"] == 2 and report["data"]["images"] == 4
     assert [sum(layer["tokens"]) for layer in report["experts"]] == [tokens] * 2
     for layer in range(2):
-        own, theirs = f"model.layers.{layer}.feed_forward", f"language_model.decoder.layers.{layer}.mlp"
+        prefix, theirs = f"model.layers.{layer}.feed_forward", f"language_model.decoder.layers.{layer}.mlp"
         experts = {f"experts.{n}": f"experts.local_experts.{n}" for n in range(4)} | {"shared_expert": "shared_experts"}
         for ours, nemos in experts.items():
-            gate, up, down = (linears[f"{own}.{ours}.{kind}_proj"].decode() for kind in ("gate", "up", "down"))
+            gate, up, down = (linears[f"{prefix}.{ours}.{kind}_proj"].decode() for kind in ("gate", "up", "down"))
             assert weights[f"{theirs}.{nemos}.linear_fc1.weight"].equal(torch.cat([gate, up]).bfloat16().float())
             assert weights[f"{theirs}.{nemos}.linear_fc2.weight"].equal(down.bfloat16().float())
     tower = {name: weight for name, weight in weights.items() if name.startswith("vision")}
