@@ -124,6 +124,7 @@ def divergences(output):
     """Evaluates each checkpoint's KL on one rank. A job's own figure would add the rounding of its layout."""
     report, found = read_report(output), {}
     job = make_job(report["job"]["model"]["source"], output, "data.seed=1", "data.samples=32", "data.batch_size=16")
+    job = job.changed(engine={"compute_dtype": "float32"})
     for entry in report["checkpoints"]:
         with redirect_stdout(printed := io.StringIO()):
             evaluate_checkpoint(Path(entry["path"]), True, job, torch.device("cpu"), Activity())

@@ -53,8 +53,9 @@ FOR_GPTQMODEL = [
 
 def make_checkpoint(scratch, format_name, variant, algorithm, *settings):
     model = save_model(scratch / "model", variant, torch.bfloat16, **WIDE, head_dim=128, initializer_range=0.02)
-    # A tied head would otherwise be sure of each token's own id, whatever the layers do.
-    edit_tensors(model, lambda tensors: tensors["model.embed_tokens.weight"].mul_(0.04))
+    if variant == "llama":
+        # Its tied head would otherwise be sure of each token's own id, whatever the layers do.
+        edit_tensors(model, lambda tensors: tensors["model.embed_tokens.weight"].mul_(0.04))
     (scratch / "tokens.jsonl").write_text(json.dumps({"input_ids": TOKENS[0].tolist()}))
     evaluating = (
         "evaluation.accept=true",
