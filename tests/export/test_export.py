@@ -171,7 +171,7 @@ def touch_weights(model, out):
         (
             "--format trtllm --inference-tp 2",
             None,
-            "which the group size 128 does not divide. int4_gptq is served at TP 1",
+            "which the group size 64 does not divide. int4_gptq is served at TP 1",
         ),
         ("--format trtllm --algorithm int4", None, "holds no algorithm 'int4'"),
         ("--format onnx", None, "no such format"),

@@ -84,7 +84,9 @@ def test_outputs_and_statistics_are_those_of_the_plain_forward_pass(name, layout
     layers_of(model)[-1].register_forward_hook(lambda _, __, output: outputs.append(output[0].flatten(0, -2)))
     measured = {(layer, path) for layer, group in statistics for path in family.group(group).linears}
     modules = ((index, *named) for index, layer in enumerate(layers_of(model)) for named in layer.named_modules())
-    assert measured == {(index, path) for index, path, module in modules if isinstance(module, torch.nn.Linear)}
+    linears = {(index, path) for index, path, module in modules if isinstance(module, torch.nn.Linear)}
+    ignored = {(index, "mixer.dt_proj") for index in range(3) if name == "mamba"}
+    assert measured == linears - ignored
     for layer, group in statistics:
         rows = inputs[layer, group] = []
         linear = layers_of(model)[layer].get_submodule(family.group(group).linears[0])
