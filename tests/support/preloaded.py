@@ -117,25 +117,39 @@ def _start(command, cwd, environment, writers):
 
 
 def _forking(popen_init):
-    """Has `subprocess` run a Python command in the process that it has forked, in place of a new interpreter."""
+    """Has `subprocess` run a Python command in the process that it has forked, in place of a new interpreter.
+
+    A node's ranks wait until the last is forked. One that connected earlier would set the thread of torchrun's store to
+    work, and a lock that this thread holds during a fork stays locked in the child for good.
+    """
+    gate = []
 
     def init(self, args, *arguments, **options):
         environment = dict(options.get("env") or os.environ)
-        if not isinstance(args, str) and can_fork(args, environment):
-            options["preexec_fn"] = partial(_become_a_child, [*map(str, args)], environment)
+        if isinstance(args, str) or not can_fork(args, environment):
+            return popen_init(self, args, *arguments, **options)
+        gate[:] = gate or os.pipe()
+        options["preexec_fn"] = partial(_become_a_child, [*map(str, args)], environment, gate)
         popen_init(self, args, *arguments, **options)
+        is_rank = "TORCHELASTIC_RUN_ID" in environment.keys() - os.environ.keys()
+        if not is_rank or int(environment["LOCAL_RANK"]) + 1 == int(environment["LOCAL_WORLD_SIZE"]):
+            os.close(gate.pop())
+            os.close(gate.pop())
+        return None
 
     return init
 
 
-def _become_a_child(command, environment):
+def _become_a_child(command, environment, gate):
     # The parent's objects still own these numbers, so they stay taken.
     null = os.open(os.devnull, os.O_RDWR)
-    for number in {*map(int, os.listdir("/proc/self/fd"))} - {0, 1, 2, null}:  # noqa: PTH208
+    for number in {*map(int, os.listdir("/proc/self/fd"))} - {0, 1, 2, null, gate[0]}:  # noqa: PTH208
         os.dup2(null, number)
     for number in signal.Signals:
         if callable(signal.getsignal(number)):
             signal.signal(number, signal.default_int_handler if number == signal.SIGINT else signal.SIG_DFL)
+    os.read(gate[0], 1)
+    gate.clear()
     _become(command, environment)
 
 
