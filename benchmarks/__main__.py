@@ -1,5 +1,6 @@
 import typer
 
+from benchmarks.census.command import census
 from benchmarks.compare import compare
 from benchmarks.encoders import encoder
 from benchmarks.exporting import export, export_in_run
@@ -26,6 +27,7 @@ for command in (
     vision,
     tuning,
     encoder,
+    census,
 ):
     app.command()(command)
 

@@ -79,8 +79,8 @@ def _random_mix(tuning: TuningSpace, bits: float, seed: int) -> Mix:
 
 def _with_weights(model: str, tuning: TuningSpace, mix: Mix, output: Path) -> torch.nn.Module:
     loaded: torch.nn.Module = load_float32(model)
-    journal, family = Journal(output / "work" / "journal"), tuning.model.architecture.family
+    journal, architecture = Journal(output / "work" / "journal"), tuning.model.architecture
     for entry, candidate in tuning.sources(mix).items():
         for path, linear in journal.read(candidate, entry).linears.items():
-            loaded.get_parameter(family.module_name(entry.layer, f"{path}.weight")).data.copy_(linear.decode())
+            loaded.get_parameter(architecture.module_name(entry.layer, f"{path}.weight")).data.copy_(linear.decode())
     return loaded

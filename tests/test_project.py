@@ -10,12 +10,10 @@ from quantrun.config.names import DECODER_TYPES, FORMAT_NAMES
 from quantrun.data import record_shapes
 from quantrun.formats.registry import FORMATS, writer_of
 from quantrun.formats.trtllm.spec import TRTLLM_DECODERS
-from quantrun.models.architecture import Architecture
-from quantrun.models.families import FAMILIES
 from quantrun.plan.recipes import resolve_quantization
 from quantrun.quant.algorithms import ALGORITHMS
 from quantrun.quant.schemes import SCHEMES
-from tests.support.models import ROOT
+from tests.support.models import ROOT, llama_architecture
 
 PACKAGE = ROOT / "launcher" / "quantrun"
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -60,7 +58,7 @@ def test_every_key_is_documented():
 @pytest.mark.parametrize("name", ALGORITHMS)
 def test_the_table_of_algorithms_says_what_the_code_does(name):
     section = QuantizationSection(algorithm=name)
-    model = Architecture(FAMILIES["llama"], 1, 128, 128, 1, 1, 128, 1, None, tied=False)
+    model = llama_architecture(1, 128, 128, 1, 1)
     (candidate,) = resolve_quantization(section, model).candidates
     scheme, method, _ = ALGORITHMS[name]
     row = f"| `{name}` | {scheme} | {method} | {'yes' if candidate.needs_data else 'no'} |"

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from quantrun.config.job import Job
+from quantrun.quant.algorithms import KV_CACHE
 from quantrun.quant.tensors import SolvedGroup
 from quantrun.store.files import read_json_object
 from quantrun.store.folder import OutputFolder
@@ -68,7 +69,7 @@ def disagreements(job: Job, reference: Job) -> Iterator[str]:
 
 def _of_journals(journal: Journal, reference: Journal) -> Iterator[str]:
     for candidate in reference.candidates():
-        layers = 1 + max((int(file.name[:4]) for file in (reference.folder / candidate.name).iterdir()), default=-1)
+        layers = [int(file.name[:4]) for file in (reference.folder / candidate.name).glob(f"*.{KV_CACHE}.safetensors")]
         for entry in candidate.entries(layers):
             is_searched = entry in candidate.recipes and candidate.recipes[entry].needs_hessian
             got, expected = (each.read(candidate.name, entry) for each in (journal, reference))

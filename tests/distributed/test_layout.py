@@ -1,16 +1,14 @@
 import random
-from dataclasses import replace
 
 import pytest
 
 from quantrun.config.job import ParallelSection
 from quantrun.distributed.layout import Layout, check_split, layout_for_gpus, layout_for_ranks, plan_windows
 from quantrun.errors import Refusal
-from quantrun.models.architecture import Architecture
-from quantrun.models.families import FAMILIES
 from quantrun.process.host import cgroup_headroom
+from tests.support.models import llama_architecture
 
-LLAMA_70B = Architecture(FAMILIES["llama"], 80, 8192, 28672, 64, 8, 128, 128256, 8192, tied=False)
+LLAMA = llama_architecture(80, 3072, 28672, 24, 8)
 
 
 @pytest.mark.parametrize(
@@ -44,7 +42,7 @@ def test_a_layout_must_fit_its_ranks():
 )
 def test_an_impossible_split_names_one_that_works(settings, window, message):
     with pytest.raises(Refusal, match=message):
-        check_split(ParallelSection(**settings), window, replace(LLAMA_70B, heads=24))
+        check_split(ParallelSection(**settings), window, LLAMA)
 
 
 def test_windows_cover_every_layer_once_and_in_order():

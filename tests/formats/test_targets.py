@@ -10,7 +10,8 @@ from quantrun.config.file import build_job, parse_assignments
 from quantrun.errors import Refusal
 from quantrun.formats.registry import FORMATS
 from quantrun.formats.targets import plan_targets
-from quantrun.models.architecture import parse_architecture, read_numerics
+from quantrun.models.architecture import parse_architecture
+from quantrun.models.configs import read_numerics
 from quantrun.models.source import ModelConfig
 from quantrun.plan.recipes import resolve_quantization
 

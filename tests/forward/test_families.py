@@ -10,11 +10,20 @@ from quantrun.data.images import decoded
 from quantrun.data.select import choose_samples
 from quantrun.errors import Refusal
 from quantrun.formats.verify.checkpoint import verify_checkpoint
-from quantrun.models.families import FAMILIES
 from tests.support.accuracy import assert_same_figures, independent_figures
 from tests.support.decoding import DECODERS
 from tests.support.exports import export, journalled, source_of
-from tests.support.families import CONFIGS, SEEING, as_stored, load_family, save_data, save_family, source_tensors
+from tests.support.families import (
+    CONFIGS,
+    SEEING,
+    as_stored,
+    layers_name,
+    load_family,
+    name_in_transformers,
+    save_data,
+    save_family,
+    source_tensors,
+)
 from tests.support.jobs import ANY_ENGINE, make_job, read_report, run_here, run_on_ranks
 from tests.support.marks import quick_only
 from tests.support.models import tokenizer
@@ -86,17 +95,20 @@ def runs(tmp_path_factory):
 
 @cache
 def last_hidden_states(runs, family):
-    model = load_family(runs.models[family])
-    model.get_submodule(FAMILIES[family].decoder).set_submodule(FAMILIES[family].parts.final_norm, torch.nn.Identity())
+    model, outputs = load_family(runs.models[family]), []
+    last = model.get_submodule(name_in_transformers(f"{layers_name(family)}.2", family))
+    last.register_forward_hook(lambda _, __, output: outputs.append(output[0].flatten(0, -2)))
     with torch.no_grad():
-        return [model(**inputs, output_hidden_states=True).hidden_states[-1][0] for inputs in runs.inputs(family)]
+        for inputs in runs.inputs(family):
+            model(**inputs)
+    return outputs
 
 
 def with_journalled_weights(runs, family, output, algorithm):
-    model, (linears, tensors) = load_family(runs.models[family]), journalled(output, algorithm, FAMILIES[family].layers)
+    model, (linears, tensors) = load_family(runs.models[family]), journalled(output, algorithm, layers_name(family))
     weights = {f"{name}.weight": linear.decode() for name, linear in linears.items()}
     for name, tensor in as_stored(weights | tensors, family, runs.models[family]).items():
-        name_in_model = FAMILIES[family].in_model(name)
+        name_in_model = name_in_transformers(name, family)
         if expert := re.fullmatch(r"(.*\.experts)\.(\d+)\.(\w+)\.weight", name_in_model):
             place = {"gate_proj": 0, "w1": 0, "up_proj": 1, "w3": 1}.get(expert[3])
             stacked = model.get_parameter(f"{expert[1]}.{'down_proj' if place is None else 'gate_up_proj'}").data
@@ -110,7 +122,7 @@ def with_journalled_weights(runs, family, output, algorithm):
 def assert_holds_the_journal(runs, family, algorithm, format_name, folder):
     stored, (linears, changed) = (
         DECODERS[format_name](folder),
-        journalled(runs.output(family), algorithm, FAMILIES[family].layers),
+        journalled(runs.output(family), algorithm, layers_name(family)),
     )
     changed |= {f"{name}.weight": linear.decode() for name, linear in linears.items()}
     expected = source_tensors(runs.models[family], family) | as_stored(changed, family, runs.models[family])

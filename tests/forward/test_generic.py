@@ -79,17 +79,17 @@ def layers_of(model):
 @pytest.mark.slow
 def test_outputs_and_statistics_are_those_of_the_plain_forward_pass(name, layout, runs):
     model, outputs, inputs = load_generic(runs.models[name]), [], {}
-    family = source_of(runs.models[name]).architecture.family
+    described = source_of(runs.models[name]).architecture.by_layer
     statistics, staged = (runs.probes(name, layout, kind) for kind in ("statistics", "outputs"))
     layers_of(model)[-1].register_forward_hook(lambda _, __, output: outputs.append(output[0].flatten(0, -2)))
-    measured = {(layer, path) for layer, group in statistics for path in family.group(group).linears}
+    measured = {(layer, path) for layer, group in statistics for path in described[layer].group(group).linears}
     modules = ((index, *named) for index, layer in enumerate(layers_of(model)) for named in layer.named_modules())
     linears = {(index, path) for index, path, module in modules if isinstance(module, torch.nn.Linear)}
     ignored = {(index, "mixer.dt_proj") for index in range(3) if name == "mamba"}
     assert measured == linears - ignored
     for layer, group in statistics:
         rows = inputs[layer, group] = []
-        linear = layers_of(model)[layer].get_submodule(family.group(group).linears[0])
+        linear = layers_of(model)[layer].get_submodule(described[layer].group(group).linears[0])
         linear.register_forward_pre_hook(lambda _, given, rows=rows: rows.append(given[0].flatten(0, -2)))
     assert len(staged) == len(runs.samples) and {layer for layer, _ in statistics} == {0, 1, 2}
     for ids, output in staged.items():

@@ -5,7 +5,6 @@ import json
 import pytest
 import torch
 
-from quantrun.models.families import FAMILIES
 from tests.formats.test_real_readers import run_reader
 from tests.support.families import CONFIGS, save_family
 from tests.support.jobs import ANY_ENGINE, make_job, run_here
@@ -13,7 +12,7 @@ from tests.support.marks import for_release, selected
 
 pytestmark = pytest.mark.slow
 
-MIXTURES = [family for family in CONFIGS if FAMILIES[family].experts]
+MIXTURES = ["mixtral", "qwen3_moe", "llama4_text", "llama4"]
 # (family, algorithm, format). vLLM has no layer for int4 experts on a CPU.
 CASES = [
     *((family, "fp8", format_name) for family in CONFIGS for format_name in ("hf", "modelopt")),

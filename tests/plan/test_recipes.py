@@ -1,15 +1,12 @@
-from dataclasses import replace
-
 import pytest
 
 from quantrun.config.file import build_job
 from quantrun.errors import Refusal
-from quantrun.models.architecture import Architecture
-from quantrun.models.families import FAMILIES
 from quantrun.plan.recipes import resolve_quantization
 from quantrun.quant.algorithms import GroupId
+from tests.support.models import llama_architecture
 
-MODEL = Architecture(FAMILIES["llama"], 12, 512, 1024, 8, 2, 64, 1000, 2048, tied=False)
+MODEL = llama_architecture(12, 512, 1024, 8, 2)
 
 
 def resolve(architecture=MODEL, **settings):
@@ -24,12 +21,12 @@ def recipes(architecture=MODEL, **settings):
 
 @pytest.mark.parametrize(("width", "size"), [(1024, 128), (576, 64), (96, 32)])
 def test_the_default_group_size_is_the_largest_that_fits(width, size):
-    resolved = resolve(replace(MODEL, intermediate=width), algorithm="int4_gptq")
+    resolved = resolve(llama_architecture(12, 512, width, 8, 2), algorithm="int4_gptq")
     assert resolved.settled["group_size"] == size and f"group size {size}" in resolved.notes[0]
 
 
 def test_an_ignored_linear_does_not_limit_the_group_size():
-    odd = replace(MODEL, intermediate=48)
+    odd = llama_architecture(12, 512, 48, 8, 2)
     with pytest.raises(Refusal, match=r"mlp\.down_proj\. Use --group-size 16"):
         resolve(odd, algorithm="int4")
     assert resolve(odd, algorithm="int4", ignore="*.down_proj").settled["group_size"] == 128
@@ -77,7 +74,7 @@ def test_the_last_override_wins_and_one_with_an_algorithm_starts_afresh():
     ],
 )
 def test_the_settled_job_resolves_to_the_same_recipes(settings):
-    narrow = replace(MODEL, kv_heads=1)
+    narrow = llama_architecture(12, 512, 1024, 8, 1)
     first = resolve(narrow, **settings)
     assert resolve(narrow, **settings | first.settled).candidates == first.candidates
 

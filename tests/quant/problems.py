@@ -4,20 +4,19 @@ from dataclasses import replace
 
 import torch
 
-from quantrun.models.architecture import Architecture
-from quantrun.models.families import FAMILIES
 from quantrun.plan.recipes import resolve_recipe
-from quantrun.quant.algorithms import ALGORITHMS
+from quantrun.quant.algorithms import ALGORITHMS, GroupId
 from quantrun.quant.solve import solve_group
 from quantrun.quant.statistics import InputStatistics
 from tests.support.jobs import DEVICE
+from tests.support.models import llama_architecture
 
-_SHAPE = Architecture(FAMILIES["llama"], 1, 160, 64, 1, 1, 160, 1, None, tied=False)
+_SHAPE = llama_architecture(1, 160, 64, 1, 1)
 
 
 def recipe(name="int4_gptq", method=None, **options):
     """For 160 inputs and 64 outputs, which take groups and blocks of 32."""
-    resolved = resolve_recipe(ALGORITHMS[name], options, _SHAPE, ["mlp.up_proj"])
+    resolved = resolve_recipe(ALGORITHMS[name], options, _SHAPE, [GroupId(0, "gate_up")])
     return replace(resolved, method=method or resolved.method)
 
 

@@ -36,7 +36,7 @@ def journalled(output, algorithm, layers_name="model.layers"):
     """Quantized linears by module name, and the other tensors by tensor name."""
     journal, linears, tensors = Journal(output / "work" / "journal"), {}, {}
     (candidate,) = (candidate for candidate in journal.candidates() if candidate.name == algorithm)
-    layers = len(list(journal.folder.glob(f"{algorithm}/*.{KV_CACHE}.safetensors")))
+    layers = [int(file.name.split(".")[0]) for file in journal.folder.glob(f"{algorithm}/*.{KV_CACHE}.safetensors")]
     for entry in candidate.entries(layers):
         solved, prefix = journal.read(algorithm, entry), f"{layers_name}.{entry.layer}."
         linears |= {prefix + path: linear for path, linear in solved.linears.items()}

@@ -110,6 +110,17 @@ CONFIGS = {
 SEEING = ("qwen2_5_vl", "idefics3", "llama4", "gemma3")
 
 
+def layers_name(family):
+    """That of the list of layers in the files."""
+    names = dict.fromkeys(("gemma3", "llama4"), "language_model.model.layers")
+    return (names | {"gpt2": "transformer.h", "idefics3": "model.text_model.layers"}).get(family, "model.layers")
+
+
+def name_in_transformers(name, family):
+    root = {"gemma3": "language_model.model.", "qwen2_5_vl": "model."}.get(family)
+    return (name.replace(root, "model.language_model.", 1) if root else name).replace("block_sparse_moe", "mlp")
+
+
 def auto_class(family):
     return transformers.AutoModelForImageTextToText if family in SEEING else transformers.AutoModelForCausalLM
 

@@ -9,6 +9,8 @@ from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
+from quantrun.formats.llama_like import llama_like_architecture
+
 ROOT = Path(__file__).parents[2]
 CORPUS = ROOT / "launcher" / "quantrun" / "data" / "demo-corpus.txt"
 VOCABULARY = 384
@@ -40,6 +42,13 @@ def tokenizer(adds_bos=True):
     return PreTrainedTokenizerFast(
         tokenizer_object=backend, bos_token="<s>", eos_token="</s>", chat_template="{{ messages[0].content }}"
     )
+
+
+def llama_architecture(layers, hidden, intermediate, heads, kv_heads, vocabulary=1000):
+    """That of a Llama which has no files."""
+    sizes = {"num_hidden_layers": layers, "hidden_size": hidden, "intermediate_size": intermediate}
+    sizes |= {"num_attention_heads": heads, "num_key_value_heads": kv_heads, "vocab_size": vocabulary}
+    return llama_like_architecture({"model_type": "llama", **sizes}, Path())
 
 
 def build_model(variant="llama", **overrides):

@@ -9,6 +9,7 @@ import torch.distributed as dist
 
 from benchmarks.gpu_check.ranks import listed_jobs
 from quantrun.calibrate.window import WindowEngine
+from quantrun.forward.model import hidden_states
 from quantrun.pipeline import run_rank
 from quantrun.process.activity import Activity
 
@@ -21,11 +22,12 @@ def run_probed(job, device):
         stage, mesh = engine._stage, engine._mesh
         forward, outputs = stage.forward, []
 
-        def probed_forward(hidden, batch_positions):
+        def probed_forward(inputs, received):
             for index, layer in stage.layers.items():
                 probes["loaded_elements"][index] = sum(p.numel() for p in layer.parameters() if p.dim() == 2)
-            outputs.append(forward(hidden, batch_positions))
-            return outputs[-1]
+            packed = forward(inputs, received)
+            outputs.append(hidden_states(stage.model.unpacked(packed, inputs.tokens).returned))
+            return packed
 
         with mock.patch.object(stage, "forward", probed_forward):
             measured = measure(engine, window, *arguments)

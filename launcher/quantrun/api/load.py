@@ -12,7 +12,9 @@ from safetensors.torch import load_file
 from quantrun.errors import Refusal
 from quantrun.models.auto import refusing_unknown_types
 from quantrun.models.headers import entry_point, read_headers, read_metadata
+from quantrun.models.hints import CONV1D_TYPES, NATIVE_TYPES
 from quantrun.models.source import are_plain
+from quantrun.models.weights import torch_dtype
 from quantrun.store.files import read_json_object
 
 # The zero point of activations that are rounded to 7 bits.
@@ -38,10 +40,10 @@ def load(
     method = None if is_stale else quantization.get("quant_method")
     if "model_type" not in config or method not in (None, "compressed-tensors", "torchao"):
         raise Refusal(f"{folder} is in neither the hf nor the torchao format.")
-    if method != "torchao" and (marker := str(config.get("transformers_weights"))).startswith("none, "):
-        raise Refusal(f"{folder} cannot be loaded here, {marker.removeprefix('none, '):.200}.")
-    if config["model_type"] == "gpt2" and method:
-        raise Refusal("transformers skips the scales of GPT-2's Conv1D layers. Load this checkpoint in vLLM.")
+    # The first release left GPT-2 unmarked, although transformers skips the scales of its Conv1D layers.
+    is_misread = str(config.get("transformers_weights")).startswith("none, ") or config["model_type"] in CONV1D_TYPES
+    if method == "compressed-tensors" and is_misread:
+        return _load_decoded(folder, config, dtype, device, trust_remote_code)
     name = str((config.get("architectures") or ["AutoModel"])[0])
     kind = getattr(transformers, name if hasattr(transformers, name) else "AutoModelForCausalLM")
     with refusing_unknown_types(config, folder):
@@ -52,6 +54,21 @@ def load(
             options["config"] = transformers.AutoConfig.from_pretrained(folder, **options)
             del options["config"].quantization_config
         return kind.from_pretrained(folder, dtype=dtype, **options).to(device).eval()
+
+
+def _load_decoded(folder: Path, config: dict[str, Any], dtype: str, device: str, trust_remote_code: bool) -> Any:
+    """Load an `hf` checkpoint that transformers would misread: decode its weights, and round its inputs with hooks."""
+    from quantrun.evaluate.readers import checkpoint_alone
+    from quantrun.forward.fake_quant import served_model
+
+    reader = checkpoint_alone(folder, config, trust_remote_code and config["model_type"] not in NATIVE_TYPES)
+    model = served_model(
+        reader, torch.device(device), torch_dtype(reader.source.dtype if dtype == "auto" else dtype)
+    ).model
+    vars(model.config).pop("transformers_weights", None)
+    if (folder / "generation_config.json").exists():
+        model.generation_config = transformers.GenerationConfig.from_pretrained(folder)
+    return model
 
 
 def _load_torchao(folder: Path, kind: Any, dtype: str, device: str, reduce_range: bool) -> Any:

@@ -110,7 +110,7 @@ class Calibration:
             job.data.batch_size,
             mesh.position.dp_rank,
             mesh.layout.dp,
-            self._architecture.family.hides_padding,
+            self._architecture.traits.batching,
         )
         self._work.tokens = sum(len(ids) for batch in batches for ids in batch.values())
         store = held.enter_context(closing(BoundaryStore(boundary_budget, self._plan.spill_dir)))
@@ -187,7 +187,7 @@ class Calibration:
         """Estimate the relative work of solving a group, by which groups are balanced over the ranks."""
         if group.group == KV_CACHE:
             return 1
-        outputs, inputs = self._architecture.group_shape(self._architecture.family.group(group.group))
+        outputs, inputs = self._architecture.group(group).shape
         return sum(outputs * inputs * (inputs if s.candidate.recipes[group].needs_hessian else 1) for s in solvers)
 
     def _choose_smoothings(self, tasks: Tasks, local_tasks: Tasks, measured: Measured) -> dict[str, Smoothings]:
@@ -215,7 +215,7 @@ class Calibration:
             return {}
         found = []
         for group, merged in measured.inputs.items():
-            linears = self._architecture.family.group(group.group)
+            linears = self._architecture.group(group)
             for solver in local_tasks[group] if linears.expert is not None else ():
                 if solver.candidate.recipes[group].scheme.has_input_scale:
                     name, maxima = solver.candidate.name, merged.channel_max.cpu()
@@ -260,7 +260,7 @@ class Calibration:
         return tensors
 
     def _describe(self, group: GroupId) -> str:
-        parts = ["the KV cache"] if group.group == KV_CACHE else self._architecture.family.group(group.group).linears
+        parts = ["the KV cache"] if group.group == KV_CACHE else self._architecture.group(group).linears
         return f"{', '.join(parts)} of layer {group.layer}"
 
     def _keep_records(self, candidate: str, layer: int, records: dict[str, LinearRecord]) -> None:
@@ -271,8 +271,8 @@ class Calibration:
 
         Calibration never runs the head, so a NaN in it would otherwise show only after all layers are solved.
         """
-        world, prefix = self._mesh.world, f"{self._architecture.family.layers}."
-        names = sorted(name for name in self._plan.source.tensors if not name.startswith(prefix))
+        world = self._mesh.world
+        names = sorted(name for name in self._plan.source.tensors if not self._architecture.place_of(name))
         for name in names[world.rank :: world.size]:
             self._activity.begin(f"checking {name}")
             for _ in self._reader.row_chunks(name):
@@ -280,7 +280,9 @@ class Calibration:
 
     def _missing_entries(self) -> Tasks:
         self._activity.begin("reading the journal")
-        survey = survey_journal(self._journal, self._plan.candidates, self._architecture.layers, self._mesh.world)
+        survey = survey_journal(
+            self._journal, self._plan.candidates, self._architecture.cached_layers, self._mesh.world
+        )
         for (name, group), records in survey.found.items():
             self._keep_records(name, group.layer, records)
         self._work.groups_reused = len(survey.found)

@@ -86,7 +86,7 @@ def check_same_files(prepared: Prepared, world: World) -> None:
 
 def check_journal_is_seen(plan: Plan, world: World) -> None:
     """Wait until this rank sees every journal entry, or fail. Other nodes have only just written some of them."""
-    journal, layers = Journal(plan.output.journal), plan.source.architecture.layers
+    journal, layers = Journal(plan.output.journal), plan.source.architecture.cached_layers
     files = [
         journal.path(candidate.name, entry) for candidate in plan.candidates for entry in candidate.entries(layers)
     ]

@@ -4,7 +4,7 @@ import math
 import time
 import uuid
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 
 from quantrun.config.file import build_job, job_to_yaml, read_settings
 from quantrun.config.job import Job
@@ -14,13 +14,11 @@ from quantrun.data.samples import Samples
 from quantrun.data.stored import data_digests, store_samples, stored_samples
 from quantrun.data.tokenize import Encoder, check_token_ids
 from quantrun.errors import Refusal
-from quantrun.formats.targets import plan_targets
-from quantrun.forward.generic_trial import Use
-from quantrun.forward.trial import tried_model
+from quantrun.forward.trial import Use, tried_model, tried_split
 from quantrun.models.auto import load_preprocessor, load_text_preprocessor
 from quantrun.models.headers import DTYPES
 from quantrun.plan.forecast import disk_warnings
-from quantrun.plan.plan import Plan
+from quantrun.plan.plan import Plan, with_tried_source
 from quantrun.plan.proposal import Proposal, propose
 from quantrun.plan.workload import Machine, Workload
 from quantrun.store.folder import OutputFolder
@@ -65,6 +63,13 @@ def prepare(job: Job, plan: Plan, machine: Machine, ranks: int, free_bytes: int,
     warnings = [*plan.warnings, *disk_warnings(plan)]
     workload = Workload.of(plan, machine.gpus > 0, len(samples.sequences))
     proposal = propose(job, workload, machine, ranks, free_bytes)
+    if (
+        proposal.layout.tp > 1
+        and plan.source.architecture.traits.handover
+        and (plan.needs_data or plan.evaluated_samples)
+    ):
+        plan = replace(plan, source=tried_split(plan.source, proposal.layout.tp))
+
     given, output = RunFolder.of_launcher(), plan.output
     held.enter_context(output.locked(given))
     warnings += _claim_output(plan, samples, digests, workload.compute_dtype)
@@ -81,10 +86,8 @@ def prepare(job: Job, plan: Plan, machine: Machine, ranks: int, free_bytes: int,
 def try_model_and_choose_samples(plan: Plan) -> tuple[Plan, Samples]:
     """Run the checks of the model that need transformers, and return the updated plan and the job's samples."""
     use: Use = "in windows" if plan.needs_data or plan.tuning else "in any way" if plan.evaluated_samples else "not run"
-    source = tried_model(plan.source, plan.candidates, plan.served_dtype, use)
-    candidates = plan.candidates[: 1 if plan.tuning else None]
-    targets = plan_targets(plan.job.output, candidates, source, in_subfolders=len(candidates) > 1)
-    plan = replace(plan, source=source, targets=targets.checkpoints)
+    source = tried_model(plan.source, plan.candidates, use)
+    plan = with_tried_source(plan, source)
     return plan, _samples(plan)
 
 
@@ -109,7 +112,7 @@ def _check_fits_whole(plan: Plan, free_bytes: int) -> None:
     """Refuse a model that must be evaluated whole, on one rank, and does not fit there."""
     source = plan.source
     needed = sum(math.prod(tensor.shape) for tensor in source.tensors.values()) * DTYPES[plan.served_dtype].bytes
-    if source.architecture.family.is_evaluated_whole and plan.evaluated_samples and needed > free_bytes:
+    if not source.architecture.traits.handover and plan.evaluated_samples and needed > free_bytes:
         raise Refusal(
             f"this model is evaluated whole, which takes {describe_bytes(needed)} on one rank, and that has "
             f"{describe_bytes(free_bytes)} free. Give it more memory, or pass --no-eval."
@@ -135,6 +138,7 @@ def _claim_output(plan: Plan, samples: Samples, digests: dict[str, str], compute
         "propagate": plan.job.quantization.propagate,
     }
     journal = Journal(output.journal)
+    journal.regroup(plan.source.architecture.group_named_after)
     differences = journal.differences(identity)
     if differences == [] and any(
         digests.get(name, was) != was for name, was in journal.inputs().get("data", {}).items()
@@ -150,7 +154,11 @@ def _claim_output(plan: Plan, samples: Samples, digests: dict[str, str], compute
         if taken := [name for name in checkpoints if output.holds(name) and name not in output.superseded]:
             raise Refusal(f"{output.place(taken[0])} exists, and this job did not make it. {advice}")
     output.claim(checkpoints, starts_again=overwrite and not continues)
-    inputs = {"tokenizer": plan.source.tokenizer_digest(), "data": digests, "surplus": sorted(plan.source.surplus)}
+    inputs = {
+        "tokenizer": plan.source.tokenizer_digest(),
+        "data": digests,
+        "traits": asdict(plan.source.architecture.traits),
+    }
     computed_in = journal.start(identity, compute_dtype, inputs, keep_entries=continues)
     # Repeating the run from this file must not inherit the permission to overwrite, and must finish the job.
     output.save_job(job_to_yaml(plan.job.changed(output={"overwrite": False, "export": True})))

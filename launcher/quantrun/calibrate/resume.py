@@ -30,14 +30,16 @@ class Survey(NamedTuple):
     found: dict[tuple[str, GroupId], dict[str, LinearRecord]]
 
 
-def survey_journal(journal: Journal, candidates: Sequence[Candidate], layers: int, world: World) -> Survey:
+def survey_journal(
+    journal: Journal, candidates: Sequence[Candidate], cached_layers: Sequence[int], world: World
+) -> Survey:
     """Find the journal's intact layers, and delete the entries of the others. The ranks divide the reading.
 
     Smoothing ties a layer's entries together, so a candidate's layer is kept whole or not at all.
     """
     units: dict[tuple[str, int], list[GroupId]] = {}
     for candidate in candidates:
-        for entry in candidate.entries(layers):
+        for entry in candidate.entries(cached_layers):
             units.setdefault((candidate.name, entry.layer), []).append(entry)
 
     found, local_missing = {}, []
@@ -70,19 +72,23 @@ class Saver:
     def start(self, first_needed: int) -> None:
         """Fill the stream from the latest snapshot that is not past the layer `first_needed`.
 
-        If there is none, or it is damaged, the samples are embedded and start at layer 0.
+        If there is none, or it is damaged or holds other batches, the samples start at layer 0.
         """
+        self._activity.begin("embedding the samples", _IF_OUT_OF_MEMORY)
+        self._stream.encode_images(self._activity)
         snapshot = self._world.from_rank_zero(lambda: Snapshot.latest(self._root, first_needed))
         if snapshot:
             self._activity.begin(f"restoring the input of layer {snapshot.layer}", _IF_OUT_OF_MEMORY)
             if not self._world.any(not self._restored(snapshot)):
                 log.info("Starting at layer %d, from its saved input.", snapshot.layer)
                 self._saved_layer = snapshot.layer
+                self._stream.start_at(snapshot.layer)
                 return
-            log.warning("the saved input of layer %d is damaged, so it is computed again.", snapshot.layer)
+            log.warning(
+                "the saved input of layer %d is damaged or of other batches, so it is computed again.", snapshot.layer
+            )
+            self._stream.start_at(0)
         self.discard()
-        self._activity.begin("embedding the samples", _IF_OUT_OF_MEMORY)
-        self._stream.embed(self._activity)
 
     def save(self) -> None:
         """Save the input of the stream's current layer, unless it is saved already or is that of layer 0."""
@@ -92,7 +98,7 @@ class Saver:
         self._activity.begin(f"saving the input of layer {snapshot.layer}")
         with self._activity.timed("save"):
             local_index: Index = {}
-            for rows in self._stream.stored_rows():
+            for rows in self._stream.saved():
                 local_index |= snapshot.write_batch(rows)
             index = {
                 number: place for of_rank in self._world.all_gather(local_index) for number, place in of_rank.items()
@@ -106,7 +112,8 @@ class Saver:
     def _restored(self, snapshot: Snapshot) -> bool:
         """Fill the stream from a snapshot, and return whether what this rank read of it was intact."""
         try:
-            self._stream.fill(snapshot.layer, partial(snapshot.read, snapshot.index()))
+            index = snapshot.index()
+            self._stream.restore(set(index), partial(snapshot.read, index))
         except DamagedSnapshot:
             return False
         return True

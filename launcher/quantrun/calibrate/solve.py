@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 
 from quantrun.distributed.collectives import World
-from quantrun.models.families import LinearGroup
+from quantrun.models.architecture import Layer, LinearGroup
 from quantrun.models.weights import WeightReader, torch_dtype
 from quantrun.quant.algorithms import KV_CACHE, Candidate, GroupId
 from quantrun.quant.smoothing import choose_smoothing, fit_to_norm, outlier_caps
@@ -44,11 +44,12 @@ class CandidateSolver:
 
         Something must feed the group and take its scales, which a linear that stays unquantized cannot.
         """
-        recipes, family = self.candidate.recipes, self.reader.source.architecture.family
+        recipes = self.candidate.recipes
         if group_id not in recipes or not recipes[group_id].smoothing:
             return False
-        feeding = family.group_of(fed_by := family.group(group_id.group).fed_by)
-        return bool(fed_by) and (feeding is None or GroupId(group_id.layer, feeding.name) in recipes)
+        feeding = self._layer(group_id).group_of(fed_by := self._group(group_id).fed_by)
+        recipe = recipes.get(GroupId(group_id.layer, feeding.name)) if feeding else None
+        return bool(fed_by) and (feeding is None or (recipe is not None and not recipe.keeps_source))
 
     def smoothing(self, group_id: GroupId, statistics: InputStatistics) -> torch.Tensor:
         """Choose a group's smoothing vector s. This comes before any group of the layer is solved.
@@ -59,7 +60,9 @@ class CandidateSolver:
         if _has_too_few_tokens(group, statistics):
             return torch.ones_like(statistics.channel_max)
         weight = torch.cat([self._read(group_id, f"{path}.weight") for path in group.linears]).float()
-        return choose_smoothing(weight, statistics, self.candidate.recipes[group_id], self._feeders(group), self._dtype)
+        return choose_smoothing(
+            weight, statistics, self.candidate.recipes[group_id], self._feeders(group_id), self._dtype
+        )
 
     def solve(
         self,
@@ -73,7 +76,11 @@ class CandidateSolver:
         `input_range` is the largest input of any of the layer's experts: servers keep one scale for all of them.
         """
         group, recipe = self._group(group_id), self.candidate.recipes[group_id]
-        family = self.reader.source.architecture.family
+        layer = self._layer(group_id)
+        if recipe.keeps_source:
+            names = zip(group.linears, self.reader.source.architecture.linear_names(group_id), strict=True)
+            kept = {path: self.reader.read_fp8(f"{name}.weight") for path, name in names}
+            return SolvedGroup(kept, dict.fromkeys(kept, LinearRecord(0, weight_error=0)))
         weights = {path: self._read(group_id, f"{path}.weight").float() for path in group.linears}
         changed = {}
         if statistics and not recipe.needs_hessian:
@@ -81,13 +88,13 @@ class CandidateSolver:
             statistics = replace(statistics, hessian=None)
         if statistics and group_id in smoothings:
             smoothing = smoothings[group_id].to(self.device)
-            if family.norm_before(group):
+            if layer.norm_before(group):
                 norm = f"{group.fed_by}.weight"
-                changed[norm], smoothing = fit_to_norm(smoothing, self._read(group_id, norm), family.norm_offset)
-                if family.norms_have_bias:
+                changed[norm], smoothing = fit_to_norm(smoothing, self._read(group_id, norm), group.norm_offset)
+                if group.fed_by in layer.biased:
                     bias = f"{group.fed_by}.bias"
                     changed[bias] = (self._read(group_id, bias) / smoothing).to(self._dtype)
-            smoothing = smoothing[self._feeders(group)]
+            smoothing = smoothing[self._feeders(group_id)]
             statistics = statistics.divided_by(smoothing)
             for weight in weights.values():
                 weight *= smoothing
@@ -97,7 +104,7 @@ class CandidateSolver:
         row_divisors = {path: s for path in weights if (s := self._row_divisor(group_id, path, smoothings)) is not None}
         for path, divisor in row_divisors.items():
             weights[path] /= divisor[:, None]
-            if family.module_name(group_id.layer, f"{path}.bias") in self.reader.source.tensors:
+            if path in layer.biased:
                 changed[f"{path}.bias"] = (self._read(group_id, f"{path}.bias") / divisor).to(self._dtype)
 
         statistics, skipped = statistics if recipe.needs_data else None, []
@@ -119,33 +126,38 @@ class CandidateSolver:
     def cache_scales(self, layer: int, statistics: CacheStatistics, smoothings: Smoothings) -> SolvedGroup:
         """Compute a layer's K and V cache scales. V is cached as smoothing leaves it, and K is never smoothed."""
         assert self.candidate.kv_cache
-        family = self.reader.source.architecture.family
-        divisor = self._row_divisor(GroupId(layer, KV_CACHE), family.kv_linears[1], smoothings)
+        attention = self.reader.source.architecture.attention(layer)
+        divisor = self._row_divisor(GroupId(layer, KV_CACHE), attention.value, smoothings)
         maxima = {
             "k": statistics.key_max,
             "v": statistics.value_max if divisor is None else statistics.value_max / divisor,
         }
+        if attention.is_latent:
+            maxima = dict.fromkeys(maxima, torch.maximum(statistics.key_max, statistics.value_max))
         scales, records = {}, {}
         for kind, channel_max in maxima.items():
-            path = f"{family.attention}.{kind}_scale"
+            path = f"{attention.path}.{kind}_scale"
             scales[path], fallbacks = activation_scale(channel_max, self.candidate.kv_cache, self._dtype)
             records[path] = LinearRecord(statistics.tokens, fallbacks=fallbacks)
         return SolvedGroup({}, records, scales)
 
     def _row_divisor(self, group_id: GroupId, path: str, smoothings: Smoothings) -> torch.Tensor | None:
         """Return the s of the group that the linear at `path` feeds, which divides that linear's rows, or None."""
-        group = self.reader.source.architecture.family.group_fed_by(path)
+        group = self._layer(group_id).group_fed_by(path)
         smoothing = smoothings.get(GroupId(group_id.layer, group.name)) if group else None
         return None if smoothing is None else smoothing.to(self.device)
 
-    def _feeders(self, group: LinearGroup) -> torch.Tensor:
-        return torch.tensor(self.reader.source.architecture.feeding_channels(group), device=self.device)
+    def _feeders(self, group_id: GroupId) -> torch.Tensor:
+        return torch.tensor(self._layer(group_id).feeding_channels(self._group(group_id)), device=self.device)
+
+    def _layer(self, group_id: GroupId) -> Layer:
+        return self.reader.source.architecture.by_layer[group_id.layer]
 
     def _group(self, group_id: GroupId) -> LinearGroup:
-        return self.reader.source.architecture.family.group(group_id.group)
+        return self.reader.source.architecture.group(group_id)
 
     def _read(self, group_id: GroupId, path: str) -> torch.Tensor:
-        name = self.reader.source.architecture.family.module_name(group_id.layer, path)
+        name = self.reader.source.architecture.module_name(group_id.layer, path)
         return self.reader.read(name, device=self.device)
 
 

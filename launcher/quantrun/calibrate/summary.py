@@ -67,12 +67,12 @@ def build_report(
 ) -> Report:
     """Build the report up to the end of calibration. `records` are keyed by candidate, layer and path in the layer."""
     plan, samples = prepared.plan, prepared.samples
-    family = plan.source.architecture.family
+    architecture = plan.source.architecture
     linears, caches, routed = [], [], dict[int, dict[int, int]]()
     sources = plan.tuning.sources(mix or {}) if plan.tuning else {}
     for candidate in plan.candidates:
         for (solved_for, layer, path), record in sorted(records.items(), key=lambda item: item[0][1:]):
-            group, name = family.group_of(path), family.module_name(layer, path)
+            group, name = architecture.by_layer[layer].group_of(path), architecture.module_name(layer, path)
             if solved_for != sources.get(GroupId(layer, group.name if group else KV_CACHE), candidate.name):
                 continue
             if not group:

@@ -11,7 +11,6 @@ from quantrun.data.samples import Batch, Pictures
 from quantrun.distributed.collectives import Mesh, stop_together
 from quantrun.distributed.layout import Window, describe_layers
 from quantrun.errors import RunFailure
-from quantrun.forward.generic import make_embedder, make_stage
 from quantrun.forward.stage import Stage
 from quantrun.forward.statistics import MergedStatistics, StatisticsLayout
 from quantrun.forward.stream import Stream
@@ -64,9 +63,8 @@ class WindowEngine:
         self._mesh, self._activity = mesh, activity
         self._architecture = reader.source.architecture
         heap.return_freed_tensors()
-        self._stage = make_stage(reader, mesh, torch_dtype(compute_dtype))
-        embedder = make_embedder(reader, mesh.device, self._stage.dtype, trust_remote_code)
-        self.stream = Stream(batches, pictures, embedder, self._stage, mesh, store, self._architecture.hidden)
+        self._stage = Stage(reader, mesh, torch_dtype(compute_dtype))
+        self.stream = Stream(batches, pictures, self._stage, mesh, store, trust_remote_code)
         self._source_pass = source_pass
         if source_pass:
             source_pass.start_on(self._stage)
@@ -93,8 +91,8 @@ class WindowEngine:
             for group, hessian in needs.items()
             if group.group != KV_CACHE
         }
-        cached_layers = [group.layer for group in needs if group.group == KV_CACHE]
-        meter = Meter(self._stage.layers, architecture, layouts, cached_layers, mesh)
+        cache_widths = {layer: architecture.attention(layer).kv_width for layer, name in needs if name == KV_CACHE}
+        meter = Meter(self._stage, layouts, cache_widths, mesh)
 
         def before_batch(index: int) -> None:
             meter.begin_batch(self.stream.real_rows(index))
@@ -119,15 +117,13 @@ class WindowEngine:
         activity.begin(f"merging the statistics of {describe_layers(window.layers)}")
         with activity.timed("merge"):
             inputs = merge_to_solvers(meter.accumulators, layouts, solving_ranks, window, mesh)
-            return Measured(inputs, merge_caches(meter.caches, cached_layers, architecture.kv_width, mesh))
+            return Measured(inputs, merge_caches(meter.caches, cache_widths, mesh))
 
     def _statistics_layout(self, group_id: GroupId, with_hessian: bool) -> StatisticsLayout:
         """Divide a group's statistics over the TP group. An expert's stay whole, on the TP rank that holds it."""
-        group, tp = self._architecture.family.group(group_id.group), self._mesh.layout.tp
+        group, tp = self._architecture.group(group_id), self._mesh.layout.tp
         tp_ranks, first_tp_rank = (tp, 0) if group.expert is None else (1, group.expert % tp)
-        return StatisticsLayout(
-            self._architecture.group_shape(group)[1], tp_ranks, with_hessian, self._mesh.device.type, first_tp_rank
-        )
+        return StatisticsLayout(group.inputs, tp_ranks, with_hessian, self._mesh.device.type, first_tp_rank)
 
     def propagate(self, window: Window, local_tensors: dict[str, torch.Tensor]) -> None:
         """Run a one-layer window again with its quantized tensors, and keep the output for the next layer.

@@ -11,7 +11,7 @@ from quantrun.config.file import build_job, parse_assignments, read_settings
 from quantrun.config.job import Job, expand_sections, job_keys
 from quantrun.config.names import ENGINES, FORMAT_NAMES
 from quantrun.models.source import MODEL_DTYPES
-from quantrun.quant.algorithms import ALGORITHMS, DEFAULT_ALGORITHM
+from quantrun.quant.algorithms import ALGORITHMS, DEFAULT_ALGORITHM, SOURCE_PRECISION
 from quantrun.quant.schemes import KV_CACHE_FORMATS
 
 # The job key that each flag sets. Values stay text until the job reads them, as they do in a file.
@@ -23,6 +23,7 @@ FLAG_KEYS = {
     "group_size": "quantization.group_size",
     "kv_cache": "quantization.kv_cache",
     "ignore": "quantization.ignore",
+    "non_experts": "quantization.non_experts",
     "samples": "data.samples",
     "seq_len": "data.seq_len",
     "batch_size": "data.batch_size",
@@ -84,6 +85,14 @@ def _job_flags(
         str | None, flag("FORMAT", "Add KV cache scales: fp8, int8, nvfp4 or none.", choices=KV_CACHE_FORMATS)
     ] = None,
     ignore: Annotated[list[str] | None, flag("PATTERN", "Linears to leave as they are: a glob or re:REGEX.")] = None,
+    non_experts: Annotated[
+        str | None,
+        flag(
+            "NAME",
+            "An algorithm, or 'source', for all but the routed experts.",
+            choices=(*ALGORITHMS, SOURCE_PRECISION),
+        ),
+    ] = None,
     data: Annotated[
         list[str] | None, flag("SOURCE", "A file, folder, glob or hub dataset. Several are mixed equally.")
     ] = None,

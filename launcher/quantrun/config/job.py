@@ -33,7 +33,7 @@ from quantrun.config.values import (
     valid_increase,
     without_header,
 )
-from quantrun.quant.algorithms import METHODS
+from quantrun.quant.algorithms import ALGORITHMS, METHODS, SOURCE_PRECISION
 from quantrun.quant.schemes import KV_CACHE_FORMATS, SCHEMES
 
 RECORD_SHAPES = ("text", "alpaca", "messages", "sharegpt", "prompt_completion", "input_ids", "images")
@@ -75,6 +75,7 @@ class QuantizationSection(RecipeSettings):
     kv_cache: Annotated[str, AnyCase, OneOf("KV cache format", KV_CACHE_FORMATS)] | None = None
     ignore: ListOf[Pattern] = ()
     overrides: tuple[Override, ...] = ()
+    non_experts: Annotated[str, AnyCase, OneOf("algorithm", (*ALGORITHMS, SOURCE_PRECISION))] | None = None
     propagate: bool = False
 
 

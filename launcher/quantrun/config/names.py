@@ -7,7 +7,7 @@ DECODER_TYPES = ("llama", "mistral", "qwen", "qwen2", "qwen3")
 TRANSFORMERS, VLLM, SGLANG, GPTQMODEL = "transformers", "vLLM", "SGLang", "gptqmodel"
 TRTLLM, OLD_TRTLLM = "TensorRT-LLM", "TensorRT-LLM up to 1.2"
 NEMO, QUANTRUN_LOAD = "NeMo 2.7", "quantrun.load"
-# What each value of --engine stands for. quantrun.load is transformers, but for the torchao format.
+# What each value of --engine stands for. quantrun.load uses transformers wherever that reads a checkpoint rightly.
 ENGINES = {
     "transformers": (TRANSFORMERS,),
     "vllm": (VLLM,),

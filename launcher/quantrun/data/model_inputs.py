@@ -15,7 +15,7 @@ from quantrun.store.files import write_text, write_unsynced
 
 # Model inputs that a sample cannot hold.
 _NOT_TAKEN = ("decoder_input", "inputs_embeds", "packed_seq_params", "pixel_values_videos")
-_BESIDE_PIXELS = ("image_grid_thw", "pixel_attention_mask")
+_BESIDE_PIXELS = ("image_grid_thw", "pixel_attention_mask", "image_sizes", "image_position_ids")
 
 
 def pixels_of(inputs: dict[str, Any], takes_images: bool, samples: int) -> dict[str, torch.Tensor]:

@@ -88,15 +88,17 @@ class Samples:
         }
 
 
-def dp_batches(samples: Samples, batch_size: int, dp_rank: int, dp_size: int, may_pad: bool = True) -> list[Batch]:
+def dp_batches(samples: Samples, batch_size: int, dp_rank: int, dp_size: int, batching: str = "padded") -> list[Batch]:
     """One DP rank's batches, longest first so that a lack of memory shows at once.
 
-    Without `may_pad`, the samples of a batch all have the same length.
+    `batching` is as in `Traits`. A sample with images is alone in its batch, as each model joins images in its own way.
     """
     local_samples = sorted(enumerate(samples.sequences), key=lambda numbered: -len(numbered[1]))[dp_rank::dp_size]
-    runs = (
-        [local_samples]
-        if may_pad
-        else [list(run) for _, run in groupby(local_samples, lambda numbered: len(numbered[1]))]
-    )
+
+    def run_of(numbered: tuple[int, Tokens]) -> int:
+        if batching == "single" or numbered[0] in samples.pictures:
+            return -1 - numbered[0]
+        return len(numbered[1]) if batching == "equal" else 0
+
+    runs = [list(run) for _, run in groupby(local_samples, run_of)]
     return [dict(run[start : start + batch_size]) for run in runs for start in range(0, len(run), batch_size)]

@@ -74,15 +74,17 @@ def possible_tps(architecture: Architecture) -> list[int]:
 
 def tp_problem(tp: int, architecture: Architecture) -> str | None:
     """Return why the model cannot be split over `tp` ranks, as words that follow '--tp N', or None if it can."""
-    if architecture.family.is_generic and tp > 1:
-        return f"needs a family record, which the model type '{architecture.family.name}' lacks"
     if architecture.heads % tp:
         return f"does not divide the model's {architecture.heads} attention heads"
-    if architecture.kv_heads % tp and tp % architecture.kv_heads:
-        return f"neither divides nor is a multiple of the model's {architecture.kv_heads} KV heads"
-    for width in (architecture.intermediate, architecture.expert_width):
-        if width % tp:
-            return f"does not divide the model's MLP width of {width}"
+    for layer in architecture.distinct_layers:
+        if (attention := layer.attention) and attention.heads:
+            if attention.heads % tp:
+                return f"does not divide the model's {attention.heads} attention heads"
+            if attention.kv_heads % tp and tp % attention.kv_heads:
+                return f"neither divides nor is a multiple of the model's {attention.kv_heads} KV heads"
+        for group in (group for group in layer.distinct_groups if group.split == "row" and group.inputs % tp):
+            if group.expert is not None or group.linears[0] in layer.sharded:
+                return f"does not divide the model's MLP width of {group.inputs}"
     return None
 
 

@@ -19,7 +19,7 @@ from quantrun.distributed.layout import Layout
 from quantrun.errors import AccuracyMissed, printable
 from quantrun.evaluate.evaluator import Evaluator, Passes
 from quantrun.evaluate.readers import CheckpointReader
-from quantrun.forward.trial import tried_model
+from quantrun.forward.trial import tried_model, tried_split
 from quantrun.models.auto import load_preprocessor
 from quantrun.models.source import MODEL_DTYPES, Source
 from quantrun.models.weights import WeightReader
@@ -67,11 +67,9 @@ def evaluate_checkpoint(checkpoint: Path, as_json: bool, job: Job, device: torch
 
 
 def _dtype_of(job: Job, source: Source, checkpoint: Path) -> str:
-    """The dtype to evaluate in: the checkpoint's, unless the job names one or the model's layers output float32."""
+    """The dtype to evaluate in: the checkpoint's, unless the job names one."""
     if job.engine.compute_dtype != "auto":
         return job.engine.compute_dtype
-    if source.architecture.family.is_evaluated_whole:
-        return "float32"
     config = read_json_object(checkpoint / "config.json") if (checkpoint / "config.json").exists() else {}
     declared = config.get("dtype") or config.get("torch_dtype")
     return str(declared) if declared in MODEL_DTYPES else source.dtype
@@ -80,7 +78,7 @@ def _dtype_of(job: Job, source: Source, checkpoint: Path) -> str:
 def _prepare(checkpoint: Path, job: Job, free: FreeMemory, ranks: int) -> tuple[Source, Samples, Layout]:
     """Check the model and the checkpoint, and choose the samples and the layout. Only rank 0 calls it."""
     source, seq_len = plan_evaluation(job)
-    source = tried_model(source, [], _dtype_of(job, source, checkpoint), "in windows")
+    source = tried_model(source, [], "in windows")
     CheckpointReader(checkpoint, source)  # Refuses a checkpoint that cannot be evaluated.
     samples = choose_samples(job.data, seq_len, load_preprocessor(source, job.model.trust_remote_code))
     check_token_ids(samples, source)
@@ -89,4 +87,5 @@ def _prepare(checkpoint: Path, job: Job, free: FreeMemory, ranks: int) -> tuple[
     on_gpu, batch_size = free.machine.gpus > 0, job.data.batch_size
     dtypes, count = (_dtype_of(job, source, checkpoint), source.dtype), len(samples.sequences)
     workload = Workload(source.architecture, (), 0, seq_len, batch_size, *dtypes, False, on_gpu, count, 2)
-    return source, samples, propose(job, workload, free.machine, ranks, free.device_bytes).layout
+    layout = propose(job, workload, free.machine, ranks, free.device_bytes).layout
+    return tried_split(source, layout.tp) if layout.tp > 1 else source, samples, layout

@@ -8,7 +8,6 @@ from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
 
 import torch
 
@@ -24,15 +23,13 @@ from quantrun.evaluate.metrics import (
     score_logits,
     score_values,
 )
-from quantrun.forward.build import generic_model
-from quantrun.forward.experts import route_only
-from quantrun.forward.fake_quant import round_as_served
-from quantrun.forward.generic import make_embedder, make_head, make_stage
-from quantrun.forward.generic_model import stored_names_of
-from quantrun.forward.stage import Head, Stage
+from quantrun.forward.fake_quant import round_as_served, served_model
+from quantrun.forward.images import Images
+from quantrun.forward.model import Inputs, StagedModel, output_rows
+from quantrun.forward.packing import Packed
+from quantrun.forward.stage import Stage
 from quantrun.forward.stream import Stream
 from quantrun.forward.transfers import BoundaryStore, to_device
-from quantrun.models.generic import has_classes
 from quantrun.models.weights import WeightReader, torch_dtype
 from quantrun.plan.cost import SCORED_POSITIONS
 from quantrun.process import heap
@@ -46,6 +43,8 @@ _IF_OUT_OF_MEMORY = "Lower --batch-size or engine.window, or pass --no-eval"
 Listener = Callable[[torch.Tensor | None], None]
 # Called once a stage has loaded its layers of a window. The ExitStack closes when that window is done.
 Watcher = Callable[[Stage, range, ExitStack], Listener]
+# Gives the source's and the quantized model's output for one sample: at some positions, or with None all of it.
+Outputs = Callable[[torch.Tensor | None], tuple[torch.Tensor, torch.Tensor]]
 
 
 @dataclass(frozen=True)
@@ -68,25 +67,25 @@ class Passes:
         )
 
     def stage(self, reader: WeightReader) -> Stage:
-        return make_stage(reader, self.mesh, self.dtype)
+        return Stage(reader, self.mesh, self.dtype)
 
     def load(self, stage: Stage, reader: WeightReader, layers: range, held: ExitStack) -> None:
         """Load layers into a stage until `held` closes, with hooks that round activations as a server does."""
         stage.load(layers, self.activity)
         held.callback(stage.unload)
-        for index, layer in stage.layers.items():
-            for hook in round_as_served(layer, index, reader, self.mesh):
+        for index in stage.layers:
+            for hook in round_as_served(stage.model, index, reader, self.mesh):
                 held.enter_context(hook)
 
     def stream(self, reader: WeightReader, samples: Samples, stage: Stage, held: ExitStack) -> Stream:
-        """Embed this DP rank's batches, and return their stream at layer 0. Its store is open until `held` closes."""
+        """Return the stream of this DP rank's batches at layer 0. Its store is open until `held` closes."""
         mesh, architecture = self.mesh, reader.source.architecture
-        may_pad = architecture.family.hides_padding
-        batches = dp_batches(samples, self.batch_size, mesh.position.dp_rank, mesh.layout.dp, may_pad)
-        embedder = make_embedder(reader, mesh.device, self.dtype, self.trust_remote_code)
+        # Other heads pool over a sample's positions, or pick its last.
+        batching = architecture.traits.batching if architecture.output == "tokens" else "single"
+        batches = dp_batches(samples, self.batch_size, mesh.position.dp_rank, mesh.layout.dp, batching)
         store = held.enter_context(closing(BoundaryStore(self.boundary_budget, self.spill_dir)))
-        stream = Stream(batches, samples.pictures, embedder, stage, mesh, store, architecture.hidden)
-        stream.embed(self.activity)
+        stream = Stream(batches, samples.pictures, stage, mesh, store, self.trust_remote_code)
+        stream.encode_images(self.activity)
         return stream
 
     def advance(self, stream: Stream, stage: Stage, window: Window, listener: Listener | None = None) -> None:
@@ -98,7 +97,7 @@ class Passes:
         )
         with heap.reusing_freed_tensors(), like_tensor_cores(mesh.device, self.dtype):
             stream.run(partial(_begin_batch, stream, stage, listener), True, activity.stop.is_set)
-        route_only(stage.layers.values(), None)
+        stage.model.route_only(None)
         stop_together(mesh.world, activity)
         stream.move_on(window.layers.stop)
 
@@ -116,7 +115,7 @@ class Passes:
 
 
 def _begin_batch(stream: Stream, stage: Stage, listener: Listener | None, index: int) -> None:
-    route_only(stage.layers.values(), real_rows := stream.real_rows(index))
+    stage.model.route_only(real_rows := stream.real_rows(index))
     if listener:
         listener(real_rows)
 
@@ -131,8 +130,8 @@ class Evaluator:
         self.passes, self._source, self.samples, self._held = passes, source, samples, held
         self._expected: Stream | None = None
         config = source.source.config
-        self._family = source.source.architecture.family
-        self._has_classes = has_classes(config, self._family)
+        self._architecture = source.source.architecture
+        self._has_classes = self._architecture.output != "values"
         self._image_token = config.get("image_token_id", config.get("image_token_index", -1))
 
     def start_on(self, stage: Stage) -> None:
@@ -156,14 +155,14 @@ class Evaluator:
         with ExitStack() as held, torch.no_grad():
             stream = passes.through(quantized, self.samples, held)
             passes.activity.begin("evaluating the head", _IF_OUT_OF_MEMORY)
-            heads: list[Head] = []
-            for expected, got in zip(self._expected.stored_rows(), stream.stored_rows(), strict=True):
-                readers = [self._source, *[quantized] * has_separate_head]
-                heads = heads or [make_head(reader, passes.mesh.device, passes.dtype) for reader in readers]
+            heads: list[StagedModel] = []
+            for (batch, inputs, expected), (_, _, got) in zip(self._expected.stored(), stream.stored(), strict=True):
+                heads = heads or [self._head(reader) for reader in (self._source, *[quantized] * has_separate_head)]
                 with heap.reusing_freed_tensors(), like_tensor_cores(passes.mesh.device, passes.dtype):
-                    for number in expected if not passes.activity.stop.is_set() else ():
+                    for row, number in enumerate(batch) if not passes.activity.stop.is_set() else ():
                         passes.activity.refine(f"evaluating sample {number}")
-                        scores[number] = self._score(number, heads, expected[number], got[number])
+                        outputs = partial(_outputs, (heads[0], expected), (heads[-1], got), inputs, row)
+                        scores[number] = self._score(number, outputs)
             stop_together(passes.mesh.world, passes.activity)
         return self._merged(scores)
 
@@ -182,19 +181,19 @@ class Evaluator:
             else accuracy_without_classes(merged.values())
         )
 
-    def _score(self, number: int, heads: list[Head], expected: torch.Tensor, got: torch.Tensor) -> torch.Tensor:
-        """Score one sample from both models' last hidden states, and return a `Score`'s fields on the device.
+    def _head(self, reader: WeightReader) -> StagedModel:
+        model = StagedModel(reader, self.passes.mesh.device, self.passes.dtype)
+        model.load_head()
+        return model
+
+    def _score(self, number: int, outputs: Outputs) -> torch.Tensor:
+        """Score one sample from both models' outputs, and return a `Score`'s fields on the device.
 
         Positions whose target is an image token are left out, since no model is trained to predict those.
         """
         device, tokens = self.passes.mesh.device, torch.tensor(self.samples.sequences[number])
-
-        def outputs(rows: torch.Tensor | slice) -> tuple[torch.Tensor, torch.Tensor]:
-            of_source = heads[0](to_device(expected[rows], device), tokens[rows])
-            return of_source, heads[-1](to_device(got[rows], device), tokens[rows])
-
-        if self._family.kind == "encoder":
-            whole = outputs(slice(None))
+        if (self._architecture.kind, self._architecture.output) != ("decoder", "tokens"):
+            whole = outputs(None)
             if not self._has_classes:
                 return score_values(*whole)
             return score_logits(*whole, torch.full((len(whole[0]),), NO_TARGET, device=device))
@@ -202,8 +201,29 @@ class Evaluator:
         is_text = targets.ne(self._image_token if number in self.samples.pictures else -1)
         total = torch.zeros((), dtype=torch.float64, device=device)
         for rows in is_text.nonzero()[:, 0].split(SCORED_POSITIONS):
-            total = total + score_logits(*outputs(rows), to_device(targets[rows], device))
+            total = total + score_logits(*outputs(to_device(rows, device)), to_device(targets[rows], device))
         return total
+
+
+def _outputs(
+    source: tuple[StagedModel, Packed],
+    quantized: tuple[StagedModel, Packed],
+    inputs: Inputs,
+    row: int,
+    positions: torch.Tensor | None,
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Run both models' heads on what their last layers have handed on, for one of a batch's samples."""
+
+    def output(model: StagedModel, packed: Packed) -> torch.Tensor:
+        if model.is_by_token(packed.tensor, inputs.tokens):
+            alone = inputs._replace(tokens=inputs.tokens[row : row + 1])
+            return model.after_layers(
+                alone, model.unpacked(Packed(packed.tensor[row : row + 1]), alone.tokens), positions
+            )
+        rows = None if positions is None else positions + row * inputs.tokens.shape[1]
+        return model.after_layers(inputs, model.unpacked(packed, inputs.tokens), rows)
+
+    return output(*source), output(*quantized)
 
 
 class WholeModelEvaluator(Evaluator):
@@ -218,58 +238,30 @@ class WholeModelEvaluator(Evaluator):
     def accuracy(self, quantized: WeightReader, has_separate_head: bool = False) -> Accuracy:
         mesh, scores = self.passes.mesh, dict[int, torch.Tensor]()
         if mesh.world.rank == 0:
-            for number, (expected, got) in enumerate(zip(self._of_source, self._outputs(quantized), strict=False)):
-                scores[number] = self._score_outputs(number, expected.to(mesh.device), got)
+            for number, pair in enumerate(zip(self._of_source, self._whole_outputs(quantized), strict=False)):
+                scores[number] = self._score(number, partial(_at_positions, pair[0].to(mesh.device), pair[1]))
         stop_together(mesh.world, self.passes.activity)
         return self._merged(scores)
 
     @cached_property
     def _of_source(self) -> list[torch.Tensor]:
-        return [output.cpu() for output in self._outputs(self._source)]
+        return [output.cpu() for output in self._whole_outputs(self._source)]
 
-    def _score_outputs(self, number: int, expected: torch.Tensor, got: torch.Tensor) -> torch.Tensor:
-        if not self._has_classes:
-            return score_values(expected, got)
-        targets = [*self.samples.sequences[number][1:], NO_TARGET]
-        targets = targets if self._family.kind == "decoder" else [NO_TARGET] * len(got)
-        return score_logits(expected, got, torch.tensor(targets, device=got.device))
-
-    def _outputs(self, reader: WeightReader) -> Iterator[torch.Tensor]:
+    def _whole_outputs(self, reader: WeightReader) -> Iterator[torch.Tensor]:
         """Yield each sample's output as [positions, classes]. An encoder-decoder gets the sample on both sides."""
-        device, activity = self.passes.mesh.device, self.passes.activity
-        activity.begin("evaluating the whole model, which --no-eval skips", _IF_OUT_OF_MEMORY)
-        model = _loaded(reader, device, self.passes.dtype)
-        for ids in self.samples.sequences:
-            if activity.stop.is_set():
+        passes, device = self.passes, self.passes.mesh.device
+        passes.activity.begin("evaluating the whole model, which --no-eval skips", _IF_OUT_OF_MEMORY)
+        model = served_model(reader, device, passes.dtype)
+        images = Images(model, reader.source, device, passes.dtype, passes.trust_remote_code)
+        for number, ids in enumerate(self.samples.sequences):
+            if passes.activity.stop.is_set():
                 return
-            inputs = {"input_ids": torch.tensor([ids], device=device)}
-            if self._family.kind == "encoder_decoder":
-                start = getattr(model.config, "decoder_start_token_id", None) or 0
-                inputs["decoder_input_ids"] = torch.tensor([[start, *ids[:-1]]], device=device)
-            with torch.no_grad(), like_tensor_cores(device, self.passes.dtype):
-                output = model(**inputs, **({} if self._family.kind == "encoder" else {"use_cache": False}))[0]
-            yield output.flatten(0, -2)
+            with like_tensor_cores(device, passes.dtype):
+                output = model.whole(images.inputs(torch.tensor([ids]), self.samples.pictures.get(number)))
+            yield output_rows(output)
 
 
-def _loaded(reader: WeightReader, device: torch.device, dtype: torch.dtype) -> Any:
-    """Build the model with all of its weights, and with hooks that round activations as a server does."""
-    model, architecture = generic_model(reader.source, dtype), reader.source.architecture
-    stored_names, family = stored_names_of(model, reader.source), architecture.family
-    # transformers keeps these modules in float32, as they would overflow in float16.
-    kept_wide = (model._keep_in_fp32_modules or ()) if dtype == torch.float16 else ()
-    tensors = {}
-    for name, stored in stored_names.items():
-        tensor = reader.read(stored, device=device)
-        is_wide = any(part in name.split(".") for part in kept_wide)
-        tensors[name] = tensor.to(torch.float32 if is_wide else dtype) if tensor.is_floating_point() else tensor
-    model.load_state_dict(tensors, strict=False, assign=True)
-    # Some parameters are computed and in no file, such as Marian's positions.
-    for module in model.modules():
-        if any(parameter.is_meta for parameter in module.parameters(recurse=False)):
-            model._init_weights(module.to_empty(device=device, recurse=False))
-    in_model = {stored: name for name, stored in stored_names.items()}
-    for layer in range(architecture.layers):
-        path = f"{architecture.groups_of(layer)[0].linears[0]}.weight"
-        name = in_model[family.module_name(layer, path)].removesuffix(f".{path}")
-        round_as_served(model.get_submodule(name), layer, reader)
-    return model.to(device)
+def _at_positions(
+    source: torch.Tensor, quantized: torch.Tensor, positions: torch.Tensor | None
+) -> tuple[torch.Tensor, torch.Tensor]:
+    return (source, quantized) if positions is None else (source[positions], quantized[positions])

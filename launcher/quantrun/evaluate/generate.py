@@ -10,7 +10,7 @@ from quantrun.data.samples import Samples
 from quantrun.data.tokenize import Encoder
 from quantrun.errors import first_line
 from quantrun.evaluate.readers import JournalReader
-from quantrun.forward.generic import make_embedder, make_streamed_model
+from quantrun.forward.generation import StreamedModel
 from quantrun.models.auto import load_preprocessor
 from quantrun.models.weights import WeightReader, torch_dtype
 from quantrun.plan.plan import Plan
@@ -40,14 +40,11 @@ def generate_samples(plan: Plan, samples: Samples, device: torch.device, activit
         tokenizer, asked = encoder.tokenizer, [{"type": "image"}, {"type": "text", "text": prompt}]
         example = Example("the prompt", [{"role": "user", "content": asked}] if image else prompt)
         tokens, _, pictures, _ = encoder.sample(example, [image] if image else [])
-        embedder = make_embedder(WeightReader(source), device, dtype, job.model.trust_remote_code)
-        embedded = embedder.rows(tokens, pictures), embedder.batch_positions([(tokens, pictures)])
-        embedder.unload()
         journal = Journal(plan.output.journal)
         readers = {candidate.name: JournalReader(source, journal, candidate, device) for candidate in plan.candidates}
         for name, reader in {"original": WeightReader(source), **readers}.items():
-            model = make_streamed_model(reader, device, dtype)
-            new = model.generate(embedded, embedder, _NEW_TOKENS, tokenizer.eos_token_id)
+            model = StreamedModel(reader, device, dtype, job.model.trust_remote_code)
+            new = model.generate(tokens, pictures, _NEW_TOKENS, tokenizer.eos_token_id)
             answers[name] = tokenizer.decode(new, skip_special_tokens=True)
             log.info("Sample of %s: %r", name, prompt + answers[name])
             del model

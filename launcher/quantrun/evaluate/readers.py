@@ -2,14 +2,21 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from quantrun.errors import Refusal
+from quantrun.formats.hf.read import declared_by_hf
+from quantrun.formats.verify.alone import model_of_checkpoint
 from quantrun.formats.verify.checkpoint import open_checkpoint
-from quantrun.formats.verify.files import Findings, Unreadable
-from quantrun.formats.verify.views import MatrixSlice, View
+from quantrun.formats.verify.files import Findings, Unreadable, open_indexed
+from quantrun.formats.verify.structure import check_tensors
+from quantrun.formats.verify.views import MatrixSlice, View, hub_style_view
+from quantrun.forward.structure import with_structure
+from quantrun.models.aliases import as_linears
 from quantrun.models.source import Source
 from quantrun.models.weights import HOST, WeightReader
 from quantrun.quant.algorithms import KV_CACHE, Candidate, GroupId
@@ -37,13 +44,15 @@ class JournalReader(WeightReader):
         self.candidate, self._journal, self._device, self._sources = candidate, journal, device, sources or {}
         # Servers round experts' inputs. transformers does not, for experts that it stacks.
         self.rounds_expert_inputs = True
-        self._family = family = source.architecture.family
+        self._architecture = architecture = source.architecture
         # By module name: its journal entry and its path in the layer. A norm is in the entry of the group it feeds.
         self._entries: dict[str, tuple[GroupId, str]] = {}
         for entry in candidate.recipes:
-            group = family.group(entry.group)
-            norms = filter(None, [family.norm_before(group)])
-            self._entries |= {family.module_name(entry.layer, path): (entry, path) for path in (*group.linears, *norms)}
+            group = architecture.group(entry)
+            norms = filter(None, [architecture.by_layer[entry.layer].norm_before(group)])
+            self._entries |= {
+                architecture.module_name(entry.layer, path): (entry, path) for path in (*group.linears, *norms)
+            }
         self._last: tuple[GroupId, SolvedGroup] | None = None
         # Each entry's tensors other than its weights, kept so that no entry is read again for them.
         self._small: dict[GroupId, dict[str, torch.Tensor]] = {}
@@ -53,7 +62,7 @@ class JournalReader(WeightReader):
         if module not in self._entries:
             return super().read(name, part, device)
         entry, path = self._entries[module]
-        if kind == "weight" and self._family.group_of(path):
+        if kind == "weight" and path in self._architecture.group(entry).linears:
             weight = self._solved(entry).linears[path].to(self._device).decode().to(device)
             return weight[part].clone() if part and weight[part].shape != weight.shape else weight
         changed = self._small_tensors(entry).get(f"{path}.{kind}")
@@ -63,7 +72,7 @@ class JournalReader(WeightReader):
         entry, path = self._entries.get(linear, (None, ""))
         if entry is None or not (inputs := self.candidate.recipes[entry].scheme.activations):
             return None
-        if not self.rounds_expert_inputs and self._family.group(entry.group).expert is not None:
+        if not self.rounds_expert_inputs and self._architecture.group(entry).expert is not None:
             return None
         scale, multiplier = (self._small_tensors(entry).get(f"{path}.{part}") for part in _INPUT_PARTS)
         return Rounding(inputs, None if scale is None else float(scale), multiplier)
@@ -72,7 +81,10 @@ class JournalReader(WeightReader):
         if not self.candidate.kv_cache:
             return []
         scales = self._small_tensors(GroupId(layer, KV_CACHE))
-        return [Rounding(self.candidate.kv_cache, float(scales[f"{self._family.attention}.{k}_scale"])) for k in "kv"]
+        return [
+            Rounding(self.candidate.kv_cache, float(scales[f"{self._architecture.attention(layer).path}.{k}_scale"]))
+            for k in "kv"
+        ]
 
     def _solved(self, entry: GroupId) -> SolvedGroup:
         if self._last is None or self._last[0] != entry:
@@ -100,9 +112,10 @@ class CheckpointReader(WeightReader):
     What no view describes, such as a vision tower, has been found equal to the source's and is read there.
     """
 
-    def __init__(self, folder: Path, source: Source) -> None:
+    def __init__(self, folder: Path, source: Source, views: list[View] | None = None) -> None:
+        """Unless its `views` are given, the checkpoint is first checked against the source."""
         super().__init__(source)
-        self._views = _readable_views(folder, source)
+        self._views = views or _readable_views(folder, source)
         self._matrices = defaultdict[str, list[MatrixSlice]](list)
         self._vectors: dict[str, tuple[View, str]] = {}
         for view in self._views:
@@ -110,9 +123,8 @@ class CheckpointReader(WeightReader):
                 self._matrices[f"{name}.weight"].append(held)
             self._vectors |= {f"{name}.weight": (view, stored) for name, (stored, _) in view.norms.items()}
             self._vectors |= {name: (view, name) for name in view.norm_biases}
-        family = source.architecture.family
-        if source.embedding_tensor not in self._matrices and not family.is_generic:
-            self._matrices[source.embedding_tensor] = self._matrices[f"{family.embedding}.weight"]
+        if (embedding := f"{source.architecture.embedding}.weight") in self._matrices:
+            self._matrices.setdefault(source.embedding_tensor, self._matrices[embedding])
         for parts in self._matrices.values():
             _check_can_round(parts[0])
 
@@ -134,11 +146,11 @@ class CheckpointReader(WeightReader):
     def pick_rows(self, name: str, rows: torch.Tensor) -> torch.Tensor:
         return _decoded(self._matrices[name], rows) if name in self._matrices else super().pick_rows(name, rows)
 
-    def head_chunks(self) -> Iterator[torch.Tensor]:
+    def head_chunks(self, name: str) -> Iterator[torch.Tensor]:
         """Yield the head in chunks of rows. A checkpoint may store a separate head where the source ties it."""
-        parts = self._matrices.get(f"{self.source.architecture.family.head}.weight")
+        parts = self._matrices.get(f"{self.source.architecture.head}.weight")
         start = 0
-        for chunk in super().head_chunks():
+        for chunk in super().head_chunks(name):
             yield _decoded(parts, torch.arange(start, start + len(chunk))) if parts else chunk
             start += len(chunk)
 
@@ -157,13 +169,29 @@ class CheckpointReader(WeightReader):
 
     def cache_roundings(self, layer: int) -> list[Rounding]:
         view = next(view for view in self._views if layer in view.layers)
-        if not view.cache_format:
+        if not view.cache_format or layer not in view.cache_scales:
             return []
-        count, scales = len(view.cache_scales) // len(view.layers), []
-        for names in view.cache_scales[view.layers.index(layer) * count :][:count]:
+        scales = []
+        for names in view.cache_scales[layer]:
             value = view.tensors.get(name := next(alias for alias in names if alias in view.tensors.stored))
             scales.append(tensor_scale(value, view.cache_format, torch.float32) if name.endswith("amax") else value)
         return [Rounding(view.cache_format, float(scale)) for scale in (scales[0], scales[-1])]
+
+
+def checkpoint_alone(folder: Path, config: dict[str, Any], trusts_code: bool) -> CheckpointReader:
+    """Return the reader of an `hf` checkpoint whose source is not at hand."""
+    findings = Findings()
+    try:
+        tensors = open_indexed(folder, findings)
+        model = with_structure(model_of_checkpoint(folder, config, tensors, trusts_code), ())
+        tensors = replace(tensors, stored=as_linears(tensors.stored, model.architecture, splits=False))
+        view = hub_style_view(tensors, model.architecture, declared_by_hf(folder, config, findings))
+        check_tensors(view, findings)
+    except Unreadable as error:
+        findings.faults.append(error.fault)
+    if findings.faults:
+        raise Refusal(f"{folder} cannot be loaded: {findings.faults[0]}")
+    return CheckpointReader(folder, model, [view])
 
 
 def _readable_views(folder: Path, source: Source) -> list[View]:
@@ -173,7 +201,7 @@ def _readable_views(folder: Path, source: Source) -> list[View]:
     except Unreadable as error:
         findings.faults.append(error.fault)
     if findings.faults or not views:
-        cause = findings.faults[0] if findings.faults else "it is of another family."
+        cause = findings.faults[0] if findings.faults else "it is of another model type."
         raise Refusal(f"{folder} cannot be evaluated against this model: {cause}")
     return views
 

@@ -46,11 +46,8 @@ def make_evaluator(
 ) -> Evaluator | None:
     """Make the evaluator that suits the job's model, or return None if the job has no held-out samples."""
     plan, samples = prepared.plan, prepared.samples.held_out
-    kind, dtype = Evaluator, plan.served_dtype
-    if plan.source.architecture.family.is_evaluated_whole:
-        # Tuning cannot use the whole model, so it runs in windows, in the calibration's dtype.
-        kind, dtype = (Evaluator, prepared.compute_dtype) if plan.tuning else (WholeModelEvaluator, dtype)
-    passes = Passes.of(plan.job, mesh, activity, dtype, budget, plan.spill_dir)
+    kind = Evaluator if plan.source.architecture.traits.handover else WholeModelEvaluator
+    passes = Passes.of(plan.job, mesh, activity, plan.served_dtype, budget, plan.spill_dir)
     return kind(passes, WeightReader(plan.source), samples, held) if samples else None
 
 

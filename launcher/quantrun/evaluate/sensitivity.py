@@ -11,9 +11,8 @@ from torch import nn
 
 from quantrun.data.samples import Samples
 from quantrun.evaluate.evaluator import Listener, Passes
-from quantrun.forward.generic_model import layer_output
+from quantrun.forward.model import hidden_states
 from quantrun.forward.stage import Stage
-from quantrun.models.families import Family
 from quantrun.models.weights import WeightReader
 from quantrun.plan.tuning import Unit
 
@@ -48,32 +47,42 @@ class _Probe:
     def watch(self, stage: Stage, layers: range, held: ExitStack) -> Listener:
         self._passes.load(self._quantized, self._reader, layers, held)
         for index, layer in stage.layers.items():
-            held.enter_context(layer.register_forward_pre_hook(partial(self._run_variants, index), with_kwargs=True))
+            held.enter_context(
+                layer.register_forward_pre_hook(partial(self._run_variants, stage, index), with_kwargs=True)
+            )
             held.enter_context(layer.register_forward_hook(self._compare))
         return partial(setattr, self, "_real_rows")
 
-    def _run_variants(self, index: int, layer: nn.Module, arguments: Any, options: dict[str, Any]) -> None:
-        family = self._reader.source.architecture.family
+    def _run_variants(
+        self, stage: Stage, index: int, layer: nn.Module, arguments: Any, options: dict[str, Any]
+    ) -> None:
         for unit in (unit for unit in self._units if unit[0].layer == index):
-            with _swapped(layer, self._quantized.layers[index], _paths(unit, family)):
+            with _swapped(layer, self._quantized.layers[index], _paths(unit, stage)):
                 # Copies, as a layer may add to its input in place.
                 given = [value.clone() if isinstance(value, torch.Tensor) else value for value in arguments]
-                self._outputs[unit] = layer_output(layer.forward(*given, **options))
+                self._outputs[unit] = _token_rows(layer.forward(*given, **options))
 
     def _compare(self, layer: nn.Module, arguments: Any, returned: Any) -> None:
-        expected = layer_output(returned).flatten(0, -2).float()
+        expected = _token_rows(returned).float()
         energy = expected.square().sum(1).clamp_(min=1e-30)
         for unit, output in self._outputs.items():
-            errors = (output.flatten(0, -2) - expected).square_().sum(1) / energy
+            errors = (output - expected).square_().sum(1) / energy
             self.totals[unit] += (errors if self._real_rows is None else errors[self._real_rows]).sum()
         self._outputs.clear()
 
 
-def _paths(unit: Unit, family: Family) -> set[str]:
-    """Return the paths of a unit's linears, and of the norms before them, which hold their smoothing scales."""
-    groups = [family.group(group.group) for group in unit]
-    norms = set(filter(None, map(family.norm_before, groups)))
-    return norms | {path for group in groups for path in group.linears}
+def _token_rows(returned: Any) -> torch.Tensor:
+    """Return a layer's hidden states with a row for each token, which holds all of its residual streams."""
+    hidden = hidden_states(returned)
+    return hidden.flatten(2).flatten(0, 1) if hidden.dim() > 2 else hidden
+
+
+def _paths(unit: Unit, stage: Stage) -> set[str]:
+    """Return the model's paths of a unit's linears, and of the norms before them, which hold their smoothing scales."""
+    index, layer = unit[0].layer, stage.model.architecture.by_layer[unit[0].layer]
+    groups = [layer.group(group.group) for group in unit]
+    stored = [*filter(None, map(layer.norm_before, groups)), *(path for group in groups for path in group.linears)]
+    return {in_model for path in stored if (in_model := stage.model.loader.path_in_model(index, path))}
 
 
 @contextmanager

@@ -15,7 +15,6 @@ from huggingface_hub.repocard import RepoCard
 from quantrun import __version__
 from quantrun.config.names import GPTQMODEL, OLD_TRTLLM, QUANTRUN_LOAD, SGLANG, TRANSFORMERS, TRTLLM, VLLM
 from quantrun.formats.contents import Export
-from quantrun.plan.generic_limits import generic_warnings
 from quantrun.report.model import CheckpointEntry, Report
 from quantrun.units import counted, describe_bytes
 
@@ -82,12 +81,16 @@ def _licence(export: Export, source_card: str | None) -> dict[str, Any]:
 
 
 def _recipe(export: Export, report: Report) -> list[tuple[str, str]]:
-    candidate, family, data = export.candidate, export.source.architecture.family, report.data
-    recipes = (recipe for group, recipe in candidate.recipes.items() for _ in family.stored_names(group))
+    candidate, architecture, data = export.candidate, export.source.architecture, report.data
+    recipes = (recipe for group, recipe in candidate.recipes.items() for _ in architecture.stored_names(group))
     counts = Counter(f"{recipe.scheme}, by {recipe.method}" for recipe in recipes)
     rows = [(f"{count} linears", recipe) for recipe, count in counts.items()]
     left = len(export.unquantized_linears())
-    others = (", vision tower" if family.vision else "") + (f", {left} linears" if left else "")
+    others = (
+        (", vision tower" if architecture.towers else "")
+        + (", MTP layers" if architecture.mtp else "")
+        + (f", {left} linears" if left else "")
+    )
     rows.append((f"Left in {export.source.dtype}", f"embedding, norms, head{others}"))
     rows.append(("KV cache", str(candidate.kv_cache or "unquantized")))
     rows.append(
@@ -129,7 +132,6 @@ def _serving(export: Export) -> list[str]:
     lines = [
         f"Engines that take this layout: {', '.join(target.engines)}.",
         *target.objections,
-        *(warning[0].upper() + warning[1:] for warning in generic_warnings(export.source.architecture)),
         f"{sizes} TP {', '.join(map(str, target.serving_tps))}.",
     ]
     named = [engine for engine in target.engines if engine in options.named_engines]
@@ -137,8 +139,9 @@ def _serving(export: Export) -> list[str]:
     if command := next((command for engine, command in _COMMANDS.items() if engine in engines), None):
         kv = " --kv-cache-dtype fp8" if export.candidate.kv_cache else ""
         task = "ImageTextToText" if export.source.takes_images else "CausalLM"
-        family = export.source.architecture.family
-        loader = f"AutoModelFor{task}" if family.kind == "decoder" else family.architecture
+        architecture = export.source.architecture
+        generates = (architecture.kind, architecture.output) == ("decoder", "tokens")
+        loader = f"AutoModelFor{task}" if generates else architecture.class_name
         loader = loader if loader.isidentifier() else "AutoModel"
         command = command.format(tp=options.inference_tp, pp=options.inference_pp, kv=kv, loader=loader)
         lines.append(f"In this folder:\n\n```sh\n{command}\n```")

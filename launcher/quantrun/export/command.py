@@ -6,6 +6,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from pydantic import TypeAdapter
+
 from quantrun.config.file import build_job, read_settings
 from quantrun.config.job import Job
 from quantrun.data.stored import changed_data
@@ -16,6 +18,7 @@ from quantrun.formats.registry import has_engine, served_dtype
 from quantrun.formats.sources import find_model, open_source
 from quantrun.formats.targets import check_options_have_effect, plan_targets
 from quantrun.models.source import Source
+from quantrun.models.traits import Traits
 from quantrun.process.activity import Activity
 from quantrun.process.logs import logged_to
 from quantrun.quant.algorithms import Candidate
@@ -65,8 +68,9 @@ def export_later(folder: Path, overrides: Mapping[str, Any]) -> list[CheckpointE
             job = job.changed(output={"engine": ()})
         output = output.publishing_as(job)
         output.check_elsewhere(overwrite=True)
-        solved = journal.candidates()
         source = _same_source(job, journal)
+        journal.regroup(source.architecture.group_named_after)
+        solved = journal.candidates()
         if "model.tokenizer" not in overrides and journal.inputs().get("tokenizer") not in (
             None,
             source.tokenizer_digest(),
@@ -81,12 +85,11 @@ def export_later(folder: Path, overrides: Mapping[str, Any]) -> list[CheckpointE
                 "data. Run the job again with --overwrite. To export that result, put the data back or rename it."
             )
         chosen = _chosen(solved, overrides.get("quantization.algorithm"))
-        if source.architecture.family.is_generic or "surplus" not in journal.inputs():
-            # The first release did not note the surplus tensors. No other export needs transformers, which is
-            # slow to import.
-            from quantrun.forward.trial import tried_model
+        if "traits" not in journal.inputs():
+            # The first release did not note them. No other export needs transformers, which is slow to import.
+            from quantrun.forward.structure import with_structure
 
-            source = tried_model(source, chosen, source.dtype, "not run")
+            source = with_structure(source, chosen)
         apply_limits(report, [candidate.name for candidate in chosen], job.evaluation.accept)
         check_gate(report, [candidate.name for candidate in chosen], output)
         _check_measured_dtype(job, source, report)
@@ -125,7 +128,8 @@ def _same_source(job: Job, journal: Journal) -> Source:
             f"the model in {source.folder} is not the one that was calibrated: its config differs, or the size or "
             "modification time of a weight file. Pass --model with the original, or a copy made with cp -p."
         )
-    return replace(source, dtype=identity["dtype"], surplus=frozenset(journal.inputs().get("surplus", ())))
+    traits = TypeAdapter(Traits).validate_python(journal.inputs().get("traits", source.architecture.traits))
+    return replace(source, dtype=identity["dtype"], architecture=replace(source.architecture, traits=traits))
 
 
 def _check_measured_dtype(job: Job, source: Source, report: Report) -> None:

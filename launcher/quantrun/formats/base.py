@@ -2,10 +2,11 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from quantrun.config.job import OutputSection
 from quantrun.distributed.layout import possible_tps, tp_problem
-from quantrun.models.architecture import Architecture
+from quantrun.models.architecture import Architecture, Layer, LinearGroup
 from quantrun.models.source import ModelConfig
 from quantrun.quant.algorithms import Candidate
 from quantrun.quant.schemes import NumberFormat
@@ -49,11 +50,10 @@ class Format:
     kv_caches: dict[str, tuple[str, ...]]
     # The engines that load a model with several schemes. Without any, the format holds no such model.
     mixes: tuple[str, ...]
-    families: tuple[str, ...]
+    # The model types that it holds, or None for any.
+    model_types: tuple[str, ...] | None
     # The schemes of which the layout itself holds only some variants, whatever the engine.
     holds: dict[str, Takes] = field(default_factory=dict)
-    # Whether it also holds any model that has no family record.
-    takes_generic_models: bool = False
     # Whether transformers opens such a folder without an error even where it misreads the weights.
     opens_in_transformers: bool = False
     # Whether it has no setting for attention that also sees later tokens.
@@ -77,14 +77,12 @@ def any_variant(*engines: str) -> dict[str, Takes]:
     return dict.fromkeys(engines, Takes())
 
 
-def grouped_lengths(
-    weights: NumberFormat, linears: Iterable[str], architecture: Architecture, tp: int
-) -> dict[str, int]:
+def grouped_lengths(weights: NumberFormat, groups: Iterable[tuple[Any, Layer, LinearGroup]], tp: int) -> dict[str, int]:
     """Return the lengths of one TP rank's slices that the group size must divide, keyed by words for a message."""
     where = "" if tp == 1 else f" on each of {tp} serving ranks"
     lengths = {}
-    for path in linears:
-        rows, columns = architecture.rank_slice(path, tp, rank=0)
+    for layer, path in ((layer, path) for _, layer, group in groups for path in group.linears):
+        rows, columns = layer.rank_slice(path, tp, tp_rank=0)
         lengths[f"{len(columns)} inputs of {path}{where}"] = len(columns)
         if weights.granularity == "block":
             lengths[f"{len(rows)} outputs of {path}{where}"] = len(rows)
@@ -95,8 +93,9 @@ def split_problem(candidate: Candidate, architecture: Architecture, tp: int) -> 
     """Say why the candidate cannot be served at this TP size, in words that follow "--inference-tp N"."""
     if problem := tp_problem(tp, architecture):
         return problem
-    for weights, group in dict.fromkeys((r.scheme.weights, g.group) for g, r in candidate.recipes.items()):
-        lengths = grouped_lengths(weights, architecture.family.group(group).linears, architecture, tp)
+    for recipe, group_ids in candidate.groups_by_recipe.items():
+        weights = recipe.scheme.weights
+        lengths = grouped_lengths(weights, architecture.distinct_groups(group_ids), tp) if weights.group_size else {}
         for place, length in lengths.items():
             if weights.group_size and length % weights.group_size:
                 return f"leaves {place}, which the group size {weights.group_size} does not divide"

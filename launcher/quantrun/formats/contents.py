@@ -31,20 +31,17 @@ class Export:
     def cache_scales(self, layer: int) -> list[torch.Tensor]:
         """Read a layer's key scale and value scale from the journal."""
         scales = self.journal.read(self.candidate.name, GroupId(layer, KV_CACHE)).tensors
-        return [scales[f"{self.source.architecture.family.attention}.{kind}_scale"] for kind in "kv"]
+        return [scales[f"{self.source.architecture.attention(layer).path}.{kind}_scale"] for kind in "kv"]
 
     def quantized_linears(self) -> list[str]:
-        family = self.source.architecture.family
-        return [name for group in self.candidate.recipes for name in family.linear_names(group)]
+        return [name for group in self.candidate.recipes for name in self.source.architecture.linear_names(group)]
 
     def unquantized_groups(self) -> list[GroupId]:
-        return [group for group in self.source.architecture.group_ids() if group not in self.candidate.recipes]
+        return [group for group, _ in self.source.architecture.all_groups() if group not in self.candidate.recipes]
 
     def unquantized_linears(self) -> list[str]:
         """Return the stored names of the decoder layers' unquantized linears, with routers and without the head."""
-        architecture = self.source.architecture
-        left = [name for group in self.unquantized_groups() for name in architecture.family.stored_names(group)]
-        return [*left, *architecture.routers()]
+        return [name for group in self.unquantized_groups() for name in self.source.architecture.stored_names(group)]
 
 
 @dataclass(frozen=True)
@@ -98,21 +95,25 @@ class Writer(Protocol):
 
 def account_for_tensors(export: Export, reader: WeightReader) -> Accounting:
     """Sort the source's tensors by what the export does with them."""
-    source, family = export.source, export.source.architecture.family
+    source, architecture = export.source, export.source.architecture
     quantized = {f"{name}.weight" for name in export.quantized_linears()}
     smoothed = {
-        family.module_name(group.layer, path)
+        architecture.module_name(group.layer, path)
         for group in export.candidate.recipes
         for path in export.journal.tensor_shapes(export.candidate.name, group)
     }
-    head = f"{family.head}.weight"
+    head = f"{architecture.head}.weight"
     tied = []
-    if source.architecture.tied and head in source.tensors and head != source.embedding_tensor:
+    if (
+        architecture.tied
+        and head != source.embedding_tensor
+        and {head, source.embedding_tensor} <= source.tensors.keys()
+    ):
         # transformers keeps a head that differs, whatever the config says.
         pairs = zip(reader.row_chunks(head), reader.row_chunks(source.embedding_tensor), strict=False)
         tied = [head] if all(torch.equal(*pair) for pair in pairs) else []
-    copied = source.tensors.keys() - quantized - smoothed - {*tied} - source.surplus
-    return Accounting(sorted(quantized), sorted(smoothed), sorted(copied), tied, sorted(source.surplus))
+    copied = source.tensors.keys() - quantized - smoothed - {*tied} - {*architecture.traits.surplus}
+    return Accounting(sorted(quantized), sorted(smoothed), sorted(copied), tied, sorted(architecture.traits.surplus))
 
 
 def has_separate_head(source: Source, accounting: Accounting) -> bool:

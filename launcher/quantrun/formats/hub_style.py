@@ -11,9 +11,13 @@ import torch
 
 from quantrun.formats.contents import Accounting, Contents, Export, account_for_tensors, has_separate_head
 from quantrun.formats.shards import Bundle, Piece, Shard, fill_files
-from quantrun.models.architecture import text_config
+from quantrun.models.aliases import Part, stacked_parts
+from quantrun.models.architecture import Architecture, LinearGroup
+from quantrun.models.configs import text_config
 from quantrun.models.headers import TensorSpec
-from quantrun.models.weights import WeightReader
+from quantrun.models.hints import LLAMA4, cache_owner
+from quantrun.models.prequantized import WRITTEN_BY
+from quantrun.models.weights import WeightReader, torch_dtype
 from quantrun.quant.algorithms import KV_CACHE, GroupId
 from quantrun.quant.schemes import Scheme
 from quantrun.quant.tensors import QuantizedLinear, joined
@@ -28,15 +32,14 @@ class HubStyle(ABC):
     def __init__(self, export: Export) -> None:
         self.export, self.source, self.candidate = export, export.source, export.candidate
         self.architecture = export.source.architecture
-        self.family = self.architecture.family
 
     @abstractmethod
-    def linear_specs(self, path: str, scheme: Scheme) -> dict[str, TensorSpec]:
+    def linear_specs(self, group: LinearGroup, path: str, scheme: Scheme) -> dict[str, TensorSpec]:
         """Declare the dtype and shape of each tensor of a quantized linear, keyed by the last part of its name."""
 
     @abstractmethod
     def group_tensors(
-        self, linears: dict[str, QuantizedLinear], scheme: Scheme
+        self, group: LinearGroup, linears: dict[str, QuantizedLinear], scheme: Scheme
     ) -> Iterable[tuple[str, dict[str, torch.Tensor]]]:
         """Yield the path of each linear of a fused group, with the tensors that `linear_specs` declares."""
 
@@ -44,9 +47,9 @@ class HubStyle(ABC):
     def documents(self, config: dict[str, Any]) -> dict[str, Any]:
         """Return the format's JSON files by name, given the config of the unquantized model."""
 
-    def cache_tensors(self, key_scale: torch.Tensor, value_scale: torch.Tensor) -> dict[str, torch.Tensor]:
+    def cache_tensors(self, layer: int, key_scale: torch.Tensor, value_scale: torch.Tensor) -> dict[str, torch.Tensor]:
         """Return a layer's KV scales as the format stores them, keyed by their paths within the layer."""
-        attention = self.family.cache_owner
+        attention = cache_owner(self.architecture, layer)
         return {f"{attention}.k_scale": key_scale, f"{attention}.v_scale": value_scale}
 
     def casts(self) -> list[str]:
@@ -62,74 +65,86 @@ class HubStyle(ABC):
         accounting = account_for_tensors(self.export, reader)
         # The source's tensors that make up each of the checkpoint's.
         copies = {name: [name] for name in accounting.copied}
-        for group in self.architecture.group_ids():
-            for kind in ("weight", "bias") if self.family.group(group.group).joined_as else ():
-                parts = [f"{name}.{kind}" for name in self.family.linear_names(group)]
+        for group, described in self.architecture.all_groups():
+            for kind in ("weight", "bias") if described.joined_as else ():
+                parts = [f"{name}.{kind}" for name in self.architecture.linear_names(group)]
                 # Smoothing may have changed one part of a joined bias, so `_group_bundle` writes a quantized group's.
                 found = [copies.pop(part)[0] for part in parts if part in copies]
                 if found and group not in self.candidate.recipes:
-                    copies[f"{self.family.stored_names(group)[0]}.{kind}"] = found
+                    copies[f"{self.architecture.stored_names(group)[0]}.{kind}"] = found
         stacks = list(self._stacked_experts(reader, copies))
         bundles = [*(_copy_of(reader, name, parts) for name, parts in copies.items()), *stacks]
-        for entry in self.candidate.entries(self.architecture.layers):
+        for entry in self.candidate.entries(self.architecture.cached_layers):
             bundles.append(self._cache_bundle(entry) if entry.group == KV_CACHE else self._group_bundle(entry))
-        if self.family.is_transposed:
-            bundles = [_transposed(bundle, self.family.is_stored_transposed) for bundle in bundles]
+        if self.architecture.is_transposed:
+            groups = (group for group, _ in self.architecture.all_groups())
+            weights = {f"{name}.weight" for group in groups for name in self.architecture.stored_names(group)}
+            bundles = [_transposed(bundle, weights.__contains__) for bundle in bundles]
         metadata = self.metadata()
         shards = [replace(shard, metadata=metadata) for shard in _fill_shards(bundles, self.export.options.shard_size)]
         documents = {**_index(shards), **self.documents(self._plain_config(accounting))}
         return Contents(shards, documents, accounting, self.casts())
 
     def _stacked_experts(self, reader: WeightReader, copies: dict[str, list[str]]) -> Iterator[Bundle]:
-        """Stack Llama 4's unquantized experts as in its release, and remove them from `copies`.
+        """Stack unquantized experts as in the model's release, and remove them from `copies`.
 
-        Loaders take unquantized experts of this family in no other form.
+        Experts stay single only for the types whose loaders take them so. Llama 4's do that only when they are
+        quantized.
         """
-        kind, stacks = self.family.experts, defaultdict[str, list[list[str]]](list)
-        for group_id in self.export.unquantized_groups():
-            if kind and kind.is_transposed and (group := self.family.group(group_id.group)).expert is not None:
-                path = f"{kind.block}.experts.{'down_proj' if group.split == 'row' else 'gate_up_proj'}"
-                parts = [copies.pop(f"{name}.weight")[0] for name in self.family.linear_names(group_id)]
-                stacks[self.family.module_name(group_id.layer, path)].append(parts)
-        return (_stack_of(reader, name, experts) for name, experts in stacks.items())
+        architecture = self.architecture
+        if architecture.traits.reads_single_experts and architecture.model_type not in LLAMA4:
+            return
+        for index in sorted(architecture.expert_layers):
+            stacks, prefix = defaultdict[str, list[Part]](list), architecture.module_name(index, "")
+            if GroupId(index, "expert0_down") not in self.candidate.recipes:
+                for stack, kind, (path, *place) in stacked_parts(architecture.by_layer[index]):
+                    stacks[prefix + stack + "_bias" * (kind == "bias")].append((copies.pop(prefix + path)[0], *place))  # type: ignore[arg-type]
+            yield from (_stack_of(reader, name, parts) for name, parts in stacks.items())
 
-    def _group_bundle(self, group: GroupId) -> Bundle:
+    def _group_bundle(self, group_id: GroupId) -> Bundle:
         """Bundle a quantized group's linears with the norms and biases that smoothing changed."""
-        journal, scheme = self.export.journal, self.candidate.recipes[group].scheme
-        prefix = self.family.module_name(group.layer, "")
-        smoothed = journal.tensor_shapes(self.candidate.name, group)
-        joined_as = self.family.group(group.group).joined_as
-        paths = self.family.group(group.group).linears
-        biases = [f"{path}.bias" for path in paths if joined_as and self.architecture.has_bias(path)]
-        shapes = {path: shape for path, shape in smoothed.items() if path not in biases}
-        shapes |= {f"{joined_as}.bias": self.architecture.stored_shape(joined_as)[:1]} if biases else {}
-        specs = {prefix + path: TensorSpec(self.source.dtype, shape) for path, shape in shapes.items()}
-        for path in [joined_as] if joined_as else paths:
-            specs |= {f"{prefix}{path}.{part}": spec for part, spec in self.linear_specs(path, scheme).items()}
+        journal, scheme = self.export.journal, self.candidate.recipes[group_id].scheme
+        prefix, group = self.architecture.module_name(group_id.layer, ""), self.architecture.group(group_id)
+        smoothed, joined_as = journal.tensor_shapes(self.candidate.name, group_id), group.joined_as
+        biased = self.architecture.by_layer[group_id.layer].biased
+        biases = [f"{path}.bias" for path in group.linears if joined_as and path in biased]
+        dtypes = {path: self.source.dtype_of(prefix + path) for path in (*smoothed, *biases)}
+        specs = {
+            prefix + path: TensorSpec(dtypes[path], shape) for path, shape in smoothed.items() if path not in biases
+        }
+        specs |= {f"{prefix}{joined_as}.bias": TensorSpec(dtypes[biases[0]], group.shape[:1])} if biases else {}
+        for path in group.stored_shapes:
+            specs |= {f"{prefix}{path}.{part}": spec for part, spec in self.linear_specs(group, path, scheme).items()}
 
         def produce() -> Iterator[Piece]:
-            solved = journal.read(self.candidate.name, group)
-            yield from (Piece(prefix + path, tensor) for path, tensor in solved.tensors.items() if path not in biases)
+            solved = journal.read(self.candidate.name, group_id)
+            changed = {path: tensor.to(torch_dtype(dtypes[path])) for path, tensor in solved.tensors.items()}
+            yield from (Piece(prefix + path, tensor) for path, tensor in changed.items() if path not in biases)
             for path in biases:
-                bias = solved.tensors[path] if path in smoothed else WeightReader(self.source).read(prefix + path)
+                bias = changed[path] if path in changed else WeightReader(self.source).read(prefix + path)
                 yield Piece(f"{prefix}{joined_as}.bias", bias)
             linears = solved.linears
             if joined_as:
-                linears = {joined_as: joined([linears[path] for path in paths], scheme.weights.granularity == "tensor")}
-            for path, parts in self.group_tensors(linears, scheme):
+                has_one_scale = scheme.weights.granularity == "tensor"
+                linears = {joined_as: joined([linears[path] for path in group.linears], has_one_scale)}
+            for path, parts in self.group_tensors(group, linears, scheme):
                 yield from (Piece(f"{prefix}{path}.{part}", tensor) for part, tensor in parts.items())
 
         return Bundle(specs, produce)
 
     def _cache_bundle(self, entry: GroupId) -> Bundle:
-        tensors = self.cache_tensors(*self.export.cache_scales(entry.layer))
-        return Bundle.of({self.family.module_name(entry.layer, path): scale for path, scale in tensors.items()})
+        tensors = self.cache_tensors(entry.layer, *self.export.cache_scales(entry.layer))
+        return Bundle.of({self.architecture.module_name(entry.layer, path): scale for path, scale in tensors.items()})
 
     def _plain_config(self, accounting: Accounting) -> dict[str, Any]:
         """Return the checkpoint's config.json, still without the format's quantization settings."""
         source = self.source
-        classes = {} if self.family.is_generic else {"architectures": [self.family.architecture]}
+        # Servers go by `architectures`, which a config may lack.
+        classes = (
+            {"architectures": [self.architecture.traits.class_name]} if self.architecture.traits.class_name else {}
+        )
         config = {**source.config, **classes, "dtype": source.dtype}
+        config |= {WRITTEN_BY: "quantrun"} if self.candidate.recipes else {}
         config.pop("transformers_weights", None)
         if self.export.target.keeps_transformers_out:
             # transformers raises on a value that is no file's name, and prints it. No engine reads the key.
@@ -147,12 +162,24 @@ class HubStyle(ABC):
             config["tie_word_embeddings"] = text_config(config)["tie_word_embeddings"] = False
         return config
 
+    def groups_by_scheme(self) -> dict[Scheme, list[GroupId]]:
+        groups: dict[Scheme, list[GroupId]] = {}
+        for recipe, group_ids in self.candidate.groups_by_recipe.items():
+            groups.setdefault(recipe.scheme, []).extend(group_ids)
+        return {scheme: sorted(group_ids) for scheme, group_ids in groups.items()}
+
     def linears_by_scheme(self) -> dict[Scheme, list[str]]:
         """Return the stored names of the quantized linears, by scheme."""
-        linears: dict[Scheme, list[str]] = {}
-        for group, recipe in self.candidate.recipes.items():
-            linears.setdefault(recipe.scheme, []).extend(self.family.stored_names(group))
-        return linears
+        return {
+            scheme: [name for group in groups for name in self.architecture.stored_names(group)]
+            for scheme, groups in self.groups_by_scheme().items()
+        }
+
+
+def mtp_modules(architecture: Architecture) -> list[str]:
+    """Return the ends of the MTP modules' names, as they are stored and as servers number them after the layers."""
+    stored = [".".join(name.split(".")[-1 - name[-1].isdecimal() :]) for name in architecture.mtp]
+    return list(dict.fromkeys([*stored, f"layers.{architecture.layers}"])) if stored else []
 
 
 def _copy_of(reader: WeightReader, name: str, parts: list[str]) -> Bundle:
@@ -160,23 +187,32 @@ def _copy_of(reader: WeightReader, name: str, parts: list[str]) -> Bundle:
     source = reader.source
     stored = source.tensors[parts[0]]
     shape = stored.shape and (sum(source.tensors[part].shape[0] for part in parts), *stored.shape[1:])
-    spec = TensorSpec(source.dtype if "float" in stored.dtype else stored.dtype, shape)
+    spec = TensorSpec(source.dtype_of(parts[0]), shape)
     # Servers look for a tied matrix under the embedding's name.
-    target = f"{source.architecture.family.embedding}.weight" if name == source.embedding_tensor else name
+    is_embedding = name == source.embedding_tensor and source.architecture.embedding
+    target = f"{source.architecture.embedding}.weight" if is_embedding else name
     return Bundle({target: spec}, lambda: (Piece(target, chunk) for part in parts for chunk in reader.row_chunks(part)))
 
 
-def _stack_of(reader: WeightReader, name: str, experts: list[list[str]]) -> Bundle:
-    """Bundle experts as one [experts, inputs, outputs] tensor. Each expert is a list of the weights to join."""
-    outputs, inputs = reader.source.tensors[experts[0][0]].shape
-    spec = TensorSpec(reader.source.dtype, (len(experts), inputs, outputs * len(experts[0])))
-    return Bundle(
-        {name: spec}, lambda: (Piece(name, torch.cat(list(map(reader.read, parts))).T[None]) for parts in experts)
-    )
+def _stack_of(reader: WeightReader, name: str, parts: list[Part]) -> Bundle:
+    """Bundle the experts' weights or biases as one tensor. `parts` are in the order of the experts."""
+    by_expert = [list(of_expert) for _, of_expert in groupby(parts, key=lambda part: part[1])]
+    first, _, _, is_transposed = parts[0]
+    shape = (sum(len(rows) for _, _, rows, _ in by_expert[0]), *reader.source.tensors[first].shape[1:])
+    spec = TensorSpec(reader.source.dtype_of(first), (len(by_expert), *shape[:: -1 if is_transposed else 1]))
+
+    def produce() -> Iterator[Piece]:
+        for of_expert in by_expert:
+            whole = torch.empty(shape, dtype=torch_dtype(spec.dtype))
+            for part, _, rows, _ in of_expert:
+                whole[rows.start : rows.stop : rows.step] = reader.read(part)
+            yield Piece(name, (whole.T if is_transposed else whole)[None])
+
+    return Bundle({name: spec}, produce)
 
 
 def _transposed(bundle: Bundle, is_chosen: Callable[[str], bool]) -> Bundle:
-    """Transpose the bundle's chosen tensors, for a family whose linears are Conv1D.
+    """Transpose the bundle's chosen tensors, for a model whose linears are Conv1D.
 
     Loaders transpose a tensor named `weight` back, and take packed weights and scales as they are.
     """

@@ -1,10 +1,13 @@
 """Opening a job's model, whether it is a Hugging Face folder, a hub model, or a NeMo or Megatron-Bridge checkpoint."""
 
+import math
+import re
+from dataclasses import fields, replace
 from pathlib import Path
-from typing import Any
 
 from quantrun.config.job import ModelSection
 from quantrun.errors import Refusal
+from quantrun.formats.llama_like import llama_like_architecture
 from quantrun.formats.nemo.checkpoint import describe, read_checkpoint, read_vocabulary
 from quantrun.formats.nemo.locating import find_checkpoint, is_nemo, nemo_1_refusal
 from quantrun.formats.nemo.tensors import (
@@ -14,21 +17,24 @@ from quantrun.formats.nemo.tensors import (
     mismatch_warning,
     model_tensors,
 )
+from quantrun.formats.nemo.tower import tower_tensors
 from quantrun.models import hub
-from quantrun.models.aliases import fp8_blocks
-from quantrun.models.architecture import parse_architecture
-from quantrun.models.generic import check_generic_config, generic_architecture, is_generic
+from quantrun.models.aliases import ScaledTensor, aliased, as_linears, under_release_names
+from quantrun.models.describe import cannot_take
+from quantrun.models.describe import describe as describe_model
 from quantrun.models.headers import StoredTensor, entry_point, read_headers
+from quantrun.models.hints import NATIVE_TYPES
+from quantrun.models.prequantized import expanded, fp8_blocks, released_form, take_quantization
 from quantrun.models.side_files import side_files_in
 from quantrun.models.source import (
     ModelConfig,
     ModelFiles,
     Source,
-    checked_source,
+    as_source,
+    fetch_side_files,
     given_tokenizer,
     has_plain_tensors,
     is_hub_name,
-    unchecked_source,
 )
 from quantrun.store.files import read_json_object
 
@@ -65,67 +71,93 @@ def locate_model(model: ModelSection) -> ModelFiles:
         where = f"{model.source}/{model.subfolder}" if model.subfolder else model.source
         raise Refusal(f"{where} has no config.json, so it is not a model in the Hugging Face format, nor in NeMo's.")
     config = read_json_object(config_path)
-    blocks = fp8_blocks(config)
-    is_stale = not blocks and bool(config.get("quantization_config")) and has_plain_tensors(model, folder, commit)
-    if blocks or is_stale:
-        del config["quantization_config"]
-    tokenizer, trusts_code = given_tokenizer(model), model.trust_remote_code and is_generic(config)
-    quantization: dict[str, Any] = {"fp8_blocks": blocks, "has_stale_quantization": is_stale}
-    return ModelFiles(folder, commit, config, separate_tokenizer=tokenizer, trusts_code=trusts_code, **quantization)
-
-
-def find_model(model: ModelSection, may_download: bool = True) -> ModelConfig:
-    """Locate the model and work out its architecture.
-
-    A model without a family record is described by its file headers. If the hub does not give those, the weights are
-    downloaded, or the model is refused without `may_download`.
-    """
-    files = locate_model(model)
-    described_in = files.folder if files.index else files.folder / "config.json"
-    if not is_generic(files.config):
-        return ModelConfig(**vars(files), architecture=parse_architecture(files.config, described_in))
-    check_generic_config(files.config, described_in)
-    tensors = None
-    if files.commit and not hub.is_cached(files.folder):
-        tensors = hub.fetch_headers(model, files.commit, files.folder)
-        if not tensors and not may_download:
-            raise Refusal(
-                f"{model.source} has no family record, so its file headers are needed, which the hub did not give. "
-                "Give a folder that holds it, or let 'quantrun run' or 'submit --prefetch' download it."
-            )
-        if not tensors:
-            hub.fetch_files(model, files.commit, files.folder)
-    return ModelConfig(
-        **vars(files), architecture=generic_architecture(files.config, tensors or read_headers(files.folder))
+    model_type = config.get("model_type")
+    if not isinstance(model_type, str) or not re.fullmatch(r"[\w.-]{1,60}", model_type):
+        raise Refusal(f"{config_path}: 'model_type' must be the name of a model type, not {model_type!r:.60}.")
+    settings = take_quantization(config)
+    form = released_form(settings, config)
+    is_stale = bool(settings) and not form
+    if is_stale and not has_plain_tensors(model, folder, commit):
+        raise Refusal(f"{config_path} describes a model that is already quantized. Give the original model.")
+    return ModelFiles(
+        folder,
+        commit,
+        config,
+        separate_tokenizer=given_tokenizer(model),
+        trusts_code=model.trust_remote_code and model_type not in NATIVE_TYPES,
+        released_in=form,
+        quantization=settings if form else {},
+        has_stale_quantization=is_stale,
     )
 
 
+def find_model(model: ModelSection) -> ModelConfig:
+    """Locate the model and work out its architecture, without downloading weights.
+
+    That takes its file headers. Where there are none to be had, transformers tells what its config calls for.
+    """
+    files = locate_model(model)
+    if files.index:
+        vision = files.config.get("vision_config")
+        tower = tower_tensors(vision, files.text_config["hidden_size"]) if vision else ()
+        shapes = [(name, (math.prod(part.shape) // len(part.names),)) for part in tower for name in part.names]
+        architecture = llama_like_architecture(files.config, files.folder, shapes)
+        return ModelConfig(**vars(files), architecture=architecture, tensors={})
+    if files.config.get("add_cross_attention"):
+        raise cannot_take(files.config["model_type"], "it attends to an encoder that it lacks.")
+    if files.commit and not hub.is_cached(files.folder):
+        headers = hub.fetch_headers(model, files.commit, files.folder)
+    else:
+        headers = read_headers(files.folder) if entry_point(files.folder) else None
+    return _described(files, headers) if headers else _described_by_config(model, files)
+
+
+def _described(files: ModelFiles, headers: dict[str, StoredTensor]) -> ModelConfig:
+    stored = under_release_names(expanded(headers, files.quantization) if files.released_in else headers, files.config)
+    architecture = describe_model(files.config, stored)
+    known = {field.name: getattr(files, field.name) for field in fields(ModelFiles)}
+    return ModelConfig(**known, architecture=architecture, tensors=as_linears(stored, architecture, splits=True))
+
+
+def _described_by_config(model: ModelSection, files: ModelFiles) -> ModelConfig:
+    from quantrun.models.build import tensors_of_config
+
+    if files.trusts_code:
+        fetch_side_files(model, files)
+    headers = tensors_of_config(files)
+    if files.released_in == "block FP8" and (block := fp8_blocks(files.quantization)):
+        for name, tensor in headers.items():
+            unread = aliased(name, tensor)
+            headers[name] = ScaledTensor(**vars(tensor), codes=unread, scale=unread, kind="fp8", block=block)
+    return ModelConfig(**vars(files), architecture=describe_model(files.config, headers), tensors={})
+
+
 def open_source(model: ModelSection, found: ModelConfig) -> Source:
-    """List the model's tensors and check them against its architecture. A hub model's weights are downloaded."""
+    """Return the model with its tensors. A hub model's weights are downloaded."""
     if found.index:
         check_not_adapted(found.index)
         finder = TensorFinder(found.index)
         tensors: dict[str, StoredTensor] = {**model_tensors(finder, found.architecture, found.config)}
-        return checked_source(model, found, tensors, mismatch_warning(finder, model.legacy_ckpt))
+        return as_source(model, replace(found, tensors=tensors), mismatch_warning(finder, model.legacy_ckpt))
+    was_at_hand = bool(found.tensors) and (not found.commit or hub.is_cached(found.folder))
     if found.commit:
         hub.fetch_files(model, found.commit, found.folder)
-    return checked_source(model, found, read_headers(found.folder), None)
+    return as_source(model, found if was_at_hand else _described(found, read_headers(found.folder)), None)
 
 
 def survey_source(model: ModelSection, found: ModelConfig, may_lack_weights: bool) -> Source:
     """Open the model as `open_source` does, but without downloading weights.
 
-    Where no file headers can be had, the result has no tensors and carries a warning that says so.
+    Where no file headers could be had, the result has no tensors and carries a warning that says so.
     """
-    if found.index:
+    if found.index or not (found.tensors or found.commit or may_lack_weights):
         return open_source(model, found)
-    if found.commit and not hub.is_cached(found.folder):
-        tensors = hub.fetch_headers(model, found.commit, found.folder)
-        unknown = f"the hub did not give the file headers of {model.source}, so only its config was checked."
-        return checked_source(model, found, tensors, None) if tensors else unchecked_source(model, found, {}, unknown)
-    if may_lack_weights and not entry_point(found.folder):
-        return unchecked_source(model, found, {}, f"{found.folder} holds no weights, so only its config was checked.")
-    return checked_source(model, found, read_headers(found.folder), None)
+    cause = (
+        f"the hub did not give the file headers of {model.source}"
+        if found.commit
+        else f"{found.folder} holds no weights"
+    )
+    return as_source(model, found, None if found.tensors else f"{cause}, so only its config was checked.")
 
 
 def _megatron_model(model: ModelSection, checkpoint: Path) -> ModelFiles:

@@ -15,12 +15,14 @@ from quantrun.formats.experts import (
 )
 from quantrun.formats.hf.spec import is_packed
 from quantrun.formats.registry import FORMATS
-from quantrun.models.families import Family
+from quantrun.models.architecture import Architecture
+from quantrun.models.hints import SERVED_TYPES
 from quantrun.models.source import ModelConfig
 from quantrun.quant.algorithms import Candidate
 from quantrun.quant.schemes import SCHEMES, kv_cache_name
 
-# The families for which SGLang loads KV scales. It drops those of the others, and quantizes their cache all the same.
+# The model types for which SGLang loads KV scales. It drops those of the others, and quantizes their cache all the
+# same.
 _SGLANG_CACHES = ("llama", "mistral", "phi3", "gemma2", "gemma3", "gemma3_text", "gpt2")
 _UNTRIED = "has not been tried with this model type"
 
@@ -71,7 +73,7 @@ def plan_targets(
     ]
     notes = [note for name in options.formats for note in FORMATS[name].notes(candidates, options, model)]
     warnings = []
-    for engine in options.engine if model.architecture.family.is_generic else ():
+    for engine in options.engine if not is_served(model.architecture) else ():
         if TRANSFORMERS not in ENGINES[engine]:
             warnings.append(f"{ENGINES[engine][0]} {_UNTRIED}. --engine goes by the scheme alone.")
     for target in targets:
@@ -138,17 +140,20 @@ def _objections(
 ) -> dict[str, str | None]:
     """Say for each engine that loads the format why it does not take this checkpoint, or None if it does.
 
-    Most engines are untried with a model that has no family record. That is no objection to those in `named`.
+    Serving engines are untried with most model types. That is no objection to those in `named`.
     """
-    family, objections = model.architecture.family, {}
+    architecture, objections = model.architecture, dict[str, str | None]()
     for engine, to_schemes in _objections_to_schemes(FORMATS[format_name], candidate).items():
-        is_untried = family.is_generic and engine not in (TRANSFORMERS, QUANTRUN_LOAD, *named)
+        is_untried = not is_served(architecture) and engine not in (TRANSFORMERS, QUANTRUN_LOAD, *named)
         objections[engine] = (
-            _objection_to_family(engine, format_name, candidate, family)
+            _objection_to_model(engine, format_name, candidate, architecture)
             or to_schemes
             or objection_to_experts(engine, format_name, candidate, model.architecture)
             or (_UNTRIED if is_untried else None)
         )
+    # It is listed only where it does more than call transformers.
+    if format_name == "hf" and objections[TRANSFORMERS]:
+        objections[QUANTRUN_LOAD] = None
     return objections
 
 
@@ -196,31 +201,48 @@ def _check_engine(
     raise FormatRefusal(problem, f"No --engine takes it. {advice}")
 
 
-def _objection_to_family(engine: str, format_name: str, candidate: Candidate, family: Family) -> str | None:
-    packs = format_name == "hf" and any(map(is_packed, candidate.schemes))
-    if engine == TRANSFORMERS and family.needs_unpacked_weights and packs:
+def is_served(architecture: Architecture) -> bool:
+    """Whether serving engines are known to load checkpoints of this model."""
+    return architecture.model_type in SERVED_TYPES and architecture.output == "tokens"
+
+
+def _objection_to_model(engine: str, format_name: str, candidate: Candidate, architecture: Architecture) -> str | None:
+    if engine == TRANSFORMERS:
+        return _objection_of_transformers(format_name, candidate, architecture)
+    model_type = architecture.model_type
+    if (architecture.is_transposed and engine == TRTLLM) or (model_type == "idefics3" and engine == SGLANG):
+        return "is not known to have this model type"
+    if engine == SGLANG and candidate.kv_cache and model_type not in _SGLANG_CACHES:
+        return "drops this model type's KV scales"
+    return None
+
+
+def _objection_of_transformers(format_name: str, candidate: Candidate, architecture: Architecture) -> str | None:
+    traits = architecture.traits
+    if architecture.is_transposed and (candidate.recipes or candidate.kv_cache):
+        return "skips the scales of Conv1D layers" if format_name == "hf" else "fails on this model's quantized layers"
+    if format_name != "hf":
+        return None
+    if traits.needs_unpacked_weights and any(map(is_packed, candidate.schemes)):
         return "runs this model's code only on weights that are not packed: fp8, fp8_dynamic, int8 and int8_dynamic"
-    per_token = SCHEMES["int8_dynamic"] in candidate.schemes
-    if engine == TRANSFORMERS and family.flattens_inputs and per_token and format_name == "hf":
+    if traits.flattens_inputs and SCHEMES["int8_dynamic"] in candidate.schemes:
         return "rounds some of this model's inputs with one scale for the batch, where int8_dynamic has one for a token"
-    if (family.is_transposed and engine == TRTLLM) or (family.name == "idefics3" and engine == SGLANG):
-        return "is not known to have this family"
-    if engine == SGLANG and candidate.kv_cache and family.name not in _SGLANG_CACHES:
-        return "drops this family's KV scales"
-    if family.is_transposed and engine == TRANSFORMERS and (candidate.recipes or candidate.kv_cache):
-        return "skips the scales of Conv1D layers" if format_name == "hf" else "fails on this family's quantized layers"
+    groups = architecture.distinct_groups(candidate.recipes) if traits.misread_linears else ()
+    if path := next((path for _, _, group in groups for path in group.linears if path in traits.misread_linears), None):
+        return f"loses the scales of {path} as it converts it"
     return None
 
 
 def _format_problem(format_name: str, candidate: Candidate, options: OutputSection, model: ModelConfig) -> str | None:
     """Say why the format cannot hold the candidate, in words that follow "the format". None if it can."""
     spec, schemes = FORMATS[format_name], candidate.schemes
-    if model.architecture.family.name not in spec.families and not (
-        model.architecture.family.is_generic and spec.takes_generic_models
-    ):
-        return f"has no layout for {model.architecture.family.name} models"
+    architecture = model.architecture
+    if spec.model_types is not None and architecture.model_type not in spec.model_types:
+        return f"has no layout for {architecture.model_type} models"
+    if spec.model_types is not None and architecture.kind == "decoder" and architecture.output != "tokens":
+        return f"has no layout for the head of {architecture.class_name}"
     if not spec.holds_any_experts and leaves_stacked_experts(candidate, model.architecture):
-        return "has a layout for this family's experts only if all of them are quantized, or nothing is"
+        return "has a layout for this model type's experts only if all of them are quantized, or nothing is"
     if not schemes and "none" not in spec.schemes:
         return "has no layout for unquantized weights"
     for scheme in schemes:
@@ -234,7 +256,7 @@ def _format_problem(format_name: str, candidate: Candidate, options: OutputSecti
         return "takes one scheme for the whole model"
     if candidate.kv_cache and kv_cache_name(candidate.kv_cache) not in spec.kv_caches:
         return f"has no {kv_cache_name(candidate.kv_cache)} KV cache scales"
-    looks_ahead = model.architecture.family.looks_ahead or model.text_config.get("is_causal") is False
+    looks_ahead = architecture.traits.looks_ahead or model.text_config.get("is_causal") is False
     if looks_ahead and spec.is_always_causal:
         return "cannot state that this model's attention is not causal"
     return spec.problem(candidate, options, model)

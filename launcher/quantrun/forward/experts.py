@@ -3,9 +3,9 @@
 It also rounds the experts' inputs as a server does, and tests the Triton kernels before they are used.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -15,8 +15,8 @@ from quantrun.errors import last_line
 from quantrun.forward.routed_rows import RoutedRows
 from quantrun.forward.statistics import Accumulator, StatisticsLayout
 from quantrun.forward.transfers import to_device
-from quantrun.models.architecture import Architecture
-from quantrun.models.families import Experts
+from quantrun.models.architecture import Layer
+from quantrun.models.binding import STACKS
 from quantrun.models.weights import HOST
 from quantrun.quant.grid import rounded_activations, tensor_scales
 from quantrun.quant.schemes import NumberFormat
@@ -34,83 +34,103 @@ _WIDTH = 160
 class ExpertLinear(nn.Linear):
     """Holds one of an expert's weights, with the rounding and the accumulator of its input.
 
-    It is never called, as its block runs all experts together. So it cannot have hooks for these, as other linears do.
+    It is never called, as `LocalExperts` runs all experts together. So it cannot have hooks for these, as other linears
+    do.
     """
 
     rounding = Rounding(None)
     accumulator: Accumulator | None = None
 
 
-class ExpertBlock(nn.Module):
-    """Takes the place of transformers' block, whose router and shared expert it keeps under their names."""
+class LocalExperts(nn.Module):
+    """Computes this TP rank's experts, with the arguments of transformers' experts interface.
+
+    Routing, shared experts and the gate's function stay the model's own code.
+    """
 
     def __init__(
         self,
-        block: Any,
-        architecture: Architecture,
-        local_experts: range,
+        layer: Layer,
+        local: range,
         tp_all_reduce: Callable[[torch.Tensor], None],
         routed_rows: type[RoutedRows] = RoutedRows,
+        weighs_inputs: bool = False,
     ) -> None:
-        """`local_experts` are this TP rank's: every n-th expert, starting from one of the first n."""
+        """`local` are this TP rank's experts: every n-th, starting from one of the first n."""
         super().__init__()
-        assert architecture.family.experts
-        self._kind: Experts = architecture.family.experts
-        self._local_experts, self._routed_rows = local_experts, routed_rows
-        self._per_token = architecture.experts_per_token
-        self._tp_all_reduce, self._activation = tp_all_reduce, block.experts.act_fn
+        assert layer.experts
+        self.names, self.weighs_inputs = layer.experts.linears, weighs_inputs
         # Which of a flattened batch's rows are tokens. Padding goes to no expert.
         self.real_rows: torch.Tensor | None = None
-        for name in filter(None, (self._kind.router, self._kind.shared)):
-            self.add_module(name, block.get_submodule(name))
-        hidden, width = architecture.hidden, architecture.expert_width
-        sizes = dict(zip(self._kind.linears, [(hidden, width), (hidden, width), (width, hidden)], strict=True))
-        self.experts = nn.ModuleDict(
+        self._local, self._routed_rows, self._tp_all_reduce = local, routed_rows, tp_all_reduce
+        # transformers' module, which `with_local_experts` sets. In a list, it is no child of this one.
+        self.stacked: list[Any] = []
+        first = {path: shape for group in layer.groups if group.expert == 0 for path, shape in group.shapes.items()}
+        self.linears = nn.ModuleDict(
             {
                 str(number): nn.ModuleDict(
-                    {name: ExpertLinear(*size, bias=False, device="meta") for name, size in sizes.items()}
+                    {
+                        path.rpartition(".")[2]: ExpertLinear(inputs, outputs, path in layer.biased, "meta")
+                        for path, (outputs, inputs) in first.items()
+                    }
                 )
-                for number in local_experts
+                for number in local
             }
         )
 
-    def forward(self, hidden: torch.Tensor) -> Any:
-        rows, kind = hidden.flatten(0, -2), self._kind
-        weights, chosen = self._route(rows)
+    def forward(
+        self, hidden_states: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: torch.Tensor
+    ) -> torch.Tensor:
+        """Return the experts' weighted sum for rows [tokens, hidden], given their experts and weights [tokens, k]."""
         if (real := self.real_rows) is None:
-            output = self._mix(rows, weights, chosen)
+            output = self._mix(hidden_states, top_k_weights, top_k_index)
         else:
-            output = torch.zeros_like(rows, dtype=torch.float32)
-            output.index_copy_(0, real, self._mix(rows[real], weights[real], chosen[real]))
+            output = torch.zeros_like(hidden_states, dtype=torch.float32)
+            output.index_copy_(0, real, self._mix(hidden_states[real], top_k_weights[real], top_k_index[real]))
         self._tp_all_reduce(output)
-        mixed = output.to(hidden.dtype).view_as(hidden)
-        mixed = mixed + self.get_submodule(kind.shared)(hidden) if kind.shared else mixed
-        return (mixed, None) if kind.weighs_inputs else mixed
+        return output.to(hidden_states.dtype)
+
+    def activated(self, parts: list[torch.Tensor]) -> torch.Tensor:
+        """Return the down projection's input, given the outputs of the gate, if there is one, and the up projection."""
+        (stacked,) = self.stacked
+        apply_gate = getattr(stacked, "_apply_gate", None)
+        if len(parts) == 1:
+            inner: torch.Tensor = stacked.act_fn(parts[0])
+        elif apply_gate is None or apply_gate.__name__ == "_default_apply_gate":
+            inner = stacked.act_fn(parts[0]).mul(parts[1])
+        else:
+            is_concatenated = getattr(stacked, "is_concatenated", True)
+            inner = apply_gate(torch.cat(parts, dim=1) if is_concatenated else torch.stack(parts, dim=2).flatten(1))
+        return inner
 
     def _mix(self, rows: torch.Tensor, weights: torch.Tensor, chosen: torch.Tensor) -> torch.Tensor:
         """Return what this TP rank's experts add to each row, in float32."""
-        local, kind, per_token = self._local_experts, self._kind, chosen.shape[1]
+        local, per_token = self._local, chosen.shape[1]
         if not local:
             return torch.zeros_like(rows, dtype=torch.float32)
         # Experts are numbered within this TP rank, and a pick is an index into the flattened `chosen`.
         local_numbers = torch.where(chosen % local.step == local.start, chosen // local.step, len(local))
         owners, picks = local_numbers.flatten().sort(stable=True)
-        routed = self._routed_rows(owners[: len(rows) * min(per_token, len(local))], len(local))
+        routed = self._routed_rows(owners, len(local))
         picks = picks[: len(routed.owners)]
         inputs, weight = rows[picks // per_token], weights.flatten()[picks, None].to(rows.dtype)
-        gate, up = self._through(kind.linears[:2], routed, inputs.mul_(weight) if kind.weighs_inputs else inputs)
-        inner = self._activation(gate).mul_(up)
-        del inputs, gate, up  # Rounding needs the memory.
-        (result,) = self._through(kind.linears[2:], routed, inner)
+        inner = self.activated(
+            [*self._through(self.names[:-1], routed, inputs.mul_(weight) if self.weighs_inputs else inputs)]
+        )
+        del inputs  # Rounding needs the memory.
+        (result,) = self._through(self.names[-1:], routed, inner)
+        if getattr(self.stacked[0], "has_post_expert_norm", False):
+            result = self.stacked[0].post_expert_norm(result)
         # Each pick gets a row of its own first. A GPU that added them to their tokens would do so in no fixed order.
         by_pick = rows.new_zeros(chosen.numel(), rows.shape[1])
-        by_pick.index_copy_(0, picks, result if kind.weighs_inputs else result.mul_(weight))
+        weight = (routed.owners < len(local))[:, None] * (1 if self.weighs_inputs else weight)
+        by_pick.index_copy_(0, picks, result.mul_(weight))
         return by_pick.view(len(rows), per_token, -1).sum(dim=1, dtype=torch.float32)
 
     def _through(self, names: Sequence[str], routed: RoutedRows, inputs: torch.Tensor) -> Iterator[torch.Tensor]:
         """Measure `inputs`, and yield each named linear's output. If they all round it alike, that is done once."""
         linears: list[list[ExpertLinear]] = [
-            [getattr(expert, name) for expert in self.experts.values()] for name in names
+            [getattr(expert, name) for expert in self.linears.values()] for name in names
         ]
         routed.measure(inputs, [linear.accumulator for linear in linears[0]])
         roundings = [[linear.rounding for linear in of_name] for of_name in linears]
@@ -119,39 +139,32 @@ class ExpertBlock(nn.Module):
         for number, of_name in enumerate(linears):
             if not number or not is_shared:
                 rounded = rounded_by_expert(inputs, routed.owners, roundings[number])
-            yield routed.times(rounded, [linear.weight for linear in of_name])
-
-    def _route(self, rows: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        """Return each row's routing weights and chosen experts, both as [rows, experts per token]."""
-        routing = self.get_submodule(self._kind.router)(rows)
-        if not self._kind.weighs_inputs:
-            return routing[1], routing[2]
-        scores, logits = routing
-        chosen = logits.topk(self._per_token, dim=1).indices
-        return scores.gather(1, chosen), chosen
+            output = routed.times(rounded, [linear.weight for linear in of_name])
+            if of_name[0].bias is not None:
+                output += torch.stack([linear.bias for linear in of_name])[routed.owners.clamp(max=len(of_name) - 1)]
+            yield output
 
 
-def with_local_experts(
-    layer: nn.Module,
-    architecture: Architecture,
-    local_experts: range,
-    tp_all_reduce: Callable[[torch.Tensor], None],
-    routed_rows: type[RoutedRows] = RoutedRows,
-) -> None:
-    """Put an `ExpertBlock` in the place of the layer's experts. Its parameters then have their names on disk."""
-    kind = architecture.family.experts
-    assert kind
-    block = ExpertBlock(layer.get_submodule(kind.module), architecture, local_experts, tp_all_reduce, routed_rows)
-    delattr(layer, kind.module)
-    layer.add_module(kind.block, block)
-    # The layer's forward pass still finds it under transformers' name, which must not count as a second module.
-    vars(layer)[kind.module] = block
+def with_local_experts(model: nn.Module, name: str, local: LocalExperts) -> None:
+    """Have `local` do the work of the model's module that stacks a layer's experts, and drop the stacks."""
+    stacked = model.get_submodule(name)
+    for stack in STACKS:
+        if hasattr(stacked, stack):
+            setattr(stacked, stack, None)
+    local.stacked = [stacked]
+    stacked.add_module("local", local)
+    if local.weighs_inputs:
+        block = model.get_submodule(name.rpartition(".")[0])
+        vars(block)["forward"] = partial(_llama4_block, block)
+    vars(stacked)["forward"] = local.forward
 
 
-def route_only(layers: Iterable[nn.Module], real_rows: torch.Tensor | None) -> None:
-    """Have the layers' expert blocks route only `real_rows`, and so no padding. With None they route every row."""
-    for block in (module for layer in layers for module in layer.children() if isinstance(module, ExpertBlock)):
-        block.real_rows = real_rows
+def _llama4_block(block: Any, hidden: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Stand in for Llama 4's block, which is not on the interface, and sends every token through every expert."""
+    rows = hidden.flatten(0, -2)
+    scores, logits = block.router(rows)
+    chosen = logits.topk(block.top_k, dim=1).indices
+    return block.experts(rows, chosen, scores.gather(1, chosen)) + block.shared_expert(rows), logits
 
 
 def rounded_by_expert(values: torch.Tensor, owners: torch.Tensor, roundings: Sequence[Rounding]) -> torch.Tensor:

@@ -1,15 +1,20 @@
 """Hooks that round a layer's activations and its KV cache as a server does."""
 
+import copy
+import inspect
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
-from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
 from torch.utils.hooks import RemovableHandle
+from transformers import DynamicCache
 
 from quantrun.forward.experts import ExpertLinear
+from quantrun.forward.layers import CACHE_ARGUMENTS
+from quantrun.forward.model import StagedModel
 from quantrun.forward.transfers import to_device
 from quantrun.models.weights import WeightReader
 from quantrun.quant.grid import rounded_activations
@@ -23,29 +28,44 @@ CacheHook = Callable[[torch.Tensor, torch.Tensor], tuple[torch.Tensor, torch.Ten
 
 
 def round_as_served(
-    layer: nn.Module, index: int, reader: WeightReader, mesh: "Mesh | None" = None
+    model: StagedModel, index: int, reader: WeightReader, mesh: "Mesh | None" = None
 ) -> list[RemovableHandle]:
-    """Make layer `index` round its linears' inputs and its KV cache as `reader` says, and return the hooks.
+    """Make the loaded layer `index` round its linears' inputs and its KV cache as `reader` says, and return the hooks.
 
     With a mesh, the layer is this TP rank's slice. Experts have no hooks, and round for as long as they are loaded.
     """
-    family, modules, hooks = reader.source.architecture.family, dict(layer.named_modules()), []
-    for group in reader.source.architecture.groups_of(index):
-        paths = [path for path in group.linears if path in modules]
-        roundings = [reader.input_rounding(family.module_name(index, path)) for path in paths]
+    architecture, hooks = model.architecture, []
+    layer = architecture.by_layer[index]
+    for group in layer.groups:
+        linears = {path: linear for path in group.linears if (linear := model.loader.module(index, path)) is not None}
+        roundings = [reader.input_rounding(architecture.module_name(index, path)) for path in linears]
         is_shared = all(each and each.multiplier is None for each in roundings) and len(set(roundings)) == 1
-        row_mesh = mesh if group.split == "row" else None
-        shared = _InputHook(len(paths), row_mesh)
-        for path, rounding in zip(paths, roundings, strict=True):
-            if rounding and isinstance(linear := modules[path], ExpertLinear):
+        row_mesh = mesh if group.split == "row" and group.linears[0] in layer.sharded else None
+        shared = _InputHook(len(linears), row_mesh)
+        for linear, rounding in zip(linears.values(), roundings, strict=True):
+            if rounding and isinstance(linear, ExpertLinear):
                 linear.rounding = rounding
             elif rounding:
                 hook = partial(shared if is_shared else _InputHook(1, row_mesh), rounding)
-                hooks.append(modules[path].register_forward_pre_hook(hook))
-    if of_cache := reader.cache_roundings(index):
-        attention = modules[family.attention]
-        hooks.append(hook_cache(attention, lambda k, v: (rounded(k, of_cache[0]), rounded(v, of_cache[1]))))
+                hooks.append(linear.register_forward_pre_hook(hook))
+    of_cache = reader.cache_roundings(index) if index in architecture.cached_layers else []
+    if of_cache and (attention := model.loader.attention(index)) is not None:
+        hooks.append(
+            hook_cache(attention, model.model.config, lambda k, v: (rounded(k, of_cache[0]), rounded(v, of_cache[1])))
+        )
     return hooks
+
+
+def served_model(reader: WeightReader, device: torch.device, dtype: torch.dtype) -> StagedModel:
+    """Load the whole model that `reader` gives, with hooks that round its inputs and KV cache as a server does."""
+    source, reader = reader.source, copy.copy(reader)
+    traits = replace(source.architecture.traits, embedding_rows="all")
+    reader.source = replace(source, architecture=replace(source.architecture, traits=traits))
+    model = StagedModel(reader, device, dtype)
+    model.load_whole()
+    for index in range(source.architecture.layers):
+        round_as_served(model, index, reader)
+    return model
 
 
 def rounded(values: torch.Tensor, rounding: Rounding) -> torch.Tensor:
@@ -57,23 +77,27 @@ def rounded(values: torch.Tensor, rounding: Rounding) -> torch.Tensor:
     return rounded_activations(rounding.number_format, rounding.scale)(torch.atleast_2d(values)).view(values.shape)
 
 
-def hook_cache(attention: nn.Module, hook: CacheHook) -> RemovableHandle:
-    """Pass the attention's K and V through `hook`, by standing in for its KV cache.
+def hook_cache(attention: nn.Module, config: Any, hook: CacheHook) -> RemovableHandle:
+    """Pass the attention's K and V through `hook` on their way into its KV cache, which is a new one if it has none.
 
-    Attention hands its cache K and V as a server stores them: after RoPE and any K norm.
+    Attention hands its cache K and V as a server stores them: after RoPE and any K norm, and in MLA as the latent
+    vector.
     """
+    parameters = list(inspect.signature(attention.forward).parameters)
+    name = next(name for name in CACHE_ARGUMENTS if name in parameters)
+    place = parameters.index(name)
 
-    def stand_in(module: nn.Module, arguments: Any, options: dict[str, Any]) -> Any:
-        cache = options.get("past_key_values")
+    def with_cache(module: nn.Module, arguments: Any, options: dict[str, Any]) -> Any:
+        cache = arguments[place] if place < len(arguments) else options.get(name)
+        cache = DynamicCache(config=config) if cache is None else cache
+        # A shallow copy, which has the same layers.
+        hooked: Any = copy.copy(cache)
+        hooked.update = lambda keys, values, *others, **named: cache.update(*hook(keys, values), *others, **named)
+        if place < len(arguments):
+            return (*arguments[:place], hooked, *arguments[place + 1 :]), options
+        return arguments, {**options, name: hooked}
 
-        def update(keys: torch.Tensor, values: torch.Tensor, *others: Any, **named: Any) -> Any:
-            changed = hook(keys, values)
-            return changed if cache is None else cache.update(*changed, *others, **named)
-
-        length = (lambda *_: 0) if cache is None else cache.get_seq_length
-        return arguments, {**options, "past_key_values": SimpleNamespace(update=update, get_seq_length=length)}
-
-    return attention.register_forward_pre_hook(stand_in, with_kwargs=True)
+    return attention.register_forward_pre_hook(with_cache, with_kwargs=True)
 
 
 class _InputHook:

@@ -4,78 +4,76 @@ from functools import partial
 from typing import Any
 
 import torch
-from transformers import DynamicCache
+from torch import nn
+from torch.utils.hooks import RemovableHandle
+from transformers import GenerationConfig
 
-from quantrun.forward.build import empty_decoder, load_final_norm
-from quantrun.forward.embedding import BatchPositions, Embedder
-from quantrun.forward.experts import routed_rows_on, with_local_experts
+from quantrun.data.samples import Pictures, Tokens
 from quantrun.forward.fake_quant import round_as_served
-from quantrun.forward.generic_model import release_parameters
-from quantrun.models.weights import WeightReader
+from quantrun.forward.images import Images
+from quantrun.forward.model import StagedModel
+from quantrun.models.weights import HOST, WeightReader
 from quantrun.process.host import free_host_memory
 
-# Layers are kept between tokens, on the device or else on the host, in up to this fraction of the free memory of each.
+# Weights are kept between tokens, on the device or else on the host, in up to this fraction of the free memory of each.
 _SPARE_FRACTION = 0.5
-# The embedded tokens, as [tokens, width], and their positions.
-Prompt = tuple[torch.Tensor, BatchPositions]
 
 
 class StreamedModel:
     """Runs the model that `reader` gives as a server computes it, and loads each layer just before it is called."""
 
-    def __init__(self, reader: WeightReader, device: torch.device, dtype: torch.dtype) -> None:
-        self._reader, self._device, self._dtype = reader, device, dtype
-        self._family = reader.source.architecture.family
-        layers = self._build()
-        self._kept: dict[int, dict[str, torch.Tensor]] = {}
-        self._room = {torch.device("cpu"): free_host_memory() * _SPARE_FRACTION}
+    def __init__(self, reader: WeightReader, device: torch.device, dtype: torch.dtype, trust_remote_code: bool) -> None:
+        self._reader, self._roundings = reader, list[RemovableHandle]()
+        self._model = StagedModel(keeping := _KeepingReader(reader), device, dtype)
+        self._model.load_head()
+        self._images = Images(self._model, reader.source, device, dtype, trust_remote_code)
+        self._keeping, self._device = keeping, device
+        for index, layer in enumerate(self._model.layers):
+            layer.register_forward_pre_hook(partial(self._load, index))
+            layer.register_forward_hook(partial(self._unload, index))
+
+    @torch.no_grad()
+    def generate(self, prompt: Tokens, pictures: Pictures | None, limit: int, end: int | None) -> list[int]:
+        """Return the tokens that follow the prompt: `limit` of them, or fewer if the token `end` comes first."""
+        if pictures:
+            self._model.load_towers()
+        self._keeping.start_keeping(self._device)
+        arguments = self._model.arguments(self._images.inputs(torch.tensor([prompt]), pictures))
+        self._model.model.generation_config = GenerationConfig(max_new_tokens=limit, eos_token_id=end, pad_token_id=end)
+        answer: list[int] = self._model.model.generate(**arguments)[0, len(prompt) :].tolist()
+        return answer
+
+    def _load(self, index: int, layer: nn.Module, arguments: Any) -> None:
+        self._model.loader.load_layer(index)
+        self._roundings = round_as_served(self._model, index, self._reader)
+
+    def _unload(self, index: int, layer: nn.Module, arguments: Any, returned: Any) -> None:
+        for hook in self._roundings:
+            hook.remove()
+        self._model.loader.unload_layer(index)
+
+
+class _KeepingReader(WeightReader):
+    """Keeps what another reader has read, as far as there is room."""
+
+    def __init__(self, reader: WeightReader) -> None:
+        super().__init__(reader.source)
+        self._reader, self._kept, self._room = reader, dict[str, torch.Tensor](), dict[torch.device, float]()
+
+    def start_keeping(self, device: torch.device) -> None:
+        self._room = {HOST: free_host_memory() * _SPARE_FRACTION}
         if device.type == "cuda":
             torch.cuda.empty_cache()
             self._room = {device: torch.cuda.mem_get_info(device)[0] * _SPARE_FRACTION, **self._room}
-        architecture = reader.source.architecture
-        for index, layer in enumerate(layers):
-            layer.register_forward_pre_hook(partial(self._load, index))
-            layer.register_forward_hook(self._unload)
-            if index in architecture.expert_layers:
-                routed_rows = routed_rows_on(device, dtype)
-                with_local_experts(layer, architecture, range(architecture.experts), lambda output: None, routed_rows)
-            round_as_served(layer, index, reader)
 
-    @torch.no_grad()
-    def generate(self, prompt: Prompt, embedder: Embedder, limit: int, end: int | None) -> list[int]:
-        """Return the tokens that follow the prompt: `limit` of them, or fewer if the token `end` comes first."""
-        cache = DynamicCache(config=self._decoder.config)
-        (embedded, batch_positions), answer = prompt, list[int]()
-        while len(answer) < limit and answer[-1:] != [end]:
-            options = batch_positions.arguments(self._decoder.config, embedded[None], cache)
-            hidden = self._decoder(inputs_embeds=embedded[None], past_key_values=cache, use_cache=True, **options)[0][
-                0, -1
-            ]
-            logits = torch.cat([rows.to(self._device, self._dtype) @ hidden for rows in self._reader.head_chunks()])
-            answer.append(int(logits.argmax()))
-            embedded = embedder.rows(answer[-1:])
-            batch_positions = batch_positions.of_the_next_token()
-        return answer
+    def read(self, name: str, part: tuple[slice, ...] = (), device: torch.device = HOST) -> torch.Tensor:
+        if name in self._kept:
+            return self._kept[name][part].to(device)
+        tensor = self._reader.read(name, device=device)
+        if place := next((place for place, room in self._room.items() if room > tensor.nbytes), None):
+            self._room[place] -= tensor.nbytes
+            self._kept[name] = tensor.to(place)
+        return tensor[part]
 
-    def _build(self) -> list[torch.nn.Module]:
-        self._decoder = empty_decoder(self._reader, self._device, self._dtype)
-        load_final_norm(self._decoder, self._reader, self._device, self._dtype)
-        return list(self._decoder.get_submodule(self._family.parts.layers))
-
-    def _read(self, name: str) -> torch.Tensor:
-        return self._reader.read(name, device=self._device).to(self._dtype)
-
-    def _load(self, index: int, layer: torch.nn.Module, inputs: Any) -> None:
-        tensors = self._kept.get(index) or {
-            path: self._read(self._family.module_name(index, path)) for path, _ in layer.named_parameters()
-        }
-        size = sum(tensor.nbytes for tensor in tensors.values())
-        if index not in self._kept and (place := next((p for p, room in self._room.items() if room > size), None)):
-            self._room[place] -= size
-            self._kept[index] = {path: tensor.to(place) for path, tensor in tensors.items()}
-        layer.load_state_dict(
-            {path: tensor.to(self._device) for path, tensor in tensors.items()}, strict=False, assign=True
-        )
-
-    def _unload(self, layer: torch.nn.Module, inputs: Any, outputs: Any) -> None:
-        release_parameters(layer)
+    def table_rows(self, name: str, rows: torch.Tensor) -> torch.Tensor:
+        return self._reader.table_rows(name, rows)

@@ -54,7 +54,7 @@ class Arriving:
 class BoundaryStore:
     """Keeps the activations between windows in numbered slots: in host memory up to a budget, and on disk beyond it.
 
-    A slot keeps its shape for the whole run, so it reuses its place on disk.
+    A slot mostly keeps its shape for the whole run, and then reuses its place on disk.
     """
 
     def __init__(self, memory_budget: int, spill_dir: Path) -> None:
@@ -92,7 +92,7 @@ class BoundaryStore:
         if self._file is None:
             # It has no name, so even a killed job leaves nothing behind.
             self._file = tempfile.TemporaryFile(dir=self._spill_dir)  # noqa: SIM115
-        if slot not in self._places:
+        if self._places.get(slot, (0,))[1:] != (hidden.shape, hidden.dtype):
             self._places[slot] = self.spilled_bytes, hidden.shape, hidden.dtype
             self.spilled_bytes += hidden.nbytes
         self._file.seek(self._places[slot][0])

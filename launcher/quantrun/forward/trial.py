@@ -1,149 +1,313 @@
-"""Before a job starts, the model is checked against its own forward pass in transformers.
+"""Before a job starts, the model is held against its own forward pass in transformers.
 
-A model with a family record is tried in miniature: every setting of its config stays, its widths shrink, and its
-weights are random. That reads nothing of the model, and takes about as long for any size.
+The trial runs a few tokens on the CPU in float32, with random weights of the real shapes. It finds out what names could
+only suggest, corrects the architecture by that, and refuses a model for which quantrun's passes give another result.
 """
 
-import copy
-import json
-import tempfile
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Iterator
+from contextlib import ExitStack, suppress
 from dataclasses import replace
-from functools import cache
-from pathlib import Path
-from types import SimpleNamespace
-from typing import Any, cast
+from itertools import pairwise, product
+from typing import Any, Literal
 
 import torch
-import transformers
-from torch import nn
 
-from quantrun.config.job import ModelSection
-from quantrun.distributed.collectives import Mesh
-from quantrun.distributed.layout import Layout
-from quantrun.errors import Refusal, first_line
-from quantrun.formats.sources import find_model, open_source
-from quantrun.forward.build import check_tensors, empty_model, surplus_tensors
-from quantrun.forward.embedding import BatchPositions, Embedder
-from quantrun.forward.generic_trial import Use, is_near, try_generic_path
-from quantrun.forward.stage import Head, Stage
-from quantrun.models.auto import transformers_config
-from quantrun.models.families import LinearGroup
+from quantrun.errors import QuantrunError, Refusal, first_line
+from quantrun.forward.fake_quant import hook_cache
+from quantrun.forward.folds import with_tried_folds
+from quantrun.forward.layers import Sharding
+from quantrun.forward.model import Inputs, hidden_states, output_rows
+from quantrun.forward.reference import Call, Reference, TrialModel, is_near
+from quantrun.forward.stand_ins import StandIns
+from quantrun.forward.structure import leaving_alone, with_structure
+from quantrun.models.architecture import Layer, LinearGroup, is_within
+from quantrun.models.auto import load_text_preprocessor
+from quantrun.models.binding import Binding
+from quantrun.models.build import empty_model
+from quantrun.models.configs import size_in
+from quantrun.models.describe import cannot_take, check_enough_is_quantizable
 from quantrun.models.source import Source
-from quantrun.models.weights import HOST, WeightReader
-from quantrun.process.activity import Activity
+from quantrun.models.traits import Handover
 from quantrun.quant.algorithms import Candidate
 
-_HEADS, _WIDTH, _VOCABULARY = 2, 32, 64
-_LONG, _SHORT = 9, 4
-_WIDTH_KEYS = ("intermediate_size", "intermediate_size_mlp", "moe_intermediate_size", "n_inner")
+_SAMPLES, _POSITIONS, _PREFIX = 2, 7, 4
+_WITHOUT_DATA = "Algorithms that need no data, such as fp8_dynamic and int4, still work."
+
+# How a job runs the model: a calibration and tuning need windows, and an evaluation alone can do without.
+Use = Literal["in windows", "in any way", "not run"]
 
 
-def tried_model(source: Source, candidates: Collection[Candidate], dtype: str, use: Use) -> Source:
-    """Run the trial, and return the source with what it has shown. `dtype` is that of the evaluation."""
-    family = source.architecture.family
-    if family.is_generic:
-        family = try_generic_path(source, candidates, dtype, use)
+def tried_model(source: Source, candidates: Collection[Candidate], use: Use) -> Source:
+    """Run the trial, and return the source with what it has shown."""
+    source = with_structure(source, candidates)
+    if (
+        source.architecture.kind == "encoder"
+        and use != "not run"
+        and (size_in(source.config, "type_vocab_size") or 1) > 1
+    ):
+        source = _with_traits(source, separator=load_text_preprocessor(source, source.trusts_code).sep_token_id)
+    if source.architecture.kind == "encoder_decoder":
+        if use != "not run" and (name := empty_model(source, torch.float32).main_input_name) != "input_ids":
+            raise Refusal(f"this model takes {name}, and cannot be evaluated on text. Pass --no-eval.")
+        source = _with_traits(source, handover=None, batching="single")
     else:
-        check_tensors(source, model := empty_model(source))
-        source = replace(source, surplus=surplus_tensors(source, model))
-        if use != "not run":
-            family = replace(family, looks_ahead=_looks_ahead(source))
-    return replace(source, architecture=replace(source.architecture, family=family))
+        try:
+            source = _Trial(source, seed=0).run(candidates, use)
+        except Refusal:
+            # Two near scores of a router or an indexer can fall either way in two sound passes.
+            source = _Trial(source, seed=1).run(candidates, use)
+    check_enough_is_quantizable(source.architecture)
+    return source
 
 
-def _looks_ahead(source: Source) -> bool:
-    """Whether padding changes a sample's result. Refuses a model whose logits are not transformers' even without it."""
-    family = source.architecture.family
-    try:
-        agrees_alone, agrees_padded = _agreement(json.dumps(_miniature_config(source)), family.attention_kernel)
-        problem = "" if agrees_alone else "gives other logits than transformers does"
-    except Exception as error:  # transformers' code can raise anything.
-        problem = f"fails with {type(error).__name__}: {first_line(error):.300}"
-    if problem:
-        raise Refusal(
-            f"the config in {source.folder} has a setting that quantrun does not follow for {family.name} models: run "
-            f"a layer at a time on a few tokens, the model {problem}."
+def tried_split(source: Source, tp: int) -> Source:
+    """Return the source with every block replicated whose result changes when it is split over `tp` ranks."""
+    return _Trial(source, seed=0).split(tp)
+
+
+def _with_traits(source: Source, **traits: Any) -> Source:
+    architecture = source.architecture
+    return replace(source, architecture=replace(architecture, traits=replace(architecture.traits, **traits)))
+
+
+def _with_layers(source: Source, layers: tuple[Layer, ...]) -> Source:
+    return replace(source, architecture=replace(source.architecture, by_layer=layers))
+
+
+class _Trial:
+    def __init__(self, source: Source, seed: int) -> None:
+        self._source, model = source, empty_model(source, torch.float32)
+        origins = Binding(source, model).origins
+        buffers = {stored for name, _ in model.named_buffers() if name in origins for stored in origins[name].names}
+        self._stand_ins = StandIns(source, buffers, seed)
+        known, generator = min(source.architecture.vocabulary or 100, 100), torch.Generator().manual_seed(seed)
+        # The first few ids are often special.
+        self._tokens, self._others = torch.randint(known // 10, known, (2, _SAMPLES, _POSITIONS), generator=generator)
+
+    def run(self, candidates: Collection[Candidate], use: Use) -> Source:
+        before = self._stand_ins.noise._version
+        try:
+            self._reference = Reference(self._source, self._stand_ins)
+            self._whole = self._reference.record(self._tokens)
+            self._prefix = self._reference.record(self._tokens[-1:, :_PREFIX], with_head=True)
+        except QuantrunError:
+            raise
+        except Exception as error:  # The model's own code can raise anything.
+            if use == "not run":
+                return _with_traits(self._source, handover=None)
+            reason = f"its forward pass failed on a few tokens with {type(error).__name__}: {first_line(error):.300}"
+            raise self._refusal(f"{reason.rstrip('.')}. {_WITHOUT_DATA.removesuffix('.')} with --no-eval.") from None
+        if self._stand_ins.noise._version != before:
+            raise self._refusal("it changes its weights as it runs.")
+        self._leave_odd_linears()
+        if use == "not run":
+            return self._source
+        self._find_batching()
+        if problem := self._find_handover():
+            if use == "in windows":
+                raise self._refusal(f"{problem} {_WITHOUT_DATA}")
+            self._check_whole()
+            return _with_traits(self._source, handover=None)
+        smooths = any(recipe.smoothing for candidate in candidates for recipe in candidate.distinct_recipes)
+        has_cache = any(candidate.kv_cache for candidate in candidates)
+        if smooths or has_cache:
+            model = self._loaded()
+            if has_cache:
+                self._find_caches(model)
+            if smooths:
+                self._change_layers(lambda index: with_tried_folds(model, index, self._whole.calls[index]))
+        return self._source
+
+    def _refusal(self, reason: str) -> Refusal:
+        return cannot_take(self._source.architecture.model_type, reason)
+
+    def _loaded(self, sharding: Sharding | None = None) -> TrialModel:
+        """Return the model with all tried layers loaded as a job loads them."""
+        model = TrialModel(self._source, self._stand_ins, sharding, like=self._reference)
+        for index in model.tried:
+            model.loader.load_layer(index)
+        return model
+
+    def _change_layers(self, changed: Callable[[int], Layer]) -> None:
+        """Replace each layer's description with what `changed` gives for the tried layer that stands for it."""
+        firsts = {index: changed(index) for index in set(self._reference.first_alike)}
+        self._source = _with_layers(self._source, tuple(firsts[index] for index in self._reference.first_alike))
+
+    def _hooked_groups(self, index: int) -> Iterator[LinearGroup]:
+        """Yield a layer's groups whose linears are modules that the model calls. Stacked experts are not."""
+        is_stacked = index in self._reference.loader.binding.stacked_experts
+        groups = self._source.architecture.by_layer[index].groups
+        return (group for group in groups if group.expert is None or not is_stacked)
+
+    def _leave_odd_linears(self) -> None:
+        """Leave alone the linears that are not called, compute something else, or do not share their group's input."""
+
+        def reason(index: int, group: LinearGroup) -> str | None:
+            first, *others = ((index, path) for path in group.stored_shapes)
+            inputs = self._whole.inputs
+            if first not in inputs and group.expert is None:
+                return "not called on text"
+            if self._whole.odd_linears & {first, *others}:
+                return "no plain linear"
+            differs = any(other in inputs and not is_near(inputs[other], inputs.get(first, [])) for other in others)
+            return "fused by servers with a linear of another input" if differs else None
+
+        reasons = {
+            index: {group.name: text for group in self._hooked_groups(index) if (text := reason(index, group))}
+            for index in self._reference.tried
+        }
+        by_layer = [reasons[index] for index in self._reference.first_alike]
+        self._source = _with_layers(self._source, leaving_alone(self._source.architecture, by_layer))
+        flattens = any(given.dim() < 3 for calls in self._whole.inputs.values() for given in calls)
+        self._source = _with_traits(self._source, flattens_inputs=flattens)
+
+    def _find_batching(self) -> None:
+        """Find out whether padding and other samples leave a sample's result, and the rows of its statistics, alone."""
+        whole, prefix = self._whole, self._prefix
+
+        def has_token_rows(key: tuple[int, str]) -> bool:
+            of_whole, alone = ([given.flatten(0, -2) for given in seen.inputs[key]] for seen in (whole, prefix))
+            return all(len(rows) == _SAMPLES * _POSITIONS for rows in of_whole) and is_near(
+                alone, [rows[-_POSITIONS:][:_PREFIX] for rows in of_whole]
+            )
+
+        groups = [(index, group) for index in self._reference.tried for group in self._hooked_groups(index)]
+        is_causal = is_near(prefix.hidden, whole.hidden[-1:, :_PREFIX])
+        if is_causal and all(
+            g.expert is None and has_token_rows((index, g.joined_as or g.linears[0])) for index, g in groups
+        ):
+            batching = "equal" if self._source.architecture.kind == "encoder" else "padded"
+        else:
+            batching = (
+                "equal" if is_near(self._reference.record(self._tokens[-1:]).hidden, whole.hidden[-1:]) else "single"
+            )
+        self._source = _with_traits(self._source, batching=batching, looks_ahead=not is_causal)
+
+    def _find_handover(self) -> str | None:
+        """Find the least that stages must hand on and embed for the whole pass's result, or return why none does."""
+        whole, source = self._whole, self._source
+        if self._prefix.order != list(range(source.architecture.layers)):
+            return "it does not run its layers once each, in their order."
+        length = len(whole.returned) if isinstance(whole.returned, tuple | list) else 0
+        least = Handover(
+            length, tuple(sorted({0, *whole.passed_on})), tuple(sorted(whole.written)), (*whole.hidden.shape[2:],)
         )
-    return not agrees_padded
+        handovers = dict.fromkeys([least, replace(least, places=tuple(range(length or 1)))])
+        failure = ""
+        for rows, handover in product(("first stage", "every stage", "all"), handovers):
+            self._source = _with_traits(source, handover=handover, embedding_rows=rows)
+            try:
+                if self._runs_in_windows():
+                    return None
+            except QuantrunError:
+                raise
+            except Exception as error:  # As when a layer finds None in place of what an earlier one made.
+                failure = f" ({type(error).__name__}: {first_line(error):.200})"
+        self._source = source
+        return f"run a layer at a time, it does not give the result of its own forward pass{failure}."
+
+    def _runs_in_windows(self) -> bool:
+        """Whether windows of one working layer, and then the head, give the reference's results.
+
+        Two batches take turns, as in a job. That also shows any state that a layer leaves in a module.
+        """
+        model, prefix = TrialModel(self._source, self._stand_ins, like=self._reference), self._prefix
+        batches = [Inputs(self._tokens), Inputs(self._others[:1, :_PREFIX])]
+        packed: list[Any] = [None, None]
+        for before, index in pairwise([-1, *model.tried]):
+            model.loader.load_layer(index)
+            for number, inputs in enumerate(batches):
+                handed = packed[number] and model.unpacked(packed[number], inputs.tokens)
+                packed[number] = model.packed(model.run(inputs, range(before + 1, index + 1), handed), inputs.tokens)
+            model.loader.unload_layer(index)
+        if not is_near(hidden_states(model.unpacked(packed[0], self._tokens).returned), self._whole.hidden):
+            return False
+        last = model.packed(model.handed_on(prefix.returned, prefix.options), prefix.tokens)
+        if not is_near(model.after_layers(Inputs(prefix.tokens), model.unpacked(last, prefix.tokens)), prefix.output):
+            return False
+        picks, rows = False, torch.tensor([0, 2])
+        with suppress(Exception):  # The code after the head may count on all positions.
+            picked = model.after_layers(Inputs(prefix.tokens), model.unpacked(last, prefix.tokens), rows)
+            picks = prefix.output is not None and is_near(picked, prefix.output[rows])
+        self._source = _with_traits(self._source, picks_positions=picks)
+        return True
+
+    def _check_whole(self) -> None:
+        """Refuse a model whose output changes with all its layers loaded as a job loads them."""
+        self._source = _with_traits(self._source, embedding_rows="all")
+        with suppress(Exception):  # The model's own code can raise anything.
+            if is_near(output_rows(self._loaded().whole(Inputs(self._prefix.tokens))), self._prefix.output):
+                return
+        raise self._refusal(
+            "with its experts and linears separated, it does not give the result of its own forward pass."
+        )
+
+    def _find_caches(self, model: TrialModel) -> None:
+        """Find the layers that write to a KV cache, and refuse a model whose result changes when it gets one."""
+        architecture, caching = self._source.architecture, set()
+        for index in (index for index in model.tried if architecture.by_layer[index].attention):
+            if (attention := model.loader.attention(index)) is None:
+                continue
+            call, layer = self._whole.calls[index], model.layers[index]
+            expected = hidden_states(call.repeat(layer)[0])
+
+            def noting(keys: torch.Tensor, values: torch.Tensor, index: int = index) -> Any:
+                caching.add(index)
+                if keys.dim() != 4 or (keys.shape[0], keys.shape[2]) != self._tokens.shape:
+                    raise ValueError(f"its keys have the shape {list(keys.shape)}")
+                return keys, values
+
+            try:
+                with hook_cache(attention, model.model.config, noting):
+                    problem = "" if is_near(hidden_states(call.repeat(layer)[0]), expected) else "its result changes"
+            except Exception as error:  # The model's own code can raise anything.
+                problem = f"{type(error).__name__}: {first_line(error):.200}"
+            if problem:
+                raise self._refusal(f"its KV cache cannot be measured ({problem}). Leave the cache unquantized.")
+        uncached = tuple(index for index, first in enumerate(model.first_alike) if first not in caching)
+        self._source = _with_traits(self._source, uncached_layers=uncached)
+
+    def split(self, tp: int) -> Source:
+        self._reference = Reference(self._source, self._stand_ins)
+        calls = self._reference.record(self._tokens).calls
+        whole, part = self._loaded(), self._loaded(Sharding(tp, tp - 1))
+
+        def with_splittable_blocks(index: int) -> Layer:
+            layer = self._source.architecture.by_layer[index]
+            rows = [
+                group.linears[0] for group in layer.groups if group.split == "row" and group.linears[0] in layer.sharded
+            ]
+            blocks = [path.rpartition(".")[0] for path in rows if _splits(whole, part, index, path, calls[index])]
+            return replace(layer, sharded=frozenset(p for p in layer.sharded if any(is_within(p, b) for b in blocks)))
+
+        self._change_layers(with_splittable_blocks)
+        return self._source
 
 
-def _miniature_config(source: Source) -> dict[str, Any]:
-    architecture, config = source.architecture, copy.deepcopy(transformers_config(source))
-    text = config.get_text_config()
-    hidden = _HEADS * architecture.head_dim
-    sizes = {
-        **dict.fromkeys(_WIDTH_KEYS, _WIDTH),
-        "hidden_size": hidden,
-        "num_attention_heads": _HEADS,
-        "num_key_value_heads": 1 if architecture.kv_heads < architecture.heads else _HEADS,
-        "vocab_size": _VOCABULARY,
-        "initializer_range": hidden**-0.5,
-    }
-    if experts := architecture.family.experts:
-        sizes |= dict.fromkeys(experts.count_keys, min(architecture.experts, architecture.experts_per_token + 2))
-    for key, size in sizes.items():
-        if hasattr(text, key):
-            setattr(text, key, size)
-    for part in (config, text):
-        part.update({key: None for key in ("pad_token_id", "bos_token_id", "eos_token_id") if hasattr(part, key)})
-    if tower := getattr(config, "vision_config", None):
-        tower.update({key: 1 for key in ("depth", "num_hidden_layers") if hasattr(tower, key)})
-    settings = config.to_dict() | {"architectures": [architecture.family.architecture]}
-    return {key: value for key, value in settings.items() if key not in ("quantization_config", "_name_or_path")}
+def _splits(whole: TrialModel, part: TrialModel, index: int, row_linear: str, layer_call: Call) -> bool:
+    """Whether a TP rank's part of a block gives its row-parallel linear that rank's part of the whole input.
 
-
-@cache
-@torch.no_grad()
-def _agreement(settings: str, attention_kernel: str) -> tuple[bool, bool]:
-    """Whether quantrun's logits are the model's own: for a sample without padding, and for a padded one."""
-    config: Any = transformers.AutoConfig.for_model(**json.loads(settings))
-    with torch.random.fork_rng(devices=[]), tempfile.TemporaryDirectory() as folder:
-        torch.default_generator.manual_seed(0)
-        kind = getattr(transformers, config.architectures[0])
-        model = kind._from_config(config, attn_implementation=attention_kernel, dtype=torch.float32).eval()
-        # At their initial zeros and ones, a dropped bias or norm would go unnoticed.
-        for vector in (parameter for parameter in model.parameters() if parameter.dim() == 1):
-            vector.add_(torch.randn_like(vector), alpha=0.1)
-        tokens = torch.randint(_VOCABULARY, (2, _LONG))
-        long, short = (model(input_ids=ids[None], use_cache=False).logits[0] for ids in (tokens[0], tokens[1, :_SHORT]))
-        logits = _logits_by_layer(_saved(model, Path(folder)), tokens)
-    return is_near(logits[0], long), is_near(logits[1, :_SHORT], short)
-
-
-def _saved(model: Any, folder: Path) -> WeightReader:
-    shows_progress = transformers.logging.is_progress_bar_enabled()
-    transformers.logging.disable_progress_bar()
-    try:
-        model.save_pretrained(folder)
-    finally:
-        if shows_progress:
-            transformers.logging.enable_progress_bar()
-    section = ModelSection(source=str(folder), dtype="float32")
-    return WeightReader(open_source(section, find_model(section)))
-
-
-def _logits_by_layer(reader: WeightReader, tokens: torch.Tensor) -> torch.Tensor:
-    """Compute the logits a layer at a time, as a job on one rank does.
-
-    What follows the second sample's first tokens stands for padding.
+    The block must also hand on nothing that differs between TP ranks, as only one of them stores it.
     """
-    position = SimpleNamespace(tp_rank=0)
-    mesh = SimpleNamespace(layout=Layout(1, 1, 1), position=position, device=HOST, tp_all_reduce=lambda sums: sums)
-    embedder = Embedder(reader, HOST, torch.float32, trust_remote_code=False)
-    stage = _StageWithoutGroups(reader, cast(Mesh, mesh), torch.float32)
-    hidden = torch.stack([embedder.rows(ids) for ids in tokens.tolist()])
-    embedder.unload()
-    for layer in range(reader.source.architecture.layers):
-        stage.load(range(layer, layer + 1), Activity())
-        hidden = stage.forward(hidden, BatchPositions())
-        stage.unload()
-    return Head(reader, HOST, torch.float32)(hidden, tokens)
-
-
-class _StageWithoutGroups(Stage):
-    """A stage that keeps plain linears, since Megatron's need process groups that are made after the trial."""
-
-    def _load_linear(self, index: int, path: str, group: LinearGroup, empty: nn.Module) -> nn.Module:
-        """Keep the empty linear. `_load_layer` then reads its weights with those of the norms."""
-        return empty
+    block_path, handover = (
+        str(whole.loader.path_in_model(index, row_linear)).rpartition(".")[0],
+        whole.architecture.traits.handover,
+    )
+    block, calls = whole.layers[index].get_submodule(block_path), list[Call]()
+    inputs: dict[TrialModel, list[torch.Tensor]] = {whole: [], part: []}
+    with ExitStack() as hooks:
+        with block.register_forward_pre_hook(lambda _, *given: calls.append(Call.of(*given)), with_kwargs=True):
+            layer_call.repeat(whole.layers[index])
+        if not block_path or not handover or len(calls) != 1 or calls[0].options.keys() & {*handover.arguments}:
+            return False
+        for model, seen in inputs.items():
+            linear = model.loader.module(index, row_linear)
+            hooks.enter_context(linear.register_forward_pre_hook(lambda _, given, seen=seen: seen.append(given[0])))
+        try:
+            expected, got = (calls[0].repeat(model.layers[index].get_submodule(block_path))[0] for model in inputs)
+        except Exception:  # The model's own code fails in any way on fewer heads than it counts on.
+            return False
+    if len(handover.places) > 1 and isinstance(expected, tuple) and not is_near(got[1:], expected[1:]):
+        return False
+    columns = part.loader.local_slice(index, f"{row_linear}.weight")[1]
+    return is_near(inputs[part], [given[..., columns] for given in inputs[whole]])

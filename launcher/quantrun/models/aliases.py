@@ -1,20 +1,20 @@
-"""Tensors that a source stores otherwise than the code reads them: renamed, joined, stacked, or in block FP8.
+"""Tensors that a source stores otherwise than the code reads them: renamed, joined, stacked, transposed or scaled.
 
-The functions here rewrite a table of tensor descriptions, and read no weight. `weights.py` does the reading.
+The code reads every linear as a matrix [outputs, inputs] of its own. The functions here rewrite a table of tensor
+descriptions to that end, and read no weight. `weights.py` does the reading.
 """
 
-import math
-import re
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Literal
 
 from quantrun.errors import Refusal
-from quantrun.models.architecture import Architecture
-from quantrun.models.families import LinearGroup
+from quantrun.models.architecture import Architecture, Layer
 from quantrun.models.headers import StoredTensor
+from quantrun.models.hints import hints_of
 
-_SCALE_SUFFIX = "_scale_inv"
-_STACKED = re.compile(r"(.*\.experts)\.(gate_up_proj|down_proj)")
+# Old releases store causal masks. transformers' classes compute them instead; a repository's code may want them.
+_CAUSAL_MASKS = (".attn.bias", ".attention.bias", ".masked_bias")
 
 
 @dataclass(frozen=True)
@@ -29,134 +29,105 @@ class AliasedTensor(StoredTensor):
 
 
 @dataclass(frozen=True)
-class BlockScaledTensor(StoredTensor):
-    """An FP8 weight with a scale for each block. Its `dtype` is the one that it expands to."""
+class ScaledTensor(StoredTensor):
+    """A weight that is stored as codes with a scale for each block. Its `dtype` is the one that it expands to."""
 
-    name: str
-    scale_name: str
-    scale: StoredTensor
+    codes: AliasedTensor
+    # Floats, or bytes that are the exponents of powers of two.
+    scale: AliasedTensor
+    # The 4-bit kinds are packed along the rows, from the lowest bit.
+    kind: Literal["fp8", "fp4", "int4"]
     block: tuple[int, int]
+    # Whether it stacks matrices whose codes are stored transposed.
+    has_transposed_codes: bool = False
+
+    @property
+    def fp8_block(self) -> int | None:
+        return self.block[0] if self.kind == "fp8" and self.block[0] == self.block[1] else None
 
 
-def under_hub_names(stored: dict[str, StoredTensor], architecture: Architecture) -> dict[str, StoredTensor]:
-    """Return the tensors of `as_matrices` under the family record's names, with joined linears split apart."""
-    family, tensors = architecture.family, dict[str, StoredTensor]()
-    joined = [group for group in family.groups if group.joined_as]
-    for stored_name, tensor in as_matrices(stored, architecture).items():
-        name = family.on_disk(stored_name)
-        if group := next((group for group in joined if name.rpartition(".")[0].endswith(f".{group.joined_as}")), None):
-            tensors |= _split_joined(group, stored_name, tensor, architecture)
-        elif name != stored_name and name in stored:
-            raise Refusal(f"{name} is stored twice: also as {stored_name}.")
-        else:
-            tensors[name] = tensor if name == stored_name else _aliased(stored_name, tensor)
-    return tensors
+def aliased(stored_name: str, tensor: StoredTensor) -> AliasedTensor:
+    """Return a plain tensor in a form that records its name in the file, so that it can be listed under another."""
+    return tensor if isinstance(tensor, AliasedTensor) else AliasedTensor(**vars(tensor), stored_name=stored_name)
 
 
-def as_matrices(stored: dict[str, StoredTensor], architecture: Architecture) -> dict[str, StoredTensor]:
-    """Return the tensors with every linear's weight as [outputs, inputs], and with stacked experts split apart.
-
-    The names of a bare decoder get the root as a prefix, and the family's `stale` tensors are left out.
-    """
-    family, tensors = architecture.family, dict[str, StoredTensor]()
+def under_release_names(stored: dict[str, StoredTensor], config: dict[str, Any]) -> dict[str, StoredTensor]:
+    """Return the tensors under the names that checkpoints give them, without stale ones."""
+    hints, tensors = hints_of(config.get("model_type")), dict[str, StoredTensor]()
     for stored_name, tensor in stored.items():
-        is_bare = family.may_lack_root and stored_name.partition(".")[0] in family.parts
-        name = f"{family.root}.{stored_name}" if is_bare else stored_name
+        name = stored_name.replace(*hints.renamed) if hints.renamed else stored_name
+        if hints.root and not name.startswith((f"{hints.root}.", "lm_head.", "score.", "classifier.", "qa_outputs.")):
+            name = f"{hints.root}.{name}"
         if name != stored_name and name in stored:
             raise Refusal(f"{name} is stored twice: also as {stored_name}.")
-        if family.experts and (stacked := _STACKED.fullmatch(family.on_disk(name))):
-            tensors |= _unstacked(stacked[1], stacked[2] == "down_proj", stored_name, tensor, architecture)
-        elif family.is_stored_transposed(name):
-            _check_plain_shape(stored_name, tensor, tensor.shape)
-            tensors[name] = AliasedTensor(
-                tensor.dtype, tensor.shape[::-1], tensor.file, stored_name, is_transposed=True
-            )
-        elif not name.endswith(family.stale):
-            tensors[name] = tensor if name == stored_name else _aliased(stored_name, tensor)
+        if not name.endswith(_CAUSAL_MASKS) or len(tensor.shape) == 1 or "auto_map" in config:
+            is_renamed = name != stored_name and not isinstance(tensor, ScaledTensor)
+            tensors[name] = aliased(stored_name, tensor) if is_renamed else tensor
     return tensors
 
 
-def fp8_blocks(config: dict[str, Any]) -> tuple[int, int] | None:
-    """Return the rows and columns that share a scale, if the config is that of a release in block FP8."""
-    settings = config.get("quantization_config")
-    size = (
-        settings.get("weight_block_size")
-        if isinstance(settings, dict) and settings.get("quant_method") == "fp8"
-        else None
-    )
-    is_valid = isinstance(size, list) and len(size) == 2 and all(type(side) is int and side > 0 for side in size)
-    return (size[0], size[1]) if size and is_valid else None
+def as_linears(stored: dict[str, StoredTensor], architecture: Architecture, splits: bool) -> dict[str, StoredTensor]:
+    """Return the tensors with every linear's weight as [outputs, inputs], and with stacked experts split apart.
 
-
-def expanded(stored: dict[str, StoredTensor], block: tuple[int, int]) -> dict[str, StoredTensor]:
-    """Return the tensors with each FP8 weight and its scales replaced by one `BlockScaledTensor`."""
-    tensors = {name: tensor for name, tensor in stored.items() if not name.endswith(_SCALE_SUFFIX)}
-    for name, tensor in tensors.items():
-        if tensor.dtype == "float8_e4m3fn":
-            scale = stored.get(name + _SCALE_SUFFIX)
-            blocks = tuple(math.ceil(length / side) for length, side in zip(tensor.shape, block, strict=False))
-            if scale is None or len(tensor.shape) != 2 or scale.shape != blocks or "float" not in scale.dtype:
-                raise Refusal(
-                    f"{name} in {tensor.file} is FP8, and lacks a {name}{_SCALE_SUFFIX} of {list(blocks)} floats."
-                )
-            tensors[name] = BlockScaledTensor(
-                "bfloat16", tensor.shape, tensor.file, name, name + _SCALE_SUFFIX, scale, block
-            )
+    With `splits`, joined linears are split too.
+    """
+    tensors = dict(stored)
+    for prefix, layer in zip((f"{name}." for name in architecture.layer_names), architecture.by_layer, strict=True):
+        for path, parts in _stored_together(layer, architecture.is_transposed, splits).items():
+            if whole := tensors.pop(prefix + path, None):
+                tensors |= {prefix + part[0]: _part_of(prefix + path, whole, *part[1:]) for part in parts}
     return tensors
 
 
-def _aliased(stored_name: str, tensor: StoredTensor) -> StoredTensor:
-    """Return the tensor in a form that records its name in the file, so that it can be listed under another."""
-    if isinstance(tensor, AliasedTensor | BlockScaledTensor):
-        return tensor
-    return AliasedTensor(tensor.dtype, tensor.shape, tensor.file, stored_name)
+# A tensor's path, and where it lies in a stored one: its expert, its rows and whether they are columns there.
+Part = tuple[str, int | None, range, bool]
 
 
-def _check_plain_shape(name: str, tensor: StoredTensor, expected: tuple[int, ...]) -> None:
-    if isinstance(tensor, BlockScaledTensor):
-        raise Refusal(f"{name} is in block FP8, which is expanded only for plain linears. Give the original model.")
-    if tensor.shape != expected:
-        raise Refusal(
-            f"{name} in {tensor.file} has the shape {list(tensor.shape)}, but the config calls for {list(expected)}."
-        )
+def _stored_together(layer: Layer, is_conv1d: bool, splits: bool) -> dict[str, list[Part]]:
+    """Return the parts of each tensor that a layer may store in place of plain linears, by that tensor's path."""
+    together = dict[str, list[Part]]()
+    for group in (group for group in layer.all_groups if group.expert is None):
+        if group.joined_as and splits:
+            for kind in ("weight", "bias"):
+                together[f"{group.joined_as}.{kind}"] = [
+                    (f"{path}.{kind}", None, rows, is_conv1d and kind == "weight")
+                    for path, rows in group.joined_rows.items()
+                ]
+        elif is_conv1d:
+            for path, (outputs, _) in group.stored_shapes.items():
+                together[f"{path}.weight"] = [(f"{path}.weight", None, range(outputs), True)]
+    for stack, kind, part in stacked_parts(layer):
+        together.setdefault(stack + "_bias" * (kind == "bias"), []).append(part)
+    return together
 
 
-def _split_joined(
-    group: LinearGroup, stored_name: str, tensor: StoredTensor, architecture: Architecture
-) -> dict[str, StoredTensor]:
-    """Split the weight or bias of a joined linear into one tensor for each of the group's linears."""
-    shape = architecture.stored_shape(group.joined_as)
-    _check_plain_shape(stored_name, tensor, shape[:1] if stored_name.endswith(".bias") else shape)
-    whole = _aliased(stored_name, tensor)
-    assert isinstance(whole, AliasedTensor)
-    before = (slice(None),) * whole.is_transposed
-    return {
-        stored_name.replace(group.joined_as, path): replace(
-            whole, shape=(len(rows), *tensor.shape[1:]), index=(*before, slice(rows.start, rows.stop))
-        )
-        for path, rows in architecture.joined_rows(group).items()
-    }
+def stacked_parts(layer: Layer) -> Iterator[tuple[str, str, Part]]:
+    """Yield each weight and bias of experts that are stacked: its stack's path, its kind, and its place."""
+    if not layer.experts or not (stacks := layer.experts.stacks):
+        return
+    for group in (group for group in layer.all_groups if group.expert is not None):
+        stack = stacks.down if group.split == "row" else stacks.up
+        for place, (path, rows) in enumerate(group.joined_rows.items()):
+            rows = range(place, group.shape[0], len(group.linears)) if stacks.is_interleaved else rows
+            yield stack, "weight", (f"{path}.weight", group.expert, rows, stacks.is_transposed)
+            if path in layer.biased:
+                yield stack, "bias", (f"{path}.bias", group.expert, rows, False)
 
 
-def _unstacked(
-    prefix: str, is_down: bool, stored_name: str, tensor: StoredTensor, architecture: Architecture
-) -> dict[str, StoredTensor]:
-    """Split a tensor that stacks all experts into a weight for each expert's down, or gate and up, projection."""
-    kind, hidden, width = architecture.family.experts, architecture.hidden, architecture.expert_width
-    assert kind
-    linears, (outputs, inputs) = (kind.linears[2:], (hidden, width)) if is_down else (kind.linears[:2], (width, hidden))
-    order = -1 if kind.is_transposed else 1
-    expected = (architecture.experts, *(len(linears) * outputs, inputs)[::order])
-    _check_plain_shape(stored_name, tensor, expected)
-    return {
-        f"{prefix}.{expert}.{linear}.weight": AliasedTensor(
-            tensor.dtype,
-            (outputs, inputs),
-            tensor.file,
-            stored_name,
-            (expert, *(slice(place * outputs, (place + 1) * outputs), slice(None))[::order]),
-            kind.is_transposed,
-        )
-        for expert in range(architecture.experts)
-        for place, linear in enumerate(linears)
-    }
+def _part_of(name: str, whole: StoredTensor, expert: int | None, rows: range, is_transposed: bool) -> StoredTensor:
+    """Describe some rows of a stored matrix or vector, or of one expert's in a stack."""
+    lead = () if expert is None else (expert,)
+    shape = whole.shape[len(lead) :][:: -1 if is_transposed else 1]
+    if not shape or rows[-1] >= shape[0] or (expert is not None and expert >= whole.shape[0]):
+        raise Refusal(f"{name} in {whole.file} has the shape {list(whole.shape)}, which does not fit its layer.")
+    if not isinstance(whole, ScaledTensor):
+        index = (*lead, *[slice(None)] * is_transposed, slice(rows.start, rows.stop, rows.step))
+        return replace(aliased(name, whole), shape=(len(rows), *shape[1:]), index=index, is_transposed=is_transposed)
+    is_transposed ^= whole.has_transposed_codes
+    block = (whole.block[1], whole.block[0]) if is_transposed else whole.block
+    if block[0] > 1 and (rows.step > 1 or rows.start % block[0]):
+        raise Refusal(f"{name} is in block FP8, and a block spans two of its linears. Give the original model.")
+    of_scales = range(rows.start // block[0], -(-rows.stop // block[0]), rows.step)
+    codes: Any = _part_of(name, whole.codes, expert, rows, is_transposed)
+    scale: Any = _part_of(name, whole.scale, expert, of_scales, is_transposed)
+    return ScaledTensor(whole.dtype, (len(rows), shape[1]), whole.file, codes, scale, whole.kind, block)

@@ -1,286 +1,362 @@
-"""A model's shape, and the settings that change what it computes, read from config.json alone."""
+"""A model's structure: its layers, each with its fused groups of linears, its attention and its experts.
 
-from dataclasses import dataclass, replace
+`describe.py` reads it from the file headers, and `forward/trial.py` corrects it by the model's own code. A `path` names
+a module within its layer, such as "self_attn.q_proj". All names are those in the weight files.
+"""
+
+import math
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import accumulate
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Literal, NamedTuple
 
-from quantrun.errors import Refusal
-from quantrun.models.families import FAMILIES, Family, LinearGroup
+from quantrun.models.traits import Traits
 from quantrun.quant.algorithms import GroupId
 
-MAX_EXPERTS = 4096
-
-# Config keys beyond those of `Numerics` that change what some families compute. Only Hugging Face's configs state them.
-FURTHER_NUMERICS = (
-    *("activation_function", "layer_norm_epsilon", "scale_attn_weights", "scale_attn_by_inverse_layer_idx"),
-    *("hidden_activation", "attn_logit_softcapping", "final_logit_softcapping", "query_pre_attn_scalar"),
-    *("norm_topk_prob", "attention_chunk_size", "use_qk_norm"),
-)
+Shape = tuple[int, int]
+Split = Literal["column", "row", "replicate"]
+# Where a model with towers has its decoder.
+_DECODER_ROOTS = ("model.language_model.", "language_model.model.", "model.")
 
 
 @dataclass(frozen=True)
-class Architecture:
-    """A model's family and sizes, from which the shapes of its tensors follow.
+class LinearGroup:
+    """Linears that read one input. Servers fuse them, so they are measured and solved together."""
 
-    A `path` names a linear within its layer, such as "self_attn.q_proj".
-    """
+    name: str
+    linears: tuple[str, ...]
+    # The outputs of each linear, and the inputs that they have in common.
+    outputs: tuple[int, ...]
+    inputs: int
+    # How a server divides it among its TP ranks.
+    split: Split
+    # The norm or linear to whose output channels the input is proportional. Smoothing folds into it.
+    # Empty where there is none, or where it also feeds something else. Such an input is not smoothed.
+    fed_by: str = ""
+    # What that norm adds to its stored weight.
+    norm_offset: float = 0
+    # The routed expert that it belongs to.
+    expert: int | None = None
+    # Where the files fuse the linears too: the path of the single linear that holds all their rows.
+    joined_as: str = ""
+    # The side of the blocks that share a scale, if the source has it in FP8.
+    fp8_block: int | None = None
 
-    family: Family
-    layers: int
-    hidden: int
-    intermediate: int
-    heads: int
-    kv_heads: int
-    head_dim: int
-    vocabulary: int
-    max_positions: int | None
-    tied: bool
-    # The linears of a layer that have a bias.
-    biased: tuple[str, ...] = ()
-    # Routed experts in each of the layers that have them.
-    experts: int = 0
-    experts_per_token: int = 0
-    expert_width: int = 0
-    expert_layers: frozenset[int] = frozenset()
-    # The number of parameters in the vision tower, if there is one.
-    other_parameters: int = 0
+    @property
+    def kind(self) -> str:
+        """The group's name without its expert's number."""
+        return self.name if self.expert is None else self.name.replace(str(self.expert), "", 1)
+
+    @property
+    def shape(self) -> Shape:
+        """The (outputs, inputs) of its weights, stacked as a server fuses them."""
+        return sum(self.outputs), self.inputs
+
+    @property
+    def shapes(self) -> dict[str, Shape]:
+        return {path: (outputs, self.inputs) for path, outputs in zip(self.linears, self.outputs, strict=True)}
+
+    @property
+    def stored_shapes(self) -> dict[str, Shape]:
+        """The shapes of the linears as checkpoints hold them: a single one if they are joined."""
+        return {self.joined_as: self.shape} if self.joined_as else self.shapes
+
+    @property
+    def joined_rows(self) -> dict[str, range]:
+        """The rows that each linear takes when they are joined into one."""
+        spans = zip(self.linears, self.outputs, accumulate(self.outputs), strict=True)
+        return {path: range(end - outputs, end) for path, outputs, end in spans}
+
+
+@dataclass(frozen=True)
+class Attention:
+    """A layer's attention over its own tokens."""
+
+    path: str
+    # These three are 0 where the linears' shapes do not show them.
+    heads: int = 0
+    kv_heads: int = 0
+    head_dim: int = 0
+    # The linears that give K and V, where there is one for each.
+    key: str = ""
+    value: str = ""
+    # Whether K and V are cached as one latent vector, as in MLA. Servers then round both with one scale.
+    is_latent: bool = False
 
     @property
     def kv_width(self) -> int:
-        return self.kv_heads * self.head_dim
-
-    @property
-    def largest_layer(self) -> int:
-        """The index of the layer that estimates go by: the first with experts, or else layer 0."""
-        return min(self.expert_layers, default=0)
-
-    def linear_shapes(self) -> dict[str, tuple[int, int]]:
-        """Return the (outputs, inputs) of each linear that any layer has, by its path."""
-        return self._shapes
-
-    @cached_property
-    def _shapes(self) -> dict[str, tuple[int, int]]:
-        shapes = {}
-        for group in self.family.groups:
-            for path in group.linears:
-                if path.startswith(self.family.attention):
-                    width = self.kv_width if path in self.family.kv_linears else self.heads * self.head_dim
-                else:
-                    width = self.expert_width if self._is_of_experts(group) else self.intermediate
-                shapes[path] = (width, self.hidden) if group.split == "column" else (self.hidden, width)
-        return shapes
-
-    def _is_of_experts(self, group: LinearGroup) -> bool:
-        return group.expert is not None or group.is_of_shared_expert
-
-    def groups_of(self, layer: int) -> list[LinearGroup]:
-        """Return the layer's fused groups, in the order of the forward pass."""
-        attention, has_experts = self.family.attention, layer in self.expert_layers
-        groups = self.family.groups
-        return [g for g in groups if g.linears[0].startswith(attention) or self._is_of_experts(g) == has_experts]
-
-    def linears_of(self, layer: int) -> dict[str, tuple[int, int]]:
-        """Return the (outputs, inputs) of each linear in this layer, by its path."""
-        return {path: self._shapes[path] for group in self.groups_of(layer) for path in group.linears}
-
-    def joined_rows(self, group: LinearGroup) -> dict[str, range]:
-        """Return the rows that each of the group's linears takes when they are joined into one."""
-        ends = accumulate(self._shapes[path][0] for path in group.linears)
-        return {path: range(end - self._shapes[path][0], end) for path, end in zip(group.linears, ends, strict=True)}
-
-    def stored_shape(self, path: str) -> tuple[int, int]:
-        """Return the (outputs, inputs) of a linear. `path` may also be a group's `joined_as`."""
-        if path in self._shapes:
-            return self._shapes[path]
-        parts = next(group.linears for group in self.family.groups if group.joined_as == path)
-        return sum(self._shapes[part][0] for part in parts), self._shapes[parts[0]][1]
-
-    def has_bias(self, path: str) -> bool:
-        """Whether a linear has a bias. `path` may also be a group's `joined_as`."""
-        return next((group.linears[0] for group in self.family.groups if group.joined_as == path), path) in self.biased
-
-    def tables(self) -> dict[str, tuple[int, int]]:
-        """Return the shapes of the token embedding and of any learned position embedding, by module name."""
-        family = self.family
-        tables = {family.embedding: (self.vocabulary, self.hidden)}
-        if family.parts.positions and self.max_positions:
-            tables[f"{family.root}.{family.parts.positions}"] = (self.max_positions, self.hidden)
-        return tables
-
-    def routers(self) -> list[str]:
-        """Return the module name of the router in each layer that has experts."""
-        kind = self.family.experts
-        return [self.family.module_name(n, f"{kind.block}.{kind.router}") for n in sorted(self.expert_layers) if kind]
-
-    def norm_widths(self) -> dict[str, int]:
-        """Return the width of each norm in a layer, by its path."""
-        family = self.family
-        before_groups = filter(None, map(family.norm_before, family.groups))
-        wide = dict.fromkeys([*before_groups, *family.other_norms], self.hidden)
-        return wide | dict.fromkeys(family.head_norms, self.head_dim)
-
-    def final_norms(self) -> dict[str, int]:
-        """Return the width of the norm after the last layer, by its module name."""
-        return {self.family.final_norm: self.hidden}
-
-    def rank_slice(self, path: str, tp: int, rank: int) -> tuple[range, range]:
-        """Return the rows and columns of a linear that the TP rank `rank` holds, out of `tp`."""
-        outputs, inputs = self.linear_shapes()[path]
-        group = self.family.group_of(path)
-        if group and group.split == "row":
-            return range(outputs), range(inputs * rank // tp, inputs * (rank + 1) // tp)
-        if path in self.family.kv_linears:
-            return self.kv_channels(tp, rank), range(inputs)
-        return range(outputs * rank // tp, outputs * (rank + 1) // tp), range(inputs)
+        """The channels for which the KV cache's statistics are kept. Without a linear for V, one stands for all."""
+        return self.kv_heads * self.head_dim if self.value else 1
 
     def kv_channels(self, tp: int, tp_rank: int) -> range:
         """Return the channels of K and V that a TP rank holds. With more ranks than KV heads, neighbours share one."""
         parts = min(tp, self.kv_heads)
-        part = tp_rank * parts // tp
-        return range(self.kv_width * part // parts, self.kv_width * (part + 1) // parts)
+        part, width = tp_rank * parts // tp, self.kv_heads * self.head_dim
+        return range(width * part // parts, width * (part + 1) // parts)
+
+
+class Stacks(NamedTuple):
+    """How two tensors hold all of a layer's experts: one their gate and up projections, and one their down."""
+
+    up: str
+    down: str
+    # Whether each expert's matrix is [inputs, outputs].
+    is_transposed: bool = False
+    # Whether the rows of gate and up take turns.
+    is_interleaved: bool = False
+
+
+@dataclass(frozen=True)
+class Experts:
+    """A layer's routed experts. Expert n has its linears under `{path}.{n}`."""
+
+    path: str
+    count: int
+    width: int
+    # The names of an expert's gate, up and down projections. Some have no gate.
+    linears: tuple[str, ...]
+    # The path of the router's matrix, if the headers show it.
+    router: str
+    # Set if the source, or else the model's release, stacks them.
+    stacks: Stacks | None
+
+
+@dataclass(frozen=True)
+class Layer:
+    """What one layer holds. Layers that are alike share one description."""
+
+    # The groups that can be quantized, in the order of the forward pass as far as names show it.
+    groups: tuple[LinearGroup, ...]
+    # Matrices that are never quantized, such as routers, each with the reason.
+    left_alone: tuple[tuple[LinearGroup, str], ...] = ()
+    attention: Attention | None = None
+    experts: Experts | None = None
+    # The width of each norm, by its path.
+    norms: Mapping[str, int] = field(default_factory=dict, hash=False)
+    # The linears and norms that have a bias.
+    biased: frozenset[str] = frozenset()
+    # The linears that calibration divides among its TP ranks. Experts are dealt out whole, and the rest is replicated.
+    sharded: frozenset[str] = frozenset()
+
+    @cached_property
+    def all_groups(self) -> tuple[LinearGroup, ...]:
+        return (*self.groups, *(group for group, _ in self.left_alone))
+
+    @cached_property
+    def distinct_groups(self) -> tuple[LinearGroup, ...]:
+        """The groups that can be quantized, with those of expert 0 for all routed experts."""
+        return tuple(group for group in self.groups if not group.expert)
+
+    @cached_property
+    def _by_name(self) -> dict[str, LinearGroup]:
+        return {group.name: group for group in self.all_groups}
+
+    @cached_property
+    def _by_linear(self) -> dict[str, LinearGroup]:
+        return {path: group for group in self.all_groups for path in group.linears}
+
+    @cached_property
+    def _by_feeder(self) -> dict[str, LinearGroup]:
+        return {group.fed_by: group for group in self.groups if group.fed_by}
+
+    @cached_property
+    def weights(self) -> int:
+        """The number of weights in the groups that can be quantized."""
+        return sum(math.prod(group.shape) for group in self.groups)
+
+    @property
+    def has_sharded_attention(self) -> bool:
+        return bool(self.attention and any(is_within(path, self.attention.path) for path in self.sharded))
+
+    def group(self, name: str) -> LinearGroup:
+        return self._by_name[name]
+
+    def group_of(self, path: str) -> LinearGroup | None:
+        """Return the group that holds the linear at `path`, or None for another module, such as a norm."""
+        return self._by_linear.get(path)
+
+    def group_fed_by(self, path: str) -> LinearGroup | None:
+        return self._by_feeder.get(path)
+
+    def norm_before(self, group: LinearGroup) -> str | None:
+        """Return the norm that feeds the group and takes its smoothing, if there is one."""
+        return group.fed_by if group.fed_by in self.norms else None
+
+    def linear_shapes(self) -> dict[str, Shape]:
+        return {path: shape for group in self.groups for path, shape in group.shapes.items()}
+
+    def rank_slice(self, path: str, tp: int, tp_rank: int) -> tuple[range, range]:
+        """Return the rows and columns of a linear that a TP rank holds, if the linear is divided."""
+        group, attention = self._by_linear[path], self.attention
+        outputs, inputs = group.shapes[path]
+        if group.split == "replicate":
+            return range(outputs), range(inputs)
+        if group.split == "row":
+            return range(outputs), range(inputs * tp_rank // tp, inputs * (tp_rank + 1) // tp)
+        if attention and attention.kv_heads and path in (attention.key, attention.value):
+            return attention.kv_channels(tp, tp_rank), range(inputs)
+        return range(outputs * tp_rank // tp, outputs * (tp_rank + 1) // tp), range(inputs)
 
     def feeding_channels(self, group: LinearGroup) -> list[int]:
         """Return the output channel of `fed_by` that feeds each input. Query heads share their KV head's channels."""
-        if group.fed_by not in self.family.kv_linears:
-            return list(range(self.group_shape(group)[1]))
-        starts = [head * self.kv_heads // self.heads * self.head_dim for head in range(self.heads)]
-        return [start + offset for start in starts for offset in range(self.head_dim)]
+        if not (attention := self.attention) or group.fed_by != attention.value:
+            return list(range(group.inputs))
+        heads, head_dim = attention.heads, attention.head_dim
+        starts = [head * attention.kv_heads // heads * head_dim for head in range(heads)]
+        return [start + offset for start in starts for offset in range(head_dim)]
+
+    def leaving_alone(self, reasons: Mapping[str, str]) -> "Layer":
+        """Return the layer with the groups of these names left alone, and no smoothing folded into them."""
+        left = [(group, reasons[group.name]) for group in self.groups if group.name in reasons]
+        linears = {path for group, _ in left for path in group.linears}
+        kept = (group for group in self.groups if group.name not in reasons)
+        blocks = {path.rpartition(".")[0] for path in linears & self.sharded}
+        return replace(
+            self,
+            groups=tuple(replace(group, fed_by="") if group.fed_by in linears else group for group in kept),
+            left_alone=(*self.left_alone, *((replace(group, fed_by=""), reason) for group, reason in left)),
+            sharded=frozenset(path for path in self.sharded if path.rpartition(".")[0] not in blocks),
+        )
+
+
+@dataclass(frozen=True)
+class Architecture:
+    """A model's layers, and what lies around them."""
+
+    # transformers' model type, and its class as config.json names it under `architectures`, if it does.
+    model_type: str
+    class_name: str
+    # An encoder's tokens also attend to later ones.
+    kind: Literal["decoder", "encoder", "encoder_decoder"]
+    # What its head gives: the next token's logits, the logits of other classes, or values such as an embedding.
+    output: Literal["tokens", "classes", "values"]
+    # Each layer's module name and description. An encoder-decoder's are in two lists, which are counted through.
+    layer_names: tuple[str, ...]
+    by_layer: tuple[Layer, ...]
+    hidden: int
+    heads: int
+    vocabulary: int
+    max_positions: int | None
+    tied: bool
+    # Module names. The embedding and the final norm are empty if the headers do not show them.
+    embedding: str
+    head: str
+    final_norm: str
+    # Towers for images or sound, with their projectors, and the layers that predict further tokens (MTP).
+    towers: tuple[str, ...] = ()
+    mtp: tuple[str, ...] = ()
+    # The other matrices outside the layers, apart from embedding tables.
+    other_matrices: tuple[str, ...] = ()
+    tower_parameters: int = 0
+    # All that is neither a linear of a layer nor the embedding or the head, towers included.
+    other_parameters: int = 0
+    experts_per_token: int = 0
+    # The copies of the residual stream that pass from layer to layer.
+    streams: int = 1
+    # Whether its linears are transformers' Conv1D, whose weight is stored as [inputs, outputs].
+    is_transposed: bool = False
+    # Whether attention must run without a fused kernel, which would leave out its cap on scores or its sinks.
+    has_eager_attention: bool = False
+    traits: Traits = field(default_factory=Traits)
+
+    @property
+    def layers(self) -> int:
+        return len(self.by_layer)
+
+    @cached_property
+    def distinct_layers(self) -> tuple[Layer, ...]:
+        return tuple({id(layer): layer for layer in self.by_layer}.values())
+
+    @property
+    def largest_layer(self) -> Layer:
+        return max(self.distinct_layers, key=lambda layer: layer.weights)
+
+    @cached_property
+    def expert_layers(self) -> frozenset[int]:
+        return frozenset(index for index, layer in enumerate(self.by_layer) if layer.experts)
+
+    @property
+    def experts(self) -> int:
+        """The most routed experts that a layer has."""
+        return max((layer.experts.count for layer in self.distinct_layers if layer.experts), default=0)
+
+    @cached_property
+    def cached_layers(self) -> tuple[int, ...]:
+        """The layers that keep keys and values in a cache."""
+        attending = (index for index, layer in enumerate(self.by_layer) if layer.attention and self.kind == "decoder")
+        return tuple(index for index in attending if index not in self.traits.uncached_layers)
+
+    def module_name(self, layer: int, path: str) -> str:
+        return f"{self.layer_names[layer]}.{path}"
+
+    @cached_property
+    def _layer_numbers(self) -> dict[str, int]:
+        return {name: index for index, name in enumerate(self.layer_names)}
+
+    def place_of(self, name: str) -> tuple[int, str] | None:
+        """Return the layer of a module or tensor and its path there, or None for one outside the layers."""
+        for stem in self._lists:
+            if name.startswith(stem):
+                number, _, path = name.removeprefix(stem).partition(".")
+                layer = self._layer_numbers.get(stem + number)
+                return None if layer is None else (layer, path)
+        return None
+
+    @cached_property
+    def _lists(self) -> set[str]:
+        return {f"{name.rpartition('.')[0]}." for name in self.layer_names}
+
+    def aliases(self, name: str) -> list[str]:
+        """Return other names that a module may have in transformers, or in another release of a model with towers."""
+        names = [name, name.replace(".block_sparse_moe.", ".mlp.")]
+        root = next((root for root in _DECODER_ROOTS if name.startswith(root)), None)
+        if self.towers and root:
+            names += [other + name.removeprefix(root) for other in _DECODER_ROOTS]
+        if self.towers and not self.place_of(name):
+            names += [f"model.{name}", name.removeprefix("model."), name.removeprefix("language_model.")]
+        return [other for other in dict.fromkeys(names) if other != name]
+
+    def is_of_tower(self, name: str) -> bool:
+        return any(is_within(name, module) for module in self.towers)
+
+    def group(self, group_id: GroupId) -> LinearGroup:
+        return self.by_layer[group_id.layer].group(group_id.group)
+
+    def group_named_after(self, layer: int, name: str) -> str:
+        """Return the name of the group that holds the linear after which `name` is called, as in "of-mlp-up_proj"."""
+        groups = self.by_layer[layer].all_groups if layer < self.layers else ()
+        return next((g.name for g in groups for path in g.linears if name == f"of-{path.replace('.', '-')}"), name)
 
     def group_ids(self) -> list[GroupId]:
-        return [GroupId(layer, group.name) for layer in range(self.layers) for group in self.groups_of(layer)]
+        """Return the groups that can be quantized."""
+        return [GroupId(index, group.name) for index, layer in enumerate(self.by_layer) for group in layer.groups]
 
-    def group_shape(self, group: LinearGroup) -> tuple[int, int]:
-        """Return the (outputs, inputs) of a group's weights, stacked as a server fuses them."""
-        shapes = [self.linear_shapes()[linear] for linear in group.linears]
-        return sum(outputs for outputs, _ in shapes), shapes[0][1]
+    def all_groups(self) -> Iterator[tuple[GroupId, LinearGroup]]:
+        """Yield every group, also those that are left alone."""
+        for index, layer in enumerate(self.by_layer):
+            yield from ((GroupId(index, group.name), group) for group in layer.all_groups)
 
+    def linear_names(self, group_id: GroupId) -> list[str]:
+        """Return the full module names of a group's linears."""
+        return [self.module_name(group_id.layer, path) for path in self.group(group_id).linears]
 
-def parse_architecture(whole: dict[str, Any], path: Path) -> Architecture:
-    """Read the architecture from the whole config of a model with a family record. `path` is only for refusals."""
-    family, config = _family(whole, path), text_config(whole)
-    if family.text_type not in (None, decoder := config.get("model_type", family.text_type)):
-        raise Refusal(
-            f"{path} has a decoder of the type {decoder!r:.60}; this family is supported with {family.text_type}."
-        )
+    def stored_names(self, group_id: GroupId) -> list[str]:
+        """Return the group's module names as checkpoints have them: a single one if its linears are joined."""
+        return [self.module_name(group_id.layer, path) for path in self.group(group_id).stored_shapes]
 
-    if config.get("add_cross_attention"):
-        raise Refusal(f"{path} describes a decoder that attends to an encoder, which is not supported.")
+    def distinct_groups(self, group_ids: Iterable[GroupId]) -> list[tuple[GroupId, Layer, LinearGroup]]:
+        """Return one of each set of these groups that are alike: of layers that are, or of one layer's experts."""
+        found = {(id(self.by_layer[each.layer]), each.group): each for each in reversed([*group_ids])}
+        described = ((each, self.by_layer[each.layer], self.group(each)) for each in reversed(found.values()))
+        return sorted((each for each in described if not each[2].expert), key=lambda each: each[0].layer)
 
-    def size(key: str, default: int | None = None) -> int:
-        default = dict(family.default_sizes).get(key, default)
-        key = key if key in config else dict(family.config_keys).get(key, key)
-        value = default if config.get(key) is None else config[key]
-        if type(value) is not int or value < 1:
-            raise Refusal(f"{path}: '{key}' must be a positive whole number, not {value!r:.40}.")
-        return value
-
-    hidden, heads = size("hidden_size"), size("num_attention_heads")
-    absent_kv_heads = None if "num_key_value_heads" in config else family.default_kv_heads
-    layers, expert_sizes = size("num_hidden_layers"), dict[str, Any]()
-    if kind := family.experts:
-        count = size(next((key for key in kind.count_keys if key in config), kind.count_keys[0]))
-        if count > MAX_EXPERTS or layers > MAX_EXPERTS:
-            raise Refusal(
-                f"{path}: a model may have {MAX_EXPERTS} experts in a layer, and as many such layers, at most."
-            )
-        step = size("interleave_moe_layer_step", size("decoder_sparse_step", 1))
-        expert_sizes = {
-            "experts": count,
-            "experts_per_token": size("num_experts_per_tok"),
-            "expert_width": size(kind.width_key),
-            "expert_layers": _expert_layers(config, layers, step, path),
-        }
-        family = replace(family, groups=(*family.groups, *kind.groups(count)))
-    usual_width = expert_sizes.get("expert_width") or family.default_widening * hidden or None
-    has_limit = "max_position_embeddings" in config or family.parts.positions
-    return Architecture(
-        family=family,
-        **expert_sizes,
-        other_parameters=_tower_estimate(whole.get("vision_config")),
-        layers=layers,
-        hidden=hidden,
-        intermediate=size(kind.dense_width_key if kind else "intermediate_size", usual_width),
-        heads=heads,
-        kv_heads=size("num_key_value_heads", absent_kv_heads or heads),
-        head_dim=size("head_dim", family.default_head_dim or hidden // heads),
-        vocabulary=size("vocab_size"),
-        max_positions=size("max_position_embeddings") if has_limit else None,
-        tied=any(section.get("tie_word_embeddings", family.default_tied) for section in (whole, config)),
-        biased=tuple(path for flag, paths in family.biases if flag is None or config.get(flag) for path in paths),
-    )
+    def attention(self, layer: int) -> Attention:
+        """Return the attention of a layer that is known to have one."""
+        attention = self.by_layer[layer].attention
+        assert attention
+        return attention
 
 
-def text_config(config: dict[str, Any]) -> dict[str, Any]:
-    """Return the decoder's part of a config. Text models, and some vision models, keep it at the top level."""
-    nested = config.get("text_config")
-    return nested if isinstance(nested, dict) else config
-
-
-def _expert_layers(config: dict[str, Any], layers: int, step: int, path: Path) -> frozenset[int]:
-    """Return the layers that have experts. Llama 4's config lists those, and Qwen3's lists those that have none."""
-    listed, dense = config.get("moe_layers"), config.get("mlp_only_layers") or []
-    if not all(isinstance(numbers, list) and all(type(n) is int for n in numbers) for numbers in (listed or [], dense)):
-        raise Refusal(f"{path}: 'moe_layers' and 'mlp_only_layers' must be lists of layer numbers.")
-    named = range(step - 1, layers, step) if listed is None else listed
-    return frozenset(layer for layer in named if 0 <= layer < layers) - {*dense}
-
-
-def _tower_estimate(config: Any) -> int:
-    """Estimate a vision tower's parameters from its config. The true count replaces it once the headers are read."""
-    depth = config.get("depth", config.get("num_hidden_layers")) if isinstance(config, dict) else None
-    sizes: Any = (depth, config.get("hidden_size"), config.get("intermediate_size")) if depth else (None,)
-    return sizes[0] * (4 * sizes[1] + 2 * sizes[2]) * sizes[1] if all(type(size) is int for size in sizes) else 0
-
-
-def check_not_quantized(config: dict[str, Any], path: Path) -> None:
-    if config.get("quantization_config"):
-        raise Refusal(f"{path} describes a model that is already quantized. Give the original model.")
-
-
-def _family(config: dict[str, Any], path: Path) -> Family:
-    check_not_quantized(config, path)
-    model_type = str(config.get("model_type"))
-    if model_type not in FAMILIES:
-        raise Refusal(
-            f"the model type {model_type!r:.60} in {path} is not supported. Supported: {', '.join(FAMILIES)}."
-        )
-    family = FAMILIES[model_type]
-    declared = config.get("architectures")
-    if declared and declared != [family.architecture]:
-        raise Refusal(f"{path} describes {declared!r:.80}; of this family only {family.architecture} is supported.")
-    return family
-
-
-class Numerics(NamedTuple):
-    """The settings other than shapes that change what a decoder computes."""
-
-    rope_base: float
-    # The scaling's settings, with its kind under "rope_type". None for plain RoPE.
-    rope_scaling: dict[str, Any] | None
-    norm_epsilon: float
-    activation: str
-
-
-def read_numerics(config: dict[str, Any]) -> Numerics:
-    """Read the RoPE settings, the norms' epsilon and the activation from a config.
-
-    transformers 5 keeps the RoPE base in `rope_parameters`, and version 4 beside `rope_scaling`. The defaults are right
-    for the families that are exported to formats that spell these settings out.
-    """
-    family, config = FAMILIES.get(str(config.get("model_type")), FAMILIES["llama"]), text_config(config)
-    stored = config.get("rope_scaling") or config.get("rope_parameters")
-    rope = dict(stored) if isinstance(stored, dict) else {}
-    base = rope.pop("rope_theta", None) or config.get("rope_theta") or family.default_rope_base
-    older_kind = rope.pop("type", "default")
-    scaling = None if rope.setdefault("rope_type", older_kind) == "default" else rope
-    return Numerics(base, scaling, config.get("rms_norm_eps", family.default_epsilon), config.get("hidden_act", "silu"))
-
-
-def sliding_window(config: dict[str, Any]) -> int | None:
-    """Return how far back attention reaches in some or all layers, if the model limits that."""
-    if config.get("model_type") == "mistral" or config.get("use_sliding_window"):
-        window: int | None = config.get("sliding_window", 4096)
-        return window
-    return config.get("sliding_window") if config.get("model_type") == "mixtral" else None
+def is_within(name: str, module: str) -> bool:
+    return f"{name}.".startswith(f"{module}.")

@@ -18,14 +18,20 @@ from quantrun.models.source import ModelFiles
 def transformers_config(model: ModelFiles) -> Any:
     """Return the model's config as transformers' object, set to return dicts and no attention weights."""
     with refusing_unknown_types(model.config, model.folder):
-        if (model.folder / "config.json").exists() and not model.fp8_blocks:
-            config = AutoConfig.from_pretrained(model.folder, trust_remote_code=model.trusts_code)
+        if (model.folder / "config.json").exists() and not model.index:
+            config = AutoConfig.from_pretrained(model.folder, trust_remote_code=runs_its_own_code(model))
         else:
             config = AutoConfig.for_model(**copy.deepcopy(model.config))
     # These settings change what a forward pass returns, and not what it computes.
     for part in (config, config.get_text_config()):
         part.update({"return_dict": True, "output_attentions": False})
+        vars(part).pop("quantization_config", None)
     return config
+
+
+def runs_its_own_code(model: ModelFiles) -> bool:
+    """Whether the model is built by code in its folder, and not by transformers'."""
+    return model.trusts_code and "auto_map" in model.config
 
 
 @contextmanager
@@ -92,7 +98,7 @@ def load_text_preprocessor(model: ModelFiles, trust_remote_code: bool) -> Any:
 
 def load_preprocessor(model: ModelFiles, trust_remote_code: bool) -> Any:
     """Load the tokenizer, or for a model that takes images the processor around it."""
-    if not model.takes_images:
+    if not model.takes_images or not has_vocabulary(model.tokenizer_folder):
         return load_text_preprocessor(model, trust_remote_code)
     load_tokenizer(model, trust_remote_code)  # Its refusals say more than the processor's.
     if not find_spec("torchvision"):

@@ -42,6 +42,7 @@ DTYPES = {
     "float16": Dtype("F16", "HalfStorage", 2),
     "bfloat16": Dtype("BF16", "BFloat16Storage", 2),
     "float8_e4m3fn": Dtype("F8_E4M3", None, 1),
+    "float8_e8m0fnu": Dtype("F8_E8M0", None, 1),
     "int64": Dtype("I64", "LongStorage", 8),
     "int32": Dtype("I32", "IntStorage", 4),
     "int16": Dtype("I16", "ShortStorage", 2),
@@ -61,6 +62,11 @@ class TensorSpec:
     @property
     def bytes(self) -> int:
         return math.prod(self.shape) * DTYPES[self.dtype].bytes
+
+    @property
+    def fp8_block(self) -> int | None:
+        """The side of the square blocks that share a scale, for a weight that is stored in block FP8."""
+        return None
 
 
 @dataclass(frozen=True)

@@ -5,24 +5,27 @@
 
 import hashlib
 import json
-import math
 import re
+from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from quantrun.config.job import ModelSection
 from quantrun.errors import Refusal, RunFailure
 from quantrun.models import hub
-from quantrun.models.aliases import BlockScaledTensor, expanded, under_hub_names
-from quantrun.models.architecture import Architecture, text_config
+from quantrun.models.aliases import ScaledTensor
+from quantrun.models.architecture import Architecture
+from quantrun.models.configs import text_config
 from quantrun.models.headers import ScatteredTensor, StoredTensor, entry_point, read_headers
+from quantrun.models.prequantized import Form
 from quantrun.models.side_files import has_vocabulary, is_tokenizer_file, prepares_inputs, side_files_in
 
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 _PLAIN_DTYPES = ("bfloat16", "float16", "float32", "float64")
-_INTEGER_BUFFERS = ("position_ids", "token_type_ids", ".bias")
+_INTEGER_BUFFERS = ("position_ids", "token_type_ids", ".bias", "tid2eid")
 _QUANTIZER_TENSOR = re.compile(r"\.(weight|input|output|[qkv]|kv)_(global_)?(scale|zero_point)|quant|absmax|\.scales$")
 _POSITION_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len")
 
@@ -31,7 +34,7 @@ MODEL_DTYPES = ("bfloat16", "float16", "float32")
 
 @dataclass(frozen=True)
 class ModelFiles:
-    """A model of any family whose config is at hand. Its weights may still be on the hub."""
+    """A model whose config is at hand. Its weights may still be on the hub."""
 
     folder: Path
     commit: str | None
@@ -40,15 +43,16 @@ class ModelFiles:
     index: Any = field(default=None, kw_only=True)
     # The folder in which a NeMo checkpoint describes its model.
     nemo_context: Path | None = field(default=None, kw_only=True)
-    # The block size of a release in block FP8. `config` is then that of the expanded model.
-    fp8_blocks: tuple[int, int] | None = field(default=None, kw_only=True)
+    # The form of a release with quantized weights, and its quantization_config. `config` is that of the expanded model.
+    released_in: Form | None = field(default=None, kw_only=True)
+    quantization: dict[str, Any] = field(default_factory=dict, kw_only=True)
     # Whether config.json has a quantization_config though the tensors are not quantized. `config` leaves it out.
     has_stale_quantization: bool = field(default=False, kw_only=True)
     # The tokenizer's folder, if it is not beside config.json.
     separate_tokenizer: Path | None = field(default=None, kw_only=True)
     # The side files of a checkpoint that is not a Hugging Face folder, by the names that they would have in one.
     listed_side_files: dict[Path, Path] | None = field(default=None, kw_only=True)
-    # Whether transformers may run the model's own code. One with a family record has no need of it.
+    # Whether transformers may run the model's own code. The types that are tested with its code never do.
     trusts_code: bool = field(default=False, kw_only=True)
 
     @property
@@ -89,19 +93,18 @@ class ModelConfig(ModelFiles):
     """A model whose architecture is known."""
 
     architecture: Architecture
+    # Every linear is a matrix of its own among them, however it is stored. Empty where only the config could be read.
+    tensors: dict[str, StoredTensor]
 
 
 @dataclass(frozen=True)
 class Source(ModelConfig):
-    """The model to quantize, with a description of each of its tensors."""
+    """The model to quantize."""
 
-    tensors: dict[str, StoredTensor]
     # The dtype of the result's unquantized tensors and scales.
     dtype: str
     # What the user should hear of opening it, such as that only its config could be checked.
     warning: str | None
-    # Tensors for which the model that transformers builds has no place. `forward/trial.py` finds them.
-    surplus: frozenset[str] = field(default=frozenset(), kw_only=True)
     # The size and modification time that each of its files had when it was opened.
     file_states: dict[Path, tuple[int, int] | None] = field(default_factory=dict, kw_only=True, compare=False)
 
@@ -144,15 +147,32 @@ class Source(ModelConfig):
     @property
     def embedding_tensor(self) -> str:
         """The name of the token embedding's weight. A tied model may store it under the head's name."""
-        family = self.architecture.family
-        embedding, head = f"{family.embedding}.weight", f"{family.head}.weight"
+        embedding, head = f"{self.architecture.embedding}.weight", f"{self.architecture.head}.weight"
         return head if self.architecture.tied and embedding not in self.tensors and head in self.tensors else embedding
 
     @property
     def head_tensor(self) -> str:
         """The name of the head's weight, or of the embedding's if the files hold none for the head."""
-        head = f"{self.architecture.family.head}.weight"
+        head = f"{self.architecture.head}.weight"
         return head if head in self.tensors else self.embedding_tensor
+
+    def dtype_of(self, name: str) -> str:
+        """Return the dtype in which checkpoints hold a tensor that is not quantized.
+
+        Tensors of the linears' dtype take the model's. Others keep theirs, as do those that transformers keeps in
+        float32.
+        """
+        stored = self.tensors[name].dtype
+        follows = stored == self._linear_dtype and not (stored == "float32" and name in self._float32_tensors)
+        return self.dtype if follows or stored == "float64" or isinstance(self.tensors[name], ScaledTensor) else stored
+
+    @cached_property
+    def _linear_dtype(self) -> str:
+        return _dtype_of_matrices(self.tensors)
+
+    @cached_property
+    def _float32_tensors(self) -> set[str]:
+        return set(self.architecture.traits.float32_tensors)
 
     def tokenizer_digest(self) -> str:
         files = sorted(item for item in self.side_files().items() if is_tokenizer_file(item[0]))
@@ -167,33 +187,14 @@ class Source(ModelConfig):
         return hashlib.sha256(json.dumps([self.config, files, *code], sort_keys=True).encode()).hexdigest()
 
 
-def checked_source(
-    model: ModelSection, found: ModelConfig, tensors: dict[str, StoredTensor], warning: str | None
-) -> Source:
-    """Make a `Source` with its tensors under the family record's names. Refuses linears that do not fit the config."""
+def as_source(model: ModelSection, found: ModelConfig, warning: str | None) -> Source:
+    """Make a `Source` of a model, and note the state of its files. Refuses linears that are quantized already."""
     architecture = found.architecture
-    tensors = under_hub_names(expanded(tensors, found.fp8_blocks) if found.fp8_blocks else tensors, architecture)
-    for layer in range(architecture.layers):
-        for linear, shape in architecture.linears_of(layer).items():
-            name = architecture.family.module_name(layer, f"{linear}.weight")
-            if name not in tensors and (group := architecture.family.group_of(linear)) and group.joined_as:
-                name = name.replace(linear, group.joined_as)
-            require_tensor(tensors, name, shape)
-    surplus = f"{architecture.family.layers}.{architecture.layers}"
-    if any(name.startswith(f"{surplus}.") for name in tensors):
-        raise Refusal(f"the model's config has {architecture.layers} layers, but its weight files hold {surplus}.")
-    return unchecked_source(model, found, tensors, warning)
-
-
-def unchecked_source(
-    model: ModelSection, found: ModelConfig, tensors: dict[str, StoredTensor], warning: str | None
-) -> Source:
-    """Make a `Source` of the tensors as they are given, and note the state of its files."""
-    architecture = found.architecture
-    if tower := [tensor for name, tensor in tensors.items() if architecture.family.is_of_vision(name)]:
-        architecture = replace(architecture, other_parameters=sum(math.prod(tensor.shape) for tensor in tower))
-    known = vars(replace(found, index=None, architecture=architecture))
-    source = Source(**known, tensors=tensors, dtype=model_dtype(model, found, tensors), warning=warning)
+    for index, layer in enumerate(architecture.by_layer if found.tensors else ()):
+        for path, shape in (item for group in layer.groups if not group.expert for item in group.shapes.items()):
+            require_tensor(found.tensors, architecture.module_name(index, f"{path}.weight"), shape)
+    known: dict[str, Any] = {field.name: getattr(found, field.name) for field in fields(ModelConfig)} | {"index": None}
+    source = Source(**known, dtype=model_dtype(model, found), warning=warning)
     source.record_file_states()
     return source
 
@@ -211,22 +212,28 @@ def require_tensor(tensors: dict[str, StoredTensor], name: str, shape: tuple[int
         raise Refusal(f"{name} in {stored.file} is {stored.dtype}. Give the original, unquantized model.")
 
 
-def model_dtype(model: ModelSection, found: ModelConfig, tensors: dict[str, StoredTensor] | None = None) -> str:
+def model_dtype(model: ModelSection, found: ModelConfig) -> str:
     """Return the dtype of the result's unquantized tensors: the job's, or else the config's or the weights'."""
     if model.dtype != "auto":
         return model.dtype
     # As in transformers, the config's word counts before that of the files.
     declared = found.config.get("dtype") or found.config.get("torch_dtype")
-    family = found.architecture.family
-    stored = tensors[family.module_name(0, f"{family.groups[0].linears[0]}.weight")].dtype if tensors else "bfloat16"
-    return next((str(dtype) for dtype in (declared, stored) if dtype in MODEL_DTYPES), "float32")
+    return next(
+        (str(dtype) for dtype in (declared, _dtype_of_matrices(found.tensors)) if dtype in MODEL_DTYPES), "float32"
+    )
+
+
+def _dtype_of_matrices(tensors: dict[str, StoredTensor]) -> str:
+    """Return the dtype in which most matrices are stored, or bfloat16 if none is known."""
+    counts = Counter(tensor.dtype for tensor in tensors.values() if len(tensor.shape) == 2)
+    return max(counts, key=counts.__getitem__, default="bfloat16")
 
 
 def files_of(tensor: StoredTensor) -> set[Path]:
     """Return the files that reading the tensor touches."""
     if isinstance(tensor, ScatteredTensor):
         return tensor.files
-    return {tensor.file, tensor.scale.file} if isinstance(tensor, BlockScaledTensor) else {tensor.file}
+    return {tensor.file, tensor.scale.file} if isinstance(tensor, ScaledTensor) else {tensor.file}
 
 
 def is_hub_name(source: str) -> bool:

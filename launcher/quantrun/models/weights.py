@@ -7,15 +7,16 @@ from contextlib import contextmanager
 import torch
 
 from quantrun.errors import RunFailure
-from quantrun.models.aliases import AliasedTensor, BlockScaledTensor
+from quantrun.models.aliases import AliasedTensor, ScaledTensor
 from quantrun.models.headers import ScatteredTensor, StoredTensor
 from quantrun.models.on_disk import OnDisk, RowReader, locate
 from quantrun.models.source import Source, files_of
-from quantrun.quant.tensors import Rounding
+from quantrun.quant.tensors import QuantizedLinear, Rounding
 
 HOST = torch.device("cpu")
 
 _CHUNK_ELEMENTS = 2**22
+_FP4_VALUES = (0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6)
 
 
 def torch_dtype(name: str) -> torch.dtype:
@@ -36,17 +37,17 @@ def all_finite(tensor: torch.Tensor) -> torch.Tensor:
 def on_disk(name: str, tensor: StoredTensor) -> OnDisk:
     """Locate the tensor of this name in a Hugging Face style folder, whatever its file calls it."""
     if not isinstance(tensor, AliasedTensor):
-        return locate(tensor.file, tensor.name if isinstance(tensor, BlockScaledTensor) else name)
+        return locate(tensor.file, name)
     stored = locate(tensor.file, tensor.stored_name)[tensor.index]
     return stored.transposed if tensor.is_transposed else stored
 
 
 class WeightReader:
-    """Reads a source's tensors. `read` gives floats in the model's dtype, and fails on NaN and infinity."""
+    """Reads a source's tensors. `read` gives them in the dtype of the result, and fails on NaN and infinity."""
 
-    def __init__(self, source: Source) -> None:
-        self.source = source
-        self._dtype = torch_dtype(source.dtype)
+    def __init__(self, source: Source, has_one_dtype: bool = False) -> None:
+        """With `has_one_dtype` all floats come in the model's dtype, for a format that holds no other."""
+        self.source, self._has_one_dtype = source, has_one_dtype
         self._rows = RowReader()
 
     def read(self, name: str, part: tuple[slice, ...] = (), device: torch.device = HOST) -> torch.Tensor:
@@ -58,7 +59,9 @@ class WeightReader:
             stored = self._stored(name, part, device)
         if not stored.is_floating_point():
             return stored.contiguous()
-        tensor = stored.to(self._dtype).contiguous()
+        tensor = stored.to(
+            torch_dtype(self.source.dtype if self._has_one_dtype else self.source.dtype_of(name))
+        ).contiguous()
         if tensor.numel() and not all_finite(tensor):
             if all_finite(stored):
                 raise RunFailure(f"{name} holds values too large for {self.source.dtype}. Try --dtype bfloat16.")
@@ -78,10 +81,20 @@ class WeightReader:
         with self._checking_unchanged(name):
             if isinstance(tensor := self.source.tensors[name], ScatteredTensor):
                 return tensor.read_rows(rows).float()
-            stored = self._rows.read(on_disk(name, tensor), rows)
-            if isinstance(tensor, BlockScaledTensor):
-                return _expanded(tensor, stored, rows, slice(None))
-            return stored.float()
+            if isinstance(tensor, ScaledTensor):
+                return _expanded(tensor, self._rows.read(on_disk(name, tensor.codes), rows), rows, slice(None))
+            return self._rows.read(on_disk(name, tensor), rows).float()
+
+    def table_rows(self, name: str, rows: torch.Tensor) -> torch.Tensor:
+        """Read these rows of an embedding table, rounded as `read` would."""
+        return self.pick_rows(name, rows).to(torch_dtype(self.source.dtype_of(name)))
+
+    def read_fp8(self, name: str) -> QuantizedLinear:
+        """Read the codes and scales of a weight that the source has in block FP8."""
+        tensor = self.source.tensors[name]
+        assert isinstance(tensor, ScaledTensor)
+        with self._checking_unchanged(name):
+            return QuantizedLinear(codes=on_disk(name, tensor.codes).read(), scale=_scales(tensor, HOST))
 
     def row_chunks(self, name: str, wanted: range | None = None) -> Iterator[torch.Tensor]:
         """Yield a tensor, or its `wanted` rows, a few million elements at a time. A vector comes whole."""
@@ -98,8 +111,9 @@ class WeightReader:
         for start in wanted[::rows]:
             yield self.read(name, (slice(start, min(start + rows, wanted.stop)),))
 
-    def head_chunks(self) -> Iterator[torch.Tensor]:
-        return self.row_chunks(self.source.head_tensor)
+    def head_chunks(self, name: str) -> Iterator[torch.Tensor]:
+        """Yield the head's weight, which the source stores under this name, in chunks of rows."""
+        return self.row_chunks(name)
 
     @contextmanager
     def _checking_unchanged(self, name: str) -> Iterator[None]:
@@ -115,15 +129,27 @@ class WeightReader:
     def _stored(self, name: str, part: tuple[slice, ...], device: torch.device) -> torch.Tensor:
         if isinstance(tensor := self.source.tensors[name], ScatteredTensor):
             return tensor.read_rows(torch.arange(tensor.shape[0])[part[:1]], *part[1:]).to(device)
-        stored = on_disk(name, tensor)[part].read().to(device)
-        if not isinstance(tensor, BlockScaledTensor):
-            return stored
+        if not isinstance(tensor, ScaledTensor):
+            return on_disk(name, tensor)[part].read().to(device)
         rows, columns = (*part, slice(None), slice(None))[:2]
-        return _expanded(tensor, stored, torch.arange(tensor.shape[0], device=device)[rows], columns)
+        codes = on_disk(name, tensor.codes)[(rows,)].read().to(device)
+        return _expanded(tensor, codes, torch.arange(tensor.shape[0], device=device)[rows], columns)
 
 
-def _expanded(tensor: BlockScaledTensor, codes: torch.Tensor, rows: torch.Tensor, columns: slice) -> torch.Tensor:
-    """Dequantize the FP8 `codes` of these rows and columns to float32."""
-    scale = locate(tensor.scale.file, tensor.scale_name).read().to(codes.device).float()
+def _expanded(tensor: ScaledTensor, codes: torch.Tensor, rows: torch.Tensor, columns: slice) -> torch.Tensor:
+    """Dequantize these columns of the stored `codes` of these rows to float32."""
+    if tensor.kind == "fp8":
+        values = codes[:, columns].float()
+    else:
+        pairs = codes.contiguous().view(torch.uint8).flatten(1)
+        nibbles = torch.stack([pairs & 15, pairs >> 4], dim=2).flatten(1)[:, columns]
+        is_float = tensor.kind == "fp4"
+        values = torch.tensor(_FP4_VALUES, device=codes.device)[nibbles.int()] if is_float else nibbles.float() - 8
     column_blocks = torch.arange(tensor.shape[1], device=codes.device)[columns] // tensor.block[1]
-    return scale[rows // tensor.block[0]][:, column_blocks].mul_(codes.float())
+    return _scales(tensor, codes.device)[rows // tensor.block[0]][:, column_blocks].mul_(values)
+
+
+def _scales(tensor: ScaledTensor, device: torch.device) -> torch.Tensor:
+    """Read all of a weight's scales, in float32."""
+    stored = on_disk("", tensor.scale).read().contiguous().to(device)
+    return (stored.view(torch.uint8).float() - 127).exp2() if stored.element_size() == 1 else stored.float()

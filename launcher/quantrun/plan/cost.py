@@ -100,20 +100,22 @@ def memory_need(workload: Workload, layout: Layout) -> MemoryNeed:
     architecture = workload.architecture
     # A TP rank has room for each of a token's experts, as it does not wait to learn which of them it holds.
     routed = min(architecture.experts_per_token, math.ceil(architecture.experts / tp))
-    mlp = max(3 * widest // tp, 3 * routed * (architecture.hidden + architecture.expert_width))
+    expert_width = experts.width if (experts := architecture.largest_layer.experts) else 0
+    mlp = max(3 * widest // tp, 3 * routed * (architecture.hidden + expert_width))
     # The residual stream and attention, the MLP's three widths, and an input that is all-gathered for its Hessian.
-    widths = 8 * architecture.hidden + mlp + 2 * widest * (workload.with_hessian and tp > 1)
+    widths = (
+        (6 + 2 * architecture.streams) * architecture.hidden + mlp + 2 * widest * (workload.with_hessian and tp > 1)
+    )
     # Attention without a fused kernel holds each token's scores, in several copies and partly in float32.
-    is_eager = architecture.family.attention_kernel == "eager"
-    scores = 10 * architecture.heads // tp * workload.seq_len * is_eager
+    scores = 10 * architecture.heads // tp * workload.seq_len * architecture.has_eager_attention
     return MemoryNeed(
-        weights=workload.layer_weights * element // tp,
+        weights=workload.rank_weights(tp) * element,
         hessians=sum(size * group.copies for size, group in zip(hessians, groups, strict=True)) // tp,
         forward=workload.batch_tokens(layout.dp) * (element * widths + scores),
         solving=solving,
         largest_hessian=max(hessians),
         dp=layout.dp,
-        tower=architecture.other_parameters * element,
+        tower=architecture.tower_parameters * element,
         evaluating=evaluating,
         connections=connections,
     )
@@ -196,9 +198,13 @@ def window_seconds(workload: Workload, machine: Machine, layout: Layout, layers:
     per_node = max(1, layout.ranks // machine.nodes)
     rates = _rates(workload, machine, per_node)
     depth, need = math.ceil(layers / layout.pp), memory_need(workload, layout)
-    stored = workload.layer_weights * DTYPES[workload.stored_dtype].bytes
+    stored = workload.mean_layer * workload.layer_weights * DTYPES[workload.stored_dtype].bytes
     solves = [_solve_seconds(workload, group, rates) for group in workload.groups]
-    all_solves = layers * sum(seconds * group.copies for seconds, group in zip(solves, workload.groups, strict=True))
+    all_solves = (
+        layers
+        * workload.mean_layer
+        * sum(seconds * group.copies for seconds, group in zip(solves, workload.groups, strict=True))
+    )
     # Solvers read their weights again, and write about a quarter as much.
     solve = max(all_solves / layout.ranks, *solves) + 1.25 * layers * stored / machine.nodes / _STORAGE
     if not workload.samples:
@@ -211,7 +217,7 @@ def window_seconds(workload: Workload, machine: Machine, layout: Layout, layers:
     stage_ranks = layout.tp * layout.dp
     read = min(layers, depth * math.ceil(per_node / stage_ranks)) * stored * min(1, per_node / layout.tp)
     batches = math.ceil(workload.samples / layout.dp / workload.batch_size)
-    token = _token_flops(workload) / layout.tp / rates.forward_flops
+    token = _token_flops(workload, layout.tp) / rates.forward_flops
     token += _token_traffic(workload) * (layout.tp - 1) / layout.tp / link(layout.tp)
     passes = (batches + layout.pp - 1) * depth * workload.batch_tokens(layout.dp) * (1 + workload.propagate)
     return {
@@ -251,13 +257,16 @@ def _rates(workload: Workload, machine: Machine, per_node: int) -> Rates:
     return Rates(forward, float32, rounded, _CORE.gptq_columns, _CORE.within_node)
 
 
-def _token_flops(workload: Workload) -> float:
-    """Return the operations for one token in one layer: its linears, their Hessians, and attention."""
+def _token_flops(workload: Workload, tp: int) -> float:
+    """Return a TP rank's operations for one token in one layer: its linears, their Hessians, and attention."""
     architecture = workload.architecture
     linears = sum(
-        2 * group.passes * (group.weights + hessian_elements(group, workload, 1)) for group in workload.groups
+        2 * group.passes * (group.weights / (tp if group.is_split else 1) + hessian_elements(group, workload, 1) / tp)
+        for group in workload.groups
     )
-    return linears + 2 * workload.seq_len * architecture.heads * architecture.head_dim
+    attention = architecture.largest_layer.attention
+    width = attention.heads * attention.head_dim or architecture.hidden if attention else 0
+    return linears + 2 * workload.seq_len * width / tp
 
 
 def _token_traffic(workload: Workload) -> int:
@@ -265,8 +274,11 @@ def _token_traffic(workload: Workload) -> int:
 
     They are two all-reduces in float32 and, for the Hessians, the inputs of the row-parallel linears.
     """
-    hidden, intermediate = workload.architecture.hidden, workload.architecture.intermediate
-    return 4 * 4 * hidden + workload.element_bytes * workload.with_hessian * (hidden + intermediate)
+    layer = workload.architecture.largest_layer
+    gathered = sum(
+        group.inputs for group in layer.distinct_groups if group.split == "row" and group.linears[0] in layer.sharded
+    )
+    return 4 * 4 * workload.architecture.hidden + workload.element_bytes * workload.with_hessian * gathered
 
 
 def _solve_seconds(workload: Workload, group: Group, rates: Rates) -> float:

@@ -8,7 +8,7 @@ from quantrun.data.hub_datasets import hub_commit, parse_split
 from quantrun.data.locations import is_bundled, is_local, local_path, local_root, locate, sources_of
 from quantrun.data.read import SourceReader
 from quantrun.errors import Refusal
-from quantrun.models.architecture import read_numerics, text_config
+from quantrun.models.configs import read_numerics, text_config
 from quantrun.models.source import ModelFiles
 
 DEFAULT_SEQ_LEN, DEFAULT_SEQ_LEN_WITH_IMAGES = 512, 2048

@@ -3,6 +3,7 @@
 import math
 import shutil
 import subprocess
+from collections import Counter
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -123,7 +124,9 @@ def forecast(plan: Plan, machine: Machine) -> Forecast:
     peak = proposal.need.peak(proposal.depth)
     # A weight that is read may be held twice, to change its dtype or its layout.
     reading = (
-        2 * DTYPES[workload.stored_dtype].bytes * max(map(math.prod, workload.architecture.linear_shapes().values()))
+        2
+        * DTYPES[workload.stored_dtype].bytes
+        * max(map(math.prod, workload.architecture.largest_layer.linear_shapes().values()))
     )
     host_bytes = _RUNNING_BYTES + min(budget, boundary) + (CUDA_HOST_BYTES + reading if machine.gpus else peak)
     if machine.gpus and host_bytes > host_bytes_per_rank:
@@ -177,35 +180,31 @@ def disk_warnings(plan: Plan) -> list[str]:
 def journal_bytes(plan: Plan) -> int:
     architecture, element = plan.source.architecture, DTYPES[plan.source.dtype].bytes
     return sum(
-        copies * _linear_bytes(shape, candidate.recipes[group].scheme, "journal", element)
+        copies * _linear_bytes(shape, recipe.scheme, "journal", element)
         for candidate in plan.candidates
-        for group in candidate.recipes
-        for shape, copies in _linears(architecture, group, 1)
+        for recipe, groups in candidate.groups_by_recipe.items()
+        for shape, copies in _linears(architecture, groups, 1).items()
     )
 
 
 def checkpoint_bytes(plan: Plan, target: Target) -> int:
     architecture, element, tp = plan.source.architecture, DTYPES[plan.source.dtype].bytes, 1
-    vocabularies = 1 if architecture.tied else 2
+    vocabularies = 1 if architecture.tied or architecture.output != "tokens" else 2
     if target.format == "trtllm":
         element, tp, vocabularies = 2, plan.job.output.inference_tp, 2
-    # Each serving rank of a trtllm checkpoint holds these whole.
-    vectors = [*architecture.norm_widths().values(), *(architecture.linear_shapes()[p][0] for p in architecture.biased)]
-    small = tp * architecture.layers * sum(width * element + _HEADER_BYTES for width in vectors)
-    plain = vocabularies * architecture.vocabulary * architecture.hidden + architecture.other_parameters
-    plain += sum(map(math.prod, list(architecture.tables().values())[1:]))
-    plain += len(architecture.expert_layers) * architecture.experts * architecture.hidden
+    vectors = sum(len(layer.norms) + len(layer.biased) for layer in architecture.by_layer)
+    # Each serving rank of a trtllm checkpoint holds the norms whole.
+    others = tp * (architecture.other_parameters * element + vectors * _HEADER_BYTES)
+    tables = vocabularies * architecture.vocabulary * architecture.hidden * element
     beside = sum(file.stat().st_size for file in plan.source.side_files().values())
-    linears = _candidate_bytes(architecture, target.candidate, target.format, element, tp)
-    return linears + plain * element + small + beside
+    return _candidate_bytes(architecture, target.candidate, target.format, element, tp) + tables + others + beside
 
 
 def _candidate_bytes(architecture: Architecture, candidate: Candidate, format_name: str, element: int, tp: int) -> int:
     """Estimate the size of all the layers' linears in a format. `element` is the bytes of an unquantized weight."""
-    total = 0
-    for group in architecture.group_ids():
-        recipe = candidate.recipes.get(group)
-        for shape, copies in _linears(architecture, group, tp):
+    total, unquantized = 0, [group for group, _ in architecture.all_groups() if group not in candidate.recipes]
+    for recipe, groups in (*candidate.groups_by_recipe.items(), (None, unquantized)):
+        for shape, copies in _linears(architecture, groups, tp).items():
             plain = math.prod(shape) * element + _HEADER_BYTES
             if format_name == "nemo":  # Decoded weights, and a float32 for each of their scales but NVFP4's.
                 weights = recipe.scheme.weights if recipe and recipe.scheme.weights.scale_format == "model" else None
@@ -215,11 +214,14 @@ def _candidate_bytes(architecture: Architecture, candidate: Candidate, format_na
     return total
 
 
-def _linears(architecture: Architecture, group_id: GroupId, tp: int) -> list[tuple[tuple[int, int], int]]:
-    """Return the shape that a serving rank holds of each of a group's linears, and the number of such slices."""
-    group = architecture.family.group(group_id.group)
-    slices = [architecture.rank_slice(path, tp, 0) for path in group.linears]
-    return [((len(rows), len(columns)), tp) for rows, columns in slices]
+def _linears(architecture: Architecture, groups: list[GroupId], tp: int) -> Counter[tuple[int, int]]:
+    """Count the slices of each shape that the serving ranks hold of these groups' linears."""
+    counts = Counter((id(architecture.by_layer[layer]), name) for layer, name in groups)
+    layers, shapes = {id(layer): layer for layer in architecture.distinct_layers}, Counter[tuple[int, int]]()
+    for (key, name), count in counts.items():
+        for rows, columns in (layers[key].rank_slice(path, tp, 0) for path in layers[key].group(name).linears):
+            shapes[len(rows), len(columns)] += count * tp
+    return shapes
 
 
 def _linear_bytes(shape: tuple[int, int], scheme: Scheme, format_name: str, element: int) -> int:
@@ -228,7 +230,8 @@ def _linear_bytes(shape: tuple[int, int], scheme: Scheme, format_name: str, elem
     bits, scales = weights.bits, math.prod(weights.scale_shape(*shape))
     scale_bytes: float = {"hf": element, "journal": element, "gptq": 2}.get(format_name, 4)
     if weights.scale_format != "model":
-        scale_bytes = 4 if (format_name, weights.scale_format) == ("journal", "e8m0") else 1
+        is_float32 = weights.scale_format == "source" or (format_name, weights.scale_format) == ("journal", "e8m0")
+        scale_bytes = 4 if is_float32 else 1
     if format_name == "journal":
         bits = 4 if weights.kind == "int" and bits <= 4 else 8
     if format_name == "gptq" or not weights.symmetric:

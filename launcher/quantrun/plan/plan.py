@@ -17,8 +17,8 @@ from quantrun.formats.nemo.spec import fitted_to_nemo
 from quantrun.formats.registry import served_dtype
 from quantrun.formats.sources import find_model, open_source, survey_source
 from quantrun.formats.targets import Target, check_options_have_effect, plan_targets
-from quantrun.models.architecture import read_numerics
-from quantrun.models.families import LLAMA4
+from quantrun.models.configs import read_numerics
+from quantrun.models.hints import LLAMA4
 from quantrun.models.source import ModelConfig, Source, model_dtype
 from quantrun.plan.data import (
     check_batches_keep_rope,
@@ -28,8 +28,8 @@ from quantrun.plan.data import (
     resolve_seq_len,
     with_absolute_sources,
 )
-from quantrun.plan.generic_limits import check_can_evaluate, check_generic_limits, fitted_to_encoders, generic_warnings
-from quantrun.plan.recipes import resolve_quantization
+from quantrun.plan.model_limits import check_can_evaluate, check_model_limits, fitted_to_encoders
+from quantrun.plan.recipes import notes_on_groups, resolve_quantization
 from quantrun.plan.tuning import TuningSpace, plan_tuning
 from quantrun.quant.algorithms import Candidate
 from quantrun.store.folder import OutputFolder
@@ -48,11 +48,16 @@ class Plan:
     candidates: tuple[Candidate, ...]
     targets: tuple[Target, ...]
     seq_len: int
-    # Choices made for the user, who should hear of them.
-    notes: tuple[str, ...]
+    # Choices made for the user, who should hear of them. A trial of the model's code can change the second kind.
+    job_notes: tuple[str, ...]
+    model_notes: tuple[str, ...]
     warnings: tuple[str, ...]
     # What a job that tunes may choose from. `candidates` are then its levels, and `targets` are those of the first.
     tuning: TuningSpace | None = None
+
+    @property
+    def notes(self) -> tuple[str, ...]:
+        return (*self.job_notes, *self.model_notes)
 
     @property
     def output(self) -> OutputFolder:
@@ -90,7 +95,8 @@ class ModelPlan:
     settled: dict[str, Any]
     candidates: tuple[Candidate, ...]
     targets: tuple[Target, ...]
-    notes: tuple[str, ...]
+    job_notes: tuple[str, ...]
+    model_notes: tuple[str, ...]
     warnings: tuple[str, ...]
     tuning: TuningSpace | None
 
@@ -114,13 +120,14 @@ def make_plan(job: Job, purpose: Purpose = "run", model_plan: ModelPlan | None =
     Refusals come in order of cost, and a hub model's weights are fetched last. `model_plan` is for a caller that has
     planned that part already, and has since added only the data.
     """
-    model_plan = model_plan or plan_model(job, may_download=purpose in ("run", "prefetch"))
+    model_plan = model_plan or plan_model(job)
+    given = job
     model, candidates, targets, tuning = model_plan.model, model_plan.candidates, model_plan.targets, model_plan.tuning
     seq_len = resolve_seq_len(job.data.seq_len, model)
     check_batches_keep_rope(model.config, seq_len, job.data.batch_size)
     job = with_absolute_paths(job, model_is_folder=not model.commit)
     job = job.changed(model=_pinned(model), quantization=model_plan.settled, data={"seq_len": seq_len})
-    notes, inputs = list(model_plan.notes), [model.folder, model.tokenizer_folder]
+    notes, inputs = list(model_plan.job_notes), [model.folder, model.tokenizer_folder]
     output = OutputFolder.of(job)
     is_calibrated = model_plan.needs_data
     sections = _data_sections(job, is_calibrated)
@@ -148,22 +155,38 @@ def make_plan(job: Job, purpose: Purpose = "run", model_plan: ModelPlan | None =
         raise Refusal(f"engine.spill_dir is {job.engine.spill_dir}, which is not a folder.")
     if purpose in ("run", "prefetch"):
         source = open_source(job.model, model)
+        if not model.tensors and not model.index:
+            # Only its config was known, and its files may lay the layers out otherwise.
+            return make_plan(given.changed(model=_pinned(model)), purpose)
     else:
         source = survey_source(job.model, model, may_lack_weights=purpose == "estimate")
     warnings = (*model_plan.warnings, *filter(None, [source.warning]))
     resolved = job.changed(model={"dtype": source.dtype}) if source.tensors else job
     tuning = tuning and replace(tuning, job=job.changed(model={"dtype": source.dtype}), model=source)
-    return Plan(resolved, source, candidates, targets, seq_len, tuple(notes), warnings, tuning)
+    return Plan(resolved, source, candidates, targets, seq_len, tuple(notes), model_plan.model_notes, warnings, tuning)
 
 
 @_refusing_os_errors()
-def plan_model(job: Job, may_download: bool = True) -> ModelPlan:
-    """Check the job against its model's config, and settle its recipes and checkpoints.
-
-    `may_download` allows fetching the weights of a hub model of which nothing can be known without them.
-    """
+def plan_model(job: Job) -> ModelPlan:
+    """Check the job against its model's config and file headers, and settle its recipes and checkpoints."""
     check_evaluation(job)
-    model = find_model(job.model, may_download)
+    return _plan_for(job, find_model(job.model))
+
+
+def with_tried_source(plan: Plan, source: Source) -> Plan:
+    """Return the plan for the source as a trial of its code has shown it to be."""
+    tried = _plan_for(plan.job, source)
+    return replace(
+        plan,
+        source=source,
+        candidates=tried.candidates,
+        targets=tried.targets,
+        tuning=tried.tuning,
+        model_notes=tried.model_notes,
+    )
+
+
+def _plan_for(job: Job, model: ModelConfig) -> ModelPlan:
     check_split(job.parallel, None if job.quantization.propagate else job.engine.window, model.architecture)
     if job.quantization.propagate and (job.engine.window not in (None, 1) or has_stage_counts(job.parallel)):
         raise Refusal("quantization.propagate takes one layer at a time. Leave out engine.window and the stage counts.")
@@ -171,16 +194,19 @@ def plan_model(job: Job, may_download: bool = True) -> ModelPlan:
     quantization = resolve_quantization(job.quantization, model.architecture, job.output.inference_tp)
     candidates = fitted_to_nemo(quantization.candidates, job.output)
     candidates, encoder_warnings = fitted_to_encoders(candidates, job, model.architecture)
-    check_generic_limits(job, candidates, model)
+    check_model_limits(job, candidates, model)
     targets = plan_targets(job.output, candidates, model, in_subfolders=len(candidates) > 1)
     check_options_have_effect(job.output, targets.checkpoints, OutputSection.model_fields)
-    notes = [*quantization.notes, *targets.notes, *_notes_on_source(job, model)]
+    notes = [*notes_on_groups(candidates, model.architecture), *targets.notes]
     settled = job.changed(model={"dtype": model_dtype(job.model, model)}, quantization=quantization.settled)
     if tuning := plan_tuning(settled, candidates, model):
         candidates = tuning.candidates
         notes.append(tuning.describe())
-    warnings = (*generic_warnings(model.architecture), *encoder_warnings, *quantization.warnings, *targets.warnings)
-    return ModelPlan(model, quantization.settled, candidates, targets.checkpoints, tuple(notes), warnings, tuning)
+    warnings = (*encoder_warnings, *quantization.warnings, *targets.warnings)
+    job_notes = (*quantization.notes, *_notes_on_source(job, model))
+    return ModelPlan(
+        model, quantization.settled, candidates, targets.checkpoints, job_notes, (*notes,), warnings, tuning
+    )
 
 
 @_refusing_os_errors()
@@ -198,9 +224,9 @@ def plan_evaluation(job: Job) -> tuple[Source, int]:
 def _notes_on_source(job: Job, model: ModelConfig) -> Iterator[str]:
     if model.has_stale_quantization:
         yield "The source's config has a quantization_config, but its tensors are not quantized. It is ignored."
-    if model.fp8_blocks:
-        yield "The source is in block FP8, which is expanded as it is read. Its rounding stays in the result."
-    if model.index and model.architecture.family.name in LLAMA4 and read_numerics(model.config).rope_scaling:
+    if model.released_in:
+        yield f"The source is in {model.released_in}, which is expanded as it is read. Its rounding stays."
+    if model.index and model.architecture.model_type in LLAMA4 and read_numerics(model.config).rope_scaling:
         yield "NeMo keeps only the factor of Llama 4's RoPE scaling. The rest is taken from Llama 3, as it does."
     if model.index and model.folder != Path(job.model.source, job.model.subfolder or "").expanduser().absolute():
         yield f"Using the checkpoint {model.folder}."

@@ -5,19 +5,30 @@ The patterns of `ignore` and `overrides` decide which algorithm a group takes, a
 
 import fnmatch
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from quantrun.config.job import QuantizationSection, RecipeSettings
+from quantrun.config.job import Override, QuantizationSection, RecipeSettings
 from quantrun.distributed.layout import possible_tps
 from quantrun.errors import Refusal
 from quantrun.formats.base import grouped_lengths
 from quantrun.models.architecture import Architecture
-from quantrun.quant.algorithms import ALGORITHMS, DEFAULT_ALGORITHM, METHODS, Algorithm, Candidate, GroupId, Recipe
-from quantrun.quant.schemes import KV_CACHE_FORMATS, SCHEMES, NumberFormat, with_weights
+from quantrun.quant.algorithms import (
+    ALGORITHMS,
+    DEFAULT_ALGORITHM,
+    METHODS,
+    SOURCE_PRECISION,
+    Algorithm,
+    Candidate,
+    GroupId,
+    Recipe,
+)
+from quantrun.quant.schemes import KV_CACHE_FORMATS, SCHEMES, NumberFormat, Scheme, with_weights
 
 DEFAULT_GROUP_SIZES = (128, 64, 32)
+# Stand where an override's index would, for ignored groups and for those that `non_experts` decides.
+_IGNORED, _NON_EXPERTS = -1, -2
 
 # When each option has an effect, given the recipe as its algorithm defines it.
 _APPLIES: dict[str, Callable[[Recipe], bool]] = {
@@ -57,9 +68,11 @@ def resolve_quantization(section: QuantizationSection, architecture: Architectur
     for name, algorithm in algorithms.items():
         recipes: dict[GroupId, Recipe] = {}
         for override_index, groups in by_override.items():
+            if override_index == _NON_EXPERTS and section.non_experts == SOURCE_PRECISION:
+                recipes |= _as_in_the_source(groups, architecture)
+                continue
             chosen, options = _algorithm_and_options(section, algorithms, algorithm, override_index)
-            linears = {path: None for group in groups for path in architecture.family.group(group.group).linears}
-            if not groups or not (recipe := resolve_recipe(chosen, options, architecture, list(linears), serving_tp)):
+            if not groups or not (recipe := resolve_recipe(chosen, options, architecture, groups, serving_tp)):
                 continue
             recipes |= dict.fromkeys(groups, recipe)
             for option in set(effective_options(chosen)) - options.keys():
@@ -73,10 +86,6 @@ def resolve_quantization(section: QuantizationSection, architecture: Architectur
         candidates.append(
             Candidate(name, dict(sorted(recipes.items())), KV_CACHE_FORMATS[_kv_cache(section, algorithm)])
         )
-        if architecture.experts and any(recipe.smoothing for recipe in recipes.values()):
-            notes.append(f"In {name}, the experts' inputs are not smoothed, since their norm also feeds the router.")
-        elif unfed := _unsmoothed_linears(recipes, architecture):
-            notes.append(f"In {name}, {unfed[0]} is not smoothed, since no scale passes the activation before it.")
         if algorithm.scheme != "none" and not recipes:
             raise Refusal(f"the ignore patterns and overrides leave {name} nothing to quantize.")
     if section.propagate and (len(candidates) > 1 or not candidates[0].needs_hessian):
@@ -93,10 +102,38 @@ def resolve_quantization(section: QuantizationSection, architecture: Architectur
     return Quantization(tuple(candidates), settled, tuple(notes), tuple(warnings))
 
 
-def _unsmoothed_linears(recipes: dict[GroupId, Recipe], architecture: Architecture) -> list[str]:
-    """Return the first linear of each group whose recipe smooths, but whose scales have nothing to fold into."""
-    groups = (architecture.family.group(group.group) for group, recipe in recipes.items() if recipe.smoothing)
-    return [group.linears[0] for group in groups if not group.fed_by]
+def notes_on_groups(candidates: Sequence[Candidate], architecture: Architecture) -> Iterator[str]:
+    """Yield notes on the linears that every job leaves alone, and on those that a candidate cannot smooth."""
+    left = dict[str, dict[str, None]]()
+    for group, reason in (each for layer in architecture.distinct_layers for each in layer.left_alone):
+        left.setdefault(reason, {}).update(dict.fromkeys(group.linears))
+    if left.keys() - {"a router"}:
+        yield f"Left unquantized: {'; '.join(f'{_listed(paths)} ({reason})' for reason, paths in left.items())}."
+    for candidate in candidates:
+        smoothed = (
+            group for recipe, groups in candidate.groups_by_recipe.items() if recipe.smoothing for group in groups
+        )
+        if unfed := {g.linears[0]: None for _, _, g in architecture.distinct_groups(smoothed) if not g.fed_by}:
+            yield (
+                f"In {candidate.name}, the input of {_listed(unfed)} is not smoothed: what feeds it cannot take the "
+                "scales without a change of the output."
+            )
+
+
+def _listed(paths: Iterable[str]) -> str:
+    return ", ".join(re.sub(r"\bexperts\.0\b", "experts.*", path) for path in paths)
+
+
+def _as_in_the_source(groups: list[GroupId], architecture: Architecture) -> dict[GroupId, Recipe]:
+    """Return the recipes that keep these groups' FP8 blocks. One with a short block at its edge is left unquantized."""
+    sides = {}
+    for group_id in groups:
+        group = architecture.group(group_id)
+        if (side := group.fp8_block) and not any(length % side for length in (group.inputs, *group.outputs)):
+            sides[group_id] = side
+    formats = {side: NumberFormat("float", 8, "block", side, scale_format="source") for side in set(sides.values())}
+    recipes = {side: Recipe(Scheme("block_fp8", weights), "round") for side, weights in formats.items()}
+    return {group_id: recipes[side] for group_id, side in sides.items()}
 
 
 def _named_algorithms(settings: RecipeSettings, names: tuple[str, ...] | None, key: str) -> dict[str, Algorithm]:
@@ -122,7 +159,7 @@ def _check_options(settings: RecipeSettings, algorithms: dict[str, Algorithm], k
 
 
 def _override_key(index: int) -> str:
-    return f"quantization.overrides[{index}]"
+    return "quantization.non_experts" if index == _NON_EXPERTS else f"quantization.overrides[{index}]"
 
 
 def _algorithm_and_options(
@@ -134,7 +171,12 @@ def _algorithm_and_options(
     """
     if override_index is None:
         return algorithm, _options(section)
-    override, key = section.overrides[override_index], _override_key(override_index)
+    is_of_non_experts, key = override_index == _NON_EXPERTS, _override_key(override_index)
+    override = (
+        Override(match=("*",), algorithm=section.non_experts)
+        if is_of_non_experts
+        else section.overrides[override_index]
+    )
     named = _named_algorithms(override, (override.algorithm,) if override.algorithm else None, key)
     _check_options(override, named or algorithms, key)
     if not named:
@@ -152,14 +194,16 @@ def _groups_by_override(
 
     The last match wins. Groups that no override matches are under None, and ignored ones are left out.
     """
-    family = architecture.family
-    outside = (
-        *family.both_names(family.head),
-        *architecture.tables(),
-        *family.vision,
-        *map(family.in_model, family.vision),
-        *architecture.routers(),
-    )
+    named = [
+        architecture.head,
+        architecture.embedding,
+        *architecture.towers,
+        *architecture.mtp,
+        *architecture.other_matrices,
+    ]
+    for index, layer in enumerate(architecture.by_layer):
+        named += [architecture.module_name(index, path) for group, _ in layer.left_alone for path in group.linears]
+    outside = [alias for name in named for alias in (name, *architecture.aliases(name))]
     ignored = select(section.ignore, architecture, "quantization.ignore")
     warnings = [
         f"the ignore pattern '{pattern}' matches no linear."
@@ -167,26 +211,33 @@ def _groups_by_override(
         if not any(matches(pattern, module) for module in outside)
     ]
     override_of: dict[GroupId, int | None] = dict.fromkeys(architecture.group_ids())
+    if section.non_experts:
+        if not architecture.experts:
+            raise Refusal("--non-experts is for a mixture of experts, and this model has none. Leave it out.")
+        override_of |= {group: _NON_EXPERTS for group in override_of if architecture.group(group).expert is None}
     for index, override in enumerate(section.overrides):
         selection = select(override.match, architecture, _override_key(index))
         for pattern in selection.unmatched:
             if module := next((module for module in outside if matches(pattern, module)), None):
                 raise Refusal(
-                    f"{_override_key(index)} selects {module}, but only the linears of decoder layers can be quantized."
+                    f"{_override_key(index)} selects {module}, but only the linears of decoder layers can be "
+                    "quantized, and not all of those."
                 )
             warnings.append(f"the pattern '{pattern}' of {_override_key(index)} matches no linear.")
         override_of |= dict.fromkeys(selection.groups, index)
     _check_experts_are_alike(
-        {group: -1 if group in ignored.groups else key for group, key in override_of.items()}, architecture
+        {group: _IGNORED if group in ignored.groups else key for group, key in override_of.items()}, architecture
     )
-    by_override: dict[int | None, list[GroupId]] = {key: [] for key in (None, *range(len(section.overrides)))}
+    by_override: dict[int | None, list[GroupId]] = {
+        key: [] for key in (None, _NON_EXPERTS, *range(len(section.overrides)))
+    }
     for group, key in override_of.items():
         if group not in ignored.groups:
             by_override[key].append(group)
     warnings += [
         f"{_override_key(key)} decides no linear, so it has no effect."
         for key, groups in by_override.items()
-        if key is not None and not groups
+        if key not in (None, _NON_EXPERTS) and not groups
     ]
     return by_override, warnings
 
@@ -194,10 +245,10 @@ def _groups_by_override(
 def _check_experts_are_alike(choices: dict[GroupId, int | None], architecture: Architecture) -> None:
     firsts: dict[int, GroupId] = {}
     for group, choice in choices.items():
-        if architecture.family.group(group.group).expert is not None:
+        if architecture.group(group).expert is not None:
             first = firsts.setdefault(group.layer, group)
             if choices[first] != choice:
-                one, other = (architecture.family.linear_names(group_id)[0] for group_id in (first, group))
+                one, other = (architecture.linear_names(group_id)[0] for group_id in (first, group))
                 raise Refusal(
                     f"the ignore patterns and overrides set {one} apart from {other}. Servers fuse a layer's experts, "
                     "so they need one scheme: select all of them or none."
@@ -244,10 +295,10 @@ def resolve_recipe(
     algorithm: Algorithm,
     options: dict[str, Any],
     architecture: Architecture,
-    linears: Sequence[str],
+    groups: Sequence[GroupId],
     serving_tp: int = 1,
 ) -> Recipe | None:
-    """Return the recipe for `linears`, with those of the `options` that have an effect on it.
+    """Return the recipe for `groups`, with those of the `options` that have an effect on it.
 
     None stands for an algorithm that quantizes no weights.
     """
@@ -264,21 +315,22 @@ def resolve_recipe(
             raise Refusal("block_fp8 takes a number as its group size. For a scale per channel, use fp8_dynamic.")
         weights = replace(weights, granularity="channel")
     elif weights.granularity in ("group", "block"):
-        size = _group_size(weights, requested, architecture, linears, serving_tp)
+        size = _group_size(weights, requested, architecture, groups, serving_tp)
         weights = replace(weights, group_size=size)
     return replace(recipe, scheme=with_weights(recipe.scheme, weights), **options)
 
 
 def _group_size(
-    weights: NumberFormat, requested: int | None, architecture: Architecture, linears: Sequence[str], serving_tp: int
+    weights: NumberFormat, requested: int | None, architecture: Architecture, groups: Sequence[GroupId], serving_tp: int
 ) -> int:
     """Return the scheme's group size, the requested one, or else the largest usual one that divides every linear.
 
     If it does not fit, the refusal says what would.
     """
+    distinct = architecture.distinct_groups(groups)
 
     def misfit(size: int, tp: int = serving_tp) -> str | None:
-        lengths = grouped_lengths(weights, linears, architecture, tp)
+        lengths = grouped_lengths(weights, distinct, tp)
         return next((place for place, length in lengths.items() if length % size), None)
 
     given = weights.group_size or requested
@@ -313,23 +365,17 @@ def matches(pattern: str, module: str) -> bool:
     return any(fnmatch.fnmatchcase(f"{module}.weight", glob) for glob in (pattern, f"{pattern}.*"))
 
 
-def select(patterns: Iterable[str], architecture: Architecture, setting: str) -> Selection:
+def select(patterns: Sequence[str], architecture: Architecture, setting: str) -> Selection:
     """Find the groups that the patterns select, and refuse part of a group. `setting` is the job key, for refusals."""
-    members = {group: architecture.family.linear_names(group) for group in architecture.group_ids()}
-    family = architecture.family
-    joined = {
-        name: family.stored_names(group)
-        for group, names in members.items()
-        for name in names
-        if family.group(group.group).joined_as
-    }
+    if not patterns:
+        return Selection(set(), [])
+    members = {group: architecture.linear_names(group) for group in architecture.group_ids()}
+    spellings = dict[str, tuple[str, ...]]()
+    for group, names in members.items():
+        joined = architecture.stored_names(group) if architecture.group(group).joined_as else ()
+        spellings |= {name: (name, *architecture.aliases(name), *joined) for name in names}
     found = {
-        pattern: {
-            name
-            for names in members.values()
-            for name in names
-            if any(matches(pattern, alias) for alias in (name, family.in_model(name), *joined.get(name, ())))
-        }
+        pattern: {name for name, aliases in spellings.items() if any(matches(pattern, alias) for alias in aliases)}
         for pattern in patterns
     }
     selected = set().union(*found.values())

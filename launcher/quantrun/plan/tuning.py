@@ -77,13 +77,14 @@ class TuningSpace:
         A layer's KV scales come from the level of the group that V feeds, as that group's smoothing rescales V.
         """
         architecture, levels = self.model.architecture, self._levels_of_groups(mix)
-        fed = architecture.family.group_fed_by(architecture.family.kv_linears[1])
-        return {
-            entry: self.levels[
-                levels.get(entry._replace(group=fed.name) if fed and entry.group == KV_CACHE else entry, 0)
-            ].candidate.name
-            for entry in self.candidate(mix).entries(architecture.layers)
-        }
+
+        def level_of(entry: GroupId) -> int:
+            layer = architecture.by_layer[entry.layer]
+            fed = layer.group_fed_by(layer.attention.value) if layer.attention and entry.group == KV_CACHE else None
+            return levels.get(entry._replace(group=fed.name) if fed else entry, 0)
+
+        entries = self.candidate(mix).entries(architecture.cached_layers)
+        return {entry: self.levels[level_of(entry)].candidate.name for entry in entries}
 
     def plain_job(self, mix: Mix) -> Job:
         """Return a job that gives the mix without tuning, through overrides and ignore patterns."""
@@ -95,22 +96,22 @@ class TuningSpace:
 
     def patterns(self, unit: Unit) -> list[str]:
         """Return the patterns that select a unit in an override or in `ignore`."""
-        family = self.model.architecture.family
-        if family.experts and family.group(unit[0].group).expert is not None:
-            return [family.module_name(unit[0].layer, f"{family.experts.block}.experts")]
-        return [name for group in unit for name in family.stored_names(group)]
+        architecture = self.model.architecture
+        if (experts := architecture.by_layer[unit[0].layer].experts) and architecture.group(unit[0]).expert is not None:
+            return [architecture.module_name(unit[0].layer, experts.path)]
+        return [name for group in unit for name in architecture.stored_names(group)]
 
     @cached_property
     def _base_totals(self) -> tuple[int, int]:
         """The bits that all the layers' linears take at level 0, and the number of their weights."""
         architecture = self.model.architecture
         groups = architecture.group_ids()
-        shapes = (architecture.group_shape(architecture.family.group(group.group)) for group in groups)
+        shapes = (architecture.group(group).shape for group in groups)
         return sum(self._group_bits(group, 0) for group in groups), sum(rows * columns for rows, columns in shapes)
 
     def _group_bits(self, group: GroupId, level: int) -> int:
         architecture, recipe = self.model.architecture, self.levels[level].candidate.recipes.get(group)
-        shape = architecture.group_shape(architecture.family.group(group.group))
+        shape = architecture.group(group).shape
         plain = 32 if self.job.model.dtype == "float32" else 16
         return recipe.scheme.weights.stored_bits(*shape, plain) if recipe else math.prod(shape) * plain
 
@@ -168,9 +169,8 @@ def _with_level(tuning: TuningSpace, name: str, settings: dict[str, Any] | None)
     job, model, base, number = tuning.job, tuning.model, tuning.levels[0].candidate, len(tuning.levels)
     name += "_wider" * (name == base.name)
     # The patterns cover all layers at once, since a pattern for each layer would be slow to match.
-    everywhere = [
-        pattern.replace(f".{unit[0].layer}.", ".*.", 1) for unit in tuning.units for pattern in tuning.patterns(unit)
-    ]
+    patterns = ((unit[0].layer, pattern) for unit in tuning.units for pattern in tuning.patterns(unit))
+    everywhere = list(dict.fromkeys(pattern.replace(f".{layer}.", ".*.", 1) for layer, pattern in patterns))
     try:
         moved = _with_override(job, everywhere, settings).quantization
         recipes = (
@@ -235,12 +235,12 @@ def _units(job: Job, base: Candidate, model: ModelConfig) -> list[Unit]:
 
     Servers fuse a layer's experts, and smoothing ties a group to the linear that feeds it.
     """
-    family, units = model.architecture.family, dict[GroupId, list[GroupId]]()
+    architecture, units = model.architecture, dict[GroupId, list[GroupId]]()
     may_smooth = any(recipe.smoothing for recipe in base.distinct_recipes)
     may_smooth |= any(METHODS[ALGORITHMS[name].method].smoothing for name in job.tune.wider or ())
     for group_id in base.recipes:
-        group = family.group(group_id.group)
-        feeding = family.group_of(group.fed_by) if may_smooth else None
+        group = architecture.group(group_id)
+        feeding = architecture.by_layer[group_id.layer].group_of(group.fed_by) if may_smooth else None
         key = "experts" if group.expert is not None else (feeding or group).name
         units.setdefault(GroupId(group_id.layer, key), []).append(group_id)
     return [tuple(groups) for groups in units.values()]

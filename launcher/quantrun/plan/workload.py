@@ -46,6 +46,8 @@ class Group(NamedTuple):
     # How many such groups a layer has, and how many of them a token passes through. Both are 1 except for experts.
     copies: int
     passes: int
+    # Whether the TP ranks divide it. Otherwise each holds and computes all of it.
+    is_split: bool
 
     @property
     def weights(self) -> int:
@@ -102,13 +104,24 @@ class Workload:
     @property
     def groups(self) -> list[Group]:
         """The fused groups of the largest layer. Those of expert 0 stand for all routed experts."""
-        architecture = self.architecture
-        routed = architecture.experts, architecture.experts_per_token
+        layer = self.architecture.largest_layer
+        routed = layer.experts.count if layer.experts else 1, self.architecture.experts_per_token
         return [
-            Group(*architecture.group_shape(group), *((1, 1) if group.expert is None else routed))
-            for group in architecture.groups_of(architecture.largest_layer)
-            if not group.expert
+            Group(*group.shape, *routed, True)
+            if group.expert is not None
+            else Group(*group.shape, 1, 1, group.linears[0] in layer.sharded)
+            for group in layer.distinct_groups
         ]
+
+    @property
+    def mean_layer(self) -> float:
+        """The mean size of a layer, as a fraction of the largest."""
+        layers = self.architecture.by_layer
+        return sum(layer.weights for layer in layers) / (len(layers) * self.architecture.largest_layer.weights)
+
+    def rank_weights(self, tp: int) -> int:
+        """Return the weights of the largest layer that one TP rank holds."""
+        return sum(group.weights * group.copies // (tp if group.is_split else 1) for group in self.groups)
 
     @property
     def layer_weights(self) -> int:
@@ -125,7 +138,7 @@ class Workload:
     @property
     def activation_bytes(self) -> int:
         """The size of all samples' hidden states between two layers."""
-        return self.samples * self.seq_len * self.architecture.hidden * self.element_bytes
+        return self.samples * self.seq_len * self.architecture.hidden * self.architecture.streams * self.element_bytes
 
     def batch_tokens(self, dp: int) -> int:
         """Return the tokens in one batch of a DP rank."""

@@ -1,5 +1,6 @@
 """Methods, the table of algorithms from which validation, help and docs derive, and recipes and candidates."""
 
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass
 from functools import cached_property
 from typing import Any, Literal, NamedTuple
@@ -11,6 +12,8 @@ from quantrun.quant.schemes import NarrowFormat, NumberFormat, Scheme
 # Stands where a group's name would, for what belongs to a layer's KV cache.
 KV_CACHE = "kv"
 DEFAULT_ALGORITHM = "fp8"
+# Stands where an algorithm's name would, for linears that stay as the source has them, also in block FP8.
+SOURCE_PRECISION = "source"
 
 
 class GroupId(NamedTuple):
@@ -92,6 +95,11 @@ class Recipe:
         return METHODS[self.method].smoothing
 
     @property
+    def keeps_source(self) -> bool:
+        """Whether the codes and scales are the source's own, and nothing is solved."""
+        return self.scheme.weights.scale_format == "source"
+
+    @property
     def uses_gptq(self) -> bool:
         return METHODS[self.method].gptq
 
@@ -116,16 +124,14 @@ class Candidate:
     recipes: dict[GroupId, Recipe]
     kv_cache: NumberFormat | None
 
-    def entries(self, layers: int) -> list[GroupId]:
+    def entries(self, cached_layers: Iterable[int]) -> list[GroupId]:
         """Return all the entries that the journal holds for this candidate once it is finished."""
-        caches = [GroupId(layer, KV_CACHE) for layer in range(layers) if self.kv_cache]
+        caches = [GroupId(layer, KV_CACHE) for layer in cached_layers if self.kv_cache]
         return sorted([*self.recipes, *caches])
 
     def describe(self) -> dict[str, Any]:
         """Return the candidate as the journal's manifest stores it. `from_description` reads that back."""
-        groups: dict[Recipe, list[str]] = {}
-        for group, recipe in self.recipes.items():
-            groups.setdefault(recipe, []).append(f"{group.layer}.{group.group}")
+        groups = {recipe: [f"{layer}.{name}" for layer, name in ids] for recipe, ids in self.groups_by_recipe.items()}
         return {
             "kv_cache": asdict(self.kv_cache) if self.kv_cache else None,
             "recipes": [{**asdict(recipe), "groups": names} for recipe, names in groups.items()],
@@ -142,8 +148,17 @@ class Candidate:
         return cls(name, dict(sorted(recipes.items())), NumberFormat(**kv_cache) if kv_cache else None)
 
     @cached_property
+    def groups_by_recipe(self) -> dict[Recipe, list[GroupId]]:
+        # A large mixture has tens of thousands of groups, which share a few objects. Hashing each would be slow.
+        alike, groups = {id(recipe): recipe for recipe in self.recipes.values()}, dict[Recipe, list[GroupId]]()
+        lists = {key: groups.setdefault(recipe, []) for key, recipe in alike.items()}
+        for group, recipe in self.recipes.items():
+            lists[id(recipe)].append(group)
+        return groups
+
+    @property
     def distinct_recipes(self) -> list[Recipe]:
-        return list(dict.fromkeys(self.recipes.values()))
+        return list(self.groups_by_recipe)
 
     @property
     def schemes(self) -> list[Scheme]:

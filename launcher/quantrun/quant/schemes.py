@@ -20,7 +20,8 @@ class NumberFormat:
     group_size: int | None = None
     symmetric: bool = True
     # "model": the model's dtype. "e4m3": FP8 under one float32 global scale. "e8m0": a power of two.
-    scale_format: Literal["model", "e4m3", "e8m0"] = "model"
+    # "source": float32, as a release in block FP8 has them.
+    scale_format: Literal["model", "e4m3", "e8m0", "source"] = "model"
 
     def __post_init__(self) -> None:
         if self.kind == "float" and self.bits not in (4, 8):
@@ -52,7 +53,7 @@ class NumberFormat:
 
     def stored_bits(self, outputs: int, inputs: int, model_bits: int) -> int:
         """Return the bits that a weight takes, with its scales and zero points."""
-        per_scale = (model_bits if self.scale_format == "model" else 8) + self.bits * (not self.symmetric)
+        per_scale = {"model": model_bits, "source": 32}.get(self.scale_format, 8) + self.bits * (not self.symmetric)
         return outputs * inputs * self.bits + math.prod(self.scale_shape(outputs, inputs)) * per_scale
 
 

@@ -8,7 +8,7 @@ import hashlib
 import json
 import shutil
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, fields
 from pathlib import Path
@@ -68,7 +68,7 @@ class Journal:
         return identity
 
     def inputs(self) -> dict[str, Any]:
-        """Return the latest run's `tokenizer` and `data` digests, and the names of its source's `surplus` tensors."""
+        """Return the latest run's `tokenizer` and `data` digests, and its model's `traits`."""
         inputs: dict[str, Any] = read_json_object(self._manifest).get("inputs", {})
         return inputs
 
@@ -81,6 +81,47 @@ class Journal:
             return [Candidate.from_description(*stored) for stored in described.items()]
         except (KeyError, TypeError, ValueError, AttributeError):
             raise Refusal(f"{self._manifest} is damaged. Run the job again with --overwrite.") from None
+
+    def regroup(self, current_name: Callable[[int, str], str]) -> None:
+        """Migrate a journal of the first release to the groups that `current_name` gives for a layer and a name.
+
+        For most model types, that release named each group after its first linear, and fused fewer of them. The new
+        entries are written before the manifest names them, so a migration that is cut short is done again.
+        """
+        try:
+            manifest = _with_scheme_names(read_json_object(self._manifest))
+            described = [*manifest["identity"]["recipes"].items(), *manifest.get("tuned", {}).items()]
+            candidates = [Candidate.from_description(*stored) for stored in described]
+        except (
+            Refusal,
+            KeyError,
+            TypeError,
+            ValueError,
+            AttributeError,
+        ):  # The caller finds what is missing or damaged.
+            return
+        if manifest.get("version") != VERSIONS["journal"] or "traits" in manifest.get("inputs", {}):
+            return
+        replaced = []
+        for candidate, (_, description) in zip(candidates, described, strict=True):
+            members: dict[GroupId, list[GroupId]] = {}
+            for old in candidate.recipes:
+                name = current_name(*old) if old.group.startswith("of-") else old.group
+                members.setdefault(old._replace(group=name), []).append(old)
+            for new, olds in ((new, olds) for new, olds in members.items() if olds != [new]):
+                replaced += [self.path(candidate.name, old) for old in olds if old != new]
+                entries = [entry for old in olds if (entry := self.find(candidate.name, old))]
+                if len(entries) == len(olds):
+                    linears, records = (
+                        {k: v for e in entries for k, v in getattr(e, part).items()} for part in ("linears", "records")
+                    )
+                    self.write(candidate.name, new, SolvedGroup(linears, records))
+            recipes = {new: candidate.recipes[olds[0]] for new, olds in sorted(members.items())}
+            description.update(Candidate(candidate.name, recipes, candidate.kv_cache).describe())
+        if replaced:
+            write_json(self._manifest, manifest)
+        for file in replaced:
+            file.unlink(missing_ok=True)
 
     def adopt(self, mix: Candidate, sources: Mapping[GroupId, str]) -> None:
         """Assemble the tuned candidate `mix` by linking each entry from the candidate that `sources` names for it."""

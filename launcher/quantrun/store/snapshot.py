@@ -17,7 +17,7 @@ from quantrun.store.inventory import remove_named
 from quantrun.store.journal import checksum_of
 from quantrun.store.paths import ACTIVATION_FILES
 
-# For each sample's number as text: its file, and the CRC-32 of its rows.
+# For each sample's number as text, or each batch's key: its file, and the CRC-32 of its rows.
 Index = dict[str, tuple[str, int]]
 
 
@@ -43,9 +43,10 @@ class Snapshot:
     def _folder(self) -> Path:
         return self.root / f"{self.layer:04d}"
 
-    def write_batch(self, rows: dict[int, torch.Tensor]) -> Index:
-        """Write activations of shape [tokens, width], keyed by sample number, and return their part of the index."""
-        tensors, name = {str(number): tensor.clone() for number, tensor in rows.items()}, f"{min(rows)}.safetensors"
+    def write_batch(self, rows: dict[str, torch.Tensor]) -> Index:
+        """Write a batch's activations, and return their part of the index. Each key starts with a sample's number."""
+        tensors = {key: tensor.clone() for key, tensor in rows.items()}
+        name = f"{min(int(key.partition('-')[0]) for key in rows)}.safetensors"
         self._folder.mkdir(parents=True, exist_ok=True)
         with whole_file(self._folder / name) as file:
             file.write(save(tensors))
@@ -66,15 +67,15 @@ class Snapshot:
             raise DamagedSnapshot from None
         return index
 
-    def read(self, index: Index, number: int) -> torch.Tensor:
-        """Return the activations of sample `number`, or raise DamagedSnapshot."""
+    def read(self, index: Index, key: str) -> torch.Tensor:
+        """Return the activations that were written under this key, or raise DamagedSnapshot."""
         try:
-            name, checksum = index[str(number)]
+            name, checksum = index[key]
             with safe_open(self._folder / name, "pt", backend="pread") as opened:
-                rows: torch.Tensor = opened.get_tensor(str(number))
+                rows: torch.Tensor = opened.get_tensor(key)
         except (OSError, SafetensorError, ValueError, KeyError, TypeError):
             raise DamagedSnapshot from None
-        if self._checksum(str(number), rows) != checksum:
+        if self._checksum(key, rows) != checksum:
             raise DamagedSnapshot
         return rows
 

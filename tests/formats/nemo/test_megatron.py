@@ -7,7 +7,7 @@ import pytest
 import torch
 import yaml
 
-from quantrun.models.architecture import read_numerics
+from quantrun.models.configs import read_numerics
 from tests.support.exports import journalled
 from tests.support.jobs import make_job, run_here
 from tests.support.judges import SHAPE, ask

@@ -8,11 +8,10 @@ from quantrun.quant.algorithms import Candidate
 
 
 def _problem(candidate: Candidate, options: OutputSection, model: ModelConfig) -> str | None:
-    architecture = model.architecture
-    for group in dict.fromkeys(group.group for group in candidate.recipes):
-        for path in architecture.family.group(group).linears:
-            if any(length % 32 for length in architecture.linear_shapes()[path]):
-                return f"packs 32 values at a time, and {path} has the shape {list(architecture.linear_shapes()[path])}"
+    for _, _, group in model.architecture.distinct_groups(candidate.recipes):
+        for path, shape in group.shapes.items():
+            if any(length % 32 for length in shape):
+                return f"packs 32 values at a time, and {path} has the shape {list(shape)}"
     return None
 
 
@@ -28,6 +27,6 @@ SPEC = Format(
     },
     kv_caches={},
     mixes=(),
-    families=(*LLAMA_LIKE, "gpt2"),
+    model_types=(*LLAMA_LIKE, "gpt2"),
     problem=_problem,
 )

@@ -9,6 +9,7 @@ import torch
 from quantrun import __version__
 from quantrun.errors import RunFailure
 from quantrun.formats.hub_style import HubStyle
+from quantrun.models.architecture import LinearGroup
 from quantrun.models.headers import TensorSpec
 from quantrun.quant.schemes import Scheme
 from quantrun.quant.tensors import QuantizedLinear, pack_words
@@ -20,8 +21,8 @@ _LARGEST_CAST = 0.01
 class Gptq(HubStyle):
     """The writer of the `gptq` format."""
 
-    def linear_specs(self, path: str, scheme: Scheme) -> dict[str, TensorSpec]:
-        (outputs, inputs), bits = self.architecture.stored_shape(path), scheme.weights.bits
+    def linear_specs(self, group: LinearGroup, path: str, scheme: Scheme) -> dict[str, TensorSpec]:
+        (outputs, inputs), bits = group.stored_shapes[path], scheme.weights.bits
         _, groups = scheme.weights.scale_shape(outputs, inputs)
         return {
             "qweight": TensorSpec("int32", (inputs * bits // 32, outputs)),
@@ -31,7 +32,7 @@ class Gptq(HubStyle):
         }
 
     def group_tensors(
-        self, linears: dict[str, QuantizedLinear], scheme: Scheme
+        self, group: LinearGroup, linears: dict[str, QuantizedLinear], scheme: Scheme
     ) -> Iterator[tuple[str, dict[str, torch.Tensor]]]:
         bits = scheme.weights.bits
         for path, linear in linears.items():
@@ -54,7 +55,9 @@ class Gptq(HubStyle):
                 # Below 1e-12 lie only the scales of all-zero groups, whose value does not matter.
                 exact = scale.double().where(scale.float() > 1e-12, 0)
                 change = ((_in_float16(scale).double() - exact) * (exact > 0)).norm() / exact.norm().clamp(min=1e-30)
-                largest, where = max((largest, where), (float(change), self.family.module_name(group.layer, path)))
+                largest, where = max(
+                    (largest, where), (float(change), self.architecture.module_name(group.layer, path))
+                )
         if largest > _LARGEST_CAST:
             raise RunFailure(f"the scales of {where} do not fit the float16 that gptq stores. Export --format hf.")
         return [f"scales were rounded to float16, which changed a linear's by {largest:.1e} at most"] if largest else []

@@ -2,7 +2,6 @@
 
 from quantrun.config.names import SGLANG, TRANSFORMERS, TRTLLM, VLLM
 from quantrun.formats.base import GROUPS_OF_128, MARLIN_GROUPS, Format, Takes, any_variant
-from quantrun.models.families import FAMILIES
 from quantrun.quant.schemes import Scheme
 
 SPEC = Format(
@@ -26,8 +25,7 @@ SPEC = Format(
     },
     kv_caches={"fp8": (TRANSFORMERS, VLLM, TRTLLM, SGLANG), "int8": (TRANSFORMERS,)},
     mixes=(TRANSFORMERS, VLLM),
-    takes_generic_models=True,
-    families=tuple(FAMILIES),
+    model_types=None,
     opens_in_transformers=True,
 )
 

@@ -6,10 +6,14 @@ from typing import Any
 
 import torch
 
-from quantrun.formats.experts import expert_schemes
+from quantrun.formats.experts import expert_schemes, stacks_in_transformers
 from quantrun.formats.hf.spec import is_packed
-from quantrun.formats.hub_style import HubStyle
+from quantrun.formats.hub_style import HubStyle, mtp_modules
+from quantrun.formats.targets import is_served
+from quantrun.models.architecture import LinearGroup
 from quantrun.models.headers import TensorSpec
+from quantrun.models.hints import cache_owner
+from quantrun.quant.algorithms import GroupId
 from quantrun.quant.schemes import NumberFormat, Scheme
 from quantrun.quant.tensors import QuantizedLinear, pack_fp4, pack_words, word_count
 
@@ -18,40 +22,37 @@ _FORMAT_VERSION = "0.20.1"
 _FP4_STORAGE = {"e4m3": "nvfp4-pack-quantized", "e8m0": "mxfp4-pack-quantized"}
 # The scheme of a placeholder config group, which matches no module.
 _FP8_WEIGHTS = Scheme("fp8", NumberFormat("float", 8, "tensor"))
-_SCALE_DTYPES = {"e4m3": "float8_e4m3fn", "e8m0": "uint8"}
+_SCALE_DTYPES = {"e4m3": "float8_e4m3fn", "e8m0": "uint8", "source": "float32"}
 
 
 class Hf(HubStyle):
     """The writer of the `hf` format."""
 
-    def linear_specs(self, path: str, scheme: Scheme) -> dict[str, TensorSpec]:
-        return linear_specs(self.architecture.stored_shape(path), scheme, self.source.dtype)
+    def linear_specs(self, group: LinearGroup, path: str, scheme: Scheme) -> dict[str, TensorSpec]:
+        return linear_specs(group.stored_shapes[path], scheme, self.source.dtype)
 
     def group_tensors(
-        self, linears: dict[str, QuantizedLinear], scheme: Scheme
+        self, group: LinearGroup, linears: dict[str, QuantizedLinear], scheme: Scheme
     ) -> Iterator[tuple[str, dict[str, torch.Tensor]]]:
         return ((path, linear_tensors(linear, scheme)) for path, linear in linears.items())
 
-    def cache_tensors(self, key_scale: torch.Tensor, value_scale: torch.Tensor) -> dict[str, torch.Tensor]:
+    def cache_tensors(self, layer: int, key_scale: torch.Tensor, value_scale: torch.Tensor) -> dict[str, torch.Tensor]:
         if self.export.target.legacy_kv_scale:
-            attention = self.family.cache_owner
+            attention = cache_owner(self.architecture, layer)
             return {f"{attention}.kv_scale": torch.maximum(key_scale, value_scale).float()[0]}
-        return super().cache_tensors(key_scale, value_scale)
+        return super().cache_tensors(layer, key_scale, value_scale)
 
     def documents(self, config: dict[str, Any]) -> dict[str, Any]:
         if self.export.target.legacy_kv_scale:
             config["kv_cache_dtype"] = "float8_e4m3fn"
         elif self.candidate.recipes or self.candidate.kv_cache:
-            ignored = [
-                *map(self._pattern, self.export.unquantized_linears()),
-                *self.family.both_names(self.family.head),
-            ]
-            ignored += [rf"re:(.*\.)?{module.rpartition('.')[2]}\..*" for module in self.family.vision]
-            if self.family.is_generic:
-                ignored.append(rf"re:(?!(.*\.)?{self.family.parts.layers}\.\d+\.)")
-            linears = {scheme: list(map(self._pattern, names)) for scheme, names in self.linears_by_scheme().items()}
-            groups = [(scheme, names if len(linears) > 1 else ["Linear"]) for scheme, names in linears.items()]
+            by_scheme = self.groups_by_scheme()
+            # transformers takes the experts' scheme from the first group with a pattern that has the word in it.
+            of_experts = expert_schemes(self.candidate, self.architecture)
+            schemes = sorted(by_scheme, key=lambda scheme: scheme not in of_experts)
+            groups = [(s, self._patterns(by_scheme[s]) if len(schemes) > 1 else ["Linear"]) for s in schemes]
             groups = [*self._group_for_experts(), *groups]
+            ignored = [*self._patterns(self.export.unquantized_groups()), *self._ignored_outside_groups()]
             config["quantization_config"] = quantization_config(groups, ignored, self.candidate.kv_cache)
         return {"config.json": config}
 
@@ -61,25 +62,51 @@ class Hf(HubStyle):
         transformers dequantizes all experts by the first group with a pattern that names them. Under an FP8 group, it
         multiplies a `weight` by its scale, if it has one. Under any other it reads only `weight_packed`.
         """
-        kind, schemes = self.family.experts, expert_schemes(self.candidate, self.architecture)
-        if not kind or kind.is_transposed or not self.candidate.recipes or any(map(is_packed, filter(None, schemes))):
+        schemes, is_stacked = (
+            expert_schemes(self.candidate, self.architecture),
+            stacks_in_transformers(self.architecture),
+        )
+        if not is_stacked or not self.candidate.recipes or any(map(is_packed, filter(None, schemes))):
             return []
         are_fp8 = all(scheme and scheme.weights.kind == "float" for scheme in schemes)
         return [] if are_fp8 else [(_FP8_WEIGHTS, ["re:no_experts_are_in_this_group$"])]
 
-    def _pattern(self, linear: str) -> str:
-        """Return the name or regex by which the config refers to a linear.
+    def _patterns(self, group_ids: list[GroupId]) -> list[str]:
+        """Return the names or regexes by which the config refers to these groups' linears.
 
-        Where transformers and vLLM name the module differently, the regex matches both names.
+        Where transformers and vLLM may name a module differently, a regex matches the ends of both names.
         """
-        if self.family.is_generic:
-            return rf"re:(.*\.)?{re.escape(linear.removeprefix(self.family.root).lstrip('.'))}$"
-        names = self.family.both_names(linear)
-        # transformers finds the experts' scheme only by a pattern.
-        if len(names) == 1 and not (".experts." in linear and self.candidate.schemes[1:]):
-            return linear
-        endings = dict.fromkeys(re.escape(name[name.index(".layers.") :]) for name in names)
-        return f"re:.*({'|'.join(endings)})$"
+        architecture, in_model, patterns = self.architecture, self.architecture.traits.in_model, []
+        for group_id in group_ids:
+            group, layer = architecture.group(group_id), architecture.layer_names[group_id.layer]
+            experts = architecture.by_layer[group_id.layer].experts if group.expert is not None else None
+            for path in [experts.path] if experts else group.stored_shapes:
+                names = f"{layer}.{path}", f"{in_model.get(layer, layer)}.{in_model.get(path, path)}"
+                if names[0] == names[1] and not experts and is_served(architecture):
+                    patterns.append(names[0])
+                    continue
+                endings = "|".join(dict.fromkeys(map(self._ending, names)))
+                patterns.append(rf"re:(.*\.)?({endings})" + (r"(\.|$)" if experts else "$"))
+        return list(dict.fromkeys(patterns))
+
+    def _ending(self, name: str) -> str:
+        """Return a name from its list of layers on, as a regex. An encoder-decoder's two lists need a further part."""
+        parts = name.split(".")
+        number = next(place for place, part in enumerate(parts) if part.isdecimal())
+        return re.escape(".".join(parts[max(0, number - 1 - (self.architecture.kind == "encoder_decoder")) :]))
+
+    def _ignored_outside_groups(self) -> list[str]:
+        """Return patterns for the head, the towers, the MTP layers and any other linears."""
+        architecture, traits = self.architecture, self.architecture.traits
+        heads = [architecture.head, traits.in_model.get(architecture.head, architecture.head)]
+        towers = [name for tower in architecture.towers for name in (tower, traits.in_model.get(tower, tower))]
+        wholes = [*(name.rpartition(".")[2] for name in towers), *mtp_modules(architecture)]
+        patterns = [*heads, *(rf"re:(.*\.)?{re.escape(module)}(\.|$)" for module in wholes)]
+        patterns += [*traits.other_linears, *architecture.other_matrices]
+        if architecture.output != "tokens":
+            # Such a model is often loaded with another head than it was saved with.
+            patterns.append(rf"re:(?!(.*\.)?{architecture.layer_names[0].split('.')[-2]}\.\d+\.)")
+        return list(dict.fromkeys(patterns))
 
 
 def quantization_config(

@@ -2,7 +2,6 @@
 
 from quantrun.config.names import SGLANG, TRTLLM, VLLM
 from quantrun.formats.base import GROUPS_OF_128, NVIDIA_INT4, TRTLLM_INT4, Format, any_variant
-from quantrun.models.families import FAMILIES
 
 SPEC = Format(
     schemes={
@@ -18,6 +17,6 @@ SPEC = Format(
     kv_caches={"fp8": (TRTLLM, VLLM, SGLANG)},
     mixes=(TRTLLM, VLLM),
     holds=NVIDIA_INT4,
-    families=tuple(FAMILIES),
+    model_types=None,
     opens_in_transformers=True,
 )

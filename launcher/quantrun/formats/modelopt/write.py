@@ -6,9 +6,11 @@ from typing import Any
 import torch
 
 from quantrun import __version__
-from quantrun.formats.hub_style import HubStyle
+from quantrun.formats.hub_style import HubStyle, mtp_modules
 from quantrun.formats.modelopt import nvidia
+from quantrun.models.architecture import LinearGroup
 from quantrun.models.headers import TensorSpec
+from quantrun.models.hints import hints_of
 from quantrun.models.weights import torch_dtype
 from quantrun.quant.schemes import NumberFormat, Scheme
 from quantrun.quant.tensors import QuantizedLinear
@@ -20,33 +22,34 @@ _PRODUCER = {"name": "modelopt", "version": "0.49.0", "written_by": f"quantrun {
 class Modelopt(HubStyle):
     """The writer of the `modelopt` format."""
 
-    def linear_specs(self, path: str, scheme: Scheme) -> dict[str, TensorSpec]:
-        shape = self.architecture.stored_shape(path)
+    def linear_specs(self, group: LinearGroup, path: str, scheme: Scheme) -> dict[str, TensorSpec]:
+        shape = group.stored_shapes[path]
         specs = nvidia.linear_specs(shape, scheme)
-        if self._has_pre_quant_scale(path, scheme):
+        if self._has_pre_quant_scale(group, scheme):
             specs["pre_quant_scale"] = TensorSpec(self.source.dtype, (shape[1],))
         return specs
 
     def group_tensors(
-        self, linears: dict[str, QuantizedLinear], scheme: Scheme
+        self, group: LinearGroup, linears: dict[str, QuantizedLinear], scheme: Scheme
     ) -> Iterator[tuple[str, dict[str, torch.Tensor]]]:
         for path, tensors in nvidia.group_tensors(linears, scheme):
-            if self._has_pre_quant_scale(path, scheme):
+            if self._has_pre_quant_scale(group, scheme):
                 tensors["pre_quant_scale"] = torch.ones(
                     linears[path].codes.shape[1], dtype=torch_dtype(self.source.dtype)
                 )
             yield path, tensors
 
-    def _has_pre_quant_scale(self, path: str, scheme: Scheme) -> bool:
+    def _has_pre_quant_scale(self, group: LinearGroup, scheme: Scheme) -> bool:
         """Whether the linear needs a `pre_quant_scale`, which TensorRT-LLM reads for each unfused INT4 linear.
 
         It is written as all ones, since smoothing is folded into the weights.
         """
-        group = self.family.group_of(path)
-        return nvidia.is_int4(scheme) and group is not None and len(group.linears) == 1
+        return nvidia.is_int4(scheme) and len(group.linears) == 1
 
-    def cache_tensors(self, key_scale: torch.Tensor, value_scale: torch.Tensor) -> dict[str, torch.Tensor]:
-        key, value = (self.family.served_attention or path for path in self.family.kv_linears)
+    def cache_tensors(self, layer: int, key_scale: torch.Tensor, value_scale: torch.Tensor) -> dict[str, torch.Tensor]:
+        attention, served = self.architecture.attention(layer), hints_of(self.architecture.model_type).served_attention
+        # modelopt names them after K's and V's linears, also where there are none.
+        key, value = (served or f"{attention.path}.{kind}_proj" for kind in "kv")
         return {f"{key}.k_scale": key_scale.float()[0], f"{value}.v_scale": value_scale.float()[0]}
 
     def documents(self, config: dict[str, Any]) -> dict[str, Any]:
@@ -60,9 +63,7 @@ class Modelopt(HubStyle):
             weights = {"quant_algo": "MIXED_PRECISION", "quantized_layers": layers}
         else:
             weights = next(iter(by_scheme.values()), {"quant_algo": None})
-        towers = [f"{name}*" for module in self.family.vision for name in self.family.both_names(module)]
-        head = self.family.both_names(self.family.head)
-        excluded = [*head, *towers, *self.export.unquantized_linears()] if linears else []
+        excluded = self._excluded() if linears else []
         config["quantization_config"] = {
             "quant_method": "modelopt",
             "producer": _PRODUCER,
@@ -76,6 +77,15 @@ class Modelopt(HubStyle):
         }
         quantization = {**weights, "kv_cache_quant_algo": nvidia.kv_cache_algo(kv_cache), "exclude_modules": excluded}
         return {"hf_quant_config.json": {"producer": _PRODUCER, "quantization": quantization}, "config.json": config}
+
+    def _excluded(self) -> list[str]:
+        """Return the names and globs of all linears that are not quantized."""
+        architecture, in_model = self.architecture, self.architecture.traits.in_model
+        names = [architecture.head, in_model.get(architecture.head, architecture.head)]
+        names += [f"{name}*" for tower in architecture.towers for name in (tower, in_model.get(tower, tower))]
+        names += [f"{name}.*" for name in architecture.mtp] + [f"*{name}.*" for name in mtp_modules(architecture)]
+        names += architecture.other_matrices
+        return list(dict.fromkeys([*names, *self.export.unquantized_linears()]))
 
 
 def _config_group(scheme: Scheme, targets: list[str]) -> dict[str, Any]:

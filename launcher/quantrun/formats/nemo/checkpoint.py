@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from quantrun.errors import Refusal
+from quantrun.formats.llama_like import CLASSES
 from quantrun.formats.nemo.classes import COMMON_DEFAULTS, KNOWN_CLASSES, VISION_CLASSES, class_defaults
 from quantrun.formats.nemo.graph import Call, Settings, arguments_of, read_nemo_model, read_run_config
 from quantrun.formats.nemo.index import Index, read_index
@@ -15,7 +16,6 @@ from quantrun.formats.nemo.names import EMBEDDING
 from quantrun.formats.nemo.settings import hub_config
 from quantrun.formats.nemo.tensors import TensorFinder, adapter_refusal
 from quantrun.formats.nemo.tower import TOWER_DEFAULTS, hub_tower
-from quantrun.models.families import FAMILIES
 from quantrun.models.side_files import has_vocabulary
 from quantrun.store.files import read_json_object
 
@@ -151,7 +151,7 @@ def read_checkpoint(checkpoint: Path, described: Description, vocabulary: Vocabu
         raise Refusal(f"{described.path} joins Llama 4's vision tower to the decoder of another family.")
     return {
         "model_type": "llama4",
-        "architectures": [FAMILIES["llama4"].architecture],
+        "architectures": [CLASSES["llama4"]],
         "text_config": {key: value for key, value in config.items() if key != "architectures"},
         "vision_config": hub_tower(Settings(described.tower, described.path)),
         "tie_word_embeddings": config["tie_word_embeddings"],

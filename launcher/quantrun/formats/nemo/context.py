@@ -173,9 +173,9 @@ def model_state(candidate: Candidate, architecture: Architecture) -> dict[str, A
     in only some layers is disabled here, and enabled by each module's state.
     """
     patterns: dict[str, Any] = {"default": _quantizer_config(None)}
-    is_everywhere, root = dict[str, bool](), LANGUAGE if architecture.family.vision else ""
+    is_everywhere, root = dict[str, bool](), LANGUAGE if architecture.towers else ""
     for group in architecture.group_ids():
-        kind = architecture.family.group(group.group).kind
+        kind = architecture.group(group).kind
         is_everywhere[kind] = is_everywhere.get(kind, True) and group in candidate.recipes
     for scheme in candidate.schemes:
         for kind, everywhere in is_everywhere.items():

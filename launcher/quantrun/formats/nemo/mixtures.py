@@ -4,7 +4,9 @@ from typing import Any
 
 from quantrun.errors import Refusal
 from quantrun.formats.nemo.graph import UNSET, Required, Settings
-from quantrun.models.architecture import MAX_EXPERTS, Architecture, text_config
+from quantrun.models.architecture import Architecture
+from quantrun.models.configs import text_config
+from quantrun.models.describe_layer import MAX_EXPERTS
 
 _PLAIN_ROUTING: Required = {
     # Sinkhorn balancing is left out, since it also changes the routing at inference.
@@ -96,7 +98,7 @@ def _nope_interval(text: dict[str, Any]) -> int | None:
 
 def mixture_objection(config: dict[str, Any], architecture: Architecture) -> str | None:
     """Return why NeMo cannot describe these experts, or None. The text follows the words 'the format'."""
-    if architecture.family.name == "mixtral":
+    if architecture.model_type == "mixtral":
         return "routes a Mixtral's token to two experts or more" if architecture.experts_per_token == 1 else None
     if architecture.experts_per_token > 1:
         return "routes a Llama 4's token to one expert"
@@ -109,11 +111,11 @@ def nemo_mixture(config: dict[str, Any], architecture: Architecture) -> dict[str
     """Return the arguments that a mixture of experts adds to NeMo's config class."""
     text, pattern = text_config(config), _expert_pattern(architecture)
     common = {"num_moe_experts": architecture.experts, "moe_router_topk": architecture.experts_per_token}
-    if architecture.family.name == "mixtral":
+    if architecture.model_type == "mixtral":
         return common
     return common | {
-        "moe_ffn_hidden_size": architecture.expert_width,
-        "moe_shared_expert_intermediate_size": architecture.expert_width,
+        "moe_ffn_hidden_size": text["intermediate_size"],
+        "moe_shared_expert_intermediate_size": text["intermediate_size"],
         "moe_layer_freq": 1 if all(pattern) else pattern,
         "nope_layer_interval": _nope_interval(text),
         "qk_l2_norm": text.get("use_qk_norm", True),

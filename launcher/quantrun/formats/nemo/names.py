@@ -2,8 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from quantrun.models.architecture import Architecture
-from quantrun.models.families import LinearGroup
+from quantrun.models.architecture import Architecture, LinearGroup
 
 EMBEDDING, FINAL_NORM, HEAD = "embedding.word_embeddings", "decoder.final_layernorm", "output_layer"
 LAYERS, ATTENTION_CORE = "decoder.layers", "self_attention.core_attention"
@@ -65,4 +64,4 @@ def turns_of(group: LinearGroup, architecture: Architecture) -> int:
     QKV has one turn for each KV head, which follows its query heads. Other groups have a single turn, so all of the
     gate comes before the up projection.
     """
-    return architecture.kv_heads if architecture.family.kv_linears[0] in group.linears else 1
+    return architecture.attention(0).kv_heads if group.name == "qkv" else 1

@@ -186,12 +186,12 @@ def _read_quantizers(
     for kind in "kv":
         if finder.shape(path := f"{names.ATTENTION_CORE}.{kind}_bmm_quantizer._amax", layer):
             checked(path, (1,))
-            name = architecture.family.module_name(layer, f"{architecture.family.attention}.{kind}_amax")
+            name = architecture.module_name(layer, f"{architecture.attention(layer).path}.{kind}_amax")
             stored[name] = take(path, (1,), 1, names.Rows(), None)
     encodings: dict[str, Encoding] = {}
-    for group in architecture.groups_of(layer):
-        linear, (outputs, inputs) = names.LINEARS[group.kind], architecture.group_shape(group)
-        modules = {path: architecture.family.module_name(layer, path) for path in group.linears}
+    for group in architecture.by_layer[layer].groups:
+        linear, (outputs, inputs) = names.LINEARS[group.kind], group.shape
+        modules = {path: architecture.module_name(layer, path) for path in group.linears}
         state_id = "0_1" if group.expert is None else f"{group.expert}_{architecture.experts}"
         states = _quantizer_states(finder, finder.key(linear, layer), state_id)
         of_inputs = _number_format(states["input_quantizer"]) if "input_quantizer" in states else None
@@ -205,7 +205,7 @@ def _read_quantizers(
                 continue
             is_single, key = number_format.has_tensor_scale or not is_weights, f"{linear}.{name}._amax"
             checked(key, shape := (1,) if is_single else number_format.scale_shape(outputs, inputs), group.expert)
-            rows = {path: max(1, architecture.linear_shapes()[path][0] * shape[0] // outputs) for path in modules}
+            rows = {path: max(1, group.shapes[path][0] * shape[0] // outputs) for path in modules}
             # The amaxes of the gate and the up projection lie in the order of the TP ranks that saved them.
             saved_tp = math.prod(shape) // math.prod(buffers["_amax"]["shape"])
             turns = saved_tp if names.is_gated(group.name) else names.turns_of(group, architecture)

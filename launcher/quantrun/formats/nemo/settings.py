@@ -6,12 +6,13 @@ from pathlib import Path
 from typing import Any
 
 from quantrun.errors import Refusal
+from quantrun.formats.llama_like import CLASSES, decoder_sizes, has_all_biases
 from quantrun.formats.nemo.classes import LLAMA3_ROPE, mixture_of
 from quantrun.formats.nemo.graph import UNSET, Call, Required, Settings
 from quantrun.formats.nemo.mixtures import REQUIRED_OF_MIXTURES, hub_mixture, mixture_objection, nemo_mixture
 from quantrun.formats.nemo.tower import nemo_tower, tower_objection
-from quantrun.models.architecture import Architecture, read_numerics, sliding_window, text_config
-from quantrun.models.families import FAMILIES
+from quantrun.models.architecture import Architecture
+from quantrun.models.configs import read_numerics, sliding_window, text_config
 
 _REQUIRED: Required = {
     "normalization": ("RMSNorm",),
@@ -79,7 +80,7 @@ def hub_config(class_name: str, settings: Settings) -> dict[str, Any]:
     )
     return {
         "model_type": family,
-        "architectures": [FAMILIES[family].architecture],
+        "architectures": [CLASSES[family]],
         **{name: settings.count(key, implied.get(key)) for key, name in _SIZES.items()},
         "max_position_embeddings": max(settings.count(key, 1) for key in ("seq_length", "max_position_embeddings")),
         "hidden_act": "silu",
@@ -144,7 +145,7 @@ def _family(class_name: str, settings: dict[str, Any], path: Path) -> tuple[str,
 
 def nemo_objection(config: dict[str, Any], architecture: Architecture) -> str | None:
     """Return why NeMo cannot describe this model, or None. The text follows the words 'the format'."""
-    numerics, family = read_numerics(config), architecture.family.name
+    numerics, family = read_numerics(config), architecture.model_type
     kind = numerics.rope_scaling["rope_type"] if numerics.rope_scaling else None
     if kind not in (None, "linear") and (kind != "llama3" or not family.startswith("llama")):
         return f"has no RoPE scaling of the type {kind!r:.40} for {family} models"
@@ -154,9 +155,9 @@ def nemo_objection(config: dict[str, Any], architecture: Architecture) -> str | 
         return f"has no sliding window for {family} models"
     if architecture.experts and (objection := mixture_objection(config, architecture)):
         return objection
-    if architecture.family.vision and (objection := tower_objection(config.get("vision_config") or {})):
+    if architecture.towers and (objection := tower_objection(config.get("vision_config") or {})):
         return objection
-    is_all_or_none = len(architecture.biased) in (0, len(architecture.linear_shapes()))
+    is_all_or_none = has_all_biases(architecture) or not architecture.by_layer[0].biased
     return None if is_all_or_none or family == "qwen2" else "has biases on all of a layer's linears or on none"
 
 
@@ -165,20 +166,20 @@ def nemo_model(config: dict[str, Any], architecture: Architecture, dtype: str, g
 
     It gives every setting whose default differs between NeMo's classes.
     """
-    module, model_class, config_class = _CLASSES[architecture.family.name]
+    module, model_class, config_class = _CLASSES[architecture.model_type]
     numerics, shape = read_numerics(config), architecture
-    sizes = shape.layers, shape.hidden, shape.intermediate, shape.heads, shape.kv_heads, shape.head_dim
+    sizes = decoder_sizes(config, architecture)
     window, scaling = sliding_window(config), numerics.rope_scaling or {}
     precision = {"params_dtype": Call(f"torch.{dtype}", {}), "bf16": dtype == "bfloat16", "fp16": dtype == "float16"}
     settings: dict[str, Any] = {
-        **dict(zip(_SIZES, sizes, strict=True)),
+        **{key: sizes[name] for key, name in _SIZES.items()},
         "vocab_size": shape.vocabulary,
         "make_vocab_size_divisible_by": math.gcd(shape.vocabulary, 128),
         "seq_length": shape.max_positions or 2048,
         "layernorm_epsilon": numerics.norm_epsilon,
         "rotary_base": numerics.rope_base,
         "share_embeddings_and_output_weights": shape.tied,
-        "add_bias_linear": len(shape.biased) == len(shape.linear_shapes()),
+        "add_bias_linear": has_all_biases(architecture),
         "window_size": [window, 0] if window else None,
         **precision,
         **(nemo_mixture(config, architecture) if architecture.experts else {}),
@@ -186,7 +187,7 @@ def nemo_model(config: dict[str, Any], architecture: Architecture, dtype: str, g
         # With RoPE fusion, the config cannot even be built where Transformer Engine is missing.
         "apply_rope_fusion": False,
     }
-    if architecture.family.name in ("qwen3", "mixtral"):
+    if architecture.model_type in ("qwen3", "mixtral"):
         settings["max_position_embeddings"] = settings["seq_length"]
     is_llama3 = scaling.get("rope_type") == "llama3"
     if scaling and not is_llama3:
@@ -199,7 +200,7 @@ def nemo_model(config: dict[str, Any], architecture: Architecture, dtype: str, g
         settings |= {key: scaling.get(name, LLAMA3_ROPE[key]) for key, name in _ROPE_NAMES.items()}
     prefix = f"nemo.collections.llm.gpt.model.{module}"
     decoder = Call(f"{prefix}.{config_class}", settings)
-    if not architecture.family.vision:
+    if not architecture.towers:
         return Call(f"{prefix}.{model_class}", {"config": decoder})
     omni = "nemo.collections.vlm.llama4.model.base.Llama4Omni"
     parts = {"language_transformer_config": decoder, **nemo_tower(config["vision_config"], shape.hidden, precision)}

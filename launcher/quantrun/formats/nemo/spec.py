@@ -52,7 +52,7 @@ def _problem(candidate: Candidate, options: OutputSection, model: ModelConfig) -
     if options.nemo_tp and (problem := split_problem(candidate, model.architecture, options.nemo_tp)):
         return f"cannot be restored at output.nemo_tp={options.nemo_tp}, which {problem}"
     for group, recipe in candidate.recipes.items():
-        weights, head = recipe.scheme.weights, model.architecture.head_dim
+        weights, head = recipe.scheme.weights, model.architecture.attention(0).head_dim
         if weights.scale_format == "e4m3" and (recipe.uses_gptq or recipe.scale_search):
             return "derives NVFP4's block scales from the weights, so it takes them only plainly rounded"
         if weights.granularity == "block" and group.group == "qkv" and head % (weights.group_size or 1):
@@ -87,7 +87,7 @@ SPEC = Format(
     schemes={scheme: any_variant(NEMO) for scheme in ("none", "fp8", "block_fp8", "int8", "int4", "w4a8", "nvfp4")},
     kv_caches={"fp8": (NEMO,), "nvfp4": (NEMO,)},
     mixes=(),
-    families=(*LLAMA_LIKE, "mixtral", "llama4", "llama4_text"),
+    model_types=(*LLAMA_LIKE, "mixtral", "llama4", "llama4_text"),
     holds={"int4": Takes(asymmetric_bits=())},
     is_always_causal=True,
     holds_any_experts=True,

@@ -12,8 +12,7 @@ from quantrun.formats.nemo import names
 from quantrun.formats.nemo.index import Chunk, Index, check_whole
 from quantrun.formats.nemo.names import Rows
 from quantrun.formats.nemo.tower import LANGUAGE, TOWER, tower_tensors
-from quantrun.models.architecture import Architecture
-from quantrun.models.families import LinearGroup
+from quantrun.models.architecture import Architecture, LinearGroup
 from quantrun.models.headers import DTYPES, ScatteredTensor
 
 if TYPE_CHECKING:
@@ -118,24 +117,26 @@ class TensorFinder:
 
 def model_tensors(finder: TensorFinder, architecture: Architecture, config: dict[str, Any]) -> dict[str, ChunkedTensor]:
     """Return all tensors of the model by Hugging Face name. Refuse a checkpoint that does not fit the config."""
-    family, hidden, tensors = architecture.family, architecture.hidden, {}
-    for name, path in {family.embedding: names.EMBEDDING, family.head: names.HEAD}.items():
-        if name == family.embedding or not architecture.tied:
+    hidden, tensors = architecture.hidden, {}
+    for name, path in {architecture.embedding: names.EMBEDDING, architecture.head: names.HEAD}.items():
+        if name == architecture.embedding or not architecture.tied:
             # Megatron pads the vocabulary until it divides evenly among the TP ranks.
             padded = max((finder.shape(f"{path}.weight") or (0,))[0], architecture.vocabulary)
             tensors[f"{name}.weight"] = finder.take(
                 f"{path}.weight", None, (padded, hidden), architecture.vocabulary, Rows()
             )
-    tensors[f"{family.final_norm}.weight"] = finder.take(f"{names.FINAL_NORM}.weight", None, (hidden,), hidden, Rows())
+    tensors[f"{architecture.final_norm}.weight"] = finder.take(
+        f"{names.FINAL_NORM}.weight", None, (hidden,), hidden, Rows()
+    )
     for layer in range(architecture.layers):
-        tensors |= {family.module_name(layer, path): t for path, t in _layer(finder, architecture, layer).items()}
+        tensors |= {architecture.module_name(layer, path): t for path, t in _layer(finder, architecture, layer).items()}
     for key, tensor in finder.index.tensors.items():
         is_stacked = key == finder.key(f"{names.LAYERS}.{names.LINEARS['o']}.weight")
         if key.startswith(finder.key("", architecture.layers)) or (
             is_stacked and tensor.shape[0] > architecture.layers
         ):
             raise Refusal(f"the model's config has {architecture.layers} layers, but {finder.index.folder} holds more.")
-    return tensors | (_tower(finder, config["vision_config"], hidden) if family.vision else {})
+    return tensors | (_tower(finder, config["vision_config"], hidden) if architecture.towers else {})
 
 
 def _tower(finder: TensorFinder, vision_config: dict[str, Any], hidden: int) -> dict[str, ChunkedTensor]:
@@ -151,15 +152,15 @@ def _tower(finder: TensorFinder, vision_config: dict[str, Any], hidden: int) -> 
 
 def _layer(finder: TensorFinder, architecture: Architecture, layer: int) -> dict[str, ChunkedTensor]:
     tensors = {}
-    for path, width in architecture.norm_widths().items():
+    for path, width in architecture.by_layer[layer].norms.items():
         keys = names.NORM_WEIGHTS[path]
         key = next((key for key in keys if finder.shape(key, layer)), keys[0])
         tensors[f"{path}.weight"] = finder.take(key, layer, (width,), width, Rows())
-    if (kind := architecture.family.experts) and layer in architecture.expert_layers:
+    if experts := architecture.by_layer[layer].experts:
         shape = architecture.experts, architecture.hidden
         router = finder.take(f"{names.ROUTER}.weight", layer, shape, shape[0], Rows())
-        tensors[f"{kind.block}.{kind.router}.weight"] = router
-    for group in architecture.groups_of(layer):
+        tensors[f"{experts.router}.weight"] = router
+    for group in architecture.by_layer[layer].groups:
         tensors |= _group(finder, architecture, layer, group)
     return tensors
 
@@ -168,14 +169,14 @@ def _group(
     finder: TensorFinder, architecture: Architecture, layer: int, group: LinearGroup
 ) -> dict[str, ChunkedTensor]:
     """Return the weights and biases of a fused group's linears, by their paths within the layer."""
-    lengths = {path: architecture.linear_shapes()[path][0] for path in group.linears}
+    lengths = dict(zip(group.linears, group.outputs, strict=True))
     placed, tensors = names.interleaved(lengths, names.turns_of(group, architecture)), {}
     for path, half in zip(group.linears, "wvv", strict=False):
-        for part in ("weight", "bias") if path in architecture.biased else ("weight",):
+        for part in ("weight", "bias") if path in architecture.by_layer[layer].biased else ("weight",):
             numbered, stacked = (
                 f"{linear}.{part}" for linear in (names.numbered_linear(group), names.LINEARS[group.kind])
             )
-            shape, length = architecture.group_shape(group)[: 1 + (part == "weight")], lengths[path]
+            shape, length = group.shape[: 1 + (part == "weight")], lengths[path]
             # Newer Megatron can keep the gate and the up projection apart, and then also the experts.
             if finder.shape(f"{numbered}_{half}", layer):
                 tensor = finder.take(f"{numbered}_{half}", layer, (length, *shape[1:]), length, Rows())

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import torch
 
 from quantrun.formats.contents import Contents, Export, account_for_tensors, has_separate_head, without_unused
+from quantrun.formats.llama_like import head_norms
 from quantrun.formats.nemo import names
 from quantrun.formats.nemo.context import (
     Quantizers,
@@ -30,7 +31,7 @@ from quantrun.formats.nemo.distcp import DistributedWeights, IndexPlan, Placemen
 from quantrun.formats.nemo.spec import has_scales_in_rank_order
 from quantrun.formats.nemo.tower import LANGUAGE, TOWER, TowerTensor, tower_tensors
 from quantrun.formats.shards import Bundle, Piece
-from quantrun.models.families import LinearGroup
+from quantrun.models.architecture import LinearGroup
 from quantrun.models.headers import TensorSpec
 from quantrun.models.weights import WeightReader, torch_dtype
 from quantrun.quant.algorithms import GroupId
@@ -62,24 +63,24 @@ class Nemo:
     def __init__(self, export: Export) -> None:
         self._export, self._source, self._candidate = export, export.source, export.candidate
         self._architecture = export.source.architecture
-        self._family, self._tp = self._architecture.family, export.options.nemo_tp
-        self._reader = WeightReader(export.source)
+        self._tp = export.options.nemo_tp
+        self._reader = WeightReader(export.source, has_one_dtype=True)
         self._is_quantized = bool(self._candidate.recipes or self._candidate.kv_cache)
         # Megatron stacks the layers of a model under one key, unless they differ or modelopt has converted it.
         are_alike = len(self._architecture.expert_layers) in (0, self._architecture.layers)
         self._stacks_layers = are_alike and not self._is_quantized
-        self._root = LANGUAGE if self._family.vision else ""
+        self._root = LANGUAGE if self._architecture.towers else ""
         self._slots: dict[str, _Slot] = {}
         self._used: set[str] = set()
 
     def contents(self) -> Contents:
-        accounting, head = account_for_tensors(self._export, self._reader), f"{self._family.head}.weight"
+        accounting, head = account_for_tensors(self._export, self._reader), f"{self._architecture.head}.weight"
         stores_head = has_separate_head(self._source, accounting)
         bundles = [self._copy(f"{names.EMBEDDING}.weight", self._source.embedding_tensor)]
         for layer in range(self._architecture.layers):
-            bundles += [self._group(GroupId(layer, group.name)) for group in self._architecture.groups_of(layer)]
+            bundles += [self._group(GroupId(layer, group.name)) for group in self._architecture.by_layer[layer].groups]
             bundles.append(self._small_tensors(layer))
-        bundles.append(self._copy(f"{names.FINAL_NORM}.weight", f"{self._family.final_norm}.weight"))
+        bundles.append(self._copy(f"{names.FINAL_NORM}.weight", f"{self._architecture.final_norm}.weight"))
         if stores_head:
             bundles.append(self._copy(f"{names.HEAD}.weight", head))
         bundles += map(self._tower_bundle, self._tower)
@@ -106,7 +107,9 @@ class Nemo:
     @cached_property
     def _tower(self) -> list[TowerTensor]:
         config = self._source.config
-        return list(tower_tensors(config["vision_config"], self._architecture.hidden)) if self._family.vision else []
+        return (
+            list(tower_tensors(config["vision_config"], self._architecture.hidden)) if self._architecture.towers else []
+        )
 
     def _tower_slot(self, path: str, layer: int | None) -> _Slot:
         """Return the slot of a path in the tower. Its layers are always stacked, since modelopt leaves them so."""
@@ -143,12 +146,12 @@ class Nemo:
 
     def _small_tensors(self, layer: int) -> Bundle:
         """Bundle the layer's tensors outside its fused groups: some norms, the router and the KV cache's amaxes."""
-        keys, tensors = {path: names.NORM_WEIGHTS[path][0] for path in self._family.head_norms}, {}
-        if (experts := self._family.experts) and layer in self._architecture.expert_layers:
-            keys[f"{experts.block}.{experts.router}"] = f"{names.ROUTER}.weight"
+        keys, tensors = {path: names.NORM_WEIGHTS[path][0] for path in head_norms(self._architecture)}, {}
+        if experts := self._architecture.by_layer[layer].experts:
+            keys[experts.router] = f"{names.ROUTER}.weight"
             keys["post_attention_layernorm"] = names.NORM_WEIGHTS["post_attention_layernorm"][1]
         for path, key in keys.items():
-            self._used.add(stored := self._family.module_name(layer, f"{path}.weight"))
+            self._used.add(stored := self._architecture.module_name(layer, f"{path}.weight"))
             tensors[key] = self._reader.read(stored)
         if cache := self._candidate.kv_cache:
             for kind, scale in zip("kv", self._export.cache_scales(layer), strict=True):
@@ -157,9 +160,12 @@ class Nemo:
 
     def _group(self, group_id: GroupId) -> Bundle:
         """Bundle a fused group's linears, their amaxes and the norm that feeds them."""
-        group, recipe = self._family.group(group_id.group), self._candidate.recipes.get(group_id)
-        linear, shape, dtype = names.LINEARS[group.kind], self._architecture.group_shape(group), self._source.dtype
-        parts = {"weight": shape, **({"bias": shape[:1]} if group.linears[0] in self._architecture.biased else {})}
+        group, recipe = self._architecture.group(group_id), self._candidate.recipes.get(group_id)
+        linear, shape, dtype = names.LINEARS[group.kind], group.shape, self._source.dtype
+        parts = {
+            "weight": shape,
+            **({"bias": shape[:1]} if group.linears[0] in self._architecture.by_layer[group_id.layer].biased else {}),
+        }
         halves = _HALVES if names.is_gated(group.name) else ("",)
         specs = {
             f"{linear}.{part}{half}": TensorSpec(dtype, (whole[0] // len(halves), *whole[1:]))
@@ -175,10 +181,10 @@ class Nemo:
                 del specs[f"{linear}.weight_quantizer._amax"]
         plain = [f"{path}.{part}" for path in group.linears for part in parts if part == "bias" or not recipe]
         plain += [f"{group.fed_by}.weight"] if norm else []
-        self._used.update(self._family.module_name(group_id.layer, path) for path in plain)
+        self._used.update(self._architecture.module_name(group_id.layer, path) for path in plain)
 
         def produce() -> Iterator[tuple[str, torch.Tensor]]:
-            whole = {path: self._reader.read(self._family.module_name(group_id.layer, path)) for path in plain}
+            whole = {path: self._reader.read(self._architecture.module_name(group_id.layer, path)) for path in plain}
             if recipe:
                 solved = self._export.journal.read(self._candidate.name, group_id)
                 whole |= solved.tensors
@@ -246,7 +252,7 @@ class Nemo:
         return modules
 
     def _modules_of_layer(self, layer: int, for_nemo: bool) -> dict[_Slot, Quantizers | None]:
-        norms = [names.NORM_WEIGHTS[path][0] for path in self._family.head_norms]
+        norms = [names.NORM_WEIGHTS[path][0] for path in head_norms(self._architecture)]
         norms += names.NORM_WEIGHTS["post_attention_layernorm"][1:] * (layer in self._architecture.expert_layers)
         plain = (*(norm.removesuffix(".weight") for norm in norms), names.ATTENTION_CORE)
         modules: dict[_Slot, Quantizers | None] = {self._slot(layer, path): None for path in plain}
@@ -254,10 +260,10 @@ class Nemo:
             kinds = {"q": (None, None), "k": (cache, (1,)), "v": (cache, (1,))}
             core = self._slot(layer, names.ATTENTION_CORE)
             modules[core] = {f"{kind}_bmm_quantizer": state for kind, state in kinds.items()}
-        for group in self._architecture.groups_of(layer):
+        for group in self._architecture.by_layer[layer].groups:
             modules[slot := self._slot(layer, names.LINEARS[group.kind], group.expert)] = None
             if recipe := self._candidate.recipes.get(group_id := GroupId(layer, group.name)):
-                (outputs, inputs), scheme = self._architecture.group_shape(group), recipe.scheme
+                (outputs, inputs), scheme = group.shape, recipe.scheme
                 quantizers: Quantizers = {"output_quantizer": (None, None)}
                 quantizers["input_quantizer"] = scheme.activations, () if scheme.activations else None
                 for name, number_format in weight_quantizers(scheme).items():

@@ -2,7 +2,7 @@
 
 from quantrun.config.names import QUANTRUN_LOAD, TRANSFORMERS
 from quantrun.formats.base import LLAMA_LIKE, Format, any_variant
-from quantrun.models.families import ENCODERS
+from quantrun.models.hints import ENCODERS
 
 SPEC = Format(
     schemes={
@@ -13,7 +13,7 @@ SPEC = Format(
     },
     kv_caches={},
     mixes=(QUANTRUN_LOAD, TRANSFORMERS),
-    families=(*LLAMA_LIKE, *ENCODERS),
+    model_types=(*LLAMA_LIKE, *ENCODERS),
     opens_in_transformers=True,
     holds_input_multipliers=True,
 )

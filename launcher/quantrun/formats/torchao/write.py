@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from quantrun.formats.hub_style import HubStyle
+from quantrun.models.architecture import LinearGroup
 from quantrun.models.headers import TensorSpec
 from quantrun.quant.schemes import Scheme
 from quantrun.quant.tensors import QuantizedLinear
@@ -23,13 +24,11 @@ _CONFIGS = {
 class Torchao(HubStyle):
     """The writer of the `torchao` format."""
 
-    def linear_specs(self, path: str, scheme: Scheme) -> dict[str, TensorSpec]:
-        return {
-            _PREFIX + part: spec for part, spec in self._specs(self.architecture.stored_shape(path), scheme).items()
-        }
+    def linear_specs(self, group: LinearGroup, path: str, scheme: Scheme) -> dict[str, TensorSpec]:
+        return {_PREFIX + part: spec for part, spec in self._specs(group.stored_shapes[path], scheme).items()}
 
     def group_tensors(
-        self, linears: dict[str, QuantizedLinear], scheme: Scheme
+        self, group: LinearGroup, linears: dict[str, QuantizedLinear], scheme: Scheme
     ) -> Iterator[tuple[str, dict[str, torch.Tensor]]]:
         for path, linear in linears.items():
             parts = {"qdata": linear.codes, "scale": linear.scale.float()}

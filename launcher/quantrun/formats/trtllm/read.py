@@ -4,13 +4,13 @@ from pathlib import Path
 from typing import Any
 
 from quantrun.distributed.layout import tp_problem
+from quantrun.formats.llama_like import CLASSES
 from quantrun.formats.modelopt.read import nvidia_cache_format, nvidia_encodings
 from quantrun.formats.trtllm.spec import TRTLLM_DECODERS
 from quantrun.formats.verify.encoding import Encoding
 from quantrun.formats.verify.files import Tensors, Unreadable, open_files
 from quantrun.formats.verify.views import MatrixSlice, Module, View
 from quantrun.models.architecture import Architecture
-from quantrun.models.families import FAMILIES
 
 # What TensorRT-LLM computes with each name. These are not the writer's tables, so that a mistake in those is found.
 # Its MLP is proj(activation(fc(x)) * gate(x)).
@@ -34,7 +34,7 @@ _PARTS = {
 
 def trtllm_as_hub_config(config: dict[str, Any]) -> dict[str, Any]:
     """Translate a `trtllm` config into a Hugging Face one, with TensorRT-LLM's defaults for missing keys."""
-    by_class = {family.architecture: name for name, family in FAMILIES.items()}
+    by_class = {CLASSES[model_type]: model_type for model_type in TRTLLM_DECODERS}
     family = by_class.get(config["architecture"], config["architecture"])
     return {
         **config,
@@ -60,7 +60,7 @@ def open_ranks(folder: Path, config: dict[str, Any]) -> list[Tensors]:
 def trtllm_views(ranks: list[Tensors], config: dict[str, Any], architecture: Architecture) -> list[View]:
     """Return a view of each serving rank's file: which slices of the model it should hold, under which names."""
     tp = (config.get("mapping") or {}).get("tp_size", 1)
-    pp, family = len(ranks) // tp, architecture.family
+    pp, described = len(ranks) // tp, architecture.by_layer[0]
     if problem := tp_problem(tp, architecture):
         raise Unreadable("config.json", f"has a tp_size that {problem}")
     if architecture.layers % pp:
@@ -76,36 +76,36 @@ def trtllm_views(ranks: list[Tensors], config: dict[str, Any], architecture: Arc
             return MatrixSlice(module, rows, range(module.shape[1]))
 
         layers = range(pp_rank * depth, (pp_rank + 1) * depth)
-        matrices, norms, caches = {}, {}, []
+        matrices, norms, caches = {}, {}, {}
         if pp_rank == 0:
             is_split = bool(config.get("use_parallel_embedding"))
-            matrices[family.embedding] = table("transformer.vocab_embedding", Encoding(), is_split)
+            matrices[architecture.embedding] = table("transformer.vocab_embedding", Encoding(), is_split)
         if pp_rank == pp - 1:
-            norms[family.final_norm] = "transformer.ln_f.weight", architecture.hidden
+            norms[architecture.final_norm] = "transformer.ln_f.weight", architecture.hidden
             if not config.get("share_embedding_table"):
-                matrices[family.head] = table("lm_head", encoding("lm_head"), is_split=True)
+                matrices[architecture.head] = table("lm_head", encoding("lm_head"), is_split=True)
         for local_layer, layer in enumerate(layers):
             prefix = f"transformer.layers.{local_layer}."
-            for path, width in architecture.norm_widths().items():
-                norms[family.module_name(layer, path)] = f"{prefix}{_NORMS[path]}.weight", width
+            for path, width in described.norms.items():
+                norms[architecture.module_name(layer, path)] = f"{prefix}{_NORMS[path]}.weight", width
             for name, paths in _LINEARS.items():
-                slices = [architecture.rank_slice(path, tp, tp_rank) for path in paths]
+                slices = [described.rank_slice(path, tp, tp_rank) for path in paths]
                 shape = sum(len(rows) for rows, _ in slices), len(slices[0][1])
-                has_bias = paths[0] in architecture.biased
+                has_bias = paths[0] in described.biased
                 module = Module(tensors, prefix + name, encoding(prefix + name), shape, has_bias, _PARTS)
                 first_row = 0
                 for path, (rows, columns) in zip(paths, slices, strict=True):
-                    matrices[family.module_name(layer, path)] = MatrixSlice(module, rows, columns, first_row)
+                    matrices[architecture.module_name(layer, path)] = MatrixSlice(module, rows, columns, first_row)
                     first_row += len(rows)
             if nvidia_cache_format(quantization):
-                caches.append(f"{prefix}attention.kv_cache_scaling_factor")
-        separate = frozenset(name.replace(".kv_cache", f".{kind}_cache") for name in caches for kind in "kv")
+                caches[layer] = f"{prefix}attention.kv_cache_scaling_factor"
+        separate = frozenset(name.replace(".kv_cache", f".{kind}_cache") for name in caches.values() for kind in "kv")
         return View(
             tensors,
             layers,
             matrices,
             norms,
-            [(name,) for name in caches],
+            {layer: [(name,)] for layer, name in caches.items()},
             separate,
             cache_format=nvidia_cache_format(quantization),
         )

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from quantrun.config.job import OutputSection
 from quantrun.config.names import OLD_TRTLLM
 from quantrun.formats.base import GROUPS_OF_128, NVIDIA_INT4, TRTLLM_INT4, Format, any_variant
-from quantrun.models.architecture import read_numerics, sliding_window
+from quantrun.models.configs import read_numerics, sliding_window
 from quantrun.models.source import ModelConfig
 from quantrun.quant.algorithms import Candidate, GroupId
 
@@ -18,10 +18,10 @@ _ENGINE_ROPE_TYPES = ("linear", "dynamic", "llama3")
 
 def _problem(candidate: Candidate, options: OutputSection, model: ModelConfig) -> str | None:
     architecture, pp = model.architecture, options.inference_pp
-    family, decoder = architecture.family.name, TRTLLM_DECODERS[architecture.family.name]
+    family, decoder = architecture.model_type, TRTLLM_DECODERS[architecture.model_type]
     if options.decoder_type not in (None, decoder, family):
         return f"runs {family} models with the decoder type {decoder}, not {options.decoder_type}"
-    if decoder == "qwen" and "self_attn.o_proj" in architecture.biased:
+    if decoder == "qwen" and "self_attn.o_proj" in architecture.by_layer[0].biased:
         return "has no bias on a Qwen model's o_proj"
     if (scaling := read_numerics(model.config).rope_scaling) and scaling["rope_type"] not in _ENGINE_ROPE_TYPES:
         return f"has no RoPE scaling of the type {scaling['rope_type']!r:.40}"
@@ -59,7 +59,7 @@ SPEC = Format(
     },
     kv_caches={"fp8": (OLD_TRTLLM,), "int8": (OLD_TRTLLM,)},
     mixes=(),
-    families=tuple(TRTLLM_DECODERS),
+    model_types=tuple(TRTLLM_DECODERS),
     holds=NVIDIA_INT4,
     is_always_causal=True,
     narrows_float32=True,

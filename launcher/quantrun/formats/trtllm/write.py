@@ -12,10 +12,11 @@ import torch
 
 from quantrun import __version__
 from quantrun.formats.contents import Contents, Export, account_for_tensors, has_separate_head, without_unused
+from quantrun.formats.llama_like import CLASSES, decoder_sizes, head_norms
 from quantrun.formats.modelopt import nvidia
 from quantrun.formats.shards import Bundle, Piece, Shard
 from quantrun.formats.trtllm.spec import TRTLLM_DECODERS
-from quantrun.models.architecture import read_numerics, sliding_window
+from quantrun.models.configs import read_numerics, sliding_window
 from quantrun.models.headers import TensorSpec
 from quantrun.models.side_files import is_tokenizer_file, side_files_in
 from quantrun.models.weights import WeightReader, torch_dtype
@@ -59,16 +60,17 @@ class Trtllm:
             export = replace(export, source=replace(export.source, dtype="float16"))
         self._export, self._source, self._candidate = export, export.source, export.candidate
         self._architecture = export.source.architecture
-        self._family = self._architecture.family
+        # All layers of these model types are alike.
+        self._described = self._architecture.by_layer[0]
         self._tp = export.options.inference_tp
-        self._reader = WeightReader(export.source)
+        self._reader = WeightReader(export.source, has_one_dtype=True)
         self._has_prequant_scale = has_prequant_scale(export)
         # The source's unquantized tensors that the checkpoint takes. It has no place for the others.
         self._used: set[str] = set()
 
     def contents(self) -> Contents:
         accounting = account_for_tensors(self._export, self._reader)
-        head = f"{self._family.head}.weight"
+        head = f"{self._architecture.head}.weight"
         pp = self._export.options.inference_pp
         depth = self._architecture.layers // pp
         shards = []
@@ -79,7 +81,7 @@ class Trtllm:
             for local_layer in range(depth):
                 bundles += self._layer(pp_rank * depth + local_layer, f"transformer.layers.{local_layer}.")
             if pp_rank == pp - 1:
-                final_norm = self._read(f"{self._family.final_norm}.weight")
+                final_norm = self._read(f"{self._architecture.final_norm}.weight")
                 bundles.append(Bundle.of({"transformer.ln_f.weight": final_norm}, self._tp))
                 is_untied = has_separate_head(self._source, accounting)
                 bundles.append(self._vocabulary("lm_head.weight", head if is_untied else self._source.embedding_tensor))
@@ -134,10 +136,10 @@ class Trtllm:
         return Bundle({name: TensorSpec(self._source.dtype, (rows_per_rank, hidden))}, produce)
 
     def _layer(self, layer: int, prefix: str) -> list[Bundle]:
-        bundles = [self._group(GroupId(layer, group.name), prefix) for group in self._family.groups]
+        bundles = [self._group(GroupId(layer, group.name), prefix) for group in self._described.groups]
         small = {
-            f"{prefix}{_NORMS[path]}.weight": self._read(self._family.module_name(layer, f"{path}.weight"))
-            for path in self._family.head_norms
+            f"{prefix}{_NORMS[path]}.weight": self._read(self._architecture.module_name(layer, f"{path}.weight"))
+            for path in head_norms(self._architecture)
         }
         if self._candidate.kv_cache:
             key, value = (scale.float() for scale in self._export.cache_scales(layer))
@@ -147,7 +149,7 @@ class Trtllm:
 
     def _group(self, group_id: GroupId, prefix: str) -> Bundle:
         """Bundle a fused group's linears, with the norm before them."""
-        group, recipe = self._family.group(group_id.group), self._candidate.recipes.get(group_id)
+        group, recipe = self._architecture.group(group_id), self._candidate.recipes.get(group_id)
         scheme = recipe.scheme if recipe else None
         linears = {prefix + name: paths for name, paths in _LINEARS.items() if paths[0] in group.linears}
         norms = {f"{prefix}{_NORMS[group.fed_by]}.weight": group.fed_by} if group.fed_by in _NORMS else {}
@@ -156,10 +158,10 @@ class Trtllm:
             specs |= {f"{name}.{_PARTS[part]}": spec for part, spec in self._linear_specs(paths, scheme).items()}
         plain = [
             *(f"{norm}.weight" for norm in norms.values()),
-            *(f"{path}.bias" for path in group.linears if path in self._architecture.biased),
+            *(f"{path}.bias" for path in group.linears if path in self._described.biased),
             *(f"{path}.weight" for path in group.linears if not scheme),
         ]
-        names = {path: self._family.module_name(group_id.layer, path) for path in plain}
+        names = {path: self._architecture.module_name(group_id.layer, path) for path in plain}
         self._used.update(names.values())
 
         def produce() -> Iterator[Piece]:
@@ -180,7 +182,7 @@ class Trtllm:
 
     def _linear_specs(self, paths: tuple[str, ...], scheme: Scheme | None) -> dict[str, TensorSpec]:
         """Declare one TP rank's tensors of the engine linear that stacks `paths`, under `modelopt`'s names."""
-        slices = [self._architecture.rank_slice(path, self._tp, 0) for path in paths]
+        slices = [self._described.rank_slice(path, self._tp, 0) for path in paths]
         shape, dtype = (sum(len(rows) for rows, _ in slices), len(slices[0][1])), self._source.dtype
         specs = nvidia.linear_specs(shape, scheme) if scheme else {"weight": TensorSpec(dtype, shape)}
         if scheme and nvidia.is_int4(scheme):
@@ -189,7 +191,7 @@ class Trtllm:
             specs = {part: replace(spec, shape=spec.shape or (1,)) for part, spec in specs.items()}
         if scheme and self._has_prequant_scale:
             specs["pre_quant_scale"] = TensorSpec(dtype, shape[1:])
-        if paths[0] in self._architecture.biased:
+        if paths[0] in self._described.biased:
             specs["bias"] = TensorSpec(dtype, shape[:1])
         return specs
 
@@ -203,9 +205,9 @@ class Trtllm:
             yield first.view(spec.shape)
         else:
             for path in paths:
-                tensor, shape = whole[f"{path}.{part}"], self._architecture.linear_shapes()[path]
+                tensor, shape = whole[f"{path}.{part}"], self._described.linear_shapes()[path]
                 # Packing and groups shorten an axis, and the rank's slice of it shrinks in proportion.
-                axes = zip(self._architecture.rank_slice(path, self._tp, tp_rank), tensor.shape, shape, strict=False)
+                axes = zip(self._described.rank_slice(path, self._tp, tp_rank), tensor.shape, shape, strict=False)
                 index = tuple(slice(span.start * size // full, span.stop * size // full) for span, size, full in axes)
                 yield tensor[index].view(torch_dtype(spec.dtype))
 
@@ -225,30 +227,34 @@ def trtllm_config(export: Export) -> dict[str, Any]:
     """Build the checkpoint's config.json."""
     source, architecture = export.source, export.source.architecture
     tp, pp = export.options.inference_tp, export.options.inference_pp
-    numerics, decoder = read_numerics(source.config), TRTLLM_DECODERS[architecture.family.name]
-    scaling = numerics.rope_scaling
+    numerics, decoder = read_numerics(source.config), TRTLLM_DECODERS[architecture.model_type]
+    scaling, sizes, biased = (
+        numerics.rope_scaling,
+        decoder_sizes(source.config, architecture),
+        architecture.by_layer[0].biased,
+    )
     # No key states a sliding window, and beyond it the engine would attend to more than the model does.
     positions = min(filter(None, [architecture.max_positions, sliding_window(source.config)]), default=None)
     config = {
         "producer": {"name": "quantrun", "version": __version__},
-        "architecture": architecture.family.architecture,
+        "architecture": CLASSES[architecture.model_type],
         "decoder": decoder,
         "dtype": source.dtype,
         "logits_dtype": "float16" if source.dtype == "bfloat16" else source.dtype,
         "num_hidden_layers": architecture.layers,
         "num_attention_heads": architecture.heads,
-        "num_key_value_heads": architecture.kv_heads,
+        "num_key_value_heads": sizes["num_key_value_heads"],
         "hidden_size": architecture.hidden,
-        "head_size": architecture.head_dim,
-        "intermediate_size": architecture.intermediate,
+        "head_size": sizes["head_dim"],
+        "intermediate_size": sizes["intermediate_size"],
         "vocab_size": architecture.vocabulary,
         "max_position_embeddings": positions,
         "hidden_act": numerics.activation,
         "norm_epsilon": numerics.norm_epsilon,
         "rmsnorm": True,
-        "bias": "self_attn.o_proj" in architecture.biased,
-        "attn_bias": "self_attn.q_proj" in architecture.biased,
-        "mlp_bias": "mlp.up_proj" in architecture.biased,
+        "bias": "self_attn.o_proj" in biased,
+        "attn_bias": "self_attn.q_proj" in biased,
+        "mlp_bias": "mlp.up_proj" in biased,
         "lm_head_bias": False,
         "residual_mlp": False,
         "position_embedding_type": "rope_gpt_neox",
@@ -264,7 +270,7 @@ def trtllm_config(export: Export) -> dict[str, Any]:
     }
     if decoder == "qwen":
         config |= {
-            "qwen_type": architecture.family.name,
+            "qwen_type": architecture.model_type,
             "seq_length": positions,
             "use_logn_attn": False,
         }
@@ -281,7 +287,7 @@ def _quantization(export: Export) -> dict[str, Any]:
             for group in export.unquantized_groups()
             for name, paths in _LINEARS.items()
             if group.layer < architecture.layers // export.options.inference_pp
-            and paths[0] in architecture.family.group(group.group).linears
+            and paths[0] in architecture.group(group).linears
         ]
         quantization |= nvidia.settings(candidate.schemes[0], has_prequant_scale(export))
         quantization["exclude_modules"] = ["lm_head", *excluded]

@@ -4,32 +4,39 @@ import math
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import fields, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from quantrun.errors import Refusal, first_line
+from quantrun.formats.llama_like import CLASSES, decoder_sizes, llama_like_architecture
 from quantrun.formats.nemo.chunks import DamagedChunk
 from quantrun.formats.nemo.locating import is_nemo
 from quantrun.formats.nemo.read import open_nemo
 from quantrun.formats.nemo.settings import as_nemo_keeps
 from quantrun.formats.registry import config_reader_of, detect_format
 from quantrun.formats.trtllm.read import open_ranks, trtllm_as_hub_config, trtllm_views
-from quantrun.formats.verify.copies import MAY_DIFFER, check_copies, check_tower
-from quantrun.formats.verify.encoding import Declared
+from quantrun.formats.verify.alone import model_of_checkpoint, transformers_has, unexpected_tensors
+from quantrun.formats.verify.copies import check_copies, check_towers
 from quantrun.formats.verify.files import Findings, Tensors, Unreadable, check_side_files, open_indexed, read_document
 from quantrun.formats.verify.nearness import Comparison, check_plausible
 from quantrun.formats.verify.structure import check_groups, check_scales, check_tensors
-from quantrun.formats.verify.views import View, architecture_of, hub_style_view
-from quantrun.models.aliases import as_matrices
-from quantrun.models.architecture import FURTHER_NUMERICS, Architecture, read_numerics, text_config
+from quantrun.formats.verify.views import View, hub_style_view
+from quantrun.models.aliases import as_linears
+from quantrun.models.architecture import Architecture
+from quantrun.models.configs import read_numerics, text_config
 from quantrun.models.side_files import side_files_in
 from quantrun.models.source import Source
 from quantrun.models.weights import WeightReader
 
-# A view for each serving rank, and the architecture, which is None for an unknown family.
+# The config keys in which a checkpoint may differ from its source. RoPE's are compared by what they mean.
+_MAY_DIFFER = {
+    *("dtype", "torch_dtype", "transformers_version", "transformers_weights", "_name_or_path", "architectures"),
+    *("tie_word_embeddings", "use_cache", "rope_theta", "rope_scaling", "rope_parameters", "pad_token_id"),
+}
+# A view for each serving rank, and the architecture, which is None for a trtllm checkpoint of an unknown class.
 Opened = tuple[list[View], Architecture | None]
 
 
@@ -41,7 +48,7 @@ def verify_checkpoint(folder: Path, source: Source | None = None, every_row: boo
     findings = Findings()
     try:
         with torch.inference_mode():
-            views, architecture = open_checkpoint(folder, source, findings)
+            views, architecture = open_checkpoint(folder, source, findings, every_row)
             if architecture:
                 _check_values(views, architecture, source, every_row, findings)
     except DamagedChunk as error:
@@ -51,12 +58,12 @@ def verify_checkpoint(folder: Path, source: Source | None = None, every_row: boo
     return findings
 
 
-def open_checkpoint(folder: Path, source: Source | None, findings: Findings) -> Opened:
+def open_checkpoint(folder: Path, source: Source | None, findings: Findings, every_row: bool = True) -> Opened:
     """Open a checkpoint and run all checks but those of the weights' values.
 
     The views are safe to read if `findings` then has no fault.
     """
-    return (_open_nemo if is_nemo(folder) else _open)(folder, source, findings)
+    return (_open_nemo if is_nemo(folder) else _open)(folder, source, findings, every_row)
 
 
 @contextmanager
@@ -69,84 +76,89 @@ def _reading_config() -> Iterator[None]:
         raise Unreadable("the config", f"cannot be read as a server would: {reason}") from None
 
 
-def _open(folder: Path, source: Source | None, findings: Findings) -> Opened:
+def _open(folder: Path, source: Source | None, findings: Findings, every_row: bool) -> Opened:
     """Open a checkpoint in any format but `nemo`."""
     config = read_document(folder / "config.json")
     findings.format = detect_format(folder, config)
-    is_trtllm = findings.format == "trtllm"
     check_side_files(side_files_in(folder), source.side_files() if source else None, findings)
     with _reading_config():
-        files = open_ranks(folder, config) if is_trtllm else [open_indexed(folder, findings)]
-        hub_config = trtllm_as_hub_config(config) if is_trtllm else config
-        try:
-            architecture = architecture_of(hub_config, folder)
-        except Refusal as error:
-            raise Unreadable("config.json", f"describes no model: {str(error).rstrip('.')}") from None
+        files = open_ranks(folder, config) if findings.format == "trtllm" else [open_indexed(folder, findings)]
     for tensors in files:
         findings.tensors += len(tensors.stored)
         check_scales(tensors, source.tensors if source else (), findings)
-    if architecture is None and source and source.architecture.family.is_generic and not is_trtllm:
-        return _open_generic(folder, config, files[0], source, findings)
-    if architecture is None:
-        findings.warnings.append(
-            f"the family {hub_config.get('model_type')!r:.60} is unknown, so only files and scales were checked."
-        )
-        return [], None
-    # This comes before anything is sized by the config's layer count, which may be absurd.
-    if architecture.layers > findings.tensors:
-        raise Unreadable("config.json", f"has {architecture.layers} layers, but there are {findings.tensors} tensors")
+    if findings.format == "trtllm":
+        return _open_trtllm(folder, config, files, source, findings)
     with _reading_config():
-        if is_trtllm:
-            views = trtllm_views(files, config, architecture)
-        else:
-            declared = config_reader_of(findings.format)(folder, config, findings)
-            views = [hub_style_view(_as_matrices(files[0], architecture), architecture, declared)]
-        for view in views:
-            others = check_tensors(view, findings)
-            tower = set(filter(architecture.family.is_of_vision, others))
-            _check_strays(others - tower, view.tensors, source, findings)
-            if architecture.family.vision:
-                check_tower(tower, view.tensors, declared, architecture.family, source, findings)
+        declared = config_reader_of(findings.format)(folder, config, findings)
+        model, strays = (source, set[str]()) if source else _model_alone(folder, config, files[0], findings)
+        architecture = model.architecture
+        view = hub_style_view(_as_linears(files[0], architecture), architecture, declared)
+        others = check_tensors(view, findings)
+        check_towers(view.tensors, declared, architecture, findings)
+    strays |= {name for name in others - model.tensors.keys() if not architecture.is_of_tower(name)}
+    _check_strays(strays | (others & {*architecture.traits.surplus}), view.tensors, source, findings)
     if source:
-        _check_same_model(hub_config, architecture, source, is_trtllm, findings)
-        shared = source.text_config.keys() & text_config(hub_config).keys()
-        _check_same_settings(text_config(hub_config), source, shared & {*FURTHER_NUMERICS}, findings)
-    elif is_trtllm and "rotary_base" not in config:
+        check_copies(view, source, findings, every_row)
+        _check_same_settings(config, source, findings)
+    return [view], architecture
+
+
+def _model_alone(folder: Path, config: dict[str, Any], tensors: Tensors, findings: Findings) -> tuple[Source, set[str]]:
+    """Return the model that a checkpoint's own files show, and its tensors for which transformers has no place."""
+    try:
+        model = model_of_checkpoint(folder, config, tensors)
+        if transformers_has(config["model_type"]):
+            return model, unexpected_tensors(model)
+    except Refusal as error:
+        raise Unreadable("the checkpoint", f"cannot be loaded: {str(error).rstrip('.')}") from None
+    findings.warnings.append(
+        f"transformers lacks the type {config['model_type']!r:.60}, so missing tensors would not show."
+    )
+    return model, set()
+
+
+def _open_trtllm(
+    folder: Path, config: dict[str, Any], files: list[Tensors], source: Source | None, findings: Findings
+) -> Opened:
+    with _reading_config():
+        hub_config = trtllm_as_hub_config(config)
+        if hub_config["model_type"] not in CLASSES:
+            findings.warnings.append(
+                f"{config['architecture']!r:.60} is unknown, so only files and scales were checked."
+            )
+            return [], None
+        try:
+            architecture = llama_like_architecture(hub_config, folder / "config.json")
+        except Refusal as error:
+            raise Unreadable("config.json", f"describes no model: {str(error).rstrip('.')}") from None
+        views = trtllm_views(files, config, architecture)
+        for view in views:
+            _check_strays(check_tensors(view, findings), view.tensors, source, findings)
+    if source:
+        _check_same_model(hub_config, architecture, source, findings)
+    elif "rotary_base" not in config:
         findings.warnings.append("config.json has no rotary_base, so the engine takes 10000.")
     return views, architecture
 
 
-def _open_generic(folder: Path, config: dict[str, Any], tensors: Tensors, source: Source, findings: Findings) -> Opened:
-    """Open the checkpoint of a model without a family record, by the source's architecture."""
-    with _reading_config():
-        declared = config_reader_of(str(findings.format))(folder, config, findings)
-        view = hub_style_view(tensors, source.architecture, declared)
-        others = check_tensors(view, findings)
-    _check_strays(check_copies(others, tensors, source, findings), tensors, source, findings)
-    # It is not known which config keys change the model's output, so all of the source's are compared.
-    _check_same_settings(text_config(config), source, source.text_config.keys() - MAY_DIFFER, findings)
-    return [view], source.architecture
-
-
-def _as_matrices(tensors: Tensors, architecture: Architecture) -> Tensors:
+def _as_linears(tensors: Tensors, architecture: Architecture) -> Tensors:
     try:
-        return replace(tensors, stored=as_matrices(tensors.stored, architecture))
+        return replace(tensors, stored=as_linears(tensors.stored, architecture, splits=False))
     except Refusal as error:
         raise Unreadable("the checkpoint", f"cannot be loaded: {str(error).rstrip('.')}") from None
 
 
-def _open_nemo(folder: Path, source: Source | None, findings: Findings) -> Opened:
+def _open_nemo(folder: Path, source: Source | None, findings: Findings, every_row: bool) -> Opened:
     findings.format = "nemo"
     with _reading_config():
         model, view = open_nemo(folder, findings)
     findings.tensors = len(model.index.tensors) if model.index else 0
     check_side_files(model.side_files(), source.side_files() if source else None, findings)
-    others, family = check_tensors(view, findings), model.architecture.family
+    check_tensors(view, findings)
     if source:
         kept = replace(source, config=as_nemo_keeps(source.config))
-        _check_same_model(model.config, model.architecture, kept, False, findings)
-    if family.vision:
-        check_tower(set(filter(family.is_of_vision, others)), view.tensors, Declared(), family, source, findings)
+        _check_same_model(model.config, model.architecture, kept, findings)
+        check_copies(view, source, findings, every_row)
     return [view], model.architecture
 
 
@@ -182,37 +194,42 @@ def _report_setting(key: str, stated: Any, original: Any, findings: Findings) ->
     findings.fault("config.json", f"gives {stated!r:.200} for {key}, where the source has {original!r:.200}")
 
 
-def _check_same_settings(config: dict[str, Any], source: Source, keys: set[str], findings: Findings) -> None:
-    for key in sorted(keys):
-        if config.get(key) != source.text_config[key]:
-            _report_setting(key, config.get(key), source.text_config[key], findings)
+def _check_same_settings(config: dict[str, Any], source: Source, findings: Findings) -> None:
+    """Report each setting in which a Hugging Face config differs from the source's.
 
-
-def _check_same_model(
-    config: dict[str, Any], architecture: Architecture, source: Source, is_trtllm: bool, findings: Findings
-) -> None:
-    """Report each size or numeric setting in which the checkpoint's config differs from the source's."""
-    original = source.architecture
-    # Tying shows in the comparison of the head, and rank files may pad the vocabulary.
-    stated = replace(
-        architecture,
-        tied=original.tied,
-        max_positions=original.max_positions,
-        other_parameters=original.other_parameters,
-    )
-    if is_trtllm:
-        stated = replace(stated, vocabulary=min(stated.vocabulary, original.vocabulary))
-    settings, source_settings = (
-        {**{f.name: getattr(a, f.name) for f in fields(a)}, "family": a.family.name, **read_numerics(c)._asdict()}
-        for a, c in ((stated, config), (original, source.config))
-    )
-    for key, value in settings.items():
-        is_close = (
-            isinstance(value, float)
-            and isinstance(source_settings[key], float)
-            and math.isclose(value, source_settings[key], rel_tol=1e-6)
-        )
-        if value != source_settings[key] and not is_close:
-            _report_setting(key, value, source_settings[key], findings)
-    if architecture.tied and not original.tied:
+    Another release of transformers spells RoPE's settings otherwise, and may leave out any that has its default.
+    """
+    stated, original = text_config(config), source.text_config
+    is_resaved = config.get("transformers_version") != source.config.get("transformers_version")
+    for key in sorted(original.keys() - _MAY_DIFFER):
+        if stated.get(key) != original[key] and (key in stated or not is_resaved) and not key.endswith("_config"):
+            _report_setting(key, stated.get(key), original[key], findings)
+    _compare(read_numerics(config)._asdict(), read_numerics(source.config)._asdict(), findings)
+    if any(section.get("tie_word_embeddings") for section in (config, stated)) and not source.architecture.tied:
         findings.fault("config.json", "ties the head to the embedding, and the source does not")
+
+
+def _check_same_model(config: dict[str, Any], architecture: Architecture, source: Source, findings: Findings) -> None:
+    """Report each size or numeric setting in which a NeMo or TensorRT-LLM checkpoint differs from the source."""
+
+    def settings(config: dict[str, Any], described: Architecture) -> dict[str, Any]:
+        # Tying shows in the comparison of the head, and rank files may pad the vocabulary.
+        return {
+            "model_type": described.model_type,
+            **(decoder_sizes(config, described) if described.model_type in CLASSES else {}),
+            "vocab_size": min(described.vocabulary, source.architecture.vocabulary),
+            "the biases": sorted(described.by_layer[0].biased),
+            "the experts": (described.experts, described.experts_per_token, sorted(described.expert_layers)),
+            **read_numerics(config)._asdict(),
+        }
+
+    _compare(settings(config, architecture), settings(source.config, source.architecture), findings)
+    if architecture.tied and not source.architecture.tied:
+        findings.fault("config.json", "ties the head to the embedding, and the source does not")
+
+
+def _compare(stated: dict[str, Any], original: dict[str, Any], findings: Findings) -> None:
+    for key, value in stated.items():
+        are_floats = isinstance(value, float) and isinstance(original.get(key), float)
+        if value != original.get(key) and not (are_floats and math.isclose(value, original[key], rel_tol=1e-6)):
+            _report_setting(key, value, original.get(key), findings)

@@ -4,59 +4,75 @@ import torch
 
 from quantrun.formats.verify.encoding import CAST_ERROR, FLOATS, Declared
 from quantrun.formats.verify.files import Findings, Tensors
-from quantrun.models.families import Family
+from quantrun.formats.verify.views import View
+from quantrun.models.architecture import Architecture, is_within
 from quantrun.models.source import Source
 from quantrun.models.weights import WeightReader
 
-# The config keys in which a checkpoint may differ from its source.
-MAY_DIFFER = {"quantization_config", "dtype", "torch_dtype", "transformers_version", "_name_or_path"}
+# Without `every_row`, so many elements of a larger tensor are compared, in whole rows.
+_SAMPLED_ELEMENTS = 2**22
 
 
-def check_copy(name: str, tensors: Tensors, reader: WeightReader, findings: Findings) -> None:
-    """Check that a tensor equals the source's, up to a cast to 16 bits."""
-    if name not in tensors.stored:
-        findings.fault(name, "is missing")
-    elif tensors.stored[name].shape != reader.source.tensors[name].shape or not _has_same_values(name, tensors, reader):
-        findings.fault(name, "is not the source's")
+_SCALES = (".weight_scale", ".scales")
 
 
-def check_copies(stored: set[str], tensors: Tensors, source: Source, findings: Findings) -> set[str]:
-    """Compare all the source's tensors but the linears' weights. Returns the `stored` names that the source lacks."""
-    architecture, reader = source.architecture, WeightReader(source)
-    linears = {
-        f"{name}.weight" for group in architecture.group_ids() for name in architecture.family.linear_names(group)
-    }
-    for name in sorted(source.tensors.keys() - linears):
-        check_copy(name, tensors, reader, findings)
-    return stored - source.tensors.keys()
+def check_copies(view: View, source: Source, findings: Findings, every_row: bool) -> None:
+    """Compare the source's tensors that the view does not describe with the checkpoint's, up to a cast to 16 bits."""
+    architecture, reader, stored = source.architecture, WeightReader(source), view.tensors.stored
+    described = {f"{name}.weight" for name in (*view.matrices, *view.norms)} | view.norm_biases.keys()
+    described |= {f"{name}.bias" for name, held in view.matrices.items() if held.module.has_bias}
+    names = sorted(source.tensors.keys() - described)
+    if _has_quantized_tower(view.tensors, architecture):
+        names = [name for name in names if not architecture.is_of_tower(name)]
+    for name in (name for name in names if name in stored):
+        if stored[name].shape != source.tensors[name].shape or not _is_same(name, view.tensors, reader, every_row):
+            findings.fault(name, "is not the source's")
+    # A tied matrix is stored once, under either name.
+    tied = {f"{name}.weight" for name in (architecture.embedding, architecture.head) if architecture.tied}
+    excused = {*architecture.traits.surplus, *(tied if tied & stored.keys() else ())}
+    if missing := [name for name in names if name not in stored and name not in excused]:
+        unused = _unused_tensors(source)
+        for name in missing:
+            if name not in unused:
+                findings.fault(name, "is missing")
+        for module in (module for module in architecture.mtp if any(is_within(name, module) for name in missing)):
+            findings.warnings.append(f"the source's {module} is missing, which servers use for speculative decoding.")
 
 
-def check_tower(
-    stored: set[str], tensors: Tensors, declared: Declared, family: Family, source: Source | None, findings: Findings
-) -> None:
-    """Check that the vision tower is there, that the config leaves it unquantized, and that it equals the source's.
+def _unused_tensors(source: Source) -> set[str]:
+    """Return the source's tensors for which transformers' model has no place. Few checks need that slow import."""
+    from quantrun.models.binding import Binding
+    from quantrun.models.build import empty_model
 
-    If another tool has quantized it, there is only a warning, and its values are not compared.
+    return set(Binding(source, empty_model(source, torch.float32)).unused)
+
+
+def _has_quantized_tower(tensors: Tensors, architecture: Architecture) -> bool:
+    return any(name.endswith(_SCALES) and architecture.is_of_tower(name) for name in tensors.stored)
+
+
+def check_towers(tensors: Tensors, declared: Declared, architecture: Architecture, findings: Findings) -> None:
+    """Check that the config leaves the towers and the MTP layers unquantized, as they are stored.
+
+    If another tool has quantized a tower, there is only a warning, and its values are not compared.
     """
-    if any(tensors.stored[name].dtype not in FLOATS for name in stored):
+    if _has_quantized_tower(tensors, architecture):
         findings.warnings.append("the vision tower is quantized, and only its scales were checked.")
         return
-    for module in family.vision:
-        if not any(name.startswith(f"{module}.") for name in stored):
-            findings.fault(module, "is missing")
-    for name in sorted(stored):
+    modules = (*architecture.towers, *architecture.mtp)
+    for name, tensor in sorted(tensors.stored.items()) if modules else ():
         module = name.removesuffix(".weight")
-        is_linear = module != name and len(tensors.stored[name].shape) == 2 and "embed" not in name
-        if is_linear and all(declared.encoding(alias).weights for alias in (module, family.in_model(module))):
+        is_linear = module != name and len(tensor.shape) == 2 and "emb" not in name and tensor.dtype in FLOATS
+        is_linear = is_linear and any(is_within(name, whole) for whole in modules) and not module.endswith(".gate")
+        if is_linear and all(declared.encoding(alias).weights for alias in (module, *architecture.aliases(module))):
             findings.fault(module, "is stored unquantized, but the config's ignore list does not name it")
-    for name in filter(family.is_of_vision, source.tensors) if source else ():
-        assert source
-        check_copy(name, tensors, WeightReader(source), findings)
 
 
-def _has_same_values(name: str, tensors: Tensors, reader: WeightReader) -> bool:
-    start = 0
-    for original in reader.row_chunks(name):
+def _is_same(name: str, tensors: Tensors, reader: WeightReader, every_row: bool) -> bool:
+    shape, start = tensors.stored[name].shape, 0
+    is_sampled = not every_row and len(shape) > 1 and tensors.stored[name].bytes > 4 * _SAMPLED_ELEMENTS
+    rows = range(max(1, _SAMPLED_ELEMENTS * shape[0] // torch.Size(shape).numel())) if is_sampled else None
+    for original in reader.row_chunks(name, rows):
         if original.dim() < 2:
             got = tensors.get(name)
         else:

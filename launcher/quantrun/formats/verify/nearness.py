@@ -14,7 +14,7 @@ import torch
 from quantrun.formats.verify.encoding import CAST_ERROR
 from quantrun.formats.verify.files import Findings
 from quantrun.formats.verify.views import MatrixSlice, View
-from quantrun.models.families import LinearGroup
+from quantrun.models.architecture import LinearGroup
 from quantrun.models.weights import WeightReader
 from quantrun.quant.grid import fit_grid, nearest_codes
 from quantrun.quant.schemes import NumberFormat
@@ -47,9 +47,11 @@ class Comparison:
     every_row: bool
 
     def run(self) -> None:
-        source, family = self.reader.source, self.reader.source.architecture.family
-        groups_of = source.architecture.groups_of
-        folded = {family.module_name(layer, group.fed_by) for layer in self.view.layers for group in groups_of(layer)}
+        source, architecture = self.reader.source, self.reader.source.architecture
+        layers = {index: architecture.by_layer[index] for index in self.view.layers}
+        folded = {
+            architecture.module_name(index, group.fed_by) for index, layer in layers.items() for group in layer.groups
+        }
         for name in self.view.norms.keys() - folded:
             stored = self.view.norms[name][0]
             self._compare_vector(self.view.tensors.subject(stored), self.view.tensors.get(stored), f"{name}.weight")
@@ -59,21 +61,18 @@ class Comparison:
             got, original = self.view.tensors.get(weight).float(), self.reader.read(weight).float()
             smoothing = torch.where(got == original, 1, original / got)
             self._compare_vector(self.view.tensors.subject(name), self.view.tensors.get(name) * smoothing, name)
-        for name in source.architecture.tables().keys() - {family.embedding}:
-            self._compare_matrix(self.view.matrices[name], f"{name}.weight")
-        for name in (family.embedding, family.head):
+        for name in (architecture.embedding, architecture.head):
             if held := self.view.matrices.get(name):
-                is_stored_head = name == family.head and f"{name}.weight" in source.tensors
+                is_stored_head = name == architecture.head and f"{name}.weight" in source.tensors
+                stored = f"{name}.weight" if is_stored_head else source.embedding_tensor
                 # Rows beyond the source's vocabulary are padding.
-                held = held._replace(rows=range(held.rows.start, min(held.rows.stop, source.architecture.vocabulary)))
-                self._compare_matrix(held, f"{name}.weight" if is_stored_head else source.embedding_tensor)
-        for name in source.architecture.routers():
-            self._compare_matrix(self.view.matrices[name], f"{name}.weight")
-        for layer in self.view.layers:
+                held = held._replace(rows=range(held.rows.start, min(held.rows.stop, source.tensors[stored].shape[0])))
+                self._compare_matrix(held, stored)
+        for index, layer in layers.items():
             feeders: dict[str, _Feeder | None] = {}
-            for group in groups_of(layer):
+            for group in layer.all_groups:
                 for path in group.linears:
-                    feeders[path] = self._compare_linear(layer, group, path, feeders)
+                    feeders[path] = self._compare_linear(index, group, path, feeders)
 
     def _compare_vector(self, subject: str, got: torch.Tensor, original: str) -> None:
         if not (error := _error(got.float(), self.reader.read(original).float())) <= CAST_ERROR:
@@ -115,22 +114,24 @@ class Comparison:
         `feeders` has the results for the layer's earlier linears, by path.
         """
         architecture = self.reader.source.architecture
-        name = architecture.family.module_name(layer, path)
-        held, feeds = self.view.matrices[name], architecture.family.group_fed_by(path) is not None
+        name, described = architecture.module_name(layer, path), architecture.by_layer[layer]
+        held, feeds = self.view.matrices[name], described.group_fed_by(path) is not None
         applied = held.module.get("pre_quant_scale")
         # What each column has been multiplied by, as far as the checkpoint itself says.
         known, cause = torch.ones(len(held.columns)) if applied is None else 1 / applied.float(), ""
-        if group.fed_by and group.fed_by not in feeders:
-            norm = architecture.family.module_name(layer, group.fed_by)
+        if described.norm_before(group):
+            norm = architecture.module_name(layer, group.fed_by)
             original, stored = (
                 self.reader.read(f"{norm}.weight").float(),
                 self.view.tensors.get(self.view.norms[norm][0]),
             )
-            offset = architecture.family.norm_offset
-            known = torch.where(original == stored, known, known * (original + offset) / (stored.float() + offset))
-            cause = "" if (original == stored).all() else f", given {self.view.norms[norm][0]}"
-        gains, allowed = torch.full((architecture.linear_shapes()[path][0],), torch.nan), 0.0
-        self.findings.compared += 1
+            if (original != stored).any():
+                known, cause = (
+                    self._given_norm(held, name, known, original, stored),
+                    f", given {self.view.norms[norm][0]}",
+                )
+        gains, allowed = torch.full((group.shapes[path][0],), torch.nan), 0.0
+        self.findings.compared += all(group is not left for left, _ in described.left_alone)
         # Serving ranks that divide the rows also divide the sample.
         sampled = max(4 * _BANDS, _SAMPLED_ROWS * len(held.rows) // len(gains))
         for rows in _row_chunks(held, self.every_row, sampled):
@@ -145,11 +146,23 @@ class Comparison:
             if fitted is not None and feeds:
                 gains[rows + held.rows.start] = fitted
             elif fitted is not None and (feeder := feeders[group.fed_by]):
-                channels = architecture.feeding_channels(group)[held.columns.start : held.columns.stop]
+                channels = described.feeding_channels(group)[held.columns.start : held.columns.stop]
                 if not self._scalings_cancel(held, fitted, feeder, channels, max(limit, feeder.allowed)):
                     return None
         self._compare_bias(held, f"{name}.bias", gains if feeds else torch.ones_like(gains), allowed if feeds else 0)
         return _Feeder(held, gains, allowed)
+
+    def _given_norm(
+        self, held: MatrixSlice, name: str, known: torch.Tensor, original: torch.Tensor, stored: torch.Tensor
+    ) -> torch.Tensor:
+        """Return `known` times the scales that a changed norm has taken. The fit tells if it adds 1 to its weight."""
+        rows = next(_row_chunks(held, every_row=False, sampled=4 * _BANDS))
+        got, wanted = held.module.decode(rows + held.first_row), self._original(held, f"{name}.weight", rows)
+        ratios = [
+            torch.where(original == stored, 1, (original + offset) / (stored.float() + offset)) for offset in (0, 1)
+        ]
+        errors = torch.stack([(got - wanted * known * ratio).norm() for ratio in ratios])
+        return known * ratios[int(errors.nan_to_num(torch.inf).argmin())]
 
     def _scalings_cancel(
         self, held: MatrixSlice, columns: torch.Tensor, feeder: _Feeder, channels: list[int], allowed: float

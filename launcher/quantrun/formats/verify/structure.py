@@ -10,11 +10,10 @@ from quantrun.formats.verify.encoding import FLOATS, TensorRule
 from quantrun.formats.verify.files import Findings, Tensors
 from quantrun.formats.verify.views import Module, View
 from quantrun.models.architecture import Architecture
+from quantrun.models.hints import SERVED_TYPES
 from quantrun.models.weights import all_finite
 
 _SCALE_NAME = re.compile(r"(scales?|scale_2|scaling_factor(_2)?)$")
-# Parts that only a quantized linear has.
-_QUANTIZED_PARTS = ("weight_scale", "weight_packed", "qweight", "_weight_qdata")
 # Tools that skip calibration write a scale of 1, which in NVFP4 covers this much.
 _UNCALIBRATED_RANGE = 2700.0
 # Far beyond the largest activations that have been seen in trained models.
@@ -52,7 +51,7 @@ def check_tensors(view: View, findings: Findings) -> set[str]:
     expected |= {
         name: TensorRule(FLOATS, ((width,),)) for name, width in (*view.norms.values(), *view.norm_biases.items())
     }
-    for names in view.cache_scales:
+    for names in (names for of_layer in view.cache_scales.values() for names in of_layer):
         expected[next((name for name in names if name in tensors.stored), names[0])] = TensorRule(FLOATS, ((), (1,)))
     for name, part in expected.items():
         if (stored := tensors.stored.get(name)) is None:
@@ -72,7 +71,7 @@ def check_tensors(view: View, findings: Findings) -> set[str]:
 def _is_stored_as_declared(module: Module, findings: Findings) -> bool:
     """Whether the config and the tensors agree on whether the module is quantized. Reports a fault if not."""
     stored, subject = module.tensors.stored, module.tensors.subject(module.name)
-    is_quantized = any(module.tensor_name(part) in stored for part in _QUANTIZED_PARTS)
+    is_quantized = module.is_stored_quantized
     weight = stored.get(module.tensor_name("weight"))
     if module.encoding.is_fake_quantized:
         return True
@@ -90,16 +89,14 @@ def check_groups(view: View, architecture: Architecture, findings: Findings) -> 
 
     The tensors must have passed `check_tensors`.
     """
-    family = architecture.family
     for layer in view.layers:
-        for group in architecture.groups_of(layer):
-            modules = [view.matrices[family.module_name(layer, path)].module for path in group.linears]
-            # The output of a norm with a bias is not bounded by its weight.
-            norm = None if view.norm_biases else view.norms.get(family.module_name(layer, group.fed_by))
+        for group in architecture.by_layer[layer].groups:
+            modules = [view.matrices[architecture.module_name(layer, path)].module for path in group.linears]
+            # The output of a norm with a bias is not bounded by its weight. In other types, the name may mislead.
+            is_bounded = not view.norm_biases and architecture.model_type in SERVED_TYPES
+            norm = view.norms.get(architecture.module_name(layer, group.fed_by)) if is_bounded else None
             for module in modules:
-                _check_input_scale(
-                    module, view.tensors.get(norm[0]).float() + family.norm_offset if norm else None, findings
-                )
+                _check_input_scale(module, view.tensors.get(norm[0]).float().abs() + 1 if norm else None, findings)
                 _check_layout_vectors(module, findings)
                 if module is not modules[0]:
                     _check_fused(modules[0], module, findings)
@@ -126,6 +123,7 @@ def _check_input_scale(module: Module, norm: torch.Tensor | None, findings: Find
     """Report an input scale that is far too large, as when it is stored as its reciprocal.
 
     The bound comes from the weight of the `norm` before the linear, if any: its output cannot exceed √width times that.
+    The caller adds 1 to the weight, as some norms do.
     """
     if (found := module.encoding.input_range(module.get)) is None:
         return

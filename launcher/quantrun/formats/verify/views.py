@@ -1,16 +1,21 @@
 """Views that map a checkpoint's tensors to the source's modules, however its format names and splits them."""
 
-from dataclasses import dataclass, field
-from pathlib import Path
-from typing import Any, NamedTuple
+import math
+import re
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 import torch
 
 from quantrun.formats.verify.encoding import Declared, Encoding
 from quantrun.formats.verify.files import Tensors
-from quantrun.models.architecture import Architecture, parse_architecture
-from quantrun.models.families import FAMILIES
+from quantrun.models.architecture import Architecture
+from quantrun.models.hints import SERVED_TYPES, cache_owner
 from quantrun.quant.schemes import NumberFormat
+
+# Parts that only a quantized linear has.
+QUANTIZED_PARTS = ("weight_scale", "weight_packed", "qweight", "_weight_qdata")
+CACHE_SCALE = re.compile(r".*\.(k|v|kv)_scale")
 
 
 @dataclass(frozen=True)
@@ -27,6 +32,10 @@ class Module:
 
     def tensor_name(self, part: str) -> str:
         return f"{self.name}.{(self.renamed or self.encoding.renamed).get(part, part)}"
+
+    @property
+    def is_stored_quantized(self) -> bool:
+        return any(self.tensor_name(part) in self.tensors.stored for part in QUANTIZED_PARTS)
 
     def subject(self, part: str) -> str:
         return self.tensors.subject(self.tensor_name(part))
@@ -58,8 +67,8 @@ class View:
     matrices: dict[str, MatrixSlice]
     # The stored name and the width of each norm's weight.
     norms: dict[str, tuple[str, int]]
-    # For each KV scale, the names under which it may be stored.
-    cache_scales: list[tuple[str, ...]]
+    # By layer, for each of its KV scales: the names under which it may be stored.
+    cache_scales: dict[int, list[tuple[str, ...]]]
     # Names that a server reads if they are there.
     optional: frozenset[str] = frozenset()
     # The width of each norm's bias, by its stored name.
@@ -69,54 +78,68 @@ class View:
 
 def hub_style_view(tensors: Tensors, architecture: Architecture, declared: Declared) -> View:
     """Return the view of a whole model that is stored under the source's names."""
-    family, layers = architecture.family, range(architecture.layers)
     table = (architecture.vocabulary, architecture.hidden)
 
     def encoding_of(name: str) -> Encoding:
         """Return a module's encoding. Other tools' ignore lists may give it the name that it has in transformers."""
         encoding = declared.encoding(name)
-        return declared.encoding(family.in_model(name)) if encoding.weights and family.renamed else encoding
+        is_plain = not any(f"{name}.{part}" in tensors.stored for part in QUANTIZED_PARTS)
+        if encoding.weights and is_plain and any(not declared.encoding(a).weights for a in architecture.aliases(name)):
+            return Encoding()
+        return encoding
 
-    modules = [Module(tensors, name, Encoding(), shape) for name, shape in architecture.tables().items()]
-    # A tied head may be stored too, and one that the config quantizes must be.
-    head = Module(tensors, family.head, encoding_of(family.head), table)
-    is_stored = not architecture.tied or head.encoding.weights or head.tensor_name("weight") in tensors.stored
-    if is_stored and not family.is_generic:
-        modules.append(head)
-    modules += [Module(tensors, name, Encoding(), (architecture.experts, table[1])) for name in architecture.routers()]
-    norms = architecture.final_norms()
+    modules, head = [], Module(tensors, architecture.head, encoding_of(architecture.head), table)
+    embedding = tensors.stored.get(f"{architecture.embedding}.weight")
+    if embedding and embedding.shape[1:] == table[1:]:
+        modules.append(Module(tensors, architecture.embedding, Encoding(), embedding.shape))  # type: ignore[arg-type]
+    stored_head = tensors.stored.get(head.tensor_name("weight"))
+    if head.is_stored_quantized or (stored_head and stored_head.shape == table):
+        modules.append(replace(head, has_bias=head.tensor_name("bias") in tensors.stored))
     matrices = {module.name: MatrixSlice(module, range(module.shape[0]), range(module.shape[1])) for module in modules}
-
-    def linear(layer: int, path: str) -> Module:
-        name = family.module_name(layer, path)
-        return Module(tensors, name, encoding_of(name), architecture.stored_shape(path), architecture.has_bias(path))
-
-    for layer in layers:
-        norms |= {family.module_name(layer, path): width for path, width in architecture.norm_widths().items()}
-        for group in architecture.groups_of(layer):
-            joined = linear(layer, group.joined_as) if group.joined_as else None
-            for path, rows in architecture.joined_rows(group).items():
-                module, first_row = (joined, rows.start) if joined else (linear(layer, path), 0)
-                matrices[family.module_name(layer, path)] = MatrixSlice(
-                    module, range(len(rows)), range(module.shape[1]), first_row
-                )
+    norms, norm_biases = dict[str, int](), dict[str, int]()
+    if final_norm := tensors.stored.get(f"{architecture.final_norm}.weight"):
+        norms[architecture.final_norm] = math.prod(final_norm.shape)
+    for index, layer in enumerate(architecture.by_layer):
+        for path, width in layer.norms.items():
+            norms[name := architecture.module_name(index, path)] = width
+            norm_biases |= {f"{name}.bias": width} if path in layer.biased else {}
+        left_alone = {group.name for group, _ in layer.left_alone}
+        for group in layer.all_groups:
+            stored = {}
+            for path, shape in group.stored_shapes.items():
+                name = architecture.module_name(index, path)
+                has_bias = (group.linears[0] if group.joined_as else path) in layer.biased
+                stored[path] = Module(tensors, name, encoding_of(name), shape, has_bias)
+                # It may be no Linear, to which a config's `Linear` does not apply.
+                if group.name in left_alone and not stored[path].is_stored_quantized:
+                    stored[path] = replace(stored[path], encoding=Encoding())
+            for path, rows in group.joined_rows.items():
+                module, first_row = (stored[group.joined_as], rows.start) if group.joined_as else (stored[path], 0)
+                held = MatrixSlice(module, range(len(rows)), range(group.inputs), first_row)
+                matrices[architecture.module_name(index, path)] = held
     return View(
         tensors,
-        layers,
+        range(architecture.layers),
         matrices,
         {name: (f"{name}.weight", width) for name, width in norms.items()},
-        [
-            tuple(family.module_name(layer, f"{family.cache_owner}.{path}") for path in paths)
-            for layer in layers
-            for paths in declared.cache_scales
-        ],
-        norm_biases={f"{name}.bias": width for name, width in norms.items() if family.norms_have_bias},
+        {
+            layer: [
+                tuple(architecture.module_name(layer, f"{cache_owner(architecture, layer)}.{path}") for path in paths)
+                for paths in declared.cache_scales
+            ]
+            for layer in _cached_layers(tensors, architecture)
+        },
+        norm_biases=norm_biases,
         cache_format=declared.cache_format,
     )
 
 
-def architecture_of(hub_config: dict[str, Any], folder: Path) -> Architecture | None:
-    """Parse a checkpoint's config into an architecture. Returns None for a family that quantrun does not know."""
-    if hub_config.get("model_type") not in FAMILIES:
-        return None
-    return parse_architecture({**hub_config, "quantization_config": None}, folder / "config.json")
+def _cached_layers(tensors: Tensors, architecture: Architecture) -> list[int]:
+    """Return the layers that must have KV scales, if any must.
+
+    Only a model's code tells that a layer reads another's cache. So in the types that might, the stored scales decide.
+    """
+    places = (architecture.place_of(name) for name in tensors.stored if CACHE_SCALE.fullmatch(name))
+    stored = {place[0] for place in places if place}
+    are_known = architecture.model_type in SERVED_TYPES or not stored
+    return [layer for layer in architecture.cached_layers if are_known or layer in stored]
