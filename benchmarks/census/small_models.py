@@ -104,6 +104,7 @@ _SETTINGS: dict[str, dict[str, Any]] = {
     "glm4_moe": {"use_qk_norm": True, "attention_bias": True},
     "glm4v_moe_text": _mrope(2, 3, 3, partial_rotary_factor=0.5),
     "glm5_next_text": {
+        "n_routed_experts": 8,
         "index_kpool": 4,
         "swiglu_limit": 1.0,
         "layer_types": ["linear_attention", "indexed_attention", "indexed_attention", "linear_attention"],

@@ -17,8 +17,8 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import quantrun
 from quantrun.data.held_out import job_samples
+from quantrun.formats.sources import find_model
 from quantrun.launch import in_process
-from quantrun.plan.recipes import resolve_quantization
 from tests.support.encoders import SENTENCES, build_encoder, encoder_tokenizer
 from tests.support.jobs import job_file, make_job, torchrun
 from tests.support.models import build_model, load_model, tokenizer
@@ -93,7 +93,7 @@ def test_text_goes_through_the_tokenizer(data, tmp_path, in_this_process):
 
 
 def test_one_call_plans_once_and_chooses_its_samples_once(tmp_path, in_this_process):
-    planned = mock.patch("quantrun.plan.plan.resolve_quantization", wraps=resolve_quantization)
+    planned = mock.patch("quantrun.plan.plan.find_model", wraps=find_model)
     chosen = mock.patch("quantrun.calibrate.prepare.job_samples", wraps=job_samples)
     with planned as plans, chosen as choices:
         quantrun.quantize(build_model(), ROWS, output=tmp_path, algorithm="int8")

@@ -79,7 +79,7 @@ def test_algorithms_without_calibration_read_no_data_and_run_no_layer(model, tmp
     names = "no_quant,fp8_dynamic,block_fp8,int8_dynamic,int8_weight,int4,nvfp4_weight,mxfp4"
     with mock.patch("quantrun.calibrate.loop.WindowEngine", side_effect=AssertionError):
         report = run_here(make_job(model, tmp_path / "out", algorithm=names, data=tmp_path / "absent.txt"))
-    assert report["data"]["tokens"] == 0 and "absent.txt is not read" in report["notes"][-1]
+    assert report["data"]["tokens"] == 0 and "absent.txt is not read" in " ".join(report["notes"])
     copy = tmp_path / "out" / "no_quant" / "hf"
     assert "quantization_config" not in json.loads((copy / "config.json").read_text())
     assert logit_distance(load_model(copy), load_model(model)) == 0

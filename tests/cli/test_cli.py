@@ -50,14 +50,8 @@ DAMAGE = {
     "no weights": (lambda model: (model / "model.safetensors").unlink(), "holds no weights"),
     "no config": (lambda model: (model / "config.json").unlink(), "has no config.json"),
     "broken config": (lambda model: written(model / "config.json", "{"), "not valid JSON"),
-    "other family": (
-        lambda model: edit_config(model, model_type="electra", architectures=["ElectraModel"]),
-        "Families: llama",
-    ),
-    "other head": (lambda model: edit_config(model, architectures=["LlamaModel"]), "only LlamaForCausalLM"),
     "quantized": (mark_as_quantized, "already quantized"),
-    "wrong shape": (lambda model: edit_config(model, intermediate_size=256), "config calls for [256, 64]"),
-    "missing layer": (lambda model: edit_config(model, num_hidden_layers=6), "model.layers.5.self_attn.q_proj"),
+    "missing layer": (lambda model: edit_config(model, num_hidden_layers=6), "the layer model.layers.5"),
     "surplus layer": (lambda model: edit_config(model, num_hidden_layers=4), "hold model.layers.4"),
     "integer weights": (
         lambda model: edit_tensors(model, lambda t: t.update({name: t[name].to(torch.int8) for name in t})),
@@ -66,14 +60,14 @@ DAMAGE = {
 }
 
 
-def refused(model, flags, message):
+def refused(model, flags, message, needs_torch=False):
     before = sorted(model.parent.rglob("*"))
     job = ["--model", model, "--algorithm", "int4_gptq", "--data", CORPUS, "--output", model.parent / "out"]
     result = quantrun("run", *job, *flags, PYTHONPROFILEIMPORTTIME="1")
     said = [line for line in result.stderr.splitlines() if not line.startswith("import time:")]
     assert result.returncode == 2
     assert len(said) == 1 and said[0].startswith("error: ") and message in said[0], said
-    assert "quantrun.cli" in imported(result) and "torch" not in imported(result)
+    assert "quantrun.cli" in imported(result) and ("torch" in imported(result)) == needs_torch
     assert sorted(model.parent.rglob("*")) == before
 
 
@@ -86,6 +80,19 @@ def test_a_bad_job_is_refused(model, flags, message):
 def test_a_bad_model_is_refused(model, damage, message):
     damage(model)
     refused(model, [], message)
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        ({"intermediate_size": 256}, "config calls for [256, 64]"),
+        ({"model_type": "electra", "architectures": ["ElectraModel"]}, "no layer for the tensors of model.layers.0"),
+    ],
+)
+@pytest.mark.slow
+def test_a_config_that_transformers_builds_another_model_from_is_refused(model, config, message):
+    edit_config(model, **config)
+    refused(model, [], message, needs_torch=True)
 
 
 def test_help_imports_no_torch():

@@ -25,12 +25,12 @@ from quantrun.pipeline import run_rank
 from quantrun.process.activity import Activity
 from tests.support.encoders import save_encoder
 from tests.support.families import CONFIGS, SEEING, save_data, save_family
-from tests.support.generic import save_generic
 from tests.support.jobs import ANY_ENGINE, fail, make_job, read_report, run_here, torchrun
 from tests.support.long_job import layers_run
 from tests.support.marks import for_release, quick_only
 from tests.support.models import save_model
 from tests.support.nccl_rules import Call, noted_calls, replay
+from tests.support.other_decoders import save_decoder
 from tests.support.simulated_gpu import GPU, simulated_gpu
 
 EVALUATED = "evaluation.enabled=yes", "evaluation.samples=4"
@@ -157,7 +157,7 @@ def test_a_family_waits_for_the_gpu_no_more_often_with_more_batches(family, tmp_
     if family in CONFIGS:
         model = save_family(tmp_path / "model", family)
     else:
-        model = (save_encoder if family in ENCODERS else save_generic)(tmp_path / "model", family)
+        model = (save_encoder if family in ENCODERS else save_decoder)(tmp_path / "model", family)
     settings = "evaluation.enabled=yes", "data.batch_size=2", "engine.window=2", "output.verify=no", ANY_ENGINE
     settings += ("output.generate_sample=yes",) * (family not in ENCODERS) + ("data.seq_len=200",) * (family in SEEING)
     monkeypatch.setattr(generate, "_NEW_TOKENS", 2)

@@ -16,9 +16,9 @@ from tests.support.accuracy import assert_same_figures, held_out_tokens, indepen
 from tests.support.data import TEXTS, as_lines
 from tests.support.encoders import save_encoder
 from tests.support.families import noise, save_family
-from tests.support.generic import load_generic, save_generic
 from tests.support.jobs import errors, fail, make_job, quantrun, read_report, run_here
 from tests.support.models import edit_config, edit_tensors, load_model, save_model, tokenizer
+from tests.support.other_decoders import load_decoder, save_decoder
 
 DEFAULT = "evaluation.enabled=null"
 _MARIAN = {"layers": 1, "attention_heads": 2, "ffn_dim": 64}
@@ -166,10 +166,10 @@ def test_a_bfloat16_model_is_measured_as_transformers_runs_it(tmp_path):
 
 
 def test_layers_that_hand_on_float32_are_measured_whole(tmp_path):
-    model = save_generic(tmp_path / "model", "mamba")
+    model = save_decoder(tmp_path / "model", "mamba")
     settings = DEFAULT, "evaluation.samples=4", "model.dtype=bfloat16", "quantization.ignore=*.dt_proj"
     report = run_here(make_job(model, tmp_path / "out", *settings, algorithm="fp8_dynamic"))
-    models = load_generic(model).bfloat16(), load(tmp_path / "out/hf")
+    models = load_decoder(model).bfloat16(), load(tmp_path / "out/hf")
     expected = independent_figures(*models, held_out_tokens(tmp_path / "out"))
     assert report["evaluation"]["results"]["fp8_dynamic"]["kl"] == pytest.approx(expected["kl"], rel=0.2)
 
@@ -200,7 +200,7 @@ def test_a_decoder_that_looks_ahead_gets_no_padding(variant, setting, ragged_dat
     assert scales[4] == pytest.approx(scales[1], rel=1e-4)
 
 
-def test_a_setting_that_the_stages_do_not_follow_is_refused(model, tmp_path, monkeypatch):
+def test_the_stages_follow_a_setting_that_quantrun_does_not_know(model, tmp_path, monkeypatch):
     """As if a release of transformers gave Llama a factor on its logits."""
     forward = transformers.LlamaForCausalLM.forward
 
@@ -211,8 +211,10 @@ def test_a_setting_that_the_stages_do_not_follow_is_refused(model, tmp_path, mon
 
     monkeypatch.setattr(transformers.LlamaForCausalLM, "forward", scaled)
     edit_config(model, logit_factor=0.5)
-    fail(make_job(model, tmp_path / "out"), Refusal, "a setting that quantrun does not follow .* other logits")
-    assert not (tmp_path / "out").exists()
+    report = run_here(make_job(model, tmp_path / "out", "evaluation.enabled=yes", "evaluation.samples=4"))
+    models = load_model(model), load_model(tmp_path / "out/hf")
+    expected = independent_figures(*models, held_out_tokens(tmp_path / "out"))
+    assert_same_figures(report["evaluation"]["results"]["int4_gptq"], expected)
 
 
 def test_a_translation_model_whose_positions_are_computed(tmp_path):

@@ -13,9 +13,9 @@ from quantrun.report.accuracy import Accuracy
 from tests.support.accuracy import assert_same_figures, held_out_tokens, independent_figures
 from tests.support.exports import export
 from tests.support.families import load_family, save_family
-from tests.support.generic import save_generic
 from tests.support.jobs import fail, make_job, read_report, run_here, run_on_ranks, weights
 from tests.support.models import edit_tensors, load_model, read_tensors, save_model
+from tests.support.other_decoders import save_decoder
 
 ON = "evaluation.enabled=null", "evaluation.samples=4"
 
@@ -105,7 +105,7 @@ def test_the_mix_is_one_that_the_format_holds(format_name, wider, touchy, tmp_pa
 @pytest.mark.parametrize("family", ["llama4", "phi3", "bloom"])
 @pytest.mark.slow
 def test_experts_joined_linears_and_the_generic_path(family, tmp_path):
-    model = (save_generic if family == "bloom" else save_family)(tmp_path / "model", family)
+    model = (save_decoder if family == "bloom" else save_family)(tmp_path / "model", family)
     report = run_here(halving(model, tmp_path, algorithm="int4_gptq"))
     load = load_model if family == "bloom" else load_family
     expected = independent_figures(load(model), load(tmp_path / "tuned" / "hf"), held_out_tokens(tmp_path / "tuned"))

@@ -8,9 +8,9 @@ from transformers import AutoConfig
 
 from quantrun.config.file import build_job, parse_assignments
 from quantrun.errors import Refusal
+from quantrun.formats.llama_like import llama_like_architecture
 from quantrun.formats.registry import FORMATS
 from quantrun.formats.targets import plan_targets
-from quantrun.models.architecture import parse_architecture
 from quantrun.models.configs import read_numerics
 from quantrun.models.source import ModelConfig
 from quantrun.plan.recipes import resolve_quantization
@@ -34,7 +34,7 @@ def plan(algorithm, format_name, *assignments, overrides=(), **config):
         "output": {"dir": "o", "formats": format_name},
     }
     job, config = build_job(settings, parse_assignments(assignments)), QWEN_72B | config
-    model = ModelConfig(Path("m"), None, config, parse_architecture(config, Path("m")))
+    model = ModelConfig(Path("m"), None, config, llama_like_architecture(config, Path("m")), {})
     candidates = resolve_quantization(job.quantization, model.architecture, job.output.inference_tp).candidates
     return plan_targets(job.output, candidates, model, in_subfolders=False)
 
@@ -107,7 +107,7 @@ def test_engines_that_would_refuse_a_checkpoint_are_named():
     assert "sliding window, so it allows only 4096 tokens" in notes[1]
 
 
-@pytest.mark.parametrize("family", sorted({*FORMATS["trtllm"].families, *FORMATS["nemo"].families}))
+@pytest.mark.parametrize("family", sorted({*FORMATS["trtllm"].model_types, *FORMATS["nemo"].model_types}))
 @pytest.mark.parametrize(
     "stored",
     [

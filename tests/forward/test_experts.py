@@ -5,6 +5,7 @@ import json
 import pytest
 import torch
 
+from quantrun.calibrate.prepare import try_model_and_choose_samples
 from quantrun.errors import Refusal
 from quantrun.nemo import ExportConfig
 from quantrun.nemo.configs import Request
@@ -163,8 +164,8 @@ def test_what_a_mixture_cannot_have_is_refused(tmp_path):
         plan(llama4, algorithm="kv_fp8")
     assert job_of(Request(str(mixtral), ExportConfig("out"), calibration_ep=2)).parallel.tp == 2
     edit_config(llama4, num_local_experts=4)
-    with pytest.raises(Refusal, match=r"experts\.\w+_proj .* has the shape"):
-        plan(llama4)
+    with pytest.raises(Refusal, match=r"but the config calls for \[4, 128\]"):
+        try_model_and_choose_samples(plan(llama4))
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from quantrun.calibrate.prepare import try_model_and_choose_samples
 from quantrun.errors import Refusal
 from quantrun.formats.verify.checkpoint import verify_checkpoint
 from quantrun.plan.plan import make_plan
@@ -47,13 +48,13 @@ def test_parts_in_the_wrong_order_are_found(phi, tmp_path):
     assert QKV in str(verify_checkpoint(tmp_path / "out/hf", source_of(phi)).faults)
 
 
-def test_a_missing_or_misshapen_one_is_named_as_it_is_stored(phi):
+def test_a_missing_or_misshapen_one_is_named_as_it_is_stored(phi, tmp_path):
     edit_tensors(phi, lambda tensors: tensors.update({f"{QKV}.weight": tensors[f"{QKV}.weight"][:200]}))
-    with pytest.raises(Refusal, match=rf"{QKV}.*\[200, 128\].*\[256, 128\]"):
+    with pytest.raises(Refusal, match="in model.layers.1, self_attn.qkv_proj has 200 outputs, .* calls for 256"):
         source_of(phi)
     edit_tensors(phi, lambda tensors: tensors.pop(f"{QKV}.weight"))
     with pytest.raises(Refusal, match=rf"{QKV}\.weight, which its weight files lack"):
-        source_of(phi)
+        try_model_and_choose_samples(make_plan(make_job(phi, tmp_path / "out")))
 
 
 def test_long_samples_do_not_change_the_rope_of_short_ones(phi, tmp_path):

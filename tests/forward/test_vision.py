@@ -31,7 +31,7 @@ def seeing_job(model, output, *settings, algorithm="fp8"):
     return make_job(model, output, "data.seq_len=200", *settings, algorithm=algorithm, data=data)
 
 
-def test_the_tower_runs_once_for_each_sample_and_a_stopped_job_continues(qwen, tmp_path):
+def test_the_tower_runs_once_for_each_sample_in_a_run_and_a_stopped_job_continues(qwen, tmp_path):
     with mock.patch.object(Tower, "forward", autospec=True, side_effect=Tower.forward) as tower:
         run_here(seeing_job(qwen, tmp_path / "whole", "engine.window=1"))
         assert tower.call_count == 6
@@ -39,7 +39,7 @@ def test_the_tower_runs_once_for_each_sample_and_a_stopped_job_continues(qwen, t
         activity.on_begin = lambda: activity.current == "loading layer 2" and activity.stop.set()
         fail(job, Stopped, "2 of 3 layers", activity)
         run_here(job)
-        assert tower.call_count == 12
+        assert tower.call_count == 3 * 6
     assert weights(tmp_path / "stopped") == weights(tmp_path / "whole")
 
 

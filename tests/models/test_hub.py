@@ -11,9 +11,9 @@ import pytest
 
 from tests.support.cluster import private_cluster, profile_file
 from tests.support.families import save_data, save_family
-from tests.support.generic import save_generic
 from tests.support.jobs import quantrun, read_report
 from tests.support.models import CORPUS, save_model
+from tests.support.other_decoders import save_decoder
 
 COMMIT = "c0ffee" + "0" * 34
 
@@ -143,7 +143,7 @@ def test_a_plan_downloads_only_the_config(hub):
 
 @pytest.mark.slow
 def test_a_model_that_only_its_weights_describe_is_downloaded_by_a_run_and_not_by_a_plan(hub, tmp_path):
-    hub.files = {f"final/{file.name}": file.read_bytes() for file in save_generic(tmp_path / "opt", "opt").iterdir()}
+    hub.files = {f"final/{file.name}": file.read_bytes() for file in save_decoder(tmp_path / "opt", "opt").iterdir()}
     result = hub.run(command="plan")
     assert result.returncode == 2 and "--prefetch" in result.stderr and hub.downloads == ["final/config.json"]
     result = hub.run()

@@ -53,10 +53,10 @@ def test_every_storage_gives_the_same_slices(save, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
-def test_shapes_from_the_config_are_those_that_transformers_builds(variant, saved_model):
+def test_shapes_from_the_headers_are_those_that_transformers_builds(variant, saved_model):
     layer = build_model(variant).model.layers[0]
     linears = {name: m.weight.shape for name, m in layer.named_modules() if isinstance(m, torch.nn.Linear)}
-    assert opened(saved_model(variant)).architecture.linear_shapes() == linears
+    assert opened(saved_model(variant)).architecture.by_layer[0].linear_shapes() == linears
 
 
 def test_a_pickle_cannot_run_code(model, tmp_path):
@@ -144,6 +144,7 @@ def test_a_separate_tokenizer_brings_no_other_files(model, tmp_path):
 
 def test_expert_layers_beyond_a_shortened_model_are_left_out(tmp_path):
     edit_config(model := save_family(tmp_path, "llama4_text"), num_hidden_layers=2, moe_layers=[1, 3])
+    edit_tensors(model, lambda tensors: [tensors.pop(name) for name in list(tensors) if ".layers.2." in name])
     assert find_model(ModelSection(source=str(model))).architecture.expert_layers == {1}
 
 

@@ -14,7 +14,7 @@ from quantrun.plan.forecast import forecast
 from quantrun.plan.plan import make_plan
 from quantrun.slurm.allocation import Size, machine_for
 from quantrun.units import describe_bytes, describe_seconds
-from tests.support.jobs import child_environment, imported, make_job, quantrun, quantrun_command, run_here
+from tests.support.jobs import child_environment, make_job, quantrun, quantrun_command, run_here
 from tests.support.models import ROOT, save_model
 
 PAGE = (ROOT / "docs" / "planning.md").read_text()
@@ -49,11 +49,11 @@ def test_a_plans_sizes_are_those_that_the_published_shape_gives():
         assert written == pytest.approx(size + 2 * plain, rel=1e-4)
 
 
-def test_the_command_prints_the_documented_plan_without_torch():
+def test_the_command_prints_the_documented_plan():
     command = "plan --model plans/llama-3-405b --algorithm int4_gptq --gpus 8 --gpu-memory 80G"
-    result = quantrun(*command.split(), PYTHONPROFILEIMPORTTIME="1")
+    result = quantrun(*command.split())
     assert f"$ quantrun {command}\n{result.stdout.replace(f'{ROOT}/', '/src/quantrun/')}" in PAGE
-    assert "quantrun.cli" in imported(result) and "torch" not in imported(result) and result.returncode == 0
+    assert result.returncode == 0
 
 
 def test_the_window_follows_from_the_memory():
@@ -67,8 +67,8 @@ def test_the_window_follows_from_the_memory():
 def test_the_planned_statistics_are_those_that_a_gpus_shards_hold(shape, tp):
     expected = planned(shape, 8, f"parallel.tp={tp}")
     architecture, held = expected.workload.architecture, 0
-    for group in architecture.groups_of(0):
-        layout = StatisticsLayout(architecture.group_shape(group)[1], tp if group.expert is None else 1, True, "cuda")
+    for group in architecture.by_layer[0].groups:
+        layout = StatisticsLayout(group.inputs, tp if group.expert is None else 1, True, "cuda")
         held += sum(4 * layout.parts(tp_rank)[2].shape[0] for tp_rank in range(layout.tp_size))
     assert expected.proposal.need.hessians == held // tp
 

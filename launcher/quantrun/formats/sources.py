@@ -91,10 +91,11 @@ def locate_model(model: ModelSection) -> ModelFiles:
     )
 
 
-def find_model(model: ModelSection) -> ModelConfig:
+def find_model(model: ModelSection, may_lack_weights: bool = False) -> ModelConfig:
     """Locate the model and work out its architecture, without downloading weights.
 
-    That takes its file headers. Where there are none to be had, transformers tells what its config calls for.
+    That takes its file headers. Where the hub gives none, or a folder `may_lack_weights` and does, transformers tells
+    what the config calls for.
     """
     files = locate_model(model)
     if files.index:
@@ -108,7 +109,7 @@ def find_model(model: ModelSection) -> ModelConfig:
     if files.commit and not hub.is_cached(files.folder):
         headers = hub.fetch_headers(model, files.commit, files.folder)
     else:
-        headers = read_headers(files.folder) if entry_point(files.folder) else None
+        headers = read_headers(files.folder) if entry_point(files.folder) or not may_lack_weights else None
     return _described(files, headers) if headers else _described_by_config(model, files)
 
 
@@ -145,12 +146,12 @@ def open_source(model: ModelSection, found: ModelConfig) -> Source:
     return as_source(model, found if was_at_hand else _described(found, read_headers(found.folder)), None)
 
 
-def survey_source(model: ModelSection, found: ModelConfig, may_lack_weights: bool) -> Source:
+def survey_source(model: ModelSection, found: ModelConfig) -> Source:
     """Open the model as `open_source` does, but without downloading weights.
 
     Where no file headers could be had, the result has no tensors and carries a warning that says so.
     """
-    if found.index or not (found.tensors or found.commit or may_lack_weights):
+    if found.index:
         return open_source(model, found)
     cause = (
         f"the hub did not give the file headers of {model.source}"

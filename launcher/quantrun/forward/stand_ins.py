@@ -38,8 +38,8 @@ class StandIns(WeightReader):
         if place and (of_expert := self._experts_of(place[0]).get(place[1])) is not None:
             return of_expert[part]
         values = self._view(name, tensor.shape)
-        # A vector that is no bias is mostly a norm's weight.
-        return (values + 1 if len(tensor.shape) < 2 and not name.endswith("bias") else values)[part]
+        is_factor = len(tensor.shape) < 2 and name.endswith(("weight", "scale", "scalar"))
+        return (values + 1 if is_factor else values)[part]
 
     def table_rows(self, name: str, rows: torch.Tensor) -> torch.Tensor:
         return self.read(name)[rows]

@@ -39,6 +39,7 @@ def with_structure(source: Source, candidates: Collection[Candidate]) -> Source:
         other_linears=inspection.other_linears(),
         reads_single_experts=inspection.reads_single_experts(),
         misread_linears=inspection.misread_linears(),
+        splits_weights=binding.splits_weights,
         needs_unpacked_weights=any(map(inspection.fails_on_packed_weights, candidates)),
     )
     return replace(source, architecture=replace(architecture, traits=traits))

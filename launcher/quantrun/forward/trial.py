@@ -100,6 +100,7 @@ class _Trial:
         if self._stand_ins.noise._version != before:
             raise self._refusal("it changes its weights as it runs.")
         self._leave_odd_linears()
+        check_enough_is_quantizable(self._source.architecture)
         if use == "not run":
             return self._source
         self._find_batching()

@@ -92,6 +92,12 @@ class Binding:
         converter = next((rule for rule in self._converters if pattern in rule.source_patterns), None)
         return (Origin("", [], converter).operations, converter.source_patterns.index(pattern)) if converter else None
 
+    @property
+    def splits_weights(self) -> bool:
+        """Whether a conversion makes several tensors of a module's `weight`."""
+        splitting = (rule for rule in self._converters if len(rule.target_patterns) > 1)
+        return any(all(pattern.endswith(".weight") for pattern in rule.source_patterns) for rule in splitting)
+
     def origin_of(self, stored: str) -> Origin | None:
         """Return the origin that a stored tensor is part of, or None if the model has no place for it."""
         return self.origins[self._targets[stored]] if stored in self._targets else None

@@ -15,7 +15,7 @@ from quantrun.models.architecture import Architecture, Layer
 from quantrun.models.configs import size_in, text_config
 from quantrun.models.describe_layer import describe_layer
 from quantrun.models.headers import TensorSpec
-from quantrun.models.hints import CONV1D_TYPES, ENCODERS, hints_of
+from quantrun.models.hints import CONV1D_TYPES, ENCODERS, SERVED_TYPES, hints_of
 from quantrun.models.traits import Traits
 
 # A tensor in a numbered list of modules: the list, the number and the path.
@@ -84,6 +84,7 @@ def describe(config: dict[str, Any], tensors: Mapping[str, TensorSpec]) -> Archi
     if not groups:
         raise cannot_take(model_type, "its weight files hold no numbered layers with linears.")
     in_linears = sum(math.prod(group.shape) for layer in by_layer for group in layer.all_groups)
+    is_like_llama = model_type in SERVED_TYPES and stem.endswith(".layers")
     table = matrices.get(embedding) or matrices.get(head)
     architecture = Architecture(
         model_type,
@@ -101,7 +102,7 @@ def describe(config: dict[str, Any], tensors: Mapping[str, TensorSpec]) -> Archi
         max_positions=size_in(config, "max_position_embeddings", "n_positions"),
         tied=any(stated) if stated else bool(embedding and not head),
         # Where only a tied head is stored, servers want it under the embedding's usual name.
-        embedding=embedding or (f"{root}embed_tokens" if any(stated) and head and stem.endswith(".layers") else ""),
+        embedding=embedding or (f"{root}embed_tokens" if any(stated) and head and is_like_llama else ""),
         head=head or ("language_model." * stem.startswith("language_model.model") + "lm_head"),
         final_norm=next((root + name for name in _FINAL_NORMS if f"{root}{name}.weight" in outside), ""),
         towers=tuple(dict.fromkeys(towers.values())),
@@ -147,8 +148,8 @@ def _layers(
 ) -> tuple[dict[str, Paths], dict[str, TensorSpec]]:
     """Return the tensors of each layer by the layer's name, and all other tensors by theirs.
 
-    The layers are the numbered lists of modules, outside the towers, that hold the most weights. An encoder's come
-    first.
+    The layers are the numbered list of modules, outside the towers, that has the config's length and the most weights.
+    An encoder-decoder has two lists, of which the encoder's comes first.
     """
     model_type, numbered = config["model_type"], defaultdict[str, dict[int, Paths]](dict)
     for name, tensor in tensors.items():
@@ -161,8 +162,10 @@ def _layers(
     }
     if len(sizes) < lists:
         raise cannot_take(model_type, "its weight files hold no numbered layers with linears.")
-    layers = dict[str, Paths]()
-    for stem in sorted(sorted(sizes, key=sizes.__getitem__)[-lists:], key=lambda stem: "encoder" not in stem):
+    layers, stated = dict[str, Paths](), size_in(config, "num_hidden_layers") or 0
+    depths = range(stated, stated + (size_in(config, *_MTP_KEYS) or 0) + 1)
+    likeliest = sorted(sizes, key=lambda stem: (lists == 1 and len(numbered[stem]) in depths, sizes[stem]))
+    for stem in sorted(likeliest[-lists:], key=lambda stem: "encoder" not in stem):
         count = _layer_count(config, stem, max(numbered[stem]) + 1) if lists == 1 else max(numbered[stem]) + 1
         if missing := next((f"{stem}.{number}" for number in range(count) if number not in numbered[stem]), None):
             raise Refusal(f"the model's config calls for the layer {missing}, which its weight files lack.")

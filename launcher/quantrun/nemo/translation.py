@@ -114,7 +114,7 @@ def job_of(request: Request, overrides: Mapping[str, Any] | None = None) -> Job:
     }
     job = build_job(settings, {})
     if request.calibration_ep != 1:
-        if not find_model(job.model).architecture.experts:
+        if not find_model(job.model, may_lack_weights=True).architecture.experts:
             raise Refusal("calibration_ep divides experts among ranks, and this model has none. Leave it at 1.")
         # Experts are divided over the TP group.
         job = build_job(settings, {"parallel.tp": request.calibration_tp * request.calibration_ep})

@@ -120,7 +120,7 @@ def make_plan(job: Job, purpose: Purpose = "run", model_plan: ModelPlan | None =
     Refusals come in order of cost, and a hub model's weights are fetched last. `model_plan` is for a caller that has
     planned that part already, and has since added only the data.
     """
-    model_plan = model_plan or plan_model(job)
+    model_plan = model_plan or plan_model(job, may_lack_weights=purpose == "estimate")
     given = job
     model, candidates, targets, tuning = model_plan.model, model_plan.candidates, model_plan.targets, model_plan.tuning
     seq_len = resolve_seq_len(job.data.seq_len, model)
@@ -159,7 +159,7 @@ def make_plan(job: Job, purpose: Purpose = "run", model_plan: ModelPlan | None =
             # Only its config was known, and its files may lay the layers out otherwise.
             return make_plan(given.changed(model=_pinned(model)), purpose)
     else:
-        source = survey_source(job.model, model, may_lack_weights=purpose == "estimate")
+        source = survey_source(job.model, model)
     warnings = (*model_plan.warnings, *filter(None, [source.warning]))
     resolved = job.changed(model={"dtype": source.dtype}) if source.tensors else job
     tuning = tuning and replace(tuning, job=job.changed(model={"dtype": source.dtype}), model=source)
@@ -167,10 +167,10 @@ def make_plan(job: Job, purpose: Purpose = "run", model_plan: ModelPlan | None =
 
 
 @_refusing_os_errors()
-def plan_model(job: Job) -> ModelPlan:
+def plan_model(job: Job, may_lack_weights: bool = False) -> ModelPlan:
     """Check the job against its model's config and file headers, and settle its recipes and checkpoints."""
     check_evaluation(job)
-    return _plan_for(job, find_model(job.model))
+    return _plan_for(job, find_model(job.model, may_lack_weights))
 
 
 def with_tried_source(plan: Plan, source: Source) -> Plan:

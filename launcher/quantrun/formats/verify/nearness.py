@@ -161,7 +161,9 @@ class Comparison:
         ratios = [
             torch.where(original == stored, 1, (original + offset) / (stored.float() + offset)) for offset in (0, 1)
         ]
-        errors = torch.stack([(got - wanted * known * ratio).norm() for ratio in ratios])
+        # Its rows may have been scaled too.
+        scaled = [wanted * known * ratio for ratio in ratios]
+        errors = torch.stack([(got - each * _fit(got, each, dim=1).nan_to_num(1)[:, None]).norm() for each in scaled])
         return known * ratios[int(errors.nan_to_num(torch.inf).argmin())]
 
     def _scalings_cancel(

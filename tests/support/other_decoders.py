@@ -1,4 +1,4 @@
-"""Small random models of types that have no family record, and one that brings its own code."""
+"""Small random models of less usual designs, and one that brings its own code."""
 
 import json
 
@@ -50,7 +50,7 @@ def _without_root(tensors):
         tensors[name.removeprefix("transformer.")] = tensors.pop(name)
 
 
-def save_generic(folder, model_type):
+def save_decoder(folder, model_type):
     torch.manual_seed(0)
     config = AutoConfig.for_model(model_type, **_SHAPE, **TYPES[model_type])
     randomized(AutoModelForCausalLM.from_config(config)).save_pretrained(folder)
@@ -69,7 +69,7 @@ def save_with_own_code(folder, change="last.mlp.act_fn = torch.nn.Tanh()"):
     return folder
 
 
-def load_generic(folder):
+def load_decoder(folder):
     has_remote_code = "auto_map" in json.loads((folder / "config.json").read_text())
     model, info = AutoModelForCausalLM.from_pretrained(
         folder, trust_remote_code=has_remote_code, output_loading_info=True

@@ -1,7 +1,6 @@
-"""Decoders without a family record, against plain transformers."""
+"""Decoders of less usual designs, and with code of their own, against plain transformers."""
 
 import json
-import re
 from functools import cache
 from pathlib import Path
 
@@ -18,9 +17,9 @@ from quantrun.plan.forecast import checkpoint_bytes
 from quantrun.plan.plan import make_plan
 from tests.support.accuracy import held_out_tokens, independent_figures
 from tests.support.exports import journalled, source_of
-from tests.support.generic import TYPES, load_generic, save_generic, save_with_own_code
 from tests.support.jobs import ANY_ENGINE, fail, imported, make_job, quantrun, read_report, run_here, run_on_ranks
 from tests.support.models import edit_config, edit_tensors, mark_as_quantized, tokenizer
+from tests.support.other_decoders import TYPES, load_decoder, save_decoder, save_with_own_code
 from tests.support.served import TOKENS, distance
 
 MODELS = *TYPES, "own"
@@ -41,7 +40,7 @@ def own_modules_folder(tmp_path_factory):
 class Runs:
     def __init__(self, scratch):
         self.scratch = scratch
-        self.models = {name: save_generic(scratch / name, name) for name in TYPES}
+        self.models = {name: save_decoder(scratch / name, name) for name in TYPES}
         self.models["own"] = save_with_own_code(scratch / "own")
         # Of unequal lengths, so that batches are padded.
         self.data = scratch / "data.jsonl"
@@ -50,9 +49,9 @@ class Runs:
         self.output = cache(self._output)
 
     def job(self, name, output, *settings, algorithm="int4_gptq,fp8"):
-        ignored = ["quantization.ignore=*.dt_proj", ANY_ENGINE] * (name == "mamba")
+        engines = [ANY_ENGINE] * (name == "mamba")
         folder = self.scratch / f"{name}-{output}"
-        return make_job(self.models[name], folder, TRUSTING, *ignored, *settings, algorithm=algorithm, data=self.data)
+        return make_job(self.models[name], folder, TRUSTING, *engines, *settings, algorithm=algorithm, data=self.data)
 
     def _output(self, layout):
         pp, dp = LAYOUTS[layout]
@@ -78,7 +77,7 @@ def layers_of(model):
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.slow
 def test_outputs_and_statistics_are_those_of_the_plain_forward_pass(name, layout, runs):
-    model, outputs, inputs = load_generic(runs.models[name]), [], {}
+    model, outputs, inputs = load_decoder(runs.models[name]), [], {}
     described = source_of(runs.models[name]).architecture.by_layer
     statistics, staged = (runs.probes(name, layout, kind) for kind in ("statistics", "outputs"))
     layers_of(model)[-1].register_forward_hook(lambda _, __, output: outputs.append(output[0].flatten(0, -2)))
@@ -107,7 +106,7 @@ def test_outputs_and_statistics_are_those_of_the_plain_forward_pass(name, layout
 @pytest.mark.parametrize("algorithm", ["int4_gptq", "fp8"])
 @pytest.mark.slow
 def test_the_export_reloads_in_transformers(name, algorithm, runs):
-    output, expected = runs.output("alone")[name], load_generic(runs.models[name])
+    output, expected = runs.output("alone")[name], load_decoder(runs.models[name])
     for module, linear in journalled(output, algorithm, "")[0].items():
         layers_of(expected).get_submodule(module[1:]).weight.data = linear.decode()
     (entry,) = (entry for entry in read_report(output)["checkpoints"] if entry["algorithm"] == algorithm)
@@ -116,16 +115,15 @@ def test_the_export_reloads_in_transformers(name, algorithm, runs):
     if is_said_to_fail:
         edit_config(output / algorithm / "hf", transformers_weights=None)
         with pytest.raises(AttributeError, match="weight"):
-            load_generic(output / algorithm / "hf")
+            load_decoder(output / algorithm / "hf")
         return
-    reloaded = load_generic(output / algorithm / "hf")
+    reloaded = load_decoder(output / algorithm / "hf")
     with torch.no_grad():
         reloaded(TOKENS, use_cache=False)
         for module in reloaded.modules():
             module.quantization_enabled = False
         assert distance(*(model(TOKENS, use_cache=False).logits for model in (reloaded, expected))) < 1e-5
-    assert "is untested" in read_report(output)["warnings"][0]
-    assert "is untested" in (output / algorithm / "hf/README.md").read_text()
+    assert entry["engines"] == ["transformers"] and "vLLM has not been tried" in " ".join(read_report(output)["notes"])
 
 
 @each_model
@@ -137,7 +135,7 @@ def test_the_sample_is_what_transformers_generates(name, runs):
     )
     ids = tokenizer()("Why?", return_tensors="pt").input_ids
     for answer, folder in {"original": runs.models[name], algorithm: runs.scratch / f"{name}-sample/hf"}.items():
-        made = load_generic(folder).generate(ids, max_new_tokens=30, do_sample=False, eos_token_id=1)
+        made = load_decoder(folder).generate(ids, max_new_tokens=30, do_sample=False, eos_token_id=1)
         assert report["sample"]["answers"][answer] == tokenizer().decode(made[0, len(ids[0]) :], True)
 
 
@@ -146,36 +144,27 @@ def test_propagation_schemes_and_ignore_lists_work_together(runs):
     settings = "quantization.propagate=true", "quantization.ignore=h.1.mlp", "quantization.bits=8"
     job = runs.job("bloom", "mixed", *settings, algorithm="int4_gptq")
     run_here(build_job(job.model_dump(), {"quantization.overrides": [{"match": "h.2.*", "algorithm": "fp8_dynamic"}]}))
-    reloaded = load_generic(runs.scratch / "bloom-mixed/hf")
+    reloaded = load_decoder(runs.scratch / "bloom-mixed/hf")
     schemes = [getattr(layer.mlp.dense_h_to_4h, "quantization_scheme", None) for layer in layers_of(reloaded)]
     assert [scheme and scheme.weights.type for scheme in schemes] == ["int", None, "float"]
-    assert distance(reloaded(TOKENS).logits, load_generic(runs.models["bloom"])(TOKENS).logits) < 0.05
+    assert distance(reloaded(TOKENS).logits, load_decoder(runs.models["bloom"])(TOKENS).logits) < 0.05
 
 
 def test_the_plan_needs_no_torch_and_knows_the_size(runs):
     flags = "--model", runs.models["opt"], "--algorithm", "fp8", "--output", runs.scratch / "unused"
     result = quantrun("plan", *flags, PYTHONPROFILEIMPORTTIME="1")
     assert result.returncode == 0 and "torch" not in imported(result)
-    assert "is untested" in result.stdout + result.stderr
+    assert "vLLM has not been tried" in result.stdout
     plan = make_plan(runs.job("opt", "planned", algorithm="fp8"))
     written = sum(file.stat().st_size for file in (runs.output("alone")["opt"] / "fp8/hf").iterdir())
     assert checkpoint_bytes(plan, plan.targets[0]) == pytest.approx(written, rel=0.05)
 
 
-@pytest.mark.parametrize(
-    ("setting", "message"),
-    [
-        ("parallel.tp=2", "needs a family record"),
-        ("quantization.algorithm=int4_awq", "where the smoothing of int4_awq would fold"),
-        ("quantization.algorithm=int8_sq", "where the smoothing of int8_sq would fold"),
-        ("quantization.kv_cache=fp8", "KV cache cannot be measured"),
-        ("output.formats=modelopt", "Formats that work: hf."),
-        ("quantization.ignore=*.q_proj", "Servers fuse them"),
-    ],
-)
-def test_what_takes_a_record_is_refused(setting, message, runs):
-    with pytest.raises(Refusal, match=message):
-        make_plan(runs.job("granite", "refused", setting))
+def test_a_format_that_only_untried_engines_load_needs_one_named(runs):
+    with pytest.raises(Refusal, match=r"has not been tried with this model type.* --engine vllm"):
+        make_plan(runs.job("granite", "refused", "output.formats=modelopt", algorithm="fp8"))
+    plan = make_plan(runs.job("granite", "named", "output.formats=modelopt", "output.engine=vllm", algorithm="fp8"))
+    assert plan.targets[0].engines == ("vLLM",) and "vLLM has not been tried" in plan.warnings[0]
 
 
 _CARRIES_STATE = (
@@ -183,31 +172,18 @@ _CARRIES_STATE = (
     "last.mlp.register_forward_hook(lambda _, __, output: output + self.kept)"
 )
 UNFIT = {
-    "state": (_CARRIES_STATE, "carries state between layers"),
+    "state": (_CARRIES_STATE, "a layer at a time"),
     "another layer's weight": (
         "last.mlp.register_forward_hook(lambda _, __, output: output + output @ first.self_attn.q_proj.weight)",
-        "carries state between layers",
+        "a layer at a time",
     ),
     "changes weights": (
-        "last.register_forward_pre_hook(lambda *_: first.mlp.up_proj.weight.data.mul_(2).numel() and None)",
+        "last.register_forward_pre_hook(lambda *_: first.mlp.up_proj.weight.mul_(2).numel() and None)",
         "changes its weights as it runs",
     ),
     "loops": (
         "self.model.forward = lambda f=self.model.forward, **inputs: f(inputs_embeds=f(**inputs)[0], use_cache=False)",
         "once each, in their order",
-    ),
-    "looks ahead": ("last.mlp.register_forward_hook(lambda _, __, output: output.flip(1))", "depends on later tokens"),
-    "other inputs": (
-        "last.mlp.forward = lambda x, m=last.mlp: m.down_proj(m.gate_proj(x) * m.up_proj(-x))",
-        "which servers fuse, have different inputs",
-    ),
-    "twice": (
-        "last.mlp.forward = lambda x, forward=last.mlp.forward: forward(forward(x))",
-        "once, with a row for each token",
-    ),
-    "positions first": (
-        "last.mlp.forward = lambda x, forward=last.mlp.forward: forward(x.transpose(0, 1)).transpose(0, 1)",
-        "once, with a row for each token",
     ),
     "missing tensor": ("self.extra = torch.nn.Parameter(torch.ones(3))", "the tensor extra, which its weight files"),
     "fails": ("last.mlp.act_fn = None", "failed on a few tokens with TypeError"),
@@ -221,18 +197,47 @@ def test_a_model_that_cannot_be_run_in_windows_is_refused(case, tmp_path):
         try_model_and_choose_samples(make_plan(make_job(model, tmp_path / "out", TRUSTING)))
 
 
+ODD = {
+    "looks ahead": "last.mlp.register_forward_hook(lambda _, __, output: output.flip(1))",
+    "mixes samples": "first.mlp.register_forward_hook(lambda _, __, output: output - output.mean(0))",
+    "twice": "last.mlp.forward = lambda x, forward=last.mlp.forward: forward(forward(x))",
+    "positions first": "last.mlp.forward = lambda x, f=last.mlp.forward: f(x.transpose(0, 1)).transpose(0, 1)",
+}
+
+
+@pytest.mark.parametrize("case", ODD)
+@torch.no_grad()
+def test_a_model_that_padding_would_mislead_gets_the_scales_of_its_samples_alone(case, runs, tmp_path):
+    model = save_with_own_code(tmp_path / "model", ODD[case])
+    run_here(make_job(model, tmp_path / "out", TRUSTING, algorithm="fp8", data=runs.data))
+    plain, largest = load_decoder(model), []
+    plain.model.layers[2].mlp.down_proj.register_forward_pre_hook(lambda _, given: largest.append(given[0].abs().max()))
+    for ids in runs.samples:
+        plain(torch.tensor([ids]), use_cache=False)
+    scale = journalled(tmp_path / "out", "fp8")[0]["model.layers.2.mlp.down_proj"].input_scale
+    assert float(scale) == pytest.approx(float(max(largest)) / 448, rel=1e-5)
+
+
+def test_linears_that_servers_would_fuse_wrongly_are_left_alone(tmp_path):
+    change = "last.mlp.forward = lambda x, m=last.mlp: m.down_proj(m.gate_proj(x) * m.up_proj(-x))"
+    report = run_here(make_job(save_with_own_code(tmp_path / "model", change), tmp_path / "out", TRUSTING))
+    quantized = journalled(tmp_path / "out", "int4_gptq")[0]
+    assert [layer for layer in range(3) if f"model.layers.{layer}.mlp.up_proj" in quantized] == [0, 1]
+    assert "a linear of another input" in " ".join(report["notes"])
+
+
 @torch.no_grad()
 def test_state_does_not_matter_without_calibration(tmp_path):
     model = save_with_own_code(tmp_path / "model", _CARRIES_STATE)
     settings = TRUSTING, "evaluation.enabled=null", "evaluation.samples=3"
     report = run_here(make_job(model, tmp_path / "out", *settings, algorithm="int8_weight"))
     expected = independent_figures(
-        load_generic(model), load_generic(tmp_path / "out/hf"), held_out_tokens(tmp_path / "out")
+        load_decoder(model), load_decoder(tmp_path / "out/hf"), held_out_tokens(tmp_path / "out")
     )
     # Its tied head is sure of each token's own id, so only the perplexity shows the difference.
     measured = report["evaluation"]["results"]["int8_weight"]
     assert measured["perplexity"] == pytest.approx(expected["perplexity"], rel=5e-5) != measured["source_perplexity"]
-    assert 0 < distance(*(load_generic(folder)(TOKENS).logits for folder in (tmp_path / "out/hf", model))) < 0.03
+    assert 0 < distance(*(load_decoder(folder)(TOKENS).logits for folder in (tmp_path / "out/hf", model))) < 0.03
 
 
 def test_a_mask_that_a_models_own_code_keeps_arrives(tmp_path):
@@ -241,11 +246,11 @@ def test_a_mask_that_a_models_own_code_keeps_arrives(tmp_path):
     )
     edit_tensors(model, lambda tensors: tensors.update({"model.layers.2.attn.bias": torch.ones(2)}))
     run_here(make_job(model, tmp_path / "out", TRUSTING, algorithm="fp8_dynamic"))
-    assert load_generic(tmp_path / "out/hf").model.layers[2].attn.bias.tolist() == [1, 1]
+    assert load_decoder(tmp_path / "out/hf").model.layers[2].attn.bias.tolist() == [1, 1]
 
 
 def test_packed_weights_that_a_models_code_fails_on_need_another_engine(runs):
-    job = make_job(runs.models["mamba"], runs.scratch / "unused", "quantization.ignore=*.dt_proj", algorithm="int4")
+    job = make_job(runs.models["mamba"], runs.scratch / "unused", algorithm="int4")
     with pytest.raises(Refusal, match=r"not packed.* Say what will load it: --engine vllm"):
         try_model_and_choose_samples(make_plan(job))
 
@@ -263,16 +268,9 @@ def test_transformers_agrees_with_the_jobs_evaluation(name, runs):
     report = run_here(job.changed(data={"source": None}))
     samples = held_out_tokens(runs.scratch / f"{name}-evaluated")
     for entry in report["checkpoints"]:
-        expected = independent_figures(load_generic(runs.models[name]), load_generic(Path(entry["path"])), samples)
+        expected = independent_figures(load_decoder(runs.models[name]), load_decoder(Path(entry["path"])), samples)
         measured = report["evaluation"]["results"][entry["algorithm"]]["kl"]
         assert measured == pytest.approx(expected["kl"], rel=0.25, abs=1e-7)
-
-
-def test_a_weight_that_is_read_directly_is_refused_with_the_remedy(runs):
-    with pytest.raises(Refusal, match=re.escape("as a module. Pass --ignore '*.mixer.dt_proj'")):
-        try_model_and_choose_samples(
-            make_plan(make_job(runs.models["mamba"], runs.scratch / "unused", algorithm="fp8_dynamic"))
-        )
 
 
 def test_a_models_code_runs_only_when_trusted_and_is_part_of_its_identity(tmp_path):
@@ -296,18 +294,19 @@ def _add_expert(tensors):
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        (lambda model: edit_tensors(model, _add_expert), "it has experts"),
-        (lambda model: edit_config(model, vision_config={}), "more than text"),
-        (lambda model: edit_config(model, architectures=["GraniteForMaskedLM"]), "no causal language model"),
+        (lambda model: edit_tensors(model, _add_expert), "the linears w1, which is no known set"),
         (lambda model: edit_config(model, model_type=None), "must be the name of a model type"),
         (lambda model: edit_config(model, model_type="unheard_of"), "which transformers .* lacks"),
-        (lambda model: edit_config(model, num_hidden_layers=4), "list of the 3 stored layers"),
+        (
+            lambda model: edit_config(model, num_hidden_layers=4),
+            "the layer model.layers.3, which its weight files lack",
+        ),
         (lambda model: edit_config(model, intermediate_size=64), r"config calls for \[64, 64\]"),
         (mark_as_quantized, "already quantized"),
     ],
 )
 def test_other_kinds_of_model_are_refused(damage, message, tmp_path):
-    damage(model := save_generic(tmp_path / "model", "granite"))
+    damage(model := save_decoder(tmp_path / "model", "granite"))
     with pytest.raises(Refusal, match=message):
         try_model_and_choose_samples(make_plan(make_job(model, tmp_path / "out")))
 
