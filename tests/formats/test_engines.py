@@ -18,6 +18,7 @@ from tests.support.accuracy import held_out_tokens, independent_figures
 from tests.support.families import CONFIGS, auto_class, save_family
 from tests.support.jobs import errors, make_job, quantrun, run_here
 from tests.support.models import edit_tensors, save_model
+from tests.support.served import logit_distance
 
 EVALUATING = "evaluation.enabled=null", "evaluation.samples=24"
 # One for each scheme. transformers takes FP4 only in bfloat16, whose own noise would hide the loss of 8 bits.
@@ -124,15 +125,15 @@ def test_experts_that_differ_from_the_rest_are_laid_out_for_transformers(
 @pytest.mark.parametrize(
     ("family", "algorithm", "settings", "advice"),
     [
-        ("gpt2", "int4", [], "Conv1D layers. Say what will load it: --engine vllm or sglang."),
-        ("mixtral", "nvfp4_weight", [], "experts in nvfp4_weight. Say what will load it: --engine vllm or sglang."),
+        ("gpt2", "int4", [], "Conv1D layers. Say what will load it: --engine vllm or sglang or quantrun."),
+        ("mixtral", "nvfp4_weight", [], "experts in nvfp4_weight. Say what will load it: --engine vllm or sglang or"),
         ("mixtral", "int4", ["quantization.symmetric=false"], "zero points. Say what will load it: --engine vllm"),
         ("qwen3_moe", "int4", ["quantization.ignore=*.layers.2.mlp"], "only some are in int4. Say what"),
         ("mixtral", "int8", [], "not run what is measured. Say what will load it: --engine transformers."),
-        ("mixtral", "block_fp8", [], "No --engine takes it. Choose another algorithm"),
+        ("mixtral", "block_fp8", [], "in block_fp8. Say what will load it: --engine quantrun."),
         ("mixtral", "nvfp4", ["output.engine=transformers"], "--engine transformers does not take hf"),
         ("phi3", "w4a8_awq", ["output.engine=vllm"], "vLLM does not load w4a8_awq in this format. Say what"),
-        ("qwen3_moe", "kv_fp8", ["output.engine=sglang"], "SGLang drops this family's KV scales"),
+        ("qwen3_moe", "kv_fp8", ["output.engine=sglang"], "SGLang drops this model type's KV scales"),
         ("phi3", "int4", ["output.formats=modelopt", "quantization.group_size=32"], "no engine is known to load"),
     ],
 )
@@ -151,8 +152,7 @@ def test_with_its_engine_named_it_is_written_and_transformers_fails_on_it(tmp_pa
     assert "sglang.launch_server" in (out / "hf" / "README.md").read_text()
     with pytest.raises(ValueError, match="Load it in vLLM or SGLang"):
         in_transformers(out / "hf")
-    with pytest.raises(Refusal, match="Load it in vLLM or SGLang"):
-        load(out / "hf")
+    assert 0 < logit_distance(load(out / "hf"), in_transformers(source)) < 0.2
 
 
 def test_an_export_is_checked_too_and_keeps_the_jobs_engine_where_that_applies(tmp_path):

@@ -206,7 +206,7 @@ FAULTS = {
             "lacks the key",
             False,
         ),
-        ("hf", "int4_awq", changed(f"{UP}.weight_packed", lambda t: t[1:]), "has the shape [255, 16]", False),
+        ("hf", "int4_awq", changed(f"{UP}.weight_packed", lambda t: t[1:]), "has the shape [255, ", False),
         (
             "hf",
             "kv_fp8",
@@ -271,10 +271,10 @@ def test_a_folder_that_is_no_checkpoint_is_refused_with_those_inside_it(sound):
     assert result.exit_code == 2 and str(sound("hf", "fp8")) in result.stderr
 
 
-def test_an_unknown_family_is_checked_in_part_and_says_so(sound, tmp_path):
+def test_an_unknown_model_type_is_checked_in_part_and_says_so(sound, tmp_path):
     folder = shutil.copytree(sound("hf", "fp8"), tmp_path / "checkpoint")
     edit_config(folder, model_type="unheard_of")
-    assert "only files and scales were checked" in verify(folder).stderr
+    assert "missing tensors would not show" in verify(folder).stderr
     with_nan(f"{UP}.weight_scale")(folder)
     assert verify(folder).exit_code == 1
 

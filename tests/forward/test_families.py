@@ -7,7 +7,6 @@ import pytest
 import torch
 
 from quantrun.data.images import decoded
-from quantrun.data.select import choose_samples
 from quantrun.errors import Refusal
 from quantrun.formats.verify.checkpoint import verify_checkpoint
 from tests.support.accuracy import assert_same_figures, independent_figures
@@ -27,7 +26,7 @@ from tests.support.families import (
 from tests.support.jobs import ANY_ENGINE, make_job, read_report, run_here, run_on_ranks
 from tests.support.marks import quick_only
 from tests.support.models import tokenizer
-from tests.support.processors import processor
+from tests.support.processors import model_inputs, processor
 from tests.support.served import distance
 
 ALGORITHMS = "fp8", "int4_gptq", "int4_awq", "int8_sq", "nvfp4"
@@ -65,27 +64,9 @@ class Runs:
         return {key: value for file in files for key, value in torch.load(file)[kind].items()}
 
     def inputs(self, family):
-        """Each sample as the model's own processor gives it."""
-        preprocessor = processor(family) if family in SEEING else tokenizer()
-        samples = choose_samples(self.job(family, "").data, 200, preprocessor)
-        assert len(samples.pictures) == 6 * (family in SEEING)
-        for number, ids in enumerate(samples.sequences):
-            inputs = {"input_ids": torch.tensor([ids])}
-            if pictures := samples.pictures.get(number):
-                images = [list(map(decoded, pictures.files))]
-                made = preprocessor(
-                    text=[preprocessor.image_token * len(images[0])],
-                    images=images,
-                    return_tensors="pt",
-                    **pictures.options,
-                )
-                made["pixel_values"] = made["pixel_values"].float()
-                inputs |= {name: value for name, value in made.items() if "pixel" in name or "grid" in name}
-                if "mm_token_type_ids" in made and "image_grid_thw" in made:
-                    inputs["mm_token_type_ids"] = (inputs["input_ids"] == preprocessor.image_token_id).int()
-                if "token_type_ids" in made:
-                    inputs["token_type_ids"] = (inputs["input_ids"] == preprocessor.tokenizer.image_token_id).int()
-            yield inputs
+        samples = list(model_inputs(self.job(family, "").data, processor(family) if family in SEEING else tokenizer()))
+        assert sum("pixel_values" in inputs for inputs in samples) == 6 * (family in SEEING)
+        return samples
 
 
 @pytest.fixture(scope="module")

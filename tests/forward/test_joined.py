@@ -50,7 +50,7 @@ def test_parts_in_the_wrong_order_are_found(phi, tmp_path):
 
 def test_a_missing_or_misshapen_one_is_named_as_it_is_stored(phi, tmp_path):
     edit_tensors(phi, lambda tensors: tensors.update({f"{QKV}.weight": tensors[f"{QKV}.weight"][:200]}))
-    with pytest.raises(Refusal, match="in model.layers.1, self_attn.qkv_proj has 200 outputs, .* calls for 256"):
+    with pytest.raises(Refusal, match=r"in model\.layers\.1, self_attn\.qkv_proj has 200 outputs, .* calls for 256"):
         source_of(phi)
     edit_tensors(phi, lambda tensors: tensors.pop(f"{QKV}.weight"))
     with pytest.raises(Refusal, match=rf"{QKV}\.weight, which its weight files lack"):

@@ -11,7 +11,17 @@ from quantrun import Refusal, quantize
 from quantrun.launch import rank
 from quantrun.launch.start import start
 from quantrun.process.environment import first_gpu
-from tests.support.jobs import child_environment, errors, job_file, make_job, quantrun, read_report, torchrun
+from tests.support.families import save_family
+from tests.support.jobs import (
+    ANY_ENGINE,
+    child_environment,
+    errors,
+    job_file,
+    make_job,
+    quantrun,
+    read_report,
+    torchrun,
+)
 from tests.support.models import ROOT, edit_tensors
 
 HOST = socket.gethostname()
@@ -33,9 +43,12 @@ def test_ranks_from_the_users_torchrun_become_replicas(model, tmp_path):
     assert read_report(tmp_path / "out")["layout"] == {"tp": 1, "pp": 1, "dp": 2}
 
 
-def test_no_matrix_waits_for_the_cycle_collector(model, tmp_path):
+@pytest.mark.parametrize("family", ["mixtral", "llama4_text"])
+@pytest.mark.slow_after_first
+def test_no_matrix_waits_for_the_cycle_collector(family, tmp_path):
     """It runs by the count of objects, not their size, so a few such H would fill a GPU."""
-    job = make_job(model, tmp_path / "out", "parallel.pp=2", "engine.window=2", algorithm="int4_awq,int8_gptq")
+    settings = "parallel.pp=2", "engine.window=2", "evaluation.enabled=yes", "evaluation.samples=2", ANY_ENGINE
+    job = make_job(save_family(tmp_path / "model", family), tmp_path / "out", *settings, algorithm="int4_awq,int8_gptq")
     (tmp_path / "job.json").write_text(job.model_dump_json())
     result = torchrun(2, "-m", "tests.support.uncollected_rank", tmp_path / "job.json")
     assert result.returncode == 0, result.stderr

@@ -3,8 +3,11 @@
 import copy
 from functools import cache
 
+import torch
 import transformers
 
+from quantrun.data.images import decoded
+from quantrun.data.select import choose_samples
 from tests.support.models import tokenizer
 
 _TEMPLATE = (
@@ -27,6 +30,11 @@ _SPECIAL_TOKENS = {
 }
 
 
+def chat_template(image):
+    """One that writes `image` in the place of each."""
+    return _TEMPLATE.format(image=image)
+
+
 @cache
 def processor(family="qwen2_5_vl"):
     """Each has another way of making an image smaller."""
@@ -40,16 +48,33 @@ def processor(family="qwen2_5_vl"):
         text_tokenizer = type(text_tokenizer)(tokenizer_object=text_tokenizer.backend_tokenizer, **marks)
         images = transformers.Gemma3ImageProcessor(size={"height": 64, "width": 64})
         return transformers.Gemma3Processor(
-            images, text_tokenizer, _TEMPLATE.format(image=text_tokenizer.boi_token), image_seq_length=16
+            images, text_tokenizer, chat_template(text_tokenizer.boi_token), image_seq_length=16
         )
     text_tokenizer.add_special_tokens({"extra_special_tokens": _SPECIAL_TOKENS[family]})
     if family == "qwen2_5_vl":
-        template = _TEMPLATE.format(image="<|vision_start|><|image_pad|><|vision_end|>")
+        template = chat_template("<|vision_start|><|image_pad|><|vision_end|>")
         parts = transformers.Qwen2VLImageProcessor(), text_tokenizer, transformers.Qwen2VLVideoProcessor()
         return transformers.Qwen2_5_VLProcessor(*parts, chat_template=template)
     if family == "llama4":
         images = transformers.Llama4ImageProcessor(size={"height": 56, "width": 56}, max_patches=16)
-        return transformers.Llama4Processor(images, text_tokenizer, chat_template=_TEMPLATE.format(image="<|image|>"))
+        return transformers.Llama4Processor(images, text_tokenizer, chat_template=chat_template("<|image|>"))
     sizes = {"size": {"longest_edge": 256}, "max_image_size": {"longest_edge": 64}}
-    images, template = transformers.Idefics3ImageProcessor(**sizes), _TEMPLATE.format(image="<image>")
+    images, template = transformers.Idefics3ImageProcessor(**sizes), chat_template("<image>")
     return transformers.Idefics3Processor(images, text_tokenizer, image_seq_len=4, chat_template=template)
+
+
+def model_inputs(data, preprocessor):
+    """Each sample of a job's data as the model's own processor gives it."""
+    samples = choose_samples(data, data.seq_len, preprocessor)
+    for number, ids in enumerate(samples.sequences):
+        inputs = {"input_ids": torch.tensor([ids])}
+        if pictures := samples.pictures.get(number):
+            images = list(map(decoded, pictures.files))
+            text = preprocessor.image_token * len(images)
+            made = preprocessor(text=[text], images=[images], return_tensors="pt", **pictures.options)
+            made["pixel_values"] = made["pixel_values"].float()
+            inputs |= {name: value for name, value in made.items() if "pixel" in name or "image" in name}
+            image_token = getattr(preprocessor.tokenizer, "image_token_id", None) or preprocessor.image_token_id
+            is_image = (inputs["input_ids"] == image_token).int()
+            inputs |= {name: is_image for name in made if name.endswith("token_type_ids")}
+        yield inputs

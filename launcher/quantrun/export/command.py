@@ -129,7 +129,7 @@ def _same_source(job: Job, journal: Journal) -> Source:
             "modification time of a weight file. Pass --model with the original, or a copy made with cp -p."
         )
     traits = TypeAdapter(Traits).validate_python(journal.inputs().get("traits", source.architecture.traits))
-    return replace(source, dtype=identity["dtype"], architecture=replace(source.architecture, traits=traits))
+    return replace(source, dtype=identity["dtype"], architecture=source.architecture.with_traits(traits))
 
 
 def _check_measured_dtype(job: Job, source: Source, report: Report) -> None:

@@ -89,10 +89,10 @@ class TrialModel(StagedModel):
         reader.source = replace(source, dtype="float32")
         super().__init__(reader, HOST, torch.float32, sharding)
         kinds = [self._kind_of(index) for index in range(len(self.layers))]
-        # For each layer, the tried one that stands for it. The second and the last show what passes between like
-        # layers.
-        self.first_alike: list[int] = like.first_alike if like else [kinds.index(kind) for kind in kinds]
-        self.tried = sorted({*self.first_alike, min(1, len(kinds) - 1), len(kinds) - 1})
+        # For each layer, the tried one that stands for it. Trying the second and last shows what passes between them.
+        firsts = [index if index in (1, len(kinds) - 1) else kinds.index(kind) for index, kind in enumerate(kinds)]
+        self.first_alike: list[int] = like.first_alike if like else firsts
+        self.tried = sorted({*self.first_alike})
         self._last_returned: Any = None
         for index, layer in enumerate(self.layers):
             layer.register_forward_hook(lambda _, __, returned: setattr(self, "_last_returned", returned))
@@ -112,7 +112,14 @@ class TrialModel(StagedModel):
         """Return a key that is equal for layers with the same tensors, modules and switches."""
         config = self.model.config.get_text_config()
         switches = [
-            (name, type(module), [(key, value) for key, value in vars(module).items() if isinstance(value, bool | str)])
+            (
+                name,
+                type(module),
+                "forward" in vars(module),
+                len(module._forward_hooks),
+                len(module._forward_pre_hooks),
+                [(key, value) for key, value in vars(module).items() if isinstance(value, bool | str)],
+            )
             for name, module in self.layers[index].named_modules()
         ]
         layer_types = getattr(config, "layer_types", None) or ()

@@ -42,7 +42,7 @@ def with_structure(source: Source, candidates: Collection[Candidate]) -> Source:
         splits_weights=binding.splits_weights,
         needs_unpacked_weights=any(map(inspection.fails_on_packed_weights, candidates)),
     )
-    return replace(source, architecture=replace(architecture, traits=traits))
+    return replace(source, architecture=architecture.with_traits(traits))
 
 
 class _Inspection:

@@ -1,6 +1,7 @@
 """Embedding tables that hold only the rows in use. A whole one takes gigabytes, and an n-gram table a hundred."""
 
 import math
+import weakref
 from collections.abc import Sequence
 from itertools import accumulate
 from typing import Any, NamedTuple
@@ -59,7 +60,8 @@ class UsedRows:
         self.is_blank = False
         self._reader, self._parts, self._device, self._dtype = reader, parts, device, dtype
         self._starts = [0, *accumulate(reader.source.tensors[name].shape[0] for name in parts)]
-        self._embedding, self._shape = embedding, embedding.weight.shape
+        # The embedding holds this through its hooks. A cycle would keep the reader's tensors until it is collected.
+        self._embedding, self._shape = weakref.proxy(embedding), embedding.weight.shape
         self._whole: torch.Tensor | None = None
         embedding.padding_idx = None
         embedding.register_forward_pre_hook(self._fetch)

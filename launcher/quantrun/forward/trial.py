@@ -132,6 +132,7 @@ class _Trial:
     def _change_layers(self, changed: Callable[[int], Layer]) -> None:
         """Replace each layer's description with what `changed` gives for the tried layer that stands for it."""
         firsts = {index: changed(index) for index in set(self._reference.first_alike)}
+        firsts = {index: next(same for same in firsts.values() if same == layer) for index, layer in firsts.items()}
         self._source = _with_layers(self._source, tuple(firsts[index] for index in self._reference.first_alike))
 
     def _hooked_groups(self, index: int) -> Iterator[LinearGroup]:

@@ -287,6 +287,19 @@ class Architecture:
         attending = (index for index, layer in enumerate(self.by_layer) if layer.attention and self.kind == "decoder")
         return tuple(index for index in attending if index not in self.traits.uncached_layers)
 
+    def with_traits(self, traits: Traits) -> "Architecture":
+        """Return it with these traits, and without the norms and biases for which they say the model has no place."""
+        layers = list(self.by_layer)
+        for index, tensor in filter(None, map(self.place_of, traits.surplus)):
+            layer, (path, _, kind) = layers[index], tensor.rpartition(".")
+            if kind == "bias" and path in layer.biased:
+                layers[index] = replace(layer, biased=layer.biased - {path})
+            elif kind == "weight" and path in layer.norms:
+                groups = tuple(replace(g, fed_by="") if g.fed_by == path else g for g in layer.groups)
+                layers[index] = replace(layer, groups=groups, norms={p: n for p, n in layer.norms.items() if p != path})
+        alike = [next(other for other in layers if other is layer or other == layer) for layer in layers]
+        return replace(self, by_layer=tuple(alike), traits=traits)
+
     def module_name(self, layer: int, path: str) -> str:
         return f"{self.layer_names[layer]}.{path}"
 

@@ -195,7 +195,10 @@ def checkpoint_bytes(plan: Plan, target: Target) -> int:
     vectors = sum(len(layer.norms) + len(layer.biased) for layer in architecture.by_layer)
     # Each serving rank of a trtllm checkpoint holds the norms whole.
     others = tp * (architecture.other_parameters * element + vectors * _HEADER_BYTES)
-    tables = vocabularies * architecture.vocabulary * architecture.hidden * element
+    table = plan.source.tensors.get(plan.source.embedding_tensor)
+    tables = (
+        vocabularies * math.prod(table.shape if table else (architecture.vocabulary, architecture.hidden)) * element
+    )
     beside = sum(file.stat().st_size for file in plan.source.side_files().values())
     return _candidate_bytes(architecture, target.candidate, target.format, element, tp) + tables + others + beside
 

@@ -5,6 +5,7 @@ from unittest import mock
 
 import pytest
 
+from quantrun.calibrate.prepare import try_model_and_choose_samples
 from quantrun.errors import Refusal, RunFailure
 from quantrun.formats.nemo import distcp
 from quantrun.plan.forecast import checkpoint_bytes
@@ -37,7 +38,7 @@ def files_of(folder):
 def test_what_nemo_cannot_hold_is_refused(variant, changes, algorithm, settings, message, tmp_path):
     edit_config(model := save_model(tmp_path / "model", variant), **changes)
     with pytest.raises(Refusal, match=message):
-        make_plan(make_job(model, tmp_path / "out", NEMO, *settings, algorithm=algorithm))
+        try_model_and_choose_samples(make_plan(make_job(model, tmp_path / "out", NEMO, *settings, algorithm=algorithm)))
 
 
 @pytest.mark.slow

@@ -83,7 +83,9 @@ def hub_style_view(tensors: Tensors, architecture: Architecture, declared: Decla
     def encoding_of(name: str) -> Encoding:
         """Return a module's encoding. Other tools' ignore lists may give it the name that it has in transformers."""
         encoding = declared.encoding(name)
-        is_plain = not any(f"{name}.{part}" in tensors.stored for part in QUANTIZED_PARTS)
+        is_plain = not encoding.is_fake_quantized and not any(
+            f"{name}.{part}" in tensors.stored for part in QUANTIZED_PARTS
+        )
         if encoding.weights and is_plain and any(not declared.encoding(a).weights for a in architecture.aliases(name)):
             return Encoding()
         return encoding
