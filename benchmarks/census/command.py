@@ -20,7 +20,7 @@ import torch
 import transformers
 import typer
 
-from benchmarks.census.oracle import judge
+from benchmarks.census.oracle import judge, judge_packed
 from benchmarks.census.small_models import model_types, small_model
 from quantrun.config.file import build_job
 from quantrun.config.job import Job
@@ -148,7 +148,8 @@ def _job(folder: Path) -> Job:
     data = str(folder / "data.jsonl")
     settings = {
         "model": str(folder / "source"),
-        "quantization": "fp8",
+        # transformers reads packed weights by other code than FP8.
+        "quantization": "fp8,int8_weight",
         "data": {"source": data, "samples": len(_LENGTHS), "seq_len": max(_LENGTHS), "batch_size": 2},
         "evaluation": {"source": str(folder / "held-out.jsonl"), "samples": 2, "accept": True},
         "parallel": {"pp": _STAGES},
@@ -168,7 +169,8 @@ def _rank(folder: Path, rank: int, port: int) -> None:
 
 def _judge(folder: Path, model_type: str) -> Outcome:
     kind = getattr(transformers, model_types()[model_type])
-    fault, quantized = judge(kind, folder / "source", folder / "out" / "hf", _samples())
-    (checkpoint,) = json.loads((folder / "out" / "report.json").read_text())["checkpoints"]
+    fault, quantized = judge(kind, folder / "source", folder / "out" / "fp8" / "hf", _samples())
+    fault = fault or judge_packed(kind, folder / "source", folder / "out" / "int8_weight" / "hf", _samples())
+    checkpoint, _ = json.loads((folder / "out" / "report.json").read_text())["checkpoints"]
     loader = "transformers" if "transformers" in checkpoint["engines"] else "`quantrun.load`"
     return Outcome("wrong" if fault else "pass", fault or loader, quantized)

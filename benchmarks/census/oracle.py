@@ -18,6 +18,7 @@ from quantrun.quant.tensors import Rounding
 _FP8_MAX = 448
 # The relative differences that float32's noise explains, and the most that rounding to FP8 moves the logits.
 _SCALE_TOLERANCE, _LOGIT_TOLERANCE, _MOST_ROUNDING = 1e-3, 1e-3, 0.5
+_MOST_INT8_ROUNDING = 0.1
 _LEAST_QUANTIZED = 0.5
 
 
@@ -80,6 +81,16 @@ def judge(kind: Any, source: Path, checkpoint: Path, samples: list[list[int]]) -
     if not (error := _distance(_logits(reloaded, samples), _logits(model, samples))) < _LOGIT_TOLERANCE:
         return Verdict(f"the reloaded logits are {error:.2g} away from those of the decoded weights", fraction)
     return Verdict(None, fraction)
+
+
+@torch.no_grad()
+def judge_packed(kind: Any, source: Path, checkpoint: Path, samples: list[list[int]]) -> str | None:
+    """Return what is wrong with the logits of an `int8_weight` checkpoint when it is loaded, if anything."""
+    models = kind.from_pretrained(source, dtype=torch.float32).eval(), quantrun.load(checkpoint, dtype="float32")
+    original, reloaded = (_logits(model, samples[-2:]) for model in models)
+    # The median, since a router that falls the other way moves a few tokens far.
+    error = float(((reloaded - original).norm(dim=1) / original.norm(dim=1)).median())
+    return None if error < _MOST_INT8_ROUNDING else f"in int8_weight, the reloaded logits are {error:.2g} away"
 
 
 def without_rounded_inputs(model: Any) -> None:

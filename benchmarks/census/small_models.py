@@ -29,7 +29,8 @@ _SIZES = {
     "moe_shared_expert_intermediate_size kv_lora_rank o_lora_rank share_expert_dim",
     96: "q_lora_rank",
     128: "hidden_size n_embd d_model emb_dim embed_dim embedding_size word_embed_proj_dim out_hidden_size dim "
-    "projection_dim lru_width attention_hidden_size text_hidden_size mm_hidden_size embedding_dim output_dim",
+    "projection_dim lru_width attention_hidden_size text_hidden_size mm_hidden_size embedding_dim output_dim "
+    "projection_hidden_size projector_hidden_size",
     192: "intermediate_size ffn_dim n_inner d_ff d_inner dff ffn_hidden_size decoder_ffn_dim encoder_ffn_dim dim_ff "
     "intermediate_size_mlp dense_intermediate_size mlp_dim prefix_dense_intermediate_size",
     VOCABULARY: "vocab_size vocab_size_per_layer_input unpadded_vocab_size decoder_vocab_size text_vocab_size",
@@ -128,6 +129,7 @@ _SETTINGS: dict[str, dict[str, Any]] = {
     },
     "mistral4": {"head_dim": 48, "rope_parameters": None},
     "molmo2_adapter": {"vision_feature_layer": [3, 1]},
+    "muse_glimmer": {"out_hidden_size": 512},
     "nemotron": {"num_key_value_heads": 2},
     "nemotron_h": {"moe_latent_size": 64},
     "qwen3_vl_moe_text": {**_mrope(6, 5, 5), "moe_intermediate_size": 96},

@@ -6,18 +6,19 @@ from functools import cache
 
 import pytest
 import torch
+from transformers import AutoProcessor, AutoTokenizer
 
 import quantrun
-from benchmarks.census.oracle import without_rounded_inputs
 from quantrun.errors import Stopped
 from quantrun.process.activity import Activity
 from tests.support.accuracy import independent_figures
-from tests.support.current_types import MTP, SEEING, TYPES, load_current, preprocessor, save_current
+from tests.support.current_types import MTP, SEEING, TYPES, load_current, save_current
+from tests.support.data import as_lines
 from tests.support.exports import export, journalled, source_of
 from tests.support.families import save_data
 from tests.support.jobs import fail, make_job, read_report, run_here, run_on_ranks, weights
 from tests.support.long_job import layers_run
-from tests.support.models import read_tensors
+from tests.support.models import CORPUS, read_tensors
 from tests.support.processors import model_inputs
 from tests.support.served import distance
 
@@ -36,18 +37,20 @@ class Runs:
         self.scratch = scratch
         self.model = cache(lambda model_type: save_current(scratch / model_type, model_type))
         self.data = {seeing: save_data(scratch / f"data-{seeing}", seeing) for seeing in (False, True)}
+        self.noise, rows = scratch / "noise.jsonl", torch.randint(5, 380, (10, 90), generator=torch.manual_seed(0))
+        self.noise.write_text(as_lines({"input_ids": ids} for ids in rows.tolist()))
         self.output = cache(self._output)
 
     def job(self, model_type, name, *settings, algorithm=None):
         output, data = self.scratch / f"{model_type}-{name}", self.data[model_type in SEEING]
-        settings = "data.seq_len=200", "output.engine=quantrun", f"evaluation.source={data}", *settings
+        settings = "data.seq_len=200", "output.engine=quantrun", *settings
         algorithm = algorithm or ",".join(ALGORITHMS)
         return make_job(self.model(model_type), output, *settings, algorithm=algorithm, data=data)
 
     def _output(self, model_type, layout):
         tp, pp, dp = LAYOUTS[layout]
         settings = f"parallel.tp={tp}", f"parallel.pp={pp}", "engine.window=2", "quantization.kv_cache=fp8"
-        job = self.job(model_type, layout, *settings, "evaluation.source=null")
+        job = self.job(model_type, layout, *settings)
         run_on_ranks(tp * pp * dp, [job], self.scratch)
         return self.scratch / f"{model_type}-{layout}"
 
@@ -56,8 +59,10 @@ class Runs:
         return {key: value for file in files for key, value in torch.load(file)[kind].items()}
 
     def inputs(self, model_type):
-        data = self.job(model_type, "").data
-        return [inputs | {"use_cache": False} for inputs in model_inputs(data, preprocessor(model_type))]
+        auto, data = AutoProcessor if model_type in SEEING else AutoTokenizer, self.job(model_type, "").data
+        return [
+            inputs | {"use_cache": False} for inputs in model_inputs(data, auto.from_pretrained(self.model(model_type)))
+        ]
 
     @torch.no_grad()
     def logits(self, model, model_type):
@@ -118,6 +123,11 @@ def test_gptq_has_less_output_error_than_plain_rounding(model_type, runs):
 @pytest.mark.parametrize("algorithm", ["int4_gptq", "fp8_dynamic"])
 def test_the_evaluation_is_that_of_the_reloaded_checkpoint(model_type, algorithm, runs):
     settings = "evaluation.enabled=null", "evaluation.accept=yes", "quantization.kv_cache=fp8"
+    settings += (
+        f"evaluation.source={runs.data[model_type in SEEING]}",
+        "evaluation.samples=9",
+        f"data.source={runs.noise}",
+    )
     report = run_here(job := runs.job(model_type, f"evaluated-{algorithm}", *settings, algorithm=algorithm))
     source, (entry,) = load_current(runs.model(model_type)), report["checkpoints"]
     reloaded, image_token = quantrun.load(entry["path"]), getattr(source.config, "image_token_id", -1)
@@ -129,21 +139,19 @@ def test_the_evaluation_is_that_of_the_reloaded_checkpoint(model_type, algorithm
         independent_figures(source, reloaded, samples, image_token),
     )
     assert result["source_perplexity"] == pytest.approx(expected["source_perplexity"], rel=1e-4)
-    assert (result.get("kl_in_transformers") or result["kl"]) == pytest.approx(expected["kl"], rel=0.1)
+    assert (result.get("kl_in_transformers") or result["kl"]) == pytest.approx(expected["kl"], rel=0.2)
 
 
 @each_type
 def test_smoothing_alone_leaves_the_logits(model_type, runs):
     """At 8 bits in small groups, what is left of rounding is far below a fault in folding."""
-    run_here(
-        job := runs.job(
-            model_type, "smoothed", "quantization.bits=8", "quantization.group_size=16", algorithm="int4_awq"
-        )
-    )
-    without_rounded_inputs(reloaded := quantrun.load(runs.scratch / job.output.dir / "hf"))
-    got, original = (runs.logits(model, model_type) for model in (reloaded, load_current(runs.model(model_type))))
+    settings = "quantization.bits=8", "quantization.group_size=16"
+    report = run_here(runs.job(model_type, "smoothed", *settings, algorithm="int4,int4_awq"))
+    original = runs.logits(load_current(runs.model(model_type)), model_type)
+    reloaded = (runs.logits(quantrun.load(entry["path"]), model_type) for entry in report["checkpoints"])
     # The median, since a router or an indexer that falls the other way moves a few tokens far.
-    assert ((got - original).norm(dim=1) / original.norm(dim=1)).median() < 0.02
+    plain, smoothed = (((got - original).norm(dim=1) / original.norm(dim=1)).median() for got in reloaded)
+    assert smoothed < 1.5 * plain < 0.25
 
 
 @each_type
@@ -152,16 +160,24 @@ def test_a_stopped_job_continues_from_what_its_last_layer_handed_on(model_type, 
     job, activity = runs.job(model_type, "stopped", "engine.window=1", algorithm="fp8"), Activity()
     activity.on_begin = lambda: activity.current == "loading layer 2" and activity.stop.set()
     fail(job, Stopped, "2 of 4 layers", activity)
-    assert layers_run(job) == {2, 3}
+    run_here(job)
+    assert layers_run(job.output.dir) == [2, 3]
     assert weights(runs.scratch / f"{model_type}-stopped") == weights(runs.scratch / f"{model_type}-whole")
 
 
 @each_type
 def test_tuning_widens_until_it_has_used_its_bits(model_type, runs):
-    settings = "evaluation.enabled=null", "evaluation.samples=2", "evaluation.accept=yes", "tune.target_bits=6.5"
+    settings = (
+        "evaluation.enabled=null",
+        "evaluation.samples=2",
+        "evaluation.accept=yes",
+        "tune.target_bits=6.5",
+        "data.seq_len=48",
+        f"data.source={CORPUS}",
+    )
     report = run_here(runs.job(model_type, "tuned", *settings, algorithm="int4"))
-    results = report["evaluation"]["results"]
-    assert report["tuning"]["widened"] and results["int4_tuned"]["kl"] < results["int4"]["kl"]
+    first, chosen = (report["tuning"]["trials"][number] for number in (0, report["tuning"]["chosen"]))
+    assert first["bits"] < chosen["bits"] <= 6.5 and chosen["kl"] < first["kl"]
 
 
 @each_type

@@ -30,7 +30,7 @@ _GLM_TOKENS |= {f"{kind}_end": f"<|end_of_{kind}|>" for kind in ("image", "video
 _TOKENS = {
     **dict.fromkeys(_QWEN_VL, _QWEN_TOKENS),
     "glm5_next": _GLM_TOKENS,
-    "gemma4": {"image": "<|image|>", "boi": "<|image>", "eoi": "<image|>"},
+    "gemma4": {"image": "<|image|>", "boi": "<|image>", "eoi": "<image|>", "boa": "<|audio>", "eoa": "<audio|>"},
     "minimax_m3_vl": {"image": "]<]image[>[", "start": "]<]start of image[>[", "end": "]<]end of image[>["},
     "kimi_k25": {"image": "<|media_pad|>"},
     "mistral3": {"image": "[IMG]", "break": "[IMG_BREAK]", "end": "[IMG_END]"},
@@ -47,7 +47,8 @@ def preprocessor(model_type):
         return tokenizer()
     tokens, backend = _TOKENS[model_type], copy.deepcopy(tokenizer().backend_tokenizer)
     named = {f"{key}_token": token for key, token in tokens.items()}
-    text = type(tokenizer())(tokenizer_object=backend, bos_token="<s>", eos_token="</s>", extra_special_tokens=named)
+    marks = {"bos_token": "<s>", "eos_token": "</s>", "pad_token": "</s>"}
+    text = type(tokenizer())(tokenizer_object=backend, extra_special_tokens=named, **marks)
     image = "".join(tokens.get(key, "") for key in ("vision_start", "image_start", "image", "image_end", "vision_end"))
     parts = {"tokenizer": text, "chat_template": chat_template(image)}
     if model_type == "mistral3":

@@ -91,6 +91,8 @@ def _stacking_objection(candidate: Candidate, architecture: Architecture) -> str
             return "misreads this model type's experts if they have zero points"
         if (name := scheme.name) not in _STACKED_SCHEMES:
             return f"misreads this model type's experts in {name}"
+        if is_packed(scheme) and architecture.traits.converts_weights:
+            return f"loses the other weights that it converts in this model type if its experts are in {name}"
         if is_packed(scheme) and len(schemes) > 1:
             return f"misreads this model type's experts if only some are in {name}"
     return None

@@ -225,6 +225,8 @@ def _objection_of_transformers(format_name: str, candidate: Candidate, architect
         return None
     if traits.splits_weights and (candidate.recipes or candidate.kv_cache):
         return "fails on the weights that it splits in this model type, once any is quantized"
+    if traits.misreads_cache and candidate.kv_cache:
+        return "cannot apply KV scales in this model type's attention"
     if traits.needs_unpacked_weights and any(map(is_packed, candidate.schemes)):
         return "runs this model's code only on weights that are not packed: fp8, fp8_dynamic, int8 and int8_dynamic"
     if traits.flattens_inputs and SCHEMES["int8_dynamic"] in candidate.schemes:

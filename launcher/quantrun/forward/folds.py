@@ -1,7 +1,13 @@
-"""The trial of smoothing: whether a layer's result stays as it is when scales are folded into a group's feeder."""
+"""The trial of smoothing: whether a layer's result stays as it is when scales are folded into a group's feeder.
 
+The results of its modules count too. An indexer that reads the same norm changes nothing on a trial's few tokens, all
+of which it selects.
+"""
+
+from collections import defaultdict
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 from typing import Any
 from unittest import mock
 
@@ -9,7 +15,7 @@ import torch
 from torch import nn
 
 from quantrun.forward.reference import Call, TrialModel, is_near
-from quantrun.models.architecture import Layer, LinearGroup
+from quantrun.models.architecture import Layer, LinearGroup, is_within
 
 # What a norm may add to its stored weight.
 _NORM_OFFSETS = (0, 1)
@@ -19,12 +25,16 @@ _EXPONENTS = (-10, 3)
 
 def with_tried_folds(model: TrialModel, index: int, call: Call) -> Layer:
     """Return a loaded layer's description with only the feeders that take scales, and with their norms' offsets."""
-    layer, expected = model.architecture.by_layer[index], _result(model, index, call)
+    layer, expected = model.architecture.by_layer[index], _results(model, index, call)
+    # A linear that only images or longer samples call may read any norm of its width.
+    linears = model.layers[index].named_modules()
+    idle = {m.in_features for name, m in linears if type(m) is nn.Linear and name not in expected}
     offsets: dict[str, float | None] = {}
     for group in layer.groups:
         if group.fed_by and group.kind not in offsets:
             alike = [other for other in layer.groups if other.kind == group.kind]
-            tried = _NORM_OFFSETS if layer.norm_before(group) else (0,)
+            tried: tuple[int, ...] = _NORM_OFFSETS if layer.norm_before(group) else (0,)
+            tried = () if layer.norm_before(group) and group.inputs in idle else tried
             offsets[group.kind] = next((n for n in tried if _folds(model, index, alike, n, call, expected)), None)
 
     def as_tried(group: LinearGroup) -> LinearGroup:
@@ -34,8 +44,18 @@ def with_tried_folds(model: TrialModel, index: int, call: Call) -> Layer:
     return replace(layer, groups=tuple(map(as_tried, layer.groups)))
 
 
-def _result(model: TrialModel, index: int, call: Call) -> Any:
-    return model.handed_on(*call.repeat(model.layers[index]))
+def _results(model: TrialModel, index: int, call: Call) -> dict[str, list[Any]]:
+    """Return what each call of a module with parameters gives, by its path. Under "" is what the layer hands on."""
+    layer, results = model.layers[index], defaultdict[str, list[Any]](list)
+    with ExitStack() as hooks:
+        for name, module in layer.named_modules():
+            if name and next(module.parameters(), None) is not None:
+                hooks.enter_context(module.register_forward_hook(partial(_record, results, name)))
+        return {"": [model.handed_on(*call.repeat(layer))], **results}
+
+
+def _record(results: dict[str, list[Any]], name: str, module: nn.Module, arguments: Any, returned: Any) -> None:
+    results[name].append(returned.clone() if isinstance(returned, torch.Tensor) else returned)
 
 
 def _folds(model: TrialModel, index: int, groups: list[LinearGroup], offset: float, call: Call, expected: Any) -> bool:
@@ -60,4 +80,5 @@ def _folds(model: TrialModel, index: int, groups: list[LinearGroup], offset: flo
                 changes.enter_context(feeder.register_forward_hook(lambda _, __, output: output / scales))
             for linear in filter(None, linears):
                 changes.enter_context(linear.register_forward_pre_hook(lambda _, given: given[0] * scales[feeders]))
-        return is_near(_result(model, index, call), expected)
+        got, feeder_path = _results(model, index, call), str(loader.path_in_model(index, groups[0].fed_by))
+        return all(is_near(got.get(name, []), expected[name]) for name in expected if not is_within(feeder_path, name))

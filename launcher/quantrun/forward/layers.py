@@ -149,8 +149,11 @@ class Loader:
 
     def attention(self, index: int) -> Any:
         """Return the module of a loaded layer that takes the KV cache, or None if there is none."""
-        described = self._architecture.attention(index)
-        path = next((path for stored, path in self._linears[index].items() if is_within(stored, described.path)), "")
+        layer, within = self._architecture.by_layer[index], self._architecture.attention(index).path
+        stored = (path for group in layer.all_groups for path in group.stored_shapes if is_within(path, within))
+        origins = (self.binding.origin_of(self._architecture.module_name(index, f"{path}.weight")) for path in stored)
+        target = next((origin.target for origin in origins if origin), "")
+        path = target.removeprefix(f"{self.binding.layer_names[index]}.")
         while path := path.rpartition(".")[0]:
             module = self.layers[index].get_submodule(path)
             if inspect.signature(module.forward).parameters.keys() & {*CACHE_ARGUMENTS}:

@@ -40,6 +40,7 @@ def with_structure(source: Source, candidates: Collection[Candidate]) -> Source:
         reads_single_experts=inspection.reads_single_experts(),
         misread_linears=inspection.misread_linears(),
         splits_weights=binding.splits_weights,
+        converts_weights=binding.converts_weights,
         needs_unpacked_weights=any(map(inspection.fails_on_packed_weights, candidates)),
     )
     return replace(source, architecture=architecture.with_traits(traits))

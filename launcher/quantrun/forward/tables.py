@@ -61,7 +61,8 @@ class UsedRows:
         self._reader, self._parts, self._device, self._dtype = reader, parts, device, dtype
         self._starts = [0, *accumulate(reader.source.tensors[name].shape[0] for name in parts)]
         # The embedding holds this through its hooks. A cycle would keep the reader's tensors until it is collected.
-        self._embedding, self._shape = weakref.proxy(embedding), embedding.weight.shape
+        self._embedding: Any = weakref.proxy(embedding)
+        self._shape = embedding.weight.shape
         self._whole: torch.Tensor | None = None
         embedding.padding_idx = None
         embedding.register_forward_pre_hook(self._fetch)

@@ -13,7 +13,7 @@ from typing import Any, Literal
 import torch
 
 from quantrun.errors import QuantrunError, Refusal, first_line
-from quantrun.forward.fake_quant import hook_cache
+from quantrun.forward.caches import is_read_by_transformers, writes_to_cache
 from quantrun.forward.folds import with_tried_folds
 from quantrun.forward.layers import Sharding
 from quantrun.forward.model import Inputs, hidden_states, output_rows
@@ -245,29 +245,13 @@ class _Trial:
         )
 
     def _find_caches(self, model: TrialModel) -> None:
-        """Find the layers that write to a KV cache, and refuse a model whose result changes when it gets one."""
-        architecture, caching = self._source.architecture, set()
-        for index in (index for index in model.tried if architecture.by_layer[index].attention):
-            if (attention := model.loader.attention(index)) is None:
-                continue
-            call, layer = self._whole.calls[index], model.layers[index]
-            expected = hidden_states(call.repeat(layer)[0])
-
-            def noting(keys: torch.Tensor, values: torch.Tensor, index: int = index) -> Any:
-                caching.add(index)
-                if keys.dim() != 4 or (keys.shape[0], keys.shape[2]) != self._tokens.shape:
-                    raise ValueError(f"its keys have the shape {list(keys.shape)}")
-                return keys, values
-
-            try:
-                with hook_cache(attention, model.model.config, noting):
-                    problem = "" if is_near(hidden_states(call.repeat(layer)[0]), expected) else "its result changes"
-            except Exception as error:  # The model's own code can raise anything.
-                problem = f"{type(error).__name__}: {first_line(error):.200}"
-            if problem:
-                raise self._refusal(f"its KV cache cannot be measured ({problem}). Leave the cache unquantized.")
-        uncached = tuple(index for index, first in enumerate(model.first_alike) if first not in caching)
-        self._source = _with_traits(self._source, uncached_layers=uncached)
+        calls = self._whole.calls
+        caching = [index for index in model.tried if writes_to_cache(model, index, calls[index], self._tokens)]
+        self._source = _with_traits(
+            self._source,
+            uncached_layers=tuple(index for index, first in enumerate(model.first_alike) if first not in caching),
+            misreads_cache=not all(is_read_by_transformers(model, index, calls[index]) for index in caching),
+        )
 
     def split(self, tp: int) -> Source:
         self._reference = Reference(self._source, self._stand_ins)

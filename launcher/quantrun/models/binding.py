@@ -95,8 +95,12 @@ class Binding:
     @property
     def splits_weights(self) -> bool:
         """Whether a conversion makes several tensors of a module's `weight`."""
-        splitting = (rule for rule in self._converters if len(rule.target_patterns) > 1)
-        return any(all(pattern.endswith(".weight") for pattern in rule.source_patterns) for rule in splitting)
+        return any(len(rule.target_patterns) > 1 and _takes_weights(rule) for rule in self._converters)
+
+    @property
+    def converts_weights(self) -> bool:
+        """Whether a conversion takes a stored `weight`, other than those of stacked experts."""
+        return any(origin.converter and _takes_weights(origin.converter) for origin in self.origins.values())
 
     def origin_of(self, stored: str) -> Origin | None:
         """Return the origin that a stored tensor is part of, or None if the model has no place for it."""
@@ -221,3 +225,8 @@ class Binding:
                 self.origins |= {
                     name: Origin(name, stored.stored, stored.converter) for name in names if name not in self.origins
                 }
+
+
+def _takes_weights(converter: Any) -> bool:
+    """Whether transformers would put the dequantizing of a checkpoint before this conversion."""
+    return all(pattern.rstrip("$").endswith(".weight") for pattern in converter.source_patterns)

@@ -38,13 +38,17 @@ class Traits:
     # The token between the two texts of a pair, for an encoder that tells them apart.
     separator: int | None = None
 
-    # The next five decide which checkpoints transformers reads rightly.
+    # The next seven decide which checkpoints transformers reads rightly.
     # Whether it stacks experts that are stored singly.
     reads_single_experts: bool = True
     # The paths of linears that it renames or converts in a way that loses their scales.
     misread_linears: tuple[str, ...] = ()
     # Whether it splits a stored weight into several, which fails in any compressed-tensors checkpoint.
     splits_weights: bool = False
+    # Whether it converts other weights than the experts', which it loses beside experts that are packed.
+    converts_weights: bool = False
+    # Whether compressed-tensors would miss some attention's KV scales, or break its use of the cache.
+    misreads_cache: bool = False
     # Whether the model's code needs each linear's `weight`, which a packed linear lacks.
     needs_unpacked_weights: bool = False
     # Whether some linears get a batch as one matrix, without an axis for its samples.

@@ -57,18 +57,18 @@ class Hf(HubStyle):
         return {"config.json": config}
 
     def _group_for_experts(self) -> list[tuple[Scheme, list[str]]]:
-        """Return a placeholder group that makes transformers read unquantized or int8 experts, if there are any.
+        """Return a placeholder group that makes transformers convert unquantized or int8 weights, if there are any.
 
-        transformers dequantizes all experts by the first group with a pattern that names them. Under an FP8 group, it
-        multiplies a `weight` by its scale, if it has one. Under any other it reads only `weight_packed`.
+        transformers dequantizes all that it converts, as experts into stacks, by the first group with a pattern that
+        names experts. Under an FP8 group, it multiplies a `weight` by its scale, if it has one. Under any other it
+        reads only `weight_packed`.
         """
-        schemes, is_stacked = (
-            expert_schemes(self.candidate, self.architecture),
-            stacks_in_transformers(self.architecture),
-        )
-        if not is_stacked or not self.candidate.recipes or any(map(is_packed, filter(None, schemes))):
+        architecture = self.architecture
+        schemes = expert_schemes(self.candidate, architecture) if stacks_in_transformers(architecture) else set()
+        converts = schemes or architecture.traits.converts_weights
+        if not converts or not self.candidate.recipes or any(map(is_packed, filter(None, schemes))):
             return []
-        are_fp8 = all(scheme and scheme.weights.kind == "float" for scheme in schemes)
+        are_fp8 = schemes and all(scheme and scheme.weights.kind == "float" for scheme in schemes)
         return [] if are_fp8 else [(_FP8_WEIGHTS, ["re:no_experts_are_in_this_group$"])]
 
     def _patterns(self, group_ids: list[GroupId]) -> list[str]:
