@@ -21,12 +21,16 @@ from tests.support.long_job import layers_run
 RELEASES = sorted(Path(__file__).parent.glob("[0-9]*"))
 
 
-@pytest.fixture(params=RELEASES, ids=lambda folder: folder.name)
-def release(request, tmp_path):
-    folder = shutil.copytree(request.param, tmp_path / "release")
+def unpacked(stored, tmp_path):
+    folder = shutil.copytree(stored, tmp_path / "release")
     replace_text(folder, PLACE, str(folder))
     settle(folder)
     return folder
+
+
+@pytest.fixture(params=RELEASES, ids=lambda folder: folder.name)
+def release(request, tmp_path):
+    return unpacked(request.param, tmp_path)
 
 
 def holds(whole, part):
@@ -67,6 +71,17 @@ def test_a_finished_job_exports_what_it_did_then(release):
     assert holds(
         read_report(release / "finished"), {key: value for key, value in before.items() if key != "checkpoints"}
     )
+
+
+def test_a_journal_whose_linears_were_grouped_otherwise_exports_what_it_did_then(tmp_path):
+    """The first release fused none of a gated delta net's linears, and quantized its small gates."""
+    release = unpacked(Path(__file__).with_name("hybrid-0.1.0"), tmp_path)
+    for _ in range(2):
+        (entry,) = export_later(release / "finished", {"output.overwrite": True})
+        assert digest(Path(entry.path)) == (release / "digests.txt").read_text().strip()
+    assert (release / "finished/work/journal/fp8_dynamic/0000.in.safetensors").exists()
+
+
 
 
 @pytest.mark.parametrize("file", ["job.yaml", "report.json", "work/journal/manifest.json", "../cluster.yaml"])

@@ -65,17 +65,17 @@ def preprocessor(model_type):
     return getattr(transformers, f"{name}Processor")(**parts)
 
 
-def build_current(model_type):
-    model = small_model(model_type)
+def build_current(model_type, **settings):
+    model = small_model(model_type, **settings)
     for key, token in _TOKENS.get(model_type, {}).items():
         if hasattr(model.config, f"{key}_token_id"):
             setattr(model.config, f"{key}_token_id", preprocessor(model_type).tokenizer.convert_tokens_to_ids(token))
     return model
 
 
-def save_current(folder, model_type, dtype=torch.float32):
+def save_current(folder, model_type, dtype=torch.float32, **settings):
     # Qwen3.5's release keeps the stacks that transformers would split.
-    model, options = build_current(model_type), {"save_original_format": model_type != "qwen3_5_moe"}
+    model, options = build_current(model_type, **settings), {"save_original_format": model_type != "qwen3_5_moe"}
     kept = [*(model._keep_in_fp32_modules_strict or ())]
     for name, tensor in model.state_dict(keep_vars=True).items():
         if tensor.is_floating_point() and not any(part in name for part in kept):
@@ -83,12 +83,19 @@ def save_current(folder, model_type, dtype=torch.float32):
     model.save_pretrained(folder, **options)
     edit_config(folder, dtype=str(dtype).removeprefix("torch."))
     preprocessor(model_type).save_pretrained(folder)
+    if model_type == "deepseek_v4":
+        edit_tensors(folder, _without_root)
     if mtp := MTP.get(model_type):
         edit_tensors(folder, lambda tensors: tensors.update(_last_layer_as(mtp, tensors)))
         config = json.loads((folder / "config.json").read_text())
         config.get("text_config", config)["num_nextn_predict_layers"] = 1
         edit_config(folder, **config)
     return folder
+
+
+def _without_root(tensors):
+    for name in list(tensors):
+        tensors[name.removeprefix("model.").replace("embed_tokens", "embed")] = tensors.pop(name)
 
 
 def _last_layer_as(module, tensors):
