@@ -82,8 +82,6 @@ def test_a_journal_whose_linears_were_grouped_otherwise_exports_what_it_did_then
     assert (release / "finished/work/journal/fp8_dynamic/0000.in.safetensors").exists()
 
 
-
-
 @pytest.mark.parametrize("file", ["job.yaml", "report.json", "work/journal/manifest.json", "../cluster.yaml"])
 def test_a_form_from_a_later_release_is_refused(file, release):
     path = release / "finished" / file

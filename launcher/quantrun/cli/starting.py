@@ -17,6 +17,7 @@ from quantrun.models.source import fetch_side_files
 from quantrun.plan.data import check_data, resolve_seq_len
 from quantrun.plan.forecast import forecast
 from quantrun.plan.plan import make_plan
+from quantrun.process.environment import without_collecting
 from quantrun.slurm import submit as submitting
 from quantrun.slurm.allocation import Size, machine_for
 from quantrun.slurm.profile import read_profile
@@ -59,7 +60,7 @@ def plan(
     **flags: Any,
 ) -> None:
     """Show the layout, memory, disk and time that a job will need. Reads no weights."""
-    with ending_on_errors("planning was stopped."):
+    with ending_on_errors("planning was stopped."), without_collecting():
         job = job_from(job_file, context, needs_output=False)
         machine = machine_for(job, Size(gpus, nodes, gpu_memory), read_profile(cluster) if cluster else None)
         expected = forecast(make_plan(job, "estimate"), machine)

@@ -91,20 +91,27 @@ def grouped_lengths(weights: NumberFormat, groups: Iterable[tuple[Any, Layer, Li
 
 def split_problem(candidate: Candidate, architecture: Architecture, tp: int) -> str | None:
     """Say why the candidate cannot be served at this TP size, in words that follow "--inference-tp N"."""
-    if problem := tp_problem(tp, architecture):
-        return problem
+    return _split_problems(candidate, architecture, [tp]).get(tp)
+
+
+def _split_problems(candidate: Candidate, architecture: Architecture, tps: list[int]) -> dict[int, str]:
+    """Return `split_problem` for each of these TP sizes that has one."""
+    problems = {tp: problem for tp in tps if (problem := tp_problem(tp, architecture))}
     for recipe, group_ids in candidate.groups_by_recipe.items():
-        weights = recipe.scheme.weights
-        lengths = grouped_lengths(weights, architecture.distinct_groups(group_ids), tp) if weights.group_size else {}
-        for place, length in lengths.items():
-            if weights.group_size and length % weights.group_size:
-                return f"leaves {place}, which the group size {weights.group_size} does not divide"
-    return None
+        if size := (weights := recipe.scheme.weights).group_size:
+            groups = architecture.distinct_groups(group_ids)
+            for tp in (tp for tp in tps if tp not in problems):
+                if place := next(
+                    (p for p, length in grouped_lengths(weights, groups, tp).items() if length % size), ""
+                ):
+                    problems[tp] = f"leaves {place}, which the group size {size} does not divide"
+    return problems
 
 
 def serving_tps(candidate: Candidate, architecture: Architecture) -> tuple[int, ...]:
     """Return the TP sizes at which the candidate can be served."""
-    return tuple(tp for tp in possible_tps(architecture) if not split_problem(candidate, architecture, tp))
+    problems = _split_problems(candidate, architecture, tps := possible_tps(architecture))
+    return tuple(tp for tp in tps if tp not in problems)
 
 
 def _either(values: tuple[object, ...]) -> str:

@@ -48,7 +48,11 @@ class ScaledTensor(StoredTensor):
 
 def aliased(stored_name: str, tensor: StoredTensor) -> AliasedTensor:
     """Return a plain tensor in a form that records its name in the file, so that it can be listed under another."""
-    return tensor if isinstance(tensor, AliasedTensor) else AliasedTensor(**vars(tensor), stored_name=stored_name)
+    return (
+        tensor
+        if isinstance(tensor, AliasedTensor)
+        else AliasedTensor(tensor.dtype, tensor.shape, tensor.file, stored_name)
+    )
 
 
 def under_release_names(stored: dict[str, StoredTensor], config: dict[str, Any]) -> dict[str, StoredTensor]:

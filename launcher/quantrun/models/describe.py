@@ -79,7 +79,12 @@ def describe(config: dict[str, Any], tensors: Mapping[str, TensorSpec]) -> Archi
     class_name = str(declared[0]) if isinstance(declared, list) and declared else ""
     # Embedding models are released as a bare decoder, under the class of the language model that they came from. Some
     # older language models are bare too, with a tied head, and call their layers otherwise.
-    if not head and not root and (stem == "layers" or (stated and not any(stated))) and class_name.endswith("ForCausalLM"):
+    if (
+        not head
+        and not root
+        and (stem == "layers" or (stated and not any(stated)))
+        and class_name.endswith("ForCausalLM")
+    ):
         class_name = f"{class_name.removesuffix('ForCausalLM')}Model"
     groups = [group for layer in described.values() for group in layer.all_groups]
     if not groups:

@@ -110,10 +110,11 @@ def shard_names(index: Path) -> list[str]:
     weight_map = read_json_object(index).get("weight_map")
     if not isinstance(weight_map, dict) or not weight_map:
         raise Refusal(f"{index} has no 'weight_map'.")
-    for name in weight_map.values():
+    names = {str(name): name for name in weight_map.values()}
+    for name in names.values():
         if not isinstance(name, str) or Path(name).name != name:
             raise Refusal(f"{index} names {name!r:.80}, which is not a file in the model's folder.")
-    return sorted(set(weight_map.values()))
+    return sorted(names)
 
 
 def read_headers(folder: Path) -> dict[str, StoredTensor]:

@@ -5,6 +5,7 @@ Each such weight is listed as one `ScaledTensor` in place of its codes and scale
 
 import math
 import re
+from functools import cache
 from typing import Any, Literal
 
 from quantrun.errors import Refusal
@@ -17,6 +18,7 @@ WRITTEN_BY = "quantized_by"
 # The types that are released with compressed-tensors' INT4 experts.
 _WITH_INT4_EXPERTS = ("kimi_k25", "kimi_k2", "deepseek_v3")
 _MX_GROUP = 32
+_SCALE_DTYPES = ("float", "bfloat", "uint8")
 _OF_EXPERT = re.compile(r"\.experts\.\d+\.")
 
 Form = Literal["block FP8", "MXFP4", "INT4"]
@@ -94,10 +96,16 @@ def _scaled(
     codes: AliasedTensor, scale: AliasedTensor | None, scale_name: str, kind: Any, block: tuple[int, int], packing: int
 ) -> ScaledTensor:
     """Pair codes with their scales, or refuse scales that are missing or misshapen. An element has `packing` codes."""
-    shape = (*codes.shape[:-1], *(length * packing for length in codes.shape[-1:]))
-    blocks = (*shape[:-2], *(math.ceil(length / side) for length, side in zip(shape[-2:], block, strict=False)))
-    if len(shape) not in (2, 3) or scale is None or scale.shape != blocks or not re.match("b?float|uint8", scale.dtype):
+    shape, blocks = _shapes(codes.shape, block, packing)
+    if len(shape) not in (2, 3) or scale is None or scale.shape != blocks or not scale.dtype.startswith(_SCALE_DTYPES):
         raise Refusal(
             f"{codes.stored_name} in {codes.file} is {kind.upper()}, and lacks a {scale_name} of {list(blocks)} floats."
         )
     return ScaledTensor("bfloat16", shape, codes.file, codes, scale, kind, block)
+
+
+@cache
+def _shapes(of_codes: tuple[int, ...], block: tuple[int, int], packing: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """Return the shapes of an expanded weight and of its scales."""
+    shape = (*of_codes[:-1], *(length * packing for length in of_codes[-1:]))
+    return shape, (*shape[:-2], *(math.ceil(length / side) for length, side in zip(shape[-2:], block, strict=False)))

@@ -7,7 +7,7 @@ import hashlib
 import json
 import re
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field, fields
 from functools import cached_property
 from pathlib import Path
@@ -142,7 +142,8 @@ class Source(ModelConfig):
 
     @property
     def weight_files(self) -> list[Path]:
-        return sorted({file for tensor in self.tensors.values() for file in files_of(tensor)})
+        # Hashing a path is slow, and a large model has 90,000 tensors whose paths are a few objects.
+        return sorted({*{id(file): file for tensor in self.tensors.values() for file in files_of(tensor)}.values()})
 
     @property
     def embedding_tensor(self) -> str:
@@ -229,11 +230,11 @@ def _dtype_of_matrices(tensors: dict[str, StoredTensor]) -> str:
     return max(counts, key=counts.__getitem__, default="bfloat16")
 
 
-def files_of(tensor: StoredTensor) -> set[Path]:
+def files_of(tensor: StoredTensor) -> Collection[Path]:
     """Return the files that reading the tensor touches."""
     if isinstance(tensor, ScatteredTensor):
         return tensor.files
-    return {tensor.file, tensor.scale.file} if isinstance(tensor, ScaledTensor) else {tensor.file}
+    return (tensor.file, tensor.scale.file) if isinstance(tensor, ScaledTensor) else (tensor.file,)
 
 
 def is_hub_name(source: str) -> bool:

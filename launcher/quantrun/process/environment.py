@@ -124,7 +124,7 @@ def usable_gpus(device: str) -> int:
 
 @contextmanager
 def without_collecting() -> Iterator[None]:
-    """Speed up large imports by having the garbage collector skip what they create, in the block and at exit."""
+    """Speed up large imports and tables: the garbage collector skips what they create, in the block and at exit."""
     gc.disable()
     try:
         yield
