@@ -72,7 +72,7 @@ _SETTINGS: dict[str, dict[str, Any]] = {
     "dbrx": {"attn_config": {"rope_theta": 1e4, "clip_qkv": 8.0}},
     "deepseek_ocr2_text": {**_EXPERTS, "mlp_layer_types": ["dense", *["sparse"] * 3]},
     "deepseek_v2": _EXPERTS,
-    "deepseek_v3": {"n_group": 2},
+    "deepseek_v3": {"n_group": 2, "topk_method": "noaux_tc"},
     "deepseek_v4": {
         "num_key_value_heads": 1,
         "index_topk": 2,

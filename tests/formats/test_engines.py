@@ -15,6 +15,7 @@ from quantrun.plan.plan import make_plan
 from quantrun.quant.algorithms import ALGORITHMS as BY_NAME
 from quantrun.quant.schemes import SCHEMES
 from tests.support.accuracy import held_out_tokens, independent_figures
+from tests.support.current_types import save_current
 from tests.support.families import CONFIGS, auto_class, save_family
 from tests.support.jobs import errors, make_job, quantrun, run_here
 from tests.support.models import edit_tensors, save_model
@@ -141,6 +142,14 @@ def test_what_its_reader_does_not_take_is_refused(family, algorithm, settings, a
     with pytest.raises(Refusal) as refusal:
         make_plan(make_job(save_family(tmp_path / "source", family), tmp_path / "out", *settings, algorithm=algorithm))
     assert advice in str(refusal.value) and "--engine" in str(refusal.value)
+
+
+def test_vllm_is_not_promised_the_experts_of_gpt_oss(tmp_path):
+    job = make_job(
+        save_current(tmp_path / "source", "gpt_oss"), tmp_path / "out", "output.engine=vllm", algorithm="fp8"
+    )
+    with pytest.raises(Refusal, match="vLLM does not take gpt-oss's experts"):
+        make_plan(job)
 
 
 def test_with_its_engine_named_it_is_written_and_transformers_fails_on_it(tmp_path):

@@ -14,6 +14,7 @@ from quantrun.process.activity import Activity
 from tests.support.accuracy import independent_figures
 from tests.support.current_types import MTP, SEEING, TYPES, load_current, save_current
 from tests.support.data import as_lines
+from tests.support.decoding import DECODERS
 from tests.support.exports import export, journalled, source_of
 from tests.support.families import save_data
 from tests.support.jobs import fail, make_job, read_report, run_here, run_on_ranks, weights
@@ -184,10 +185,18 @@ def test_tuning_widens_until_it_has_used_its_bits(model_type, runs):
 @pytest.mark.parametrize("algorithm", ["fp8", "nvfp4"])
 def test_the_modelopt_format_holds_every_linear_of_the_journal(model_type, algorithm, runs):
     output = runs.output(model_type, "alone")
-    stored = read_tensors(export(output, "modelopt", "output.engine=vllm", algorithm=algorithm))
+    stored = DECODERS["modelopt"](export(output, "modelopt", "output.engine=trtllm", algorithm=algorithm))
     layers = source_of(runs.model(model_type)).architecture.layer_names[0].removesuffix(".0")
     linears, scales = journalled(output, algorithm, layers)
-    assert {f"{name}.weight_scale" for name in linears} | scales.keys() <= stored.keys()
+    for name, tensor in ({f"{name}.weight": linear.decode() for name, linear in linears.items()} | scales).items():
+        torch.testing.assert_close(stored[name].squeeze(), tensor.squeeze(), rtol=3e-7, atol=0, msg=name)
+
+
+@pytest.mark.slow
+def test_a_layer_that_reads_anothers_cache_has_its_scales(runs):
+    stored = read_tensors(runs.output("gemma4", "alone") / "fp8/hf")
+    scales = [[float(stored[f"model.language_model.layers.{n}.self_attn.{k}_scale"]) for k in "kv"] for n in range(4)]
+    assert scales[2:] == scales[:2] and scales[0] != scales[1]
 
 
 @each_type

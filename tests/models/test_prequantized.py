@@ -1,13 +1,11 @@
 """Sources that are released with quantized weights, against transformers' own dequantizing of them."""
 
 import json
-import re
 from functools import cache
 
 import pytest
 import torch
 import transformers
-from compressed_tensors.compressors import pack_to_int32
 
 import quantrun
 from benchmarks.census.oracle import without_rounded_inputs
@@ -17,71 +15,9 @@ from tests.support.current_types import load_current, save_current
 from tests.support.jobs import make_job, run_here, run_on_ranks
 from tests.support.marks import quick_only
 from tests.support.models import edit_config, edit_tensors, read_tensors
+from tests.support.prequantized import FP8, RELEASES, in_block_fp8
 from tests.support.served import distance, logit_distance
 
-BLOCK = 32
-FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [BLOCK, BLOCK]}
-_INT4_WEIGHTS = {"type": "int", "num_bits": 4, "symmetric": True, "strategy": "group", "group_size": 32}
-INT4 = {
-    "quant_method": "compressed-tensors",
-    "format": "pack-quantized",
-    "quantization_status": "compressed",
-    "config_groups": {"group_0": {"targets": ["re:.*\\.experts\\..*"], "weights": _INT4_WEIGHTS}},
-}
-_FP8_LINEAR = re.compile(r".*layers\.\d\.(?!.*(gate\.|norm|compressor|weights_proj|conv1d)).*\.weight")
-
-
-def _exponents(*shape):
-    return torch.randint(120, 123, shape, dtype=torch.uint8)
-
-
-def _as_fp8(tensors, name, scale_name, in_powers_of_two=False):
-    weight = tensors[name]
-    padded = torch.nn.functional.pad(weight, (0, -weight.shape[1] % BLOCK, 0, -len(weight) % BLOCK))
-    scale = padded.unflatten(0, (-1, BLOCK)).unflatten(2, (-1, BLOCK)).abs().amax(dim=(1, 3)) / 448
-    scale = scale.log2().ceil().exp2() if in_powers_of_two else scale
-    spread = scale.repeat_interleave(BLOCK, 0).repeat_interleave(BLOCK, 1)[: len(weight), : weight.shape[1]]
-    tensors[name] = (weight / spread).to(torch.float8_e4m3fn)
-    tensors[scale_name] = scale.to(torch.float8_e8m0fnu) if in_powers_of_two else scale
-
-
-def _in_block_fp8(tensors):
-    for name in list(filter(_FP8_LINEAR.fullmatch, tensors)):
-        _as_fp8(tensors, name, f"{name}_scale_inv")
-
-
-def _in_fp8_with_fp4_experts(tensors):
-    for name in list(filter(_FP8_LINEAR.fullmatch, tensors)):
-        (outputs, inputs), scale_name = tensors[name].shape, name.replace(".weight", ".scale")
-        if ".experts." in name:
-            tensors[name] = torch.randint(-128, 128, (outputs, inputs // 2), dtype=torch.int8)
-            tensors[scale_name] = _exponents(outputs, inputs // 32).view(torch.float8_e8m0fnu)
-        else:
-            _as_fp8(tensors, name, scale_name, in_powers_of_two=True)
-
-
-def _with_mxfp4_experts(tensors):
-    for name in [name for name in tensors if name.endswith(("gate_up_proj", "down_proj"))]:
-        experts, inputs, outputs = tensors.pop(name).shape
-        tensors[f"{name}_blocks"] = torch.randint(256, (experts, outputs, inputs // 32, 16), dtype=torch.uint8)
-        tensors[f"{name}_scales"] = _exponents(experts, outputs, inputs // 32)
-
-
-def _with_int4_experts(tensors):
-    for name in [name for name in tensors if ".experts." in name]:
-        outputs, inputs = tensors.pop(name).shape
-        tensors[f"{name}_packed"] = pack_to_int32(torch.randint(-8, 8, (outputs, inputs), dtype=torch.int8), 4)
-        tensors[f"{name}_scale"] = 0.01 + 0.01 * torch.rand(outputs, inputs // 32)
-        tensors[f"{name}_shape"] = torch.tensor([outputs, inputs])
-
-
-RELEASES = {
-    "minimax_m2": (_in_block_fp8, FP8),
-    "deepseek_v3": (_in_block_fp8, FP8),
-    "deepseek_v4": (_in_fp8_with_fp4_experts, FP8 | {"scale_fmt": "ue8m0"}),
-    "gpt_oss": (_with_mxfp4_experts, {"quant_method": "mxfp4"}),
-    "kimi_k25": (_with_int4_experts, INT4),
-}
 each_release = pytest.mark.parametrize("model_type", quick_only(RELEASES, ["minimax_m2"]))
 
 
@@ -160,7 +96,7 @@ def test_a_checkpoint_of_quantruns_is_no_source(model_type, algorithm, tmp_path)
 
 
 def test_codes_without_their_scales_are_refused(tmp_path):
-    edit_tensors(model := save_current(tmp_path / "model", "minimax_m2"), _in_block_fp8)
+    edit_tensors(model := save_current(tmp_path / "model", "minimax_m2"), in_block_fp8)
     edit_config(model, quantization_config=FP8)
     edit_tensors(model, lambda tensors: tensors.pop("model.layers.1.self_attn.o_proj.weight_scale_inv"))
     with pytest.raises(Refusal, match=r"o_proj\.weight in .* is FP8, and lacks .*weight_scale_inv of \[4, 4\]"):

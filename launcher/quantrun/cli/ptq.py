@@ -23,7 +23,7 @@ def _nemo(description: str, *names: str) -> typer.models.OptionInfo:
 def ptq(
     nemo_checkpoint: Annotated[str, _nemo("A NeMo or Hugging Face model.", "-nc", "--nemo_checkpoint")],
     model_id: Annotated[str | None, _nemo("A hub name or folder with the tokenizer.", "--model_id")] = None,
-    decoder_type: Annotated[str | None, _nemo("For trtllm. Default: the family's.", "--decoder_type")] = None,
+    decoder_type: Annotated[str | None, _nemo("For trtllm. Default: the model type's.", "--decoder_type")] = None,
     calibration_tp: Annotated[int, _nemo("Tensor-parallel size.", "-ctp", "--calibration_tp", "--calib_tp")] = 1,
     calibration_pp: Annotated[int, _nemo("Pipeline-parallel size.", "-cpp", "--calibration_pp", "--calib_pp")] = 1,
     calibration_ep: Annotated[int, _nemo("Expert-parallel size.", "-cep", "--calibration_ep", "--calib_ep")] = 1,

@@ -1,7 +1,7 @@
 """The checkpoint formats and serving engines that a job can name. `formats/` says what each holds and loads."""
 
 FORMAT_NAMES = ("hf", "modelopt", "trtllm", "gptq", "nemo", "torchao")
-# The values of output.decoder_type: TensorRT-LLM's own, and the families that they stand for.
+# The values of output.decoder_type: TensorRT-LLM's own, and the model types that they stand for.
 DECODER_TYPES = ("llama", "mistral", "qwen", "qwen2", "qwen3")
 
 TRANSFORMERS, VLLM, SGLANG, GPTQMODEL = "transformers", "vLLM", "SGLang", "gptqmodel"

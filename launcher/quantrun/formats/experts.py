@@ -43,6 +43,8 @@ def objection_to_experts(engine: str, format_name: str, candidate: Candidate, ar
     names = {scheme.name for scheme in expert_schemes(candidate, architecture) if scheme}
     if unknown := names - {*_EXPERT_LAYERS.get((engine, format_name), ())}:
         return f"has no layer for experts in {min(unknown)}"
+    if names and engine == VLLM and architecture.model_type == "gpt_oss":
+        return "does not take gpt-oss's experts as separate linears"
     queries = (recipe.scheme.weights for group, recipe in candidate.recipes.items() if group.group == "qkv")
     reorders = engine in (VLLM, SGLANG) and architecture.model_type in LLAMA4
     if reorders and any(not weights.symmetric or weights.granularity == "block" for weights in queries):

@@ -13,7 +13,7 @@ from quantrun.formats.contents import Accounting, Contents, Export, account_for_
 from quantrun.formats.shards import Bundle, Piece, Shard, fill_files
 from quantrun.models.aliases import Part, stacked_parts
 from quantrun.models.architecture import Architecture, LinearGroup
-from quantrun.models.configs import text_config
+from quantrun.models.configs import cache_lenders, text_config
 from quantrun.models.headers import TensorSpec
 from quantrun.models.hints import LLAMA4, cache_owner
 from quantrun.models.prequantized import WRITTEN_BY
@@ -75,7 +75,10 @@ class HubStyle(ABC):
         stacks = list(self._stacked_experts(reader, copies))
         bundles = [*(_copy_of(reader, name, parts) for name, parts in copies.items()), *stacks]
         for entry in self.candidate.entries(self.architecture.cached_layers):
-            bundles.append(self._cache_bundle(entry) if entry.group == KV_CACHE else self._group_bundle(entry))
+            is_cache = entry.group == KV_CACHE
+            bundles.append(self._cache_bundle(entry.layer, entry.layer) if is_cache else self._group_bundle(entry))
+        for layer, lender in cache_lenders(self.source.config).items() if self.candidate.kv_cache else ():
+            bundles.append(self._cache_bundle(layer, lender))
         if self.architecture.is_transposed:
             groups = (group for group, _ in self.architecture.all_groups())
             weights = {f"{name}.weight" for group in groups for name in self.architecture.stored_names(group)}
@@ -132,9 +135,10 @@ class HubStyle(ABC):
 
         return Bundle(specs, produce)
 
-    def _cache_bundle(self, entry: GroupId) -> Bundle:
-        tensors = self.cache_tensors(entry.layer, *self.export.cache_scales(entry.layer))
-        return Bundle.of({self.architecture.module_name(entry.layer, path): scale for path, scale in tensors.items()})
+    def _cache_bundle(self, layer: int, lender: int) -> Bundle:
+        """Bundle the scales of the cache that `layer` reads. vLLM applies a layer's own, also to another's cache."""
+        tensors = self.cache_tensors(layer, *self.export.cache_scales(lender))
+        return Bundle.of({self.architecture.module_name(layer, path): scale for path, scale in tensors.items()})
 
     def _plain_config(self, accounting: Accounting) -> dict[str, Any]:
         """Return the checkpoint's config.json, still without the format's quantization settings."""

@@ -1,1 +1,1 @@
-"""The source model as data: its family, shapes, files and weights."""
+"""The source model as data: its architecture, files and weights."""

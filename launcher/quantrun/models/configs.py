@@ -49,3 +49,11 @@ def sliding_window(config: dict[str, Any]) -> int | None:
         window: int | None = config.get("sliding_window", 4096)
         return window
     return config.get("sliding_window") if config.get("model_type") == "mixtral" else None
+
+
+def cache_lenders(config: dict[str, Any]) -> dict[int, int]:
+    """Return for each layer that reads an earlier one's KV cache, as Gemma 4's last do, which layer that is."""
+    kinds = text_config(config).get("layer_types") or []
+    first = len(kinds) - (size_in(config, "num_kv_shared_layers") or 0)
+    last_of_kind = {kind: layer for layer, kind in enumerate(kinds[:first])}
+    return {layer: last_of_kind[kind] for layer, kind in enumerate(kinds) if layer >= first and kind in last_of_kind}

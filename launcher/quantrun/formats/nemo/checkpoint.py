@@ -148,7 +148,7 @@ def read_checkpoint(checkpoint: Path, described: Description, vocabulary: Vocabu
     if described.tower is None:
         return config, index
     if config["model_type"] != "llama4_text":
-        raise Refusal(f"{described.path} joins Llama 4's vision tower to the decoder of another family.")
+        raise Refusal(f"{described.path} joins Llama 4's vision tower to the decoder of another model type.")
     return {
         "model_type": "llama4",
         "architectures": [CLASSES["llama4"]],

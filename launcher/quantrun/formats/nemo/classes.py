@@ -2,7 +2,7 @@
 
 from typing import Any
 
-# Megatron's defaults, and those that all of NeMo's classes for these families share.
+# Megatron's defaults, and those that all of NeMo's classes for these model types share.
 COMMON_DEFAULTS: dict[str, Any] = {
     "num_query_groups": None,
     "kv_channels": None,
@@ -126,9 +126,11 @@ VISION_CLASSES = {
 
 
 def mixture_of(name: str) -> str | None:
-    """Return the family of a config class that has experts, or None for any other class."""
-    families = {"Mixtral": "mixtral", "Llama4": "llama4_text"}
-    return next((family for start, family in families.items() if name in _CLASSES and name.startswith(start)), None)
+    """Return the model type of a config class that has experts, or None for any other class."""
+    model_types = {"Mixtral": "mixtral", "Llama4": "llama4_text"}
+    return next(
+        (model_type for start, model_type in model_types.items() if name in _CLASSES and name.startswith(start)), None
+    )
 
 
 def class_defaults(name: str) -> dict[str, Any]:

@@ -18,7 +18,7 @@ from quantrun.store.files import read_json_object
 MAX_DESCRIPTION_BYTES = 2**25
 _ATTRIBUTE = re.compile(r"Attr\(name='(\w+)'\)")
 
-# For each setting that changes what a layer computes, the values that a family has. The first is the default.
+# For each setting that changes what a layer computes, the values that a model type has. The first is the default.
 Required = Mapping[str, tuple[Any, ...]]
 UNSET = (None, False)
 
@@ -119,7 +119,7 @@ class Settings:
         for key, allowed in required.items():
             value = self.values.get(key, allowed[0])
             if (value := value.name if isinstance(value, Call) else value) not in allowed:
-                raise Refusal(f"{self.path} sets {key} to {_shown(value)}, which no supported family has.")
+                raise Refusal(f"{self.path} sets {key} to {_shown(value)}, which no supported model type has.")
 
     def number(self, key: str, default: float | None = None, kinds: tuple[type, ...] = (int, float)) -> Any:
         value = default if self.values.get(key) is None else self.values[key]

@@ -56,7 +56,7 @@ def _step_of(pattern: list[Any]) -> int | None:
     return step if pattern == _every(step, len(pattern)) else None
 
 
-def hub_mixture(family: str, settings: Settings) -> dict[str, Any]:
+def hub_mixture(model_type: str, settings: Settings) -> dict[str, Any]:
     """Return the keys that a mixture of experts adds to the Hugging Face config."""
     layers, width = (
         settings.count("num_layers"),
@@ -67,7 +67,7 @@ def hub_mixture(family: str, settings: Settings) -> dict[str, Any]:
         "num_experts_per_tok": settings.count("moe_router_topk"),
         "intermediate_size": width,
     }
-    if family == "mixtral":
+    if model_type == "mixtral":
         return common | {"sliding_window": None}
     pattern = settings.values["moe_layer_freq"]
     step = 1 if pattern == 1 else _step_of(pattern) if isinstance(pattern, list) and len(pattern) == layers else None

@@ -53,7 +53,7 @@ _SIZES = {
 _ROPE_NAMES = dict(
     zip(LLAMA3_ROPE, ("factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings"), strict=True)
 )
-# For each family: NeMo's module, model class and config class.
+# For each model type: NeMo's module, model class and config class.
 _CLASSES = {
     "llama": ("llama", "LlamaModel", "LlamaConfig"),
     "mistral": ("mistral", "MistralModel", "MistralConfig7B"),
@@ -65,7 +65,7 @@ _CLASSES = {
 
 
 def required_settings(class_name: str) -> Required:
-    """Return the values that a model of this config class must have to belong to a supported family."""
+    """Return the values that a model of this config class must have to belong to a supported model type."""
     mixture = mixture_of(class_name)
     return {**_REQUIRED, **(REQUIRED_OF_MIXTURES[mixture] if mixture else _REQUIRED_OF_DENSE)}
 
@@ -75,12 +75,14 @@ def hub_config(class_name: str, settings: Settings) -> dict[str, Any]:
     settings.require(required_settings(class_name))
     heads, mixture = settings.count("num_attention_heads"), mixture_of(class_name)
     implied = {"num_query_groups": heads, "kv_channels": settings.count("hidden_size") // heads}
-    family, family_config = (
-        (mixture, hub_mixture(mixture, settings)) if mixture else _family(class_name, settings.values, settings.path)
+    model_type, model_type_config = (
+        (mixture, hub_mixture(mixture, settings))
+        if mixture
+        else _model_type(class_name, settings.values, settings.path)
     )
     return {
-        "model_type": family,
-        "architectures": [CLASSES[family]],
+        "model_type": model_type,
+        "architectures": [CLASSES[model_type]],
         **{name: settings.count(key, implied.get(key)) for key, name in _SIZES.items()},
         "max_position_embeddings": max(settings.count(key, 1) for key in ("seq_length", "max_position_embeddings")),
         "hidden_act": "silu",
@@ -89,7 +91,7 @@ def hub_config(class_name: str, settings: Settings) -> dict[str, Any]:
         "rope_theta": float(settings.number("rotary_base")),
         "rope_scaling": _rope_scaling(settings),
         "tie_word_embeddings": bool(settings.values["share_embeddings_and_output_weights"]),
-        **family_config,
+        **model_type_config,
     }
 
 
@@ -102,7 +104,7 @@ def _rope_scaling(settings: Settings) -> dict[str, Any] | None:
         factor = is_linear and float(settings.number("seq_len_interpolation_factor"))
         return {"rope_type": "linear", "factor": factor} if is_linear else None
     if is_linear:
-        raise Refusal(f"{settings.path} scales RoPE in two ways at once, which no supported family does.")
+        raise Refusal(f"{settings.path} scales RoPE in two ways at once, which no supported model type does.")
     scaling = {name: settings.number(key, LLAMA3_ROPE[key]) for key, name in _ROPE_NAMES.items()}
     return {"rope_type": "llama3", **scaling, "factor": float(scaling["factor"])}
 
@@ -120,10 +122,10 @@ def as_nemo_keeps(config: dict[str, Any]) -> dict[str, Any]:
     return config if kept == scaling else config | ({"text_config": text} if "text_config" in config else text)
 
 
-def _family(class_name: str, settings: dict[str, Any], path: Path) -> tuple[str, dict[str, Any]]:
-    """Return a dense model's family, and the config keys that are particular to it.
+def _model_type(class_name: str, settings: dict[str, Any], path: Path) -> tuple[str, dict[str, Any]]:
+    """Return a dense model's model type, and the config keys that are particular to it.
 
-    It goes by the layers' features, since Megatron-Bridge can describe all families with one class.
+    It goes by the layers' features, since Megatron-Bridge can describe all model types with one class.
     """
     window, all_biases = settings["window_size"], bool(settings["add_bias_linear"])
     features = {
@@ -132,33 +134,33 @@ def _family(class_name: str, settings: dict[str, Any], path: Path) -> tuple[str,
         "llama": all_biases,
         "mistral": window is not None,
     }
-    if len(present := [family for family, has in features.items() if has]) > 1:
-        raise Refusal(f"{path} mixes biases, K norms and a sliding window as no supported family does.")
-    family = present[0] if present else "mistral" if class_name.startswith("Mistral") else "llama"
-    if family == "mistral":
+    if len(present := [model_type for model_type, has in features.items() if has]) > 1:
+        raise Refusal(f"{path} mixes biases, K norms and a sliding window as no supported model type does.")
+    model_type = present[0] if present else "mistral" if class_name.startswith("Mistral") else "llama"
+    if model_type == "mistral":
         if window is not None and not (isinstance(window, list) and window[1:] == [0] and type(window[0]) is int):
             raise Refusal(f"{path}: 'window_size' must be a number of earlier tokens and 0.")
         # NeMo's converters carry the number over as it is, although Megatron counts one more token in the window.
-        return family, {"sliding_window": window[0] if window and window[0] > 0 else None}
-    return family, {"attention_bias": all_biases, "mlp_bias": all_biases} if family == "llama" else {}
+        return model_type, {"sliding_window": window[0] if window and window[0] > 0 else None}
+    return model_type, {"attention_bias": all_biases, "mlp_bias": all_biases} if model_type == "llama" else {}
 
 
 def nemo_objection(config: dict[str, Any], architecture: Architecture) -> str | None:
     """Return why NeMo cannot describe this model, or None. The text follows the words 'the format'."""
-    numerics, family = read_numerics(config), architecture.model_type
+    numerics, model_type = read_numerics(config), architecture.model_type
     kind = numerics.rope_scaling["rope_type"] if numerics.rope_scaling else None
-    if kind not in (None, "linear") and (kind != "llama3" or not family.startswith("llama")):
-        return f"has no RoPE scaling of the type {kind!r:.40} for {family} models"
+    if kind not in (None, "linear") and (kind != "llama3" or not model_type.startswith("llama")):
+        return f"has no RoPE scaling of the type {kind!r:.40} for {model_type} models"
     if numerics.activation != "silu":
-        return f"has no {family} model with the activation {numerics.activation!r:.40}"
-    if family != "mistral" and sliding_window(config):
-        return f"has no sliding window for {family} models"
+        return f"has no {model_type} model with the activation {numerics.activation!r:.40}"
+    if model_type != "mistral" and sliding_window(config):
+        return f"has no sliding window for {model_type} models"
     if architecture.experts and (objection := mixture_objection(config, architecture)):
         return objection
     if architecture.towers and (objection := tower_objection(config.get("vision_config") or {})):
         return objection
     is_all_or_none = has_all_biases(architecture) or not architecture.by_layer[0].biased
-    return None if is_all_or_none or family == "qwen2" else "has biases on all of a layer's linears or on none"
+    return None if is_all_or_none or model_type == "qwen2" else "has biases on all of a layer's linears or on none"
 
 
 def nemo_model(config: dict[str, Any], architecture: Architecture, dtype: str, generation: Call | None) -> Call:

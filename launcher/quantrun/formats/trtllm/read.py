@@ -35,12 +35,12 @@ _PARTS = {
 def trtllm_as_hub_config(config: dict[str, Any]) -> dict[str, Any]:
     """Translate a `trtllm` config into a Hugging Face one, with TensorRT-LLM's defaults for missing keys."""
     by_class = {CLASSES[model_type]: model_type for model_type in TRTLLM_DECODERS}
-    family = by_class.get(config["architecture"], config["architecture"])
+    model_type = by_class.get(config["architecture"], config["architecture"])
     return {
         **config,
-        "model_type": family,
+        "model_type": model_type,
         "head_dim": config.get("head_size"),
-        "attention_bias": config.get("attn_bias", TRTLLM_DECODERS.get(family) == "qwen"),
+        "attention_bias": config.get("attn_bias", TRTLLM_DECODERS.get(model_type) == "qwen"),
         "rope_theta": config.get("rotary_base"),
         "rope_scaling": config.get("rotary_scaling"),
         "rms_norm_eps": config.get("norm_epsilon", 1e-5),

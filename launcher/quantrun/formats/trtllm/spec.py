@@ -9,18 +9,18 @@ from quantrun.models.configs import read_numerics, sliding_window
 from quantrun.models.source import ModelConfig
 from quantrun.quant.algorithms import Candidate, GroupId
 
-# The decoder type, which selects TensorRT-LLM's model code, for each family.
+# The decoder type, which selects TensorRT-LLM's model code, for each model type.
 TRTLLM_DECODERS = {"llama": "llama", "mistral": "llama", "qwen2": "qwen", "qwen3": "qwen"}
 
-# The kinds of RoPE scaling that TensorRT-LLM's engines apply to these families.
+# The kinds of RoPE scaling that TensorRT-LLM's engines apply to these model types.
 _ENGINE_ROPE_TYPES = ("linear", "dynamic", "llama3")
 
 
 def _problem(candidate: Candidate, options: OutputSection, model: ModelConfig) -> str | None:
     architecture, pp = model.architecture, options.inference_pp
-    family, decoder = architecture.model_type, TRTLLM_DECODERS[architecture.model_type]
-    if options.decoder_type not in (None, decoder, family):
-        return f"runs {family} models with the decoder type {decoder}, not {options.decoder_type}"
+    model_type, decoder = architecture.model_type, TRTLLM_DECODERS[architecture.model_type]
+    if options.decoder_type not in (None, decoder, model_type):
+        return f"runs {model_type} models with the decoder type {decoder}, not {options.decoder_type}"
     if decoder == "qwen" and "self_attn.o_proj" in architecture.by_layer[0].biased:
         return "has no bias on a Qwen model's o_proj"
     if (scaling := read_numerics(model.config).rope_scaling) and scaling["rope_type"] not in _ENGINE_ROPE_TYPES:

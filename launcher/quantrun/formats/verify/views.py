@@ -144,4 +144,5 @@ def _cached_layers(tensors: Tensors, architecture: Architecture) -> list[int]:
     places = (architecture.place_of(name) for name in tensors.stored if CACHE_SCALE.fullmatch(name))
     stored = {place[0] for place in places if place}
     are_known = architecture.model_type in SERVED_TYPES or not stored
-    return [layer for layer in architecture.cached_layers if are_known or layer in stored]
+    attending = (index for index, layer in enumerate(architecture.by_layer) if layer.attention)
+    return list(architecture.cached_layers) if are_known else [index for index in attending if index in stored]
