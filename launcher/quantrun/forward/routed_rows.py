@@ -29,7 +29,7 @@ class RoutedRows:
         outputs = inputs.new_empty(len(inputs), len(weights[0]))
         for run, weight in zip(self._runs, weights, strict=True):
             if run.stop > run.start:
-                torch.mm(inputs[run], weight.T, out=outputs[run])
+                outputs[run] = torch.mm(inputs[run], weight.T)
         return outputs
 
     def measure(self, inputs: torch.Tensor, accumulators: Sequence[Accumulator | None]) -> None:
