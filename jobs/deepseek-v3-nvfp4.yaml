@@ -1,4 +1,4 @@
-# NVFP4 routed experts. All other linears keep the release's block FP8.
+# NVFP4 routed experts. Nearly all other weights keep the release's block FP8.
 model: deepseek-ai/DeepSeek-V3.1
 quantization:
   algorithm: nvfp4

@@ -144,12 +144,32 @@ def test_what_its_reader_does_not_take_is_refused(family, algorithm, settings, a
     assert advice in str(refusal.value) and "--engine" in str(refusal.value)
 
 
-def test_vllm_is_not_promised_the_experts_of_gpt_oss(tmp_path):
-    job = make_job(
-        save_current(tmp_path / "source", "gpt_oss"), tmp_path / "out", "output.engine=vllm", algorithm="fp8"
-    )
-    with pytest.raises(Refusal, match="vLLM does not take gpt-oss's experts"):
-        make_plan(job)
+@pytest.mark.parametrize(
+    ("model_type", "algorithm", "format_name", "reason"),
+    [
+        ("gpt_oss", "fp8", "hf", "does not take gpt-oss's experts"),
+        ("deepseek_v3", "kv_fp8", "hf", "drops the KV scales of latent attention"),
+        ("qwen4_exp", "kv_fp8", "hf", "takes no KV scales"),
+        ("qwen4_exp", "nvfp4", "modelopt", "takes this model type's q, k and v only unquantized"),
+    ],
+)
+def test_vllm_is_not_promised_what_its_models_do_not_load(model_type, algorithm, format_name, reason, tmp_path):
+    settings, model = ("output.engine=vllm", f"output.formats={format_name}"), save_current(tmp_path / "m", model_type)
+    with pytest.raises(Refusal, match=f"vLLM {reason}"):
+        make_plan(make_job(model, tmp_path / "out", *settings, algorithm=algorithm))
+
+
+@pytest.mark.parametrize("non_experts", ["no_quant", "fp8"])
+@pytest.mark.slow_after_first
+def test_a_config_names_linears_as_vllm_can_translate_and_fuse_them(non_experts, tmp_path):
+    """It translates no regex. Gemma 4's full attention has no v_proj, and vLLM's has."""
+    settings = "output.engine=vllm", "output.formats=hf,modelopt", f"quantization.non_experts={non_experts}"
+    run_here(make_job(save_current(tmp_path / "m", "gemma4"), tmp_path / "out", *settings, algorithm="nvfp4"))
+    for format_name in ("hf", "modelopt"):
+        config = json.loads((tmp_path / "out" / format_name / "config.json").read_text())["quantization_config"]
+        lists = [config["ignore"], *(group["targets"] for group in config["config_groups"].values())]
+        fused = {f"model.language_model.layers.1.self_attn.{kind}_proj" for kind in "qkv"}
+        assert [fused <= {*names} for names in lists].count(True) == 1
 
 
 def test_with_its_engine_named_it_is_written_and_transformers_fails_on_it(tmp_path):

@@ -173,11 +173,13 @@ class HubStyle(ABC):
         return {scheme: sorted(group_ids) for scheme, group_ids in groups.items()}
 
     def linears_by_scheme(self) -> dict[Scheme, list[str]]:
-        """Return the stored names of the quantized linears, by scheme."""
-        return {
-            scheme: [name for group in groups for name in self.architecture.stored_names(group)]
-            for scheme, groups in self.groups_by_scheme().items()
-        }
+        """Return the names of the quantized linears, by scheme."""
+        return {scheme: self.served_names(groups) for scheme, groups in self.groups_by_scheme().items()}
+
+    def served_names(self, groups: Iterable[GroupId]) -> list[str]:
+        """Return the names by which a config refers to these groups' linears."""
+        architecture = self.architecture
+        return [architecture.module_name(g.layer, path) for g in groups for path in architecture.group(g).served_paths]
 
 
 def mtp_modules(architecture: Architecture) -> list[str]:

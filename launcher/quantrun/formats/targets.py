@@ -209,11 +209,27 @@ def is_served(architecture: Architecture) -> bool:
 def _objection_to_model(engine: str, format_name: str, candidate: Candidate, architecture: Architecture) -> str | None:
     if engine == TRANSFORMERS:
         return _objection_of_transformers(format_name, candidate, architecture)
+    if engine == VLLM:
+        return _objection_of_vllm(format_name, candidate, architecture)
     model_type = architecture.model_type
     if (architecture.is_transposed and engine == TRTLLM) or (model_type == "idefics3" and engine == SGLANG):
         return "is not known to have this model type"
     if engine == SGLANG and candidate.kv_cache and model_type not in _SGLANG_CACHES:
         return "drops this model type's KV scales"
+    return None
+
+
+def _objection_of_vllm(format_name: str, candidate: Candidate, architecture: Architecture) -> str | None:
+    is_plain_modelopt = format_name == "modelopt" and len(candidate.schemes) <= 1
+    is_latent = any(layer.attention and layer.attention.is_latent for layer in architecture.distinct_layers)
+    if candidate.kv_cache and is_latent and not is_plain_modelopt:
+        return "drops the KV scales of latent attention, unless they come with one scheme in modelopt"
+    if architecture.model_type.startswith("qwen4_exp"):
+        if candidate.kv_cache and format_name == "hf":
+            return "takes no KV scales for this model type in hf"
+        attention = [recipe.scheme.name for group, recipe in candidate.recipes.items() if group.group == "qkv"]
+        if is_plain_modelopt and "nvfp4" in attention:
+            return "takes this model type's q, k and v only unquantized beside nvfp4 in modelopt"
     return None
 
 

@@ -63,6 +63,12 @@ class LinearGroup:
         return {self.joined_as: self.shape} if self.joined_as else self.shapes
 
     @property
+    def served_paths(self) -> list[str]:
+        """The paths that a config must name. vLLM wants a `v_proj` among them also where K stands for V."""
+        lacks_value = [path.rpartition(".")[2] for path in self.linears] == ["q_proj", "k_proj"]
+        return [*self.stored_shapes, *[self.linears[-1].replace("k_proj", "v_proj")] * lacks_value]
+
+    @property
     def joined_rows(self) -> dict[str, range]:
         """The rows that each linear takes when they are joined into one."""
         spans = zip(self.linears, self.outputs, accumulate(self.outputs), strict=True)

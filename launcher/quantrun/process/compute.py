@@ -21,6 +21,7 @@ _PRODUCTS = (
     functional.linear,
     functional.scaled_dot_product_attention,
     torch.addmm,
+    torch.mm,
     torch.bmm,
     torch.matmul,
     torch.Tensor.matmul,

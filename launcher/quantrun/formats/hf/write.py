@@ -74,16 +74,17 @@ class Hf(HubStyle):
     def _patterns(self, group_ids: list[GroupId]) -> list[str]:
         """Return the names or regexes by which the config refers to these groups' linears.
 
-        Where transformers and vLLM may name a module differently, a regex matches the ends of both names.
+        vLLM translates a stored name into its own, and takes a regex as it is. transformers translates neither, so
+        where its name may differ, a regex matches the ends of both.
         """
         architecture, in_model, patterns = self.architecture, self.architecture.traits.in_model, []
         for group_id in group_ids:
             group, layer = architecture.group(group_id), architecture.layer_names[group_id.layer]
             experts = architecture.by_layer[group_id.layer].experts if group.expert is not None else None
-            for path in [experts.path] if experts else group.stored_shapes:
+            for path in [experts.path] if experts else group.served_paths:
                 names = f"{layer}.{path}", f"{in_model.get(layer, layer)}.{in_model.get(path, path)}"
+                patterns += [] if experts else names[:1]
                 if names[0] == names[1] and not experts and is_served(architecture):
-                    patterns.append(names[0])
                     continue
                 endings = "|".join(dict.fromkeys(map(self._ending, names)))
                 patterns.append(rf"re:(.*\.)?({endings})" + (r"(\.|$)" if experts else "$"))

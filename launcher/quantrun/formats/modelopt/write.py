@@ -85,7 +85,7 @@ class Modelopt(HubStyle):
         names += [f"{name}*" for tower in architecture.towers for name in (tower, in_model.get(tower, tower))]
         names += [f"{name}.*" for name in architecture.mtp] + [f"*{name}.*" for name in mtp_modules(architecture)]
         names += architecture.other_matrices
-        return list(dict.fromkeys([*names, *self.export.unquantized_linears()]))
+        return list(dict.fromkeys([*names, *self.served_names(self.export.unquantized_groups())]))
 
 
 def _config_group(scheme: Scheme, targets: list[str]) -> dict[str, Any]:
