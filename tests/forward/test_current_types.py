@@ -2,6 +2,7 @@
 
 import json
 import re
+import subprocess
 from functools import cache
 
 import pytest
@@ -10,6 +11,8 @@ from transformers import AutoProcessor, AutoTokenizer
 
 import quantrun
 from quantrun.errors import Stopped
+from quantrun.forward.trial import tried_model, tried_split
+from quantrun.plan.plan import make_plan
 from quantrun.process.activity import Activity
 from tests.support.accuracy import independent_figures
 from tests.support.current_types import MTP, SEEING, TYPES, load_current, save_current
@@ -17,7 +20,16 @@ from tests.support.data import as_lines
 from tests.support.decoding import DECODERS
 from tests.support.exports import export, journalled, source_of
 from tests.support.families import save_data
-from tests.support.jobs import fail, make_job, read_report, run_here, run_on_ranks, weights
+from tests.support.jobs import (
+    child_environment,
+    fail,
+    make_job,
+    quantrun_command,
+    read_report,
+    run_here,
+    run_on_ranks,
+    weights,
+)
 from tests.support.long_job import layers_run
 from tests.support.models import CORPUS, read_tensors
 from tests.support.processors import model_inputs
@@ -215,3 +227,22 @@ def test_what_is_not_quantized_arrives_as_it_was_and_the_mtp_layer_is_ignored(mo
         names = [name for name in source if name.startswith(f"{mtp}.")]
         assert names and {*names} <= {*kept}
         assert all(any(re.match(each[3:], name) for each in ignored if each.startswith("re:")) for name in names)
+
+
+@pytest.mark.slow
+def test_the_trial_does_not_call_installed_gpu_kernels(runs, tmp_path):
+    (tmp_path / "causal_conv1d.py").write_text("def causal_conv1d_fn(*given, **named):\n    raise OSError('no GPU')\n")
+    flags = "--model", runs.model("qwen3_next"), "--data", runs.noise, "--no-eval", "--output", tmp_path / "out"
+    result = subprocess.run(
+        quantrun_command("run", *flags), env=child_environment(PYTHONPATH=str(tmp_path)), capture_output=True, text=True
+    )
+    assert result.returncode == 0, result.stderr
+
+
+@pytest.mark.slow
+def test_gemma_4s_attention_is_split_unless_layers_share_a_cache(tmp_path):
+    for shared in (0, 2):
+        model = save_current(tmp_path / str(shared), "gemma4", text_config={"num_kv_shared_layers": shared})
+        plan = make_plan(make_job(model, tmp_path / "out", "output.engine=quantrun"))
+        source = tried_split(tried_model(plan.source, plan.candidates, "in windows"), 2)
+        assert source.architecture.by_layer[0].has_sharded_attention == (not shared)

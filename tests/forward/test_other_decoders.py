@@ -197,6 +197,12 @@ def test_a_model_that_cannot_be_run_in_windows_is_refused(case, tmp_path):
         try_model_and_choose_samples(make_plan(make_job(model, tmp_path / "out", TRUSTING)))
 
 
+_EXPERT_MODULES = (
+    "kind, last.mlp = type(last.mlp), torch.nn.Module(); "
+    "last.mlp.experts = torch.nn.ModuleList(kind(config) for _ in range(2)); "
+    "last.mlp.forward = lambda x, experts=last.mlp.experts: sum(torch.zeros_like(x).index_put("
+    "(mask,), expert(x[mask])) for expert, mask in zip(experts, (x[..., 0] > 0, x[..., 0] <= 0)))"
+)
 ODD = {
     "looks ahead": "last.mlp.register_forward_hook(lambda _, __, output: output.flip(1))",
     "mixes samples": "first.mlp.register_forward_hook(lambda _, __, output: output - output.mean(0))",
@@ -216,6 +222,36 @@ def test_a_model_that_padding_would_mislead_gets_the_scales_of_its_samples_alone
         plain(torch.tensor([ids]), use_cache=False)
     scale = journalled(tmp_path / "out", "fp8")[0]["model.layers.2.mlp.down_proj"].input_scale
     assert float(scale) == pytest.approx(float(max(largest)) / 448, rel=1e-5)
+
+
+def test_nothing_is_folded_through_a_clamp_that_only_one_layer_has(tmp_path):
+    change = (
+        "[vars(layer.mlp).update(limit=1.0 if number == 3 else 1e30, forward=lambda x, m=layer.mlp: "
+        "m.down_proj(m.gate_proj(x) * m.up_proj(x).clamp(max=m.limit))) "
+        "for number, layer in enumerate(self.model.layers)]"
+    )
+    model = save_with_own_code(tmp_path / "model", change, layers=5)
+    plan, _ = try_model_and_choose_samples(make_plan(make_job(model, tmp_path / "out", TRUSTING, algorithm="int4_awq")))
+    assert [bool(layer.group("down").fed_by) for layer in plan.source.architecture.by_layer] == [1, 1, 1, 0, 1]
+
+
+def test_experts_that_are_modules_of_their_own_get_the_scales_of_their_tokens(runs, tmp_path):
+    model, out = save_with_own_code(tmp_path / "model", _EXPERT_MODULES), tmp_path / "out"
+
+    def add_experts(tensors):
+        for name in [name for name in tensors if name.startswith("model.layers.2.mlp.")]:
+            weight = tensors.pop(name)
+            tensors |= {name.replace("mlp.", f"mlp.experts.{n}."): weight.roll(n, 0) for n in range(2)}
+
+    edit_tensors(model, add_experts)
+    run_on_ranks(2, [make_job(model, out, TRUSTING, "parallel.tp=2", algorithm="fp8", data=runs.data)], tmp_path)
+    plain, seen = load_decoder(model), []
+    for expert in plain.model.layers[2].mlp.experts:
+        expert.down_proj.register_forward_pre_hook(lambda _, given: seen.append(given[0].detach()))
+    for ids in runs.samples:
+        plain(torch.tensor([ids]), use_cache=False)
+    linear = journalled(out, "fp8")[0]["model.layers.2.mlp.experts.1.down_proj"]
+    assert float(linear.input_scale) == pytest.approx(float(torch.cat(seen).abs().max()) / 448, rel=1e-5)
 
 
 def test_linears_that_servers_would_fuse_wrongly_are_left_alone(tmp_path):

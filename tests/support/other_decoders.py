@@ -60,9 +60,9 @@ def save_decoder(folder, model_type):
     return folder
 
 
-def save_with_own_code(folder, change="last.mlp.act_fn = torch.nn.Tanh()"):
+def save_with_own_code(folder, change="last.mlp.act_fn = torch.nn.Tanh()", layers=3):
     """`change` is a line of its constructor."""
-    save_model(folder, num_hidden_layers=3)
+    save_model(folder, num_hidden_layers=layers)
     (folder / "modeling_own.py").write_text(_OWN_CODE.format(change=change))
     classes = {"AutoConfig": "modeling_own.OwnConfig", "AutoModelForCausalLM": "modeling_own.OwnForCausalLM"}
     edit_config(folder, model_type="own", architectures=["OwnForCausalLM"], auto_map=classes)

@@ -68,7 +68,11 @@ def prepare(job: Job, plan: Plan, machine: Machine, ranks: int, free_bytes: int,
         and plan.source.architecture.traits.handover
         and (plan.needs_data or plan.evaluated_samples)
     ):
+        # Blocks that turn out not to split take more memory, which may call for a smaller window.
         plan = replace(plan, source=tried_split(plan.source, proposal.layout.tp))
+        workload = replace(workload, architecture=plan.source.architecture)
+        settled = job.changed(parallel=asdict(proposal.layout)) if job.parallel.is_open else job
+        proposal = propose(settled, workload, machine, ranks, free_bytes)
 
     given, output = RunFolder.of_launcher(), plan.output
     held.enter_context(output.locked(given))

@@ -20,7 +20,7 @@ from quantrun.models.architecture import is_within
 from quantrun.models.build import empty_model
 from quantrun.models.describe import cannot_take
 from quantrun.models.traits import Handover
-from quantrun.models.weights import WeightReader
+from quantrun.models.weights import HOST, WeightReader
 
 # The method by which transformers' models run their vision tower.
 _ENCODE = "get_image_features"
@@ -149,6 +149,8 @@ class StagedModel:
         has_cache = "use_cache" in self._takes or hasattr(self.model.config.get_text_config(), "use_cache")
         without_cache = {"use_cache": False} if has_cache and self.architecture.kind != "encoder" else {}
         with ExitStack() as changes:
+            if self._device == HOST:
+                changes.enter_context(without_gpu_kernels())
             for module in self._encoders() if inputs.features is not None else ():
                 changes.enter_context(mock.patch.object(module, _ENCODE, lambda *_, **__: inputs.features))
             return self.model(**self.arguments(inputs), **without_cache)
@@ -262,6 +264,16 @@ class StagedModel:
         finally:
             for table in self._token_tables:
                 table.is_blank = False
+
+
+@contextmanager
+def without_gpu_kernels() -> Iterator[None]:
+    """Have transformers run its own torch code, as it does in an export, in place of that of `fla` and its like.
+
+    Once such a package is installed, transformers calls it on any device.
+    """
+    with mock.patch("transformers.integrations.hub_kernels.is_torchdynamo_exporting", lambda: True):
+        yield
 
 
 def hidden_states(returned: Any) -> torch.Tensor:

@@ -1,6 +1,7 @@
 """The passes of transformers' unchanged model that a trial compares with, on random weights and a few tokens."""
 
 import copy
+import re
 from collections import defaultdict
 from collections.abc import Mapping, MutableMapping
 from contextlib import ExitStack, suppress
@@ -13,7 +14,16 @@ from torch import nn
 
 from quantrun.errors import Refusal
 from quantrun.forward.layers import Sharding
-from quantrun.forward.model import Handed, Inputs, Reached, StagedModel, hidden_states, output_rows, passed_through
+from quantrun.forward.model import (
+    Handed,
+    Inputs,
+    Reached,
+    StagedModel,
+    hidden_states,
+    output_rows,
+    passed_through,
+    without_gpu_kernels,
+)
 from quantrun.forward.stand_ins import StandIns
 from quantrun.models.binding import STACKS
 from quantrun.models.source import Source
@@ -21,6 +31,8 @@ from quantrun.models.weights import HOST
 
 # The rows of the head that a trial multiplies. Their logits are repeated for the rest.
 _HEAD_ROWS = 64
+# The attributes by which a module knows its own layer, or another.
+_LAYER_NUMBER = re.compile(r"layer_(idx|id|index|number|num)$")
 
 
 # Far above float32's noise from another order of summation.
@@ -40,7 +52,7 @@ class Call(NamedTuple):
     def repeat(self, module: nn.Module) -> tuple[Any, dict[str, Any]]:
         """Call a module with copies of the arguments, and return its result and the keywords as it has left them."""
         arguments, options = Call.of(*self)
-        with torch.no_grad():
+        with torch.no_grad(), without_gpu_kernels():
             return module(*arguments, **options), options
 
 
@@ -109,21 +121,18 @@ class TrialModel(StagedModel):
         return passed_through(Handed(returned, {}), *arguments, **options)
 
     def _kind_of(self, index: int) -> Any:
-        """Return a key that is equal for layers with the same tensors, modules and switches."""
+        """Return a key that is equal for layers with the same tensors, modules and settings."""
         config = self.model.config.get_text_config()
-        switches = [
-            (
-                name,
-                type(module),
-                "forward" in vars(module),
-                len(module._forward_hooks),
-                len(module._forward_pre_hooks),
-                [(key, value) for key, value in vars(module).items() if isinstance(value, bool | str)],
-            )
-            for name, module in self.layers[index].named_modules()
-        ]
+        modules = [(name, _settings_of(module)) for name, module in self.layers[index].named_modules()]
         layer_types = getattr(config, "layer_types", None) or ()
-        return id(self.architecture.by_layer[index]), switches, layer_types[index : index + 1]
+        return id(self.architecture.by_layer[index]), modules, layer_types[index : index + 1]
+
+
+def _settings_of(module: nn.Module) -> Any:
+    """Return what a module may behave by, apart from its parameters: a limit on its values, say, or a hook."""
+    plain = {name: value for name, value in vars(module).items() if isinstance(value, int | float | str | None)}
+    changes = "forward" in vars(module), len(module._forward_hooks), len(module._forward_pre_hooks)
+    return type(module), changes, {name: value for name, value in plain.items() if not _LAYER_NUMBER.search(name)}
 
 
 def _few_logits(head: nn.Linear, hidden: torch.Tensor) -> torch.Tensor:

@@ -35,6 +35,7 @@ def with_structure(source: Source, candidates: Collection[Candidate]) -> Source:
         class_name="" if source.config.get("architectures") else type(model).__name__,
         surplus=binding.surplus(),
         float32_tensors=inspection.float32_tensors(),
+        has_expert_modules=bool(architecture.expert_layers - binding.stacked_experts.keys()),
         in_model=inspection.names_in_model(),
         other_linears=inspection.other_linears(),
         reads_single_experts=inspection.reads_single_experts(),

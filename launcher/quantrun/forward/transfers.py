@@ -54,7 +54,7 @@ class Arriving:
 class BoundaryStore:
     """Keeps the activations between windows in numbered slots: in host memory up to a budget, and on disk beyond it.
 
-    A slot mostly keeps its shape for the whole run, and then reuses its place on disk.
+    A slot reuses its place on disk for whatever fits there.
     """
 
     def __init__(self, memory_budget: int, spill_dir: Path) -> None:
@@ -63,7 +63,8 @@ class BoundaryStore:
         self._spill_dir = spill_dir
         self._arriving: dict[int, Arriving] = {}
         self._in_memory: dict[int, torch.Tensor] = {}
-        self._places: dict[int, tuple[int, torch.Size, torch.dtype]] = {}
+        self._places: dict[int, range] = {}
+        self._spilled: dict[int, tuple[torch.Size, torch.dtype]] = {}
         self._file: IO[bytes] | None = None
 
     def put(self, slot: int, hidden: torch.Tensor) -> None:
@@ -92,10 +93,11 @@ class BoundaryStore:
         if self._file is None:
             # It has no name, so even a killed job leaves nothing behind.
             self._file = tempfile.TemporaryFile(dir=self._spill_dir)  # noqa: SIM115
-        if self._places.get(slot, (0,))[1:] != (hidden.shape, hidden.dtype):
-            self._places[slot] = self.spilled_bytes, hidden.shape, hidden.dtype
+        if len(self._places.get(slot, ())) < hidden.nbytes:
+            self._places[slot] = range(self.spilled_bytes, self.spilled_bytes + hidden.nbytes)
             self.spilled_bytes += hidden.nbytes
-        self._file.seek(self._places[slot][0])
+        self._spilled[slot] = hidden.shape, hidden.dtype
+        self._file.seek(self._places[slot].start)
         self._file.write(hidden.view(torch.uint8).numpy().data)
 
     def free(self, slot: int) -> None:
@@ -108,9 +110,9 @@ class BoundaryStore:
         if slot in self._in_memory:
             return self._in_memory[slot]
         assert self._file is not None
-        offset, shape, dtype = self._places[slot]
+        shape, dtype = self._spilled[slot]
         hidden = torch.empty(shape, dtype=dtype)
-        self._file.seek(offset)
+        self._file.seek(self._places[slot].start)
         if self._file.readinto(hidden.view(torch.uint8).numpy().data) != hidden.nbytes:  # type: ignore[attr-defined]
             raise OSError(f"activations that were spilled to {self._spill_dir} came back short")
         return hidden

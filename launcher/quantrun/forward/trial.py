@@ -24,7 +24,7 @@ from quantrun.models.architecture import Layer, LinearGroup, is_within
 from quantrun.models.auto import load_text_preprocessor
 from quantrun.models.binding import Binding
 from quantrun.models.build import empty_model
-from quantrun.models.configs import size_in
+from quantrun.models.configs import cache_lenders, size_in
 from quantrun.models.describe import cannot_take, check_enough_is_quantizable
 from quantrun.models.source import Source
 from quantrun.models.traits import Handover
@@ -191,9 +191,9 @@ class _Trial:
         if self._prefix.order != list(range(source.architecture.layers)):
             return "it does not run its layers once each, in their order."
         length = len(whole.returned) if isinstance(whole.returned, tuple | list) else 0
-        least = Handover(
-            length, tuple(sorted({0, *whole.passed_on})), tuple(sorted(whole.written)), (*whole.hidden.shape[2:],)
-        )
+        # Gemma 4 writes its keys and values there also if no layer reads them.
+        written = whole.written if cache_lenders(source.config) else whole.written - {"shared_kv_states"}
+        least = Handover(length, (*sorted({0, *whole.passed_on}),), (*sorted(written),), (*whole.hidden.shape[2:],))
         handovers = dict.fromkeys([least, replace(least, places=tuple(range(length or 1)))])
         failure = ""
         for rows, handover in product(("first stage", "every stage", "all"), handovers):

@@ -260,6 +260,8 @@ class Architecture:
     experts_per_token: int = 0
     # The copies of the residual stream that pass from layer to layer.
     streams: int = 1
+    # The heads for which an indexer of sparse attention holds a score of every pair of positions.
+    index_heads: int = 0
     # Whether its linears are transformers' Conv1D, whose weight is stored as [inputs, outputs].
     is_transposed: bool = False
     # Whether attention must run without a fused kernel, which would leave out its cap on scores or its sinks.

@@ -122,6 +122,9 @@ def describe(config: dict[str, Any], tensors: Mapping[str, TensorSpec]) -> Archi
         - sum(math.prod(matrices[name]) for name in (embedding, head) if name),
         experts_per_token=size_in(config, "num_experts_per_tok", "top_k_experts", "moe_topk", "moe_k", "top_k") or 1,
         streams=size_in(config, "hc_mult", "hc_count") or 1,
+        # An indexer of blocks spreads its choice over all of the attention's heads.
+        index_heads=size_in(config, "num_attention_heads" if size_in(config, "index_block_size") else "index_n_heads")
+        or 0,
         is_transposed=is_transposed,
         has_eager_attention=bool(text_config(config).get("attn_logit_softcapping", model_type == "gemma2"))
         or any(path.endswith(("sinks", "attn_sink")) for path in layers[first]),

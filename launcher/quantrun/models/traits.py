@@ -27,6 +27,8 @@ class Traits:
     surplus: tuple[str, ...] = ()
     # Tensors that transformers keeps in float32 in a 16-bit model.
     float32_tensors: tuple[str, ...] = ()
+    # Whether each routed expert is a module of its own, as in some repositories' code. Every TP rank then loads all.
+    has_expert_modules: bool = False
     # Layers with attention that cache nothing, as they read an earlier layer's keys and values.
     uncached_layers: tuple[int, ...] = ()
 

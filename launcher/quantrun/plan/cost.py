@@ -106,8 +106,11 @@ def memory_need(workload: Workload, layout: Layout) -> MemoryNeed:
     widths = (
         (6 + 2 * architecture.streams) * architecture.hidden + mlp + 2 * widest * (workload.with_hessian and tp > 1)
     )
-    # Attention without a fused kernel holds each token's scores, in several copies and partly in float32.
-    scores = 10 * architecture.heads // tp * workload.seq_len * architecture.has_eager_attention
+    # An indexer, and attention without a fused kernel, hold each token's scores, in several copies and partly in
+    # float32.
+    is_split = all(layer.has_sharded_attention for layer in architecture.distinct_layers if layer.attention)
+    eager_heads = architecture.has_eager_attention * architecture.heads // (tp if is_split else 1)
+    scores = max(10 * eager_heads, 8 * architecture.index_heads) * workload.seq_len
     return MemoryNeed(
         weights=workload.rank_weights(tp) * element,
         hessians=sum(size * group.copies for size, group in zip(hessians, groups, strict=True)) // tp,

@@ -107,7 +107,7 @@ class Workload:
         layer = self.architecture.largest_layer
         routed = layer.experts.count if layer.experts else 1, self.architecture.experts_per_token
         return [
-            Group(*group.shape, *routed, True)
+            Group(*group.shape, *routed, not self.architecture.traits.has_expert_modules)
             if group.expert is not None
             else Group(*group.shape, 1, 1, group.linears[0] in layer.sharded)
             for group in layer.distinct_groups

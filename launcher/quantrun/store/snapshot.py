@@ -1,4 +1,4 @@
-"""The activations at the input of one layer, by sample, from which a job continues on any layout.
+"""The activations at the input of one layer, from which a job continues.
 
 docs/output.md describes the files. The index is written last, so a snapshot without one does not exist.
 """

@@ -77,7 +77,7 @@ class Hf(HubStyle):
         vLLM translates a stored name into its own, and takes a regex as it is. transformers translates neither, so
         where its name may differ, a regex matches the ends of both.
         """
-        architecture, in_model, patterns = self.architecture, self.architecture.traits.in_model, []
+        architecture, in_model, patterns = self.architecture, self.architecture.traits.in_model, list[str]()
         for group_id in group_ids:
             group, layer = architecture.group(group_id), architecture.layer_names[group_id.layer]
             experts = architecture.by_layer[group_id.layer].experts if group.expert is not None else None
