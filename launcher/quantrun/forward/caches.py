@@ -1,10 +1,10 @@
 """The trial of the KV cache: which layers write to one, and whether transformers would apply their scales."""
 
 import inspect
-from types import SimpleNamespace
 from typing import Any
 
 import torch
+from transformers import DynamicCache
 
 from quantrun.errors import first_line
 from quantrun.forward.fake_quant import hook_cache
@@ -15,6 +15,20 @@ from quantrun.models.hints import cache_owner
 
 # compressed-tensors gives KV scales to the attention modules that have one of these.
 _PROJECTIONS = ("k_proj", "v_proj", "qkv_proj", "kv_b_proj")
+
+
+class _ForgettingCache:
+    """Behaves as compressed-tensors' cache does: after `update` it has nothing else, such as an indexer's keys."""
+
+    def __init__(self, config: Any) -> None:
+        self._cache: DynamicCache | None = DynamicCache(config=config)
+
+    def update(self, keys: torch.Tensor, values: torch.Tensor, *_: Any, **__: Any) -> Any:
+        self._cache = None
+        return keys, values
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._cache, name)
 
 
 def writes_to_cache(model: TrialModel, index: int, call: Call, tokens: torch.Tensor) -> bool:
@@ -41,10 +55,7 @@ def writes_to_cache(model: TrialModel, index: int, call: Call, tokens: torch.Ten
 
 
 def is_read_by_transformers(model: TrialModel, index: int, call: Call) -> bool:
-    """Whether compressed-tensors finds a caching layer's scales, and the layer runs on the cache that it puts in.
-
-    That cache has only `update`, whereas an indexer keeps more in it.
-    """
+    """Whether compressed-tensors finds a caching layer's scales, and the layer runs on the cache that it puts in."""
     architecture, attention, binding = model.architecture, model.loader.attention(index), model.loader.binding
     stored = architecture.module_name(index, f"{cache_owner(architecture, index)}.k_scale")
     name = next(name for name, module in model.model.named_modules() if module is attention)
@@ -58,7 +69,7 @@ def is_read_by_transformers(model: TrialModel, index: int, call: Call) -> bool:
         or not binding.in_model(stored)[0].endswith(f"{name.partition(f'.{index}.')[2]}.k_scale")
     ):
         return False
-    expected, cache = _result(model, index, call), SimpleNamespace(update=lambda keys, values, *_, **__: (keys, values))
+    expected, cache = _result(model, index, call), _ForgettingCache(model.model.config)
     with attention.register_forward_pre_hook(
         lambda _, given, named: (given, named | {argument: cache}), with_kwargs=True
     ):

@@ -110,9 +110,7 @@ def fetch_headers(model: ModelSection, commit: str, folder: Path) -> dict[str, S
     from huggingface_hub import get_safetensors_metadata, is_offline_mode
     from huggingface_hub.utils.tqdm import disable_progress_bars
 
-    if model.offline or is_offline_mode():
-        raise Refusal(f"the weights of {model.source} are not in the hub cache, and the hub is set to be offline.")
-    if model.subfolder:
+    if model.offline or is_offline_mode() or model.subfolder:
         return None
     try:
         with disable_progress_bars():
