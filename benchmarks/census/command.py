@@ -43,8 +43,13 @@ _START, _END = "<!-- census -->\n", "<!-- end of census -->"
 _CAUSES = {
     "encoder-decoder": "an encoder-decoder, which takes only algorithms that need no data",
     "forward pass failed": "its forward pass does not run on text alone",
-    "most of its layers' weights": "most of its weights are in neither linears nor experts of a known layout",
+    "known layout": "most of its weights are in neither linears nor experts of a known layout",
     "experts interface": "its experts are outside transformers' interface",
+    "cannot be quantized": "most of its weights would be left alone",
+    "weight files": "its files are not laid out as its config suggests",
+    "no layer for": "its files are not laid out as its config suggests",
+    "changes its weights": "it changes its weights as it runs",
+    "encoder that it lacks": "it attends to an encoder that it lacks",
     "once each": "it does not run each of its layers once",
     "a layer at a time": "its layers do not run a window at a time",
 }

@@ -85,7 +85,7 @@ def test_transformers_agrees_with_the_job_or_fails(dtype, family, tmp_path):
     results = run_here(make_job(source, out, *EVALUATING, algorithm=",".join(written)))["evaluation"]["results"]
     for name in written:
         assert_agrees(source, out / name / "hf", out, results[name])
-    for name in {"int8_dynamic", "int8_weight"} & {*written} if family in FORMATS["torchao"].families else ():
+    for name in {"int8_dynamic", "int8_weight"} & {*written} if family in FORMATS["torchao"].model_types else ():
         export_later(out, {"output.formats": "torchao", "quantization.algorithm": name})
         assert_agrees(source, out / name / "torchao", out, results[name])
     others = {"modelopt": ("fp8", "int4", "nvfp4"), "torchao": ("int8_sq",) * (family == "llama")}

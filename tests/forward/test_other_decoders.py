@@ -8,6 +8,7 @@ import pytest
 import torch
 import transformers
 
+from benchmarks.census.command import examine
 from quantrun import load
 from quantrun.calibrate.prepare import try_model_and_choose_samples
 from quantrun.config.file import build_job
@@ -123,7 +124,7 @@ def test_the_export_reloads_in_transformers(name, algorithm, runs):
         for module in reloaded.modules():
             module.quantization_enabled = False
         assert distance(*(model(TOKENS, use_cache=False).logits for model in (reloaded, expected))) < 1e-5
-    assert entry["engines"] == ["transformers"] and "vLLM has not been tried" in " ".join(read_report(output)["notes"])
+    assert "SGLang has not been tried" in " ".join(read_report(output)["notes"]) and "SGLang" not in entry["engines"]
 
 
 @each_model
@@ -252,6 +253,13 @@ def test_experts_that_are_modules_of_their_own_get_the_scales_of_their_tokens(ru
         plain(torch.tensor([ids]), use_cache=False)
     linear = journalled(out, "fp8")[0]["model.layers.2.mlp.experts.1.down_proj"]
     assert float(linear.input_scale) == pytest.approx(float(torch.cat(seen).abs().max()) / 448, rel=1e-5)
+
+
+@pytest.mark.parametrize("model_type", ["diffllama", "cpmant"])
+@pytest.mark.slow
+def test_the_census_passes_types_that_were_once_misread(model_type):
+    """One makes parameters on the CPU whatever the default device. The other ties a head to no known embedding."""
+    assert examine(model_type).result == "pass"
 
 
 def test_linears_that_servers_would_fuse_wrongly_are_left_alone(tmp_path):

@@ -142,10 +142,10 @@ def test_a_plan_downloads_only_the_config(hub):
 
 
 @pytest.mark.slow
-def test_a_model_that_only_its_weights_describe_is_downloaded_by_a_run_and_not_by_a_plan(hub, tmp_path):
+def test_a_model_without_file_headers_is_planned_by_its_config_and_downloaded_only_by_a_run(hub, tmp_path):
     hub.files = {f"final/{file.name}": file.read_bytes() for file in save_decoder(tmp_path / "opt", "opt").iterdir()}
     result = hub.run(command="plan")
-    assert result.returncode == 2 and "--prefetch" in result.stderr and hub.downloads == ["final/config.json"]
+    assert result.returncode == 0 and "only its config" in result.stderr and hub.downloads == ["final/config.json"]
     result = hub.run()
     assert result.returncode == 0 and sorted(hub.downloads) == sorted(hub.files), result.stderr
 

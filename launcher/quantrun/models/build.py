@@ -51,7 +51,8 @@ def _built(files: ModelFiles, class_name: str, dtype: torch.dtype, eager: bool =
             # A repository's code may compute its buffers in the constructor alone, so they must be real there.
             with register_module_parameter_registration_hook(_to_meta):
                 return _auto_class(files, config, class_name).from_config(config, trust_remote_code=True, **options)
-        with torch.device("meta"):
+        # Some constructors make a parameter on the CPU all the same, which would then never be loaded.
+        with torch.device("meta"), register_module_parameter_registration_hook(_to_meta):
             if hasattr(transformers, class_name):
                 kind = getattr(transformers, class_name)
                 # A decoder's class may be named for the checkpoint of a model that also has towers.

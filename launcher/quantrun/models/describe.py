@@ -21,7 +21,7 @@ from quantrun.models.traits import Traits
 # A tensor in a numbered list of modules: the list, the number and the path.
 _IN_LIST = re.compile(r"(.+?)\.(0|[1-9]\d{0,3})\.(.+)", re.ASCII)
 _TOWER = re.compile(
-    r"(.*?(vision|visual|audio|image|video|projector|connector|patch_merge|vqmodel|qformer|aligner)\w*)\.",
+    r"(.*?(vision|visual|audio|image|video|projector|connector|patch_merge|vqmodel|qformer|aligner|^mlp1|sam_model)\w*)\.",
     re.IGNORECASE,
 )
 _MTP = re.compile(r"((.*\.)?(mtp|nextn)\w*)\.")
