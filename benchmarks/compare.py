@@ -18,6 +18,7 @@ from quantrun.store.files import write_json
 from quantrun.units import describe_bytes
 
 OURS = {f"quantrun-{algorithm}": algorithm for algorithm in ("fp8", "int4_gptq", "int4_awq")}
+_MIXTURE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 _EVALUATED_SHAPE = (16, 512)
 
 
@@ -34,7 +35,7 @@ def compare(
     dtype: Annotated[str, typer.Option(help="Default: bfloat16 on a GPU, float32 on CPU.")] = "",
     threads: int = usable_cores(),
 ) -> None:
-    """Time, memory, KL and perplexity of every contender that has no figures yet."""
+    """Whole-process time, memory, KL and perplexity of every contender that has no figures yet."""
     workload = Workload(
         model=model,
         data=data.absolute(),
@@ -56,15 +57,29 @@ def compare(
     for name in names:
         saved["rows"][name] = _measure(name, workload, results / name, eval_data)
         write_json(table, saved)
-    print("| Contender | Calibrate and solve | Process | Peak memory | KL | Perplexity |\n|---|---|---|---|---|---|")
+    print(
+        "| Contender | Whole process | Calibrate and solve | Peak memory | KL | Perplexity |\n|---|---|---|---|---|---|"
+    )
     for name in filter(saved["rows"].get, (*OURS, *PEERS)):
         print(_line(name, saved["rows"][name]))
+
+
+def compare_experts(
+    data: Annotated[Path, typer.Option(help="Calibration text.")],
+    eval_data: Annotated[Path, typer.Option(help="Plain text that was not calibrated on.")],
+    results: Annotated[Path, typer.Option(help="Keeps each contender's figures, so a long run can be split up.")],
+    only: str = "quantrun-int4_gptq,llmcompressor-gptq",
+    samples: int = 8,
+) -> None:
+    """`compare` on a trained mixture of experts."""
+    compare(data, eval_data, results, only, _MIXTURE, samples, group_size=128)
 
 
 def _measure(name: str, workload: Workload, folder: Path, eval_data: Path) -> dict[str, Any]:
     if name in OURS:
         grouping = [f"--group-size={workload.group_size}"] if "int4" in name else []
-        cost = run_quantrun(workload, folder, f"--algorithm={OURS[name]}", "--dp=1", *grouping)
+        engine = ["--engine=quantrun"] if workload.model == _MIXTURE else []
+        cost = run_quantrun(workload, folder, f"--algorithm={OURS[name]}", "--dp=1", *grouping, *engine)
     else:
         cost = run_peer(workload, folder, name)
     checkpoint = folder / "hf"
@@ -78,5 +93,5 @@ def _measure(name: str, workload: Workload, folder: Path, eval_data: Path) -> di
 def _line(name: str, row: dict[str, Any]) -> str:
     gpu = f", {describe_bytes(row['peak_gpu_bytes'])} on the GPU" if row["peak_gpu_bytes"] else ""
     accuracy = f"{row['kl']:.3f} | {row['perplexity']:.2f}" if "kl" in row else "|"
-    cost = f"{row['seconds']:.1f} s | {row['process_seconds']:.0f} s | {describe_bytes(row['peak_bytes'])}{gpu}"
+    cost = f"{row['process_seconds']:.0f} s | {row['seconds']:.1f} s | {describe_bytes(row['peak_bytes'])}{gpu}"
     return f"| {name} | {cost} | {accuracy} |"

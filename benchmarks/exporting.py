@@ -7,13 +7,15 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Iterable
+from functools import partial
 from pathlib import Path
 from statistics import median
 from typing import Annotated
 
 import typer
 
-from benchmarks.random_models import save_random_llama
+from benchmarks.random_models import save_random_llama, save_random_mixture
 from quantrun.process.host import usable_cores
 from quantrun.units import describe_bytes
 
@@ -28,6 +30,7 @@ _CASES = (
     ("no_quant", "trtllm", 8),
 )
 _ALLOWED_SLOWDOWN = 1.2
+_LEAST_SPEED_UP = 1.7
 # What `quantrun export` does once it has started. Its imports would flatter the run, which has made them already.
 _TIMED_EXPORT = """
 import pathlib, sys, time
@@ -77,15 +80,47 @@ def export_in_run(
             _measured("run", f"--model={model}", "--algorithm=int4", f"--output={output}", "--dp=1", "--accept")
             seconds = json.loads((output / "report.json").read_text())["ranks"][0]["seconds"]
             inside.append(seconds["export"] + seconds["verify"])
-            shutil.rmtree(output / "hf")
-            os.sync()
-            ended = subprocess.run([sys.executable, "-c", _TIMED_EXPORT, output], capture_output=True, check=True)
-            alone.append(float(ended.stdout))
+            alone.append(_export_again(output, os.sched_getaffinity(0)))
             shutil.rmtree(output)
     ratio = median(inside) / median(alone)
     print(f"Inside the run {median(inside):.1f} s, alone {median(alone):.1f} s: {ratio:.2f} times as long.")
     if ratio > _ALLOWED_SLOWDOWN:
         raise SystemExit(f"The export inside the run took more than {_ALLOWED_SLOWDOWN} times as long.")
+
+
+def export_cores(
+    scratch: Annotated[Path | None, typer.Option(help="A folder on the disk to measure.")] = None,
+    tokenizer: str = "HuggingFaceTB/SmolLM2-135M-Instruct",
+    rounds: int = 3,
+) -> None:
+    """Exporting and verifying int4 on one core and on two, and with ten times the experts. Without imports."""
+    models = {
+        "dense": partial(save_random_llama, layers=16, hidden=2048, intermediate=8192),
+        "20 experts": partial(save_random_mixture, layers=8, hidden=512, experts=20),
+        "200 experts": partial(save_random_mixture, layers=8, hidden=512, experts=200),
+    }
+    print("| Model | One core | Two cores | Speed-up |\n|---|---|---|---|")
+    cores, seconds = sorted(os.sched_getaffinity(0)), {}
+    for name, save in models.items():
+        with tempfile.TemporaryDirectory(prefix="quantrun-export-", dir=scratch) as folder:
+            model, output = Path(folder, "model"), Path(folder, "out")
+            save(model, tokenizer)
+            _measured("run", f"--model={model}", "--algorithm=int4", f"--output={output}", "--dp=1", "--no-eval")
+            pairs = [[_export_again(output, cores[:count]) for count in (1, 2)] for _ in range(rounds)]
+        one, two = seconds[name] = [median(times) for times in zip(*pairs, strict=True)]
+        print(f"| {name} | {one:.1f} s | {two:.1f} s | {one / two:.2f} |", flush=True)
+    growth = seconds["200 experts"][1] / seconds["20 experts"][1]
+    print(f"Ten times the experts take {growth:.1f} times as long.")
+    is_slow = any(seconds[name][0] / seconds[name][1] < _LEAST_SPEED_UP for name in ("dense", "200 experts"))
+    raise typer.Exit(int(is_slow or growth > 10))
+
+
+def _export_again(output: Path, cores: Iterable[int]) -> float:
+    """Return the seconds that exporting a job's `hf` checkpoint anew takes on these cores."""
+    shutil.rmtree(output / "hf")
+    os.sync()
+    command = ["taskset", "-c", ",".join(map(str, cores)), sys.executable, "-c", _TIMED_EXPORT, str(output)]
+    return float(subprocess.run(command, capture_output=True, check=True).stdout)
 
 
 def _journal(folder: Path, tokenizer: str, layers: int) -> Path:

@@ -11,7 +11,7 @@ from pathlib import Path
 from benchmarks.workload import Workload
 
 # Loading is left out of the peers' time. quantrun loads as it goes, and is charged for it.
-TIMED_PHASES = ("load", "forward", "merge", "solve")
+TIMED_PHASES = ("load", "forward", "merge", "solve", "journal")
 
 
 @dataclass(frozen=True)

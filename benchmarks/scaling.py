@@ -1,15 +1,18 @@
 """How time follows the number of ranks and of samples, and what the evaluation adds."""
 
 import json
+import os
 import tempfile
 from pathlib import Path
 from statistics import median
 from typing import Annotated
+from unittest import mock
 
 import torch
 import typer
 
 from benchmarks.processes import Cost, run_quantrun
+from benchmarks.random_models import save_random_mixture
 from benchmarks.workload import Workload
 from quantrun.process.host import usable_cores
 
@@ -48,6 +51,25 @@ def samples(data: Data, model: str = DEFAULT_MODEL, algorithm: str = "int4_gptq"
     for count in (fewer, 10 * fewer):
         cost = _cost(model, data, count, usable_cores(), *flags)
         print(f"{count} samples: {cost.seconds:.1f} s, peak {cost.peak_bytes / 1e6:.0f} MB", flush=True)
+
+
+def many_experts(
+    data: Data,
+    against: Annotated[Path, typer.Option(help="A checkout of another version of quantrun.")],
+    tokenizer: str = DEFAULT_MODEL,
+    algorithm: str = "int4_gptq",
+    experts: int = 100,
+) -> None:
+    """The whole process on a small random mixture, here and in another version."""
+    seconds = {}
+    with tempfile.TemporaryDirectory(prefix="quantrun-experts-") as model:
+        save_random_mixture(Path(model), tokenizer, layers=12, hidden=256, experts=experts)
+        for name, checkout in {"this": Path(__file__).parents[1], "the other": against.absolute()}.items():
+            with mock.patch.dict(os.environ, PYTHONPATH=str(checkout / "launcher")):
+                cost = _cost(model, data, 32, usable_cores(), f"--algorithm={algorithm}", "--dp=1")
+            seconds[name] = cost.process_seconds
+            print(f"{name} version: {cost.process_seconds:.1f} s, {cost.phases}", flush=True)
+    print(f"This one is {seconds['the other'] / seconds['this']:.2f} times as fast.")
 
 
 def evaluation(data: Data, model: str = DEFAULT_MODEL, algorithm: str = "fp8", dtype: str = "bfloat16") -> None:

@@ -189,7 +189,7 @@ def test_a_wrong_result_is_found(saved_model, tmp_path):
         ("int8", larger("input_scale"), "input_scale is 1.0e-03"),
         ("int4_gptq", worse, "output error"),
     ]:
-        journal.write(algorithm, entry, change(right := journal.read(algorithm, entry)))
+        journal.write(algorithm, {entry: change(right := journal.read(algorithm, entry))})
         (problem,) = disagreements(job, reference)
         assert said in problem
-        journal.write(algorithm, entry, right)
+        journal.write(algorithm, {entry: right})

@@ -1,5 +1,6 @@
 """The jobs that the check runs."""
 
+from dataclasses import asdict
 from importlib.util import find_spec
 from typing import Any, NamedTuple
 
@@ -17,6 +18,7 @@ class _Case(NamedTuple):
 
 
 ALONE = Layout(1, 1, 1)
+_MIXTURES = ("mixtral", "llama4")
 _EVALUATED = {"evaluation.enabled": True, "evaluation.samples": 32, "quantization.algorithm": "int4_gptq"}
 _ROUNDED_AND_SEARCHED = {"quantization.algorithm": "fp8,int4_gptq"}
 # Each is run on the CPU and on every layout. Those with an evaluation are compared by their KL.
@@ -33,7 +35,7 @@ _FORMATS = {"fp8": "hf,modelopt,trtllm,nemo", "int4_gptq": "gptq", "int4_awq": "
 
 
 def layouts_for(devices: int) -> list[Layout]:
-    pairs = [Layout(2, 1, 1), Layout(1, 2, 1), Layout(1, 1, 2)] if devices >= 2 else []
+    pairs = [Layout(2, 1, 1), Layout(1, 2, 1), Layout(1, 1, 2, ep=2)] if devices >= 2 else []
     return pairs + ([Layout(2, 2, min(devices, 8) // 4)] if devices >= 4 else [])
 
 
@@ -78,12 +80,13 @@ def race_job(inputs: Inputs, device: str, algorithm: str) -> Job:
 
 
 def _job(inputs: Inputs, output: str, device: str, case: _Case, size: Size, layout: Layout = ALONE) -> Job:
+    sizes = {**asdict(layout), "ep": layout.ep if case.model in _MIXTURES else 1}
     sections = {
         "model": str(inputs.model(case.model)),
         "data": {"source": str(inputs.data(size, case.is_ragged)), "packing": False, **size._asdict()},
         # The models are random, so their KL says nothing of the result.
         "evaluation": {"enabled": False, "accept": True},
-        "parallel": {"tp": layout.tp, "pp": layout.pp, "dp": layout.dp, "timeout_minutes": 1, "connect_minutes": 2},
+        "parallel": {**sizes, "timeout_minutes": 1, "connect_minutes": 2},
         "engine": {"device": device},
         "output": str(inputs.folder / output),
     }

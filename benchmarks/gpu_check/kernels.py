@@ -14,11 +14,11 @@ import torch
 
 from benchmarks.gpu_check.results import Check, catching
 from quantrun.forward.experts import expert_kernels_failure
-from quantrun.forward.routed_rows import RoutedRows
+from quantrun.forward.routed_rows import Measuring, RoutedRows
 from quantrun.forward.statistics import Accumulator, StatisticsLayout
 from quantrun.process.compute import rank_settings
 from quantrun.quant.algorithms import Recipe
-from quantrun.quant.gptq import FUSED, STEPWISE, gptq_codes, gptq_kernel_failure
+from quantrun.quant.gptq import fused, gptq_codes, gptq_kernel_failure, stepwise
 from quantrun.quant.grid import fit_grid
 from quantrun.quant.schemes import NumberFormat, Scheme
 from quantrun.store.files import write_text
@@ -44,8 +44,13 @@ REAL_EXPERTS = {
     "Qwen3-30B-A3B": ExpertShape(128, 8 * 8192, 2048, 768),
 }
 TINY_EXPERTS = {"a tiny layer": ExpertShape(3, 50, 32, 48)}
-REAL_LINEARS = {"Llama 3 8B's gate and up": (28672, 4096), "Llama 3 8B's down": (4096, 14336)}
-TINY_LINEARS = {"a tiny linear": (32, 256)}
+# Members, outputs and inputs.
+REAL_LINEARS = {
+    "Llama 3 8B's gate and up": (1, 28672, 4096),
+    "Llama 3 8B's down": (1, 4096, 14336),
+    "16 of Qwen3-235B's experts": (16, 3072, 4096),
+}
+TINY_LINEARS = {"a tiny stack": (2, 32, 144)}
 
 
 def checks(device: torch.device) -> Iterator[Check]:
@@ -71,17 +76,17 @@ def _trial(failure_of: Callable[[], str | None], check: Check) -> None:
         check.problems.append(f"jobs would fall back to the plain loop: {failure}")
 
 
-def compare_gptq(outputs: int, inputs: int, device: torch.device, check: Check) -> None:
+def compare_gptq(members: int, outputs: int, inputs: int, device: torch.device, check: Check) -> None:
     torch.manual_seed(0)
-    weight, rows = torch.randn(outputs, inputs, device=device), torch.randn(2 * inputs, inputs, device=device)
+    weight, rows = (torch.randn(members, count, inputs, device=device) for count in (outputs, 2 * inputs))
     # Without correlated channels, GPTQ would be plain rounding.
-    rows += rows.roll(1, dims=1)
-    hessian, number_format = rows.T @ rows, NumberFormat("int", 4, "group", 128)
+    rows += rows.roll(1, dims=2)
+    hessian, number_format = rows.mT @ rows, NumberFormat("int", 4, "group", 128)
     grid, recipe = fit_grid(weight, number_format, torch.bfloat16), Recipe(Scheme("any", number_format), "gptq")
     errors = {}
-    for name, rounding in {"kernel": FUSED, "plain": STEPWISE}.items():
-        seconds, (codes, _) = _quickest(partial(gptq_codes, weight, hessian, grid, recipe, rounding), device)
-        errors[name] = float((rows @ (weight - grid.values(codes)).T).norm())
+    for name, rounding in {"kernel": fused, "plain": stepwise}.items():
+        seconds, (codes, _, _) = _quickest(partial(gptq_codes, weight, hessian, grid, recipe, rounding), device)
+        errors[name] = float((rows @ (weight - grid.values(codes)).mT).norm())
         check.figures[f"{name}_ms"] = round(1000 * seconds, 1)
     if not abs(ratio := errors["kernel"] / errors["plain"] - 1) <= _OUTPUT_ERROR:
         check.problems.append(f"the output error is {ratio:+.1%} from the plain loop's")
@@ -109,16 +114,16 @@ def _run_experts(
         torch.randn(rows, shape.inputs, dtype=torch.bfloat16, device=device)
         for rows in (shape.rows, *[shape.outputs] * shape.experts)
     )
-    accumulators = [Accumulator(StatisticsLayout(shape.inputs, 1, True, device.type), 0, device) for _ in weights]
+    accumulator = Accumulator(StatisticsLayout(shape.inputs, 1, True, device.type, shape.experts), 0, device)
 
     def run() -> torch.Tensor:
-        (routed := kind(owners, shape.experts)).measure(inputs, accumulators)
+        (routed := kind(owners, shape.experts)).measure(inputs, Measuring(accumulator))
         return routed.times(inputs, weights)
 
     seconds, outputs = _quickest(run, device)
     results = {"the products": outputs.float()}
     for part, name in enumerate(("the token counts", "the channel maxima", "the panels of H")):
-        results[name] = torch.cat([accumulator.tensors[part] for accumulator in accumulators]).float()
+        results[name] = accumulator.tensors[part].float()
     return seconds, results
 
 

@@ -26,6 +26,7 @@ from quantrun.evaluate.results import Evaluated, adopt_mix, evaluate_candidates,
 from quantrun.evaluate.tune import Metric
 from quantrun.export.publish import publish_all
 from quantrun.formats.contents import Export
+from quantrun.plan.cost import HostBudget
 from quantrun.plan.plan import Plan, make_plan
 from quantrun.process import heap
 from quantrun.process.activity import Activity
@@ -56,14 +57,14 @@ def run_rank(
     started, import_bytes = time.perf_counter(), peak_host_memory()
     with rank_settings(device), ExitStack() as lock_and_log:
         with joined_world(device, job.parallel, activity) as world:
-            prepared, boundary_budget = _prepare(job, plan, world, activity, lock_and_log)
+            prepared, budget = _prepare(job, plan, world, activity, lock_and_log)
             with joined_mesh(world, prepared.proposal.layout) as mesh, ExitStack() as activations:
                 activity.calibrating = True
                 kernels = try_kernels(
                     prepared.plan.candidates, _runs_experts(prepared.plan), prepared.compute_dtype, world, activity
                 )
-                evaluator = make_evaluator(prepared, mesh, activity, boundary_budget, activations)
-                work = _calibrate(prepared, mesh, activity, boundary_budget, evaluator)
+                evaluator = make_evaluator(prepared, mesh, activity, budget, activations)
+                work = _calibrate(prepared, mesh, activity, budget, evaluator)
                 evaluated = evaluate_candidates(prepared.plan, evaluator, metric) if evaluator else Evaluated()
                 activity.calibrating = False
 
@@ -95,10 +96,12 @@ def run_rank(
         _finish(report, prepared, activity)
 
 
-def _prepare(job: Job, plan: Plan | None, world: World, activity: Activity, held: ExitStack) -> tuple[Prepared, int]:
+def _prepare(
+    job: Job, plan: Plan | None, world: World, activity: Activity, held: ExitStack
+) -> tuple[Prepared, HostBudget]:
     """Have rank 0 choose the samples and the layout and claim the output folder, and check that all ranks agree.
 
-    Also returns the bytes of host memory that this rank may fill with activations. The folder's lock and this rank's
+    Also returns the host memory that this rank may fill. The folder's lock and this rank's
     log stay open until `held` closes.
     """
     activity.begin("preparing the job", "Lower --samples")
@@ -115,11 +118,11 @@ def _prepare(job: Job, plan: Plan | None, world: World, activity: Activity, held
         activity.folder = prepared.folder
         held.enter_context(logged_to(prepared.plan.output.logs / f"rank{world.rank}.log", world.rank == 0))
         _announce(prepared, world.device)
-    return prepared, free.boundary_budget
+    return prepared, free.budget
 
 
 def _calibrate(
-    prepared: Prepared, mesh: Mesh, activity: Activity, boundary_budget: int, source_pass: SourcePass | None
+    prepared: Prepared, mesh: Mesh, activity: Activity, budget: HostBudget, source_pass: SourcePass | None
 ) -> RankWork:
     """Take the model through its windows until the journal holds every layer, and show the progress."""
     layers, is_first = prepared.plan.source.architecture.layers, mesh.world.rank == 0
@@ -133,7 +136,7 @@ def _calibrate(
                 noted_at, noted_layers = now, layers_done
                 prepared.folder.note_progress(Progress(layers_done, layers, remaining and now + remaining))
 
-        work = Calibration(prepared, mesh, activity, on_progress, source_pass).run(boundary_budget)
+        work = Calibration(prepared, mesh, activity, on_progress, source_pass).run(budget)
         on_progress(layers, layers)
     return work
 

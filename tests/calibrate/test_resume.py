@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from quantrun.calibrate.loop import Pacer
+from quantrun.calibrate.pacing import Pacer
 from quantrun.config.job import ParallelSection
 from quantrun.errors import Refusal, Stopped
 from quantrun.process.activity import Activity

@@ -45,6 +45,7 @@ class Case(NamedTuple):
     pp: int
     is_resumed: bool = False
     recipe: tuple = ()
+    ep: int = 1
 
     @property
     def algorithms(self):
@@ -59,6 +60,9 @@ CASES = {
     "propagated": Case("llama", 2, 1, recipe=("quantization.propagate=yes", "engine.window=1")),
     "experts-tp2-dp2": Case("mixtral", 2, 1),
     "experts-tp2-pp2-resumed": Case("mixtral", 2, 2, is_resumed=True),
+    "experts-dp4-ep2": Case("mixtral", 1, 1, ep=2),
+    "experts-tp2-ep2": Case("mixtral", 2, 1, ep=2),
+    "experts-pp2-ep2-resumed": Case("mixtral", 1, 2, is_resumed=True, ep=2),
 }
 each_case = pytest.mark.parametrize("name", quick_only(CASES, []))
 
@@ -95,7 +99,8 @@ def ran(tmp_path_factory):
         (scratch / f"{name}-alone").symlink_to(alone[reference])
         if case.is_resumed:
             stop_before_layer_2(job(name))
-        jobs.append(job(name, f"parallel.tp={case.tp}", f"parallel.pp={case.pp}", "engine.device=cpu"))
+        layout = f"parallel.tp={case.tp}", f"parallel.pp={case.pp}", f"parallel.ep={case.ep}"
+        jobs.append(job(name, *layout, "engine.device=cpu"))
     (listing := scratch / "jobs.json").write_text(json.dumps([job.model_dump(mode="json") for job in jobs]))
     result = torchrun(4, "-m", "tests.support.guarded_rank", listing)
     assert result.returncode == 0, result.stderr[-6000:]

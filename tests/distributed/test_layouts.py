@@ -205,7 +205,7 @@ def test_every_algorithm_agrees_with_one_rank(case, algorithm, run_of):
 @pytest.mark.slow
 def test_propagating_agrees_with_one_rank(case, run_of):
     run, alone = run_of(case), run_of(case.alone)
-    assert run.report["layout"] == {"tp": 2, "pp": 1, "dp": 2}
+    assert run.report["layout"] == {"tp": 2, "pp": 1, "dp": 2, "ep": 1}
     with torch.no_grad():
         folders = run.job.model.source, run.folder / "hf", alone.folder / "hf"
         original, *quantized = (load_model(folder)(TOKENS).logits[0].log_softmax(-1) for folder in folders)
@@ -217,7 +217,7 @@ def test_propagating_agrees_with_one_rank(case, run_of):
 def test_every_rank_does_its_part(case, run_of):
     run = run_of(case)
     ranks = run.report["ranks"]
-    assert run.report["layout"] == {"tp": case.tp, "pp": case.pp, "dp": case.dp}
+    assert run.report["layout"] == {"tp": case.tp, "pp": case.pp, "dp": case.dp, "ep": 1}
     assert sorted(layer for rank in ranks for layer in rank["layers"]) == sorted([*range(LAYERS)] * case.tp * case.dp)
     assert sum(rank["tokens"] for rank in ranks) == run.report["data"]["tokens"] * case.tp * case.pp
     assert all(rank["groups_solved"] for rank in ranks)

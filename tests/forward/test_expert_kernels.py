@@ -7,7 +7,7 @@ import torch
 
 from quantrun.forward.expert_kernels import RoutedOnDevice
 from quantrun.forward.experts import expert_kernels_failure, routed_rows_on
-from quantrun.forward.routed_rows import RoutedRows
+from quantrun.forward.routed_rows import Measuring, RoutedRows
 from quantrun.forward.statistics import Accumulator, MergedStatistics, StatisticsLayout
 from tests.support.jobs import DEVICE
 from tests.support.kernels import compiled_kernels
@@ -29,6 +29,10 @@ each_dtype = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, to
 def device():
     with nullcontext() if DEVICE == "cuda" else simulated_gpu():
         yield torch.device("cuda", 0) if DEVICE == "cuda" else GPU
+
+
+def measuring_of(experts, device, with_hessian=True, first=0):
+    return Measuring(Accumulator(StatisticsLayout(INPUTS, 1, with_hessian, "cuda", experts), 0, device), first)
 
 
 def routed_inputs(runs, dtype, device):
@@ -53,28 +57,26 @@ def test_each_row_goes_through_its_experts_weight(runs, dtype, device):
 @pytest.mark.slow_after_first
 def test_each_expert_gathers_the_statistics_of_its_own_rows(runs, dtype, device):
     routed, inputs = routed_inputs(runs, dtype, device)
-    layout = StatisticsLayout(INPUTS, 1, True, "cuda")
-    accumulators = [Accumulator(layout, 0, device) for _ in runs[:-1]]
+    measuring = measuring_of(len(runs) - 1, device)
     for factor in (1, -0.5):
-        routed.measure((factor * inputs).to(device), accumulators)
-    for accumulator, rows in zip(accumulators, inputs.split(runs), strict=False):
-        got = MergedStatistics(layout, [[tensor.cpu() for tensor in accumulator.tensors]]).assemble()
-        both = torch.cat([rows, -0.5 * rows]).double()
-        assert got.tokens == len(both)
-        assert got.channel_max.equal(torch.cat([both.abs(), torch.zeros(1, INPUTS)]).amax(0).float())
-        torch.testing.assert_close(got.hessian, (both.T @ both).float(), rtol=1e-5, atol=1e-3)
+        routed.measure((factor * inputs).to(device), measuring)
+    layout = StatisticsLayout(INPUTS, 1, True, "cuda", len(runs) - 1)
+    merged = MergedStatistics(layout, [[tensor.cpu() for tensor in measuring.accumulator.tensors]])
+    for expert, rows in enumerate(inputs.split(runs)[:-1]):
+        got, both = merged.assemble([expert]), torch.cat([rows, -0.5 * rows]).double()
+        assert got.tokens == (len(both),)
+        assert got.channel_max[0].equal(torch.cat([both.abs(), torch.zeros(1, INPUTS)]).amax(0).float())
+        torch.testing.assert_close(got.hessian[0], (both.T @ both).float(), rtol=1e-5, atol=1e-3)
 
 
-def test_an_expert_may_want_no_statistics_or_no_h(device):
-    routed, inputs = routed_inputs((4, 5, 6, 0), torch.float32, device)
-    light, full = (
-        Accumulator(StatisticsLayout(INPUTS, 1, with_hessian, "cuda"), 0, device) for with_hessian in (False, True)
-    )
-    routed.measure(inputs.to(device), [None, light, full])
-    routed.measure(inputs.to(device), [None] * 3)
-    assert (int(light.tensors[0]), int(full.tensors[0])) == (5, 6)
-    assert light.tensors[1].cpu().equal(inputs[4:9].abs().amax(0))
-    assert float(full.tensors[2][0]) == pytest.approx(float(inputs[9:, 0].square().sum()))
+@pytest.mark.parametrize("with_hessian", [False, True])
+def test_a_range_of_the_experts_is_measured_alone(with_hessian, device):
+    routed, inputs = routed_inputs((4, 5, 6, 7, 0), torch.float32, device)
+    routed.measure(inputs.to(device), measuring := measuring_of(2, device, with_hessian, first=1))
+    tokens, maxima, *hessians = (tensor.cpu() for tensor in measuring.accumulator.tensors)
+    assert tokens.tolist() == [5, 6] and maxima[0].equal(inputs[4:9].abs().amax(0)) and len(hessians) == with_hessian
+    for panels in hessians:
+        assert float(panels[1, 0]) == pytest.approx(float(inputs[9:15, 0].square().sum()))
 
 
 @pytest.mark.filterwarnings("ignore:invalid value")
@@ -82,12 +84,8 @@ def test_an_expert_may_want_no_statistics_or_no_h(device):
 def test_a_value_that_is_not_finite_shows_in_its_expert_alone(value, device):
     routed, inputs = routed_inputs((3, 3, 0), torch.bfloat16, device)
     inputs[4, 7] = value
-    accumulators = [Accumulator(StatisticsLayout(INPUTS, 1, True, "cuda"), 0, device) for _ in range(2)]
-    routed.measure(inputs.to(device), accumulators)
-    assert [[bool(tensor.isfinite().all()) for tensor in accumulator.tensors[1:]] for accumulator in accumulators] == [
-        [True] * 2,
-        [False] * 2,
-    ]
+    routed.measure(inputs.to(device), measuring := measuring_of(2, device))
+    assert [tensor.isfinite().all(1).tolist() for tensor in measuring.accumulator.tensors[1:]] == [[True, False]] * 2
 
 
 def fails(*arguments):
@@ -119,7 +117,7 @@ def test_the_kernels_build_for_ampere_hopper_and_blackwell(capability, dtype, tm
     routed, inputs = RoutedOnDevice(torch.zeros(300, dtype=torch.long), 2), torch.zeros(300, 256, dtype=dtype)
     with compiled_kernels(capability) as built:
         routed.times(inputs, [torch.zeros(512, 256, dtype=dtype)] * 2)
-        routed.measure(inputs, [Accumulator(StatisticsLayout(256, 1, True, "cuda"), 0, inputs.device)] * 2)
+        routed.measure(inputs, Measuring(Accumulator(StatisticsLayout(256, 1, True, "cuda", 2), 0, inputs.device)))
     on_tensor_cores = {kernel.name for kernel in built if "mma" in kernel.asm["ptx"]}
     assert {kernel.name for kernel in built if kernel.asm["cubin"]} == {"_multiply", "_add_channels", "_add_panel"}
     # They would cut float32 down to 19 bits.

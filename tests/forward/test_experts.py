@@ -63,6 +63,7 @@ def test_each_experts_tokens_are_counted_and_an_idle_one_falls_back(layout, stee
     report = read_report(steered / layout)
     first, *others = (layer["tokens"] for layer in report["experts"])
     assert (first[NEVER], first[RARELY]) == (0, 40)
+    assert report["experts"][0]["starved"] == [NEVER]
     assert {sum(tokens) for tokens in (first, *others)} == {2 * report["data"]["tokens"]}
     fallbacks = {
         (entry["algorithm"], entry["name"]): entry["fallbacks"] for entry in report["layers"] if entry["fallbacks"]
@@ -75,6 +76,16 @@ def test_each_experts_tokens_are_counted_and_an_idle_one_falls_back(layout, stee
         (a, n) for a in ("int4_awq", "int4_gptq", "int8_sq") for n in idle
     }
     assert fallbacks["int4_gptq", idle[0]] == ["plainly rounded, since only 0 tokens were routed to this expert"]
+
+
+def test_the_report_names_each_layers_worst_expert(steered):
+    report = read_report(steered / "alone")
+    (summary,) = (errors for errors in report["experts"][0]["errors"] if errors["algorithm"] == "int4_gptq")
+    linears = [each for each in report["layers"] if each["algorithm"] == "int4_gptq" and BLOCK in each["name"]]
+    worst = max(linears, key=lambda entry: entry["relative_error"] or 0)
+    assert (summary["worst"], summary["largest"]) == (worst["name"], worst["relative_error"])
+    page = (steered / "alone/report.html").read_text()
+    assert f"<td>{worst['name']}</td>" in page and f"reached expert {NEVER}." in page
 
 
 @pytest.mark.parametrize("algorithm", ["fp8", "nvfp4", "int8_sq"])

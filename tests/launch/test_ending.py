@@ -8,12 +8,14 @@ import socket
 import subprocess
 import time
 from contextlib import contextmanager, suppress
+from unittest import mock
 
 import psutil
 import pytest
 
 from quantrun.slurm.status import job_status
 from quantrun.store.folder import OutputFolder
+from tests.support.families import CONFIGS, save_family
 from tests.support.jobs import (
     child_environment,
     errors,
@@ -25,7 +27,7 @@ from tests.support.jobs import (
     run_here,
     torchrun_command,
 )
-from tests.support.long_job import LAYERS, SETTINGS, journalled_layers, layers_run
+from tests.support.long_job import LAYERS, SETTINGS, assert_agrees, journalled_layers, layers_run
 from tests.support.models import ROOT
 from tests.support.preloaded import Forked
 from tests.support.waiting import wait_until
@@ -257,3 +259,31 @@ def test_five_kills_at_random_moments_on_changing_layouts(seed, long_job, tmp_pa
     long_job.assert_matches(out)
     assert read_report(out)["ranks"][0]["groups_reused"] == 4 * LAYERS
     assert json.loads(quantrun("verify", out / "hf", "--model", long_job.model, "--json").stdout)["faults"] == []
+
+
+@pytest.mark.slow
+def test_a_mixture_that_is_killed_and_stopped_at_random_continues_at_another_ep(tmp_path):
+    """Its ranks write their experts' files in the background, so a kill leaves some of a layer's."""
+    generator, out, layers = random.Random(0), tmp_path / "out", 24
+    config = CONFIGS["mixtral"]()
+    config.num_hidden_layers = layers
+    with mock.patch.dict(CONFIGS, mixtral=lambda: config):
+        model = save_family(tmp_path / "model", "mixtral")
+    run_here(make_job(model, tmp_path / "reference", *SETTINGS))
+    job = job_file(tmp_path, model, *SETTINGS, "engine.save_every=1s")
+
+    def begun():
+        return len({file.name[:4] for file in out.glob("work/journal/int4_gptq/*.expert*.safetensors")})
+
+    for flags in (("--ep", 2), ("--ep", 4), ("--tp", 2, "--ep", 2), ("--pp", 2, "--ep", 2)):
+        wanted = begun() + generator.randint(2, 4)
+        with started(quantrun_command("run", job, *flags)) as launcher:
+            wait_until(lambda: begun() >= wanted, pause=0.005)  # noqa: B023
+            time.sleep(generator.uniform(0, 0.2))
+            launcher.terminate() if "--pp" in flags else kill_all(launcher)
+            launcher.communicate(timeout=90)
+        assert launcher.returncode == (75 if "--pp" in flags else -signal.SIGKILL)
+    result = quantrun("run", job, "--dp", 3, "--ep", 3)
+    assert result.returncode == 0, result.stderr
+    assert_agrees(out, tmp_path / "reference")
+    assert sum(rank["groups_reused"] for rank in read_report(out)["ranks"]) >= 4 * 10

@@ -6,7 +6,8 @@ import torch
 
 from quantrun.plan.recipes import resolve_recipe
 from quantrun.quant.algorithms import ALGORITHMS, GroupId
-from quantrun.quant.solve import solve_group
+from quantrun.quant.smoothing import choose_smoothing
+from quantrun.quant.solve import solve_stack
 from quantrun.quant.statistics import InputStatistics
 from tests.support.jobs import DEVICE
 from tests.support.models import llama_architecture
@@ -28,10 +29,16 @@ def problem(tokens=1000, seed=0):
     return (torch.randn(64, 160) * 0.05).to(DEVICE), rows.to(DEVICE)
 
 
-def statistics(rows):
-    return InputStatistics(len(rows), rows.abs().amax(dim=0), rows.T @ rows)
+def statistics(*inputs):
+    """Of a stack with a member for each of the inputs."""
+    maxima, hessians = zip(*((rows.abs().amax(dim=0), rows.T @ rows) for rows in inputs), strict=True)
+    return InputStatistics(tuple(map(len, inputs)), torch.stack(maxima), torch.stack(hessians))
 
 
 def solve(weight, rows, recipe, dtype=torch.float32):
-    solved = solve_group({"w": weight}, statistics(rows), recipe, dtype)
-    return solved.linears["w"], solved.records["w"]
+    fused, records = solve_stack(weight.float()[None], (len(weight),), statistics(rows), recipe, dtype)
+    return fused.map(lambda part: part[0]), records[0][0]
+
+
+def smoothing_for(weight, rows, recipe, dtype=torch.float32):
+    return choose_smoothing(weight[None], statistics(rows), recipe, torch.arange(160), dtype)[0]

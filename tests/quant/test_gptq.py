@@ -8,10 +8,10 @@ from llmcompressor.modifiers.gptq.gptq_quantize import quantize_weight
 
 from benchmarks.gpu_check.interpreter import interpreted_kernels
 from quantrun.quant import gptq_kernel
-from quantrun.quant.gptq import FUSED, STEPWISE, gptq_codes, gptq_kernel_failure
+from quantrun.quant.gptq import fused, gptq_codes, gptq_kernel_failure, stepwise
 from quantrun.quant.grid import fit_grid, round_in_place
 from quantrun.quant.schemes import NumberFormat
-from tests.quant.problems import problem, recipe, solve
+from tests.quant.problems import problem, recipe, solve, statistics
 from tests.support.jobs import DEVICE
 from tests.support.kernels import compiled_kernels
 
@@ -25,9 +25,11 @@ FORMATS = {
 each_format = pytest.mark.parametrize(("name", "options"), FORMATS.values(), ids=FORMATS)
 
 
-def test_the_reported_error_is_that_of_the_outputs():
-    weight, rows = problem()
-    linear, record = solve(weight, rows, recipe())
+@pytest.mark.parametrize("tokens", [1000, 40])
+@pytest.mark.parametrize("settings", [recipe(), recipe(damping=1.0), recipe("nvfp4_gptq"), recipe(method="round")])
+def test_the_reported_error_is_that_of_the_outputs(settings, tokens):
+    weight, rows = problem(tokens)
+    linear, record = solve(weight, rows, settings)
     measured = (rows @ (weight - linear.decode()).T).norm() / (rows @ weight.T).norm()
     assert record.relative_error == pytest.approx(float(measured), rel=1e-3)
     assert record.fallbacks == ()
@@ -77,12 +79,24 @@ def device():
 @each_format
 @pytest.mark.slow_after_first
 def test_the_kernel_gives_the_stepwise_codes(name, options, device):
-    """Of 160 columns, so a whole block and a short one."""
-    weight, rows = problem()
-    settings, weight = recipe(name, **options), weight[:24]
-    grid = fit_grid(weight, settings.scheme.weights, torch.bfloat16)
-    stepwise, fused = (gptq_codes(weight, rows.T @ rows, grid, settings, form)[0].float() for form in (STEPWISE, FUSED))
-    assert (stepwise == fused).float().mean() > 0.99
+    """For a stack of two with 160 columns, so a whole block and a short one."""
+    weights, inputs = zip(problem(seed=0), problem(seed=1), strict=True)
+    settings, weight = recipe(name, **options), torch.stack(weights)[:, :24]
+    grid, hessian = fit_grid(weight, settings.scheme.weights, torch.bfloat16), statistics(*inputs).hessian
+    expected, got = (gptq_codes(weight, hessian, grid, settings, form).codes.float() for form in (stepwise, fused))
+    assert (expected == got).float().mean() > 0.99
+
+
+def test_the_kernel_gives_llmcompressors_weights_for_a_stack(device):
+    weights, inputs = zip(problem(seed=0), problem(seed=1), strict=True)
+    textbook, weight = recipe(damping=0.0, scale_search=False), torch.stack(weights)[:, :24]
+    grid, hessian = fit_grid(weight, textbook.scheme.weights, torch.float32), statistics(*inputs).hessian
+    ours = grid.values(gptq_codes(weight, hessian, grid, textbook, fused).codes)
+    arguments = QuantizationArgs(num_bits=4, strategy="group", group_size=32, actorder="weight")
+    batch = weight.clone(), hessian, grid.step, torch.zeros_like(grid.step)
+    assert (
+        torch.isclose(ours, quantize_weight(*batch, None, arguments, percdamp=0.0)[0], atol=1e-6).float().mean() > 0.98
+    )
 
 
 @pytest.mark.parametrize(("kind", "bits"), [("int", 2), ("int", 8), ("float", 4), ("float", 8)])
@@ -90,9 +104,9 @@ def test_the_kernel_rounds_each_value_and_each_tie_as_torch_does(kind, bits, dev
     number_format = NumberFormat(kind, bits, "channel")
     # Five significant bits reach every code of these formats and every midpoint of a float, subnormal ones too.
     magnitudes = (torch.arange(16, 32)[:, None] * 2.0 ** torch.arange(-15, 6)).flatten()
-    values = torch.cat([magnitudes, -magnitudes, torch.zeros(1)]).to(device)[None]
+    values = torch.cat([magnitudes, -magnitudes, torch.zeros(1)]).to(device)[None, None]
     ones, errors = torch.ones_like(values), values.clone()
-    codes = FUSED.run(errors, values.clone(), ones[:, :1], ones, None, number_format)
+    codes = fused(errors, values.clone(), ones[:, :, :1], ones, None, number_format)
     assert codes.equal(round_in_place(values.clone(), number_format)) and errors.equal(values - codes)
 
 
@@ -101,15 +115,15 @@ def no_compiler(*arguments):
 
 
 def without_feedback(weights, targets, factor, *others):
-    return STEPWISE.run(weights, targets, torch.zeros_like(factor), *others)
+    return stepwise(weights, targets, torch.zeros_like(factor), *others)
 
 
 def without_errors(weights, *others):
-    return STEPWISE.run(weights.clone(), *others)
+    return stepwise(weights.clone(), *others)
 
 
 def without_zero_points(weights, targets, factor, steps, zeros, number_format):
-    return STEPWISE.run(weights, targets, factor, steps, None, number_format)
+    return stepwise(weights, targets, factor, steps, None, number_format)
 
 
 @pytest.mark.parametrize(
@@ -134,12 +148,12 @@ def test_the_kernel_builds_once_for_all_sizes_and_formats(capability, tmp_path, 
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
     with compiled_kernels(capability) as built:
         for shape, number_format in [
-            ((128, 40), NumberFormat("int", 4, "group")),
-            ((1, 4096), NumberFormat("float", 8, "channel")),
+            ((1, 128, 40), NumberFormat("int", 4, "group")),
+            ((16, 1, 4096), NumberFormat("float", 8, "channel")),
         ]:
             block = torch.ones(shape)
             for zeros in (None, block):
-                FUSED.run(block, block, torch.eye(len(block)), block, zeros, number_format)
+                fused(block, block, torch.ones(*shape[:2], shape[1]), block, zeros, number_format)
     assert len({kernel.asm["cubin"] for kernel in built}) == 2
 
 

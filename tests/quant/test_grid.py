@@ -9,8 +9,7 @@ from compressed_tensors.quantization import QuantizationScheme
 
 from quantrun.formats.hf.write import linear_specs, linear_tensors, quantization_config
 from quantrun.quant.algorithms import ALGORITHMS
-from quantrun.quant.smoothing import choose_smoothing
-from tests.quant.problems import problem, recipe, solve, statistics
+from tests.quant.problems import problem, recipe, smoothing_for, solve
 
 RECIPES = {
     **{name: recipe(name) for name, algorithm in ALGORITHMS.items() if algorithm.scheme != "none"},
@@ -45,8 +44,7 @@ def test_every_scale_is_finite_and_positive(settings, dtype):
         linear, _ = solve(weight, rows, settings, dtype)
         scales = [tensor for name, tensor in linear_tensors(linear, settings.scheme).items() if "scale" in name]
         if settings.smoothing:
-            feeders = torch.arange(160, device=weight.device)
-            scales.append(choose_smoothing(weight, statistics(rows), settings, feeders, dtype))
+            scales.append(smoothing_for(weight, rows, settings, dtype))
         assert all(scale.float().isfinite().all() and (scale.float() > 0).all() for scale in scales), seed
         assert linear.decode().isfinite().all(), seed
         assert low <= linear.codes.float().min() and linear.codes.float().max() <= high, seed

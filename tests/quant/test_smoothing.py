@@ -1,11 +1,7 @@
 import torch
 
-from quantrun.quant.smoothing import choose_smoothing, fit_to_norm
-from tests.quant.problems import problem, recipe, solve, statistics
-
-
-def smoothing_for(weight, rows, settings):
-    return choose_smoothing(weight, statistics(rows), settings, torch.arange(160, device=weight.device), torch.float32)
+from quantrun.quant.smoothing import fit_to_norm
+from tests.quant.problems import problem, recipe, smoothing_for, solve
 
 
 def test_awq_lowers_the_error_where_a_few_channels_are_loud():

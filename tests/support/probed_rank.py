@@ -19,7 +19,7 @@ def run_probed(job, device):
     measure = WindowEngine.measure
 
     def probed_measure(engine, window, *arguments):
-        stage, mesh = engine._stage, engine._mesh
+        stage, mesh = engine.stage, engine._mesh
         forward, outputs = stage.forward, []
 
         def probed_forward(inputs, received):
@@ -35,8 +35,9 @@ def run_probed(job, device):
             for batch, output in zip(engine.stream.batches, outputs[: len(engine.stream.batches)], strict=True):
                 for (number, ids), row in zip(batch.items(), output, strict=True):
                     probes["outputs"][tuple(ids)] = probes["by_sample"][number] = row[: len(ids)].detach().cpu()
-        for group, merged in measured.inputs.items():
-            probes["statistics"][tuple(group)] = vars(merged.assemble())
+        for group in measured.inputs:
+            stacked = vars(measured.of_stack((group,)))
+            probes["statistics"][tuple(group)] = {name: None if of is None else of[0] for name, of in stacked.items()}
         return measured
 
     with mock.patch.object(WindowEngine, "measure", probed_measure):

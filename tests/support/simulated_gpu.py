@@ -63,6 +63,9 @@ class SimulatedGpu(TorchFunctionMode):
         if name == "pin_memory":
             (pinned := args[0].clone()).untyped_storage().is_pinned_here = True
             return pinned
+        if kwargs.get("pin_memory"):
+            (pinned := func(*args, **{**kwargs, "pin_memory": False})).untyped_storage().is_pinned_here = True
+            return pinned
         if remote and name not in _ANYWHERE:
             self._check(name, args, given)
         result = func(*args, **kwargs)

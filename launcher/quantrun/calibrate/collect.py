@@ -1,23 +1,56 @@
 """Collecting statistics while batches pass through a stage, and merging them on the ranks that solve."""
 
-from collections.abc import Callable, Collection
+from collections import defaultdict
+from collections.abc import Collection
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
+from torch.utils.hooks import RemovableHandle
 
+from quantrun.calibrate.assign import Stack
 from quantrun.distributed.collectives import Mesh, Position
 from quantrun.distributed.layout import Window
-from quantrun.forward.experts import ExpertLinear
 from quantrun.forward.fake_quant import hook_cache
 from quantrun.forward.model import hidden_states
+from quantrun.forward.routed_rows import Measuring
 from quantrun.forward.stage import Stage
 from quantrun.forward.statistics import Accumulator, MergedStatistics, StatisticsLayout
-from quantrun.models.architecture import LinearGroup
+from quantrun.models.architecture import Architecture
 from quantrun.models.weights import all_finite
 from quantrun.quant.algorithms import GroupId
-from quantrun.quant.statistics import CacheStatistics
+from quantrun.quant.statistics import CacheStatistics, InputStatistics
+
+
+@dataclass
+class Measured:
+    """A window's statistics: of the inputs of the groups that this rank solves, and of the KV caches by layer."""
+
+    # For each group: the statistics of the stack in which it was measured, and its place there.
+    inputs: dict[GroupId, tuple[MergedStatistics, int]] = field(default_factory=dict)
+    caches: dict[int, CacheStatistics] = field(default_factory=dict)
+
+    def tokens(self, group: GroupId) -> int:
+        merged, member = self.inputs[group]
+        return merged.tokens[member]
+
+    def channel_max(self, group: GroupId) -> torch.Tensor:
+        """Return the maxima of a group's input, on the host."""
+        merged, member = self.inputs[group]
+        return merged.channel_max_on_host[member]
+
+    def of_stack(self, stack: Stack) -> InputStatistics:
+        """Return the statistics of groups that were measured in one stack."""
+        return self.inputs[stack[0]][0].assemble([self.inputs[group][1] for group in stack])
+
+    def take(self, stack: Stack) -> InputStatistics | None:
+        """Return `of_stack` if these groups were measured, and forget them."""
+        statistics = self.of_stack(stack) if stack[0] in self.inputs else None
+        for group in stack:
+            self.inputs.pop(group, None)
+        return statistics
 
 
 class NonFinite(NamedTuple):
@@ -35,42 +68,39 @@ class Meter:
     """
 
     def __init__(
-        self, stage: Stage, layouts: dict[GroupId, StatisticsLayout], cached_layers: Collection[int], mesh: Mesh
+        self, stage: Stage, layouts: dict[Stack, StatisticsLayout], cached_layers: Collection[int], mesh: Mesh
     ) -> None:
-        self.accumulators: dict[GroupId, Accumulator] = {}
+        self.accumulators: dict[Stack, Accumulator] = {}
         # By layer. The maxima have the full width, and are zero outside this TP rank's KV heads.
         self.caches: dict[int, CacheStatistics] = {}
         self._real_rows: torch.Tensor | None = None
-        self._model, self._architecture, self._layouts, self._mesh = (
-            stage.model,
-            stage.model.architecture,
-            layouts,
-            mesh,
-        )
+        self._model, self._architecture, self._mesh = stage.model, stage.model.architecture, mesh
         self._finite_outputs = {index: torch.tensor(True, device=mesh.device) for index in stage.layers}
-        self._hooks = []
-        self._expert_linears: list[ExpertLinear] = []
+        self._hooks: list[RemovableHandle] = []
         loader = stage.model.loader
+        for stack, layout in layouts.items():
+            if stack[0].layer in stage.layers:
+                self._attach(stack, layout)
         for index, layer in stage.layers.items():
             self._hooks.append(layer.register_forward_hook(partial(self._check_output, index)))
-            for group in self._architecture.by_layer[index].groups:
-                if (layout := layouts.get(group_id := GroupId(index, group.name))) and stage.model.sharding.holds(
-                    group
-                ):
-                    self.accumulators[group_id] = Accumulator(
-                        layout, mesh.position.tp_rank - layout.first_tp_rank, mesh.device
-                    )
-                    linear = loader.module(index, group.linears[0])
-                    if isinstance(linear, ExpertLinear):
-                        linear.accumulator = self.accumulators[group_id]
-                        self._expert_linears.append(linear)
-                    else:
-                        self._hooks.append(linear.register_forward_pre_hook(partial(self._measure, index, group)))
             if index in cached_layers:
                 width = self._architecture.attention(index).kv_width
                 self.caches[index] = CacheStatistics(0, *torch.zeros(2, width, device=mesh.device))
                 measure = partial(self._measure_cache, index)
                 self._hooks.append(hook_cache(loader.attention(index), stage.model.model.config, measure))
+
+    def _attach(self, stack: Stack, layout: StatisticsLayout) -> None:
+        index, groups, loader = stack[0].layer, list(map(self._architecture.group, stack)), self._model.loader
+        tp_rank = self._mesh.position.tp_rank if groups[0].expert is None else 0
+        accumulator = self.accumulators[stack] = Accumulator(layout, tp_rank, self._mesh.device)
+        if groups[0].expert is not None and index in loader.experts:
+            first = self._model.sharding.local_experts(self._architecture.by_layer[index]).index(groups[0].expert)
+            loader.experts[index].measuring[groups[0].linears[0].rpartition(".")[2]] = Measuring(accumulator, first)
+            return
+        for member, group in enumerate(groups):
+            is_sharded = group.split == "row" and group.linears[0] in self._architecture.by_layer[index].sharded
+            hook = partial(self._measure, accumulator, member, is_sharded, layout.with_hessian)
+            self._hooks.append(loader.module(index, group.linears[0]).register_forward_pre_hook(hook))
 
     def begin_batch(self, real_rows: torch.Tensor | None) -> None:
         """Note which rows of the next batch are tokens and not padding. None means that all are."""
@@ -82,31 +112,38 @@ class Meter:
         self.begin_batch(None)
         while self._hooks:
             self._hooks.pop().remove()
-        while self._expert_linears:
-            self._expert_linears.pop().accumulator = None
+        for experts in self._model.loader.experts.values():
+            experts.measuring.clear()
 
     def first_non_finite(self) -> NonFinite | None:
-        architecture = self._architecture
+        architecture, found = self._architecture, []
+        for stack, accumulator in self.accumulators.items():
+            extremes = [each for tensor in accumulator.tensors[1:] for each in (tensor.amin(1), tensor.amax(1))]
+            are_finite = torch.stack(extremes).isfinite().all(dim=0).tolist()
+            for entry in (entry for entry, is_finite in zip(stack, are_finite, strict=True) if not is_finite):
+                step = architecture.by_layer[entry.layer].groups.index(architecture.group(entry))
+                found.append(NonFinite(entry.layer, step, f"the input of {architecture.linear_names(entry)[0]}"))
         for layer, finite_output in self._finite_outputs.items():
-            groups = architecture.by_layer[layer].groups
-            for step, group in enumerate(groups):
-                accumulator = self.accumulators.get(GroupId(layer, group.name))
-                if accumulator and not all(all_finite(tensor) for tensor in accumulator.tensors[1:]):
-                    return NonFinite(layer, step, f"the input of {architecture.module_name(layer, group.linears[0])}")
             if not finite_output:
-                return NonFinite(layer, len(groups), f"the output of {architecture.layer_names[layer]}")
-        return None
+                step = len(architecture.by_layer[layer].groups)
+                found.append(NonFinite(layer, step, f"the output of {architecture.layer_names[layer]}"))
+        return min(found, default=None)
 
-    def _measure(self, layer: int, group: LinearGroup, module: nn.Module, arguments: tuple[torch.Tensor]) -> None:
-        group_id, accumulator = GroupId(layer, group.name), self.accumulators[GroupId(layer, group.name)]
-        is_sharded = group.split == "row" and group.linears[0] in self._architecture.by_layer[layer].sharded
+    def _measure(
+        self,
+        accumulator: Accumulator,
+        member: int,
+        is_sharded: bool,
+        with_hessian: bool,
+        module: nn.Module,
+        arguments: tuple[torch.Tensor],
+    ) -> None:
         if not len(tokens := self._real_tokens(arguments[0].flatten(0, -2))):
             return
-        accumulator.add_channels(
-            tokens if is_sharded else tokens[:, accumulator.channels.start : accumulator.channels.stop]
-        )
-        if self._layouts[group_id].with_hessian:
-            accumulator.add_hessian(self._mesh.tp_all_gather(tokens) if is_sharded else tokens)
+        channels = accumulator.channels
+        accumulator.add_channels(tokens if is_sharded else tokens[:, channels.start : channels.stop], member)
+        if with_hessian:
+            accumulator.add_hessian(self._mesh.tp_all_gather(tokens) if is_sharded else tokens, member)
 
     def _measure_cache(self, layer: int, keys: torch.Tensor, values: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         cache, attention, mesh = self.caches[layer], self._architecture.attention(layer), self._mesh
@@ -130,52 +167,70 @@ class Meter:
         return rows if self._real_rows is None else rows.index_select(0, self._real_rows)
 
 
-def deal(costs: dict[GroupId, int], rank_stages: list[int], stage_of_layer: Callable[[int], int]) -> dict[GroupId, int]:
-    """Assign each group to the rank that will solve it.
+def statistics_layouts(
+    needs: dict[GroupId, bool], architecture: Architecture, window: Window, mesh: Mesh
+) -> dict[Stack, StatisticsLayout]:
+    """Lay out the statistics of the groups in `needs`, which says for each whether it needs its Hessian.
 
-    The costliest goes first, to the least loaded rank. In a tie, a rank of the stage that holds its layer wins.
+    A dense group's are divided over the TP group. Of the experts only this rank's are listed: a stack for each input.
     """
-    loads = [0] * len(rank_stages)
-    solving_ranks = {}
-    for group in sorted(costs, key=lambda group: -costs[group]):
-        home = stage_of_layer(group.layer)
-        _, _, rank = min((loads[rank], stage != home, rank) for rank, stage in enumerate(rank_stages))
-        loads[rank] += costs[group]
-        solving_ranks[group] = rank
-    return dict(sorted(solving_ranks.items()))
+    layouts: dict[Stack, StatisticsLayout] = {}
+    (tp_rank, pp_rank, dp_rank), device_type = mesh.position, mesh.device.type
+    for index in window.layers:
+        layer, of_kind = architecture.by_layer[index], defaultdict[str, list[GroupId]](list)
+        local = mesh.layout.local_experts(layer.experts.count if layer.experts else 0, tp_rank, dp_rank)
+        for group in sorted(layer.groups, key=lambda group: group.expert or 0):
+            entry = GroupId(index, group.name)
+            if group.expert is None and entry in needs:
+                layouts[entry,] = StatisticsLayout(group.inputs, mesh.layout.tp, needs[entry], device_type)
+            elif group.expert is not None and group.expert in local and index in window.stages[pp_rank]:
+                of_kind[group.kind].append(entry)
+        for entries in of_kind.values():
+            if needed := [place for place, entry in enumerate(entries) if entry in needs]:
+                # The kernels take consecutive experts, so any between those that are needed are measured too.
+                stack = tuple(entries[needed[0] : needed[-1] + 1])
+                inputs, with_hessian = architecture.group(stack[0]).inputs, any(map(needs.get, stack))
+                layouts[stack] = StatisticsLayout(inputs, 1, with_hessian, device_type, len(stack))
+    return layouts
 
 
 def merge_to_solvers(
-    accumulators: dict[GroupId, Accumulator],
-    layouts: dict[GroupId, StatisticsLayout],
+    accumulators: dict[Stack, Accumulator],
+    layouts: dict[Stack, StatisticsLayout],
     solving_ranks: dict[GroupId, int],
+    architecture: Architecture,
     window: Window,
     mesh: Mesh,
-) -> dict[GroupId, MergedStatistics]:
+) -> dict[GroupId, tuple[MergedStatistics, int]]:
     """Merge each group's statistics onto its solving rank, and return this rank's. Empties `accumulators` as it goes.
 
-    All ranks walk the groups in one order, with or without samples, so no two can wait for each other. DP ranks merge
+    All ranks walk the stacks in one order, with or without samples, so no two can wait for each other. DP ranks merge
     by all-reduce: unlike a reduce, its rounding does not depend on which rank solves.
     """
-    for group in sorted(accumulators):
-        parts = layouts[group].parts(mesh.position.tp_rank - layouts[group].first_tp_rank)
-        for tensor, part in zip(accumulators[group].tensors, parts, strict=True):
-            mesh.dp_all_reduce(tensor, part.merge)
+    of_experts = {stack for stack in layouts if architecture.group(stack[0]).expert is not None}
+    for stack in sorted(accumulators):
+        for tensor, part in zip(accumulators[stack].tensors, accumulators[stack].parts, strict=True):
+            mesh.dp_all_reduce(tensor, part.merge, stack in of_experts)
 
-    merged = {}
-    for group, layout in sorted(layouts.items()):
-        local_tensors = accumulators.pop(group).tensors if group in accumulators else []
-        solver = solving_ranks[group]
-        pp_rank, dp_rank = window.stage_of(group.layer), mesh.positions[solver].dp_rank
-        holders = [mesh.rank_at(Position(layout.first_tp_rank + n, pp_rank, dp_rank)) for n in range(layout.tp_size)]
+    merged: dict[GroupId, tuple[MergedStatistics, int]] = {}
+    for stack, layout in sorted(layouts.items()):
+        local_tensors = accumulators.pop(stack).tensors if stack in accumulators else []
+        if stack in of_experts:
+            if solved_here := [n for n, group in enumerate(stack) if solving_ranks.get(group) == mesh.world.rank]:
+                kept = MergedStatistics(layout, [local_tensors]).of_members(solved_here)
+                merged |= {stack[member]: (kept, place) for place, member in enumerate(solved_here)}
+            continue
+        solver = solving_ranks[stack[0]]
+        pp_rank, dp_rank = window.stage_of(stack[0].layer), mesh.positions[solver].dp_rank
+        holders = [mesh.rank_at(Position(tp_rank, pp_rank, dp_rank)) for tp_rank in range(layout.tp_size)]
         if solver == mesh.world.rank:
             received = [
                 local_tensors
                 if holder == solver
-                else [mesh.receive(part.shape, part.dtype, holder) for part in layout.parts(index)]
-                for index, holder in enumerate(holders)
+                else [mesh.receive(part.shape, part.dtype, holder) for part in layout.parts(tp_rank)]
+                for tp_rank, holder in enumerate(holders)
             ]
-            merged[group] = MergedStatistics(layout, received)
+            merged[stack[0]] = MergedStatistics(layout, received), 0
         elif mesh.world.rank in holders:
             for tensor in local_tensors:
                 mesh.send(tensor, solver)

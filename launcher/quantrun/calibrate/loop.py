@@ -1,4 +1,4 @@
-"""One rank's calibration loop, and the pacing of its windows and saves.
+"""One rank's calibration loop.
 
 The loop takes a window of layers at a time, until the journal holds every layer of every candidate.
 """
@@ -7,36 +7,32 @@ import time
 from collections.abc import Callable
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
+from functools import partial
 
 import torch
 
-from quantrun.calibrate.collect import deal
+from quantrun.calibrate.assign import by_expert_range, deal
+from quantrun.calibrate.collect import Measured
+from quantrun.calibrate.pacing import Pacer
 from quantrun.calibrate.prepare import Prepared
 from quantrun.calibrate.resume import Saver, survey_journal
-from quantrun.calibrate.solve import CandidateSolver, ExpertInput, ExpertRanges, Smoothings, common_ranges
-from quantrun.calibrate.window import Keep, Measured, Needs, SourcePass, WindowEngine
-from quantrun.config.job import ParallelSection
+from quantrun.calibrate.solve import CandidateSolver
+from quantrun.calibrate.window import Keep, Needs, SourcePass, WindowEngine
+from quantrun.calibrate.window_solver import Tasks, WindowSolver
 from quantrun.data.samples import dp_batches
 from quantrun.distributed.collectives import Mesh
-from quantrun.distributed.layout import Window, describe_layers, split_window
+from quantrun.distributed.layout import Window, describe_layers
 from quantrun.errors import Stopped
 from quantrun.forward.transfers import BoundaryStore
 from quantrun.models.weights import WeightReader
-from quantrun.process import heap
+from quantrun.plan.cost import HostBudget, read_ahead_bytes
 from quantrun.process.activity import Activity
 from quantrun.quant.algorithms import KV_CACHE, GroupId
-from quantrun.quant.statistics import InputStatistics
 from quantrun.quant.tensors import LinearRecord
-from quantrun.store.journal import Journal
+from quantrun.store.journal import Journal, JournalWriter
 
 # The part of a window's time that its forward passes take, roughly. It only shapes the ETA.
 _FORWARD_FRACTION = 0.8
-# Safety factors on a window's expected time: for the planner's estimate, and for once a window has been timed.
-_MARGIN_OF_ESTIMATE = 10
-_MARGIN_OF_MEASUREMENT = 1.25
-
-# For each journal entry that is still to be made, the solvers of the candidates that lack it.
-Tasks = dict[GroupId, list[CandidateSolver]]
 
 
 @dataclass
@@ -71,36 +67,43 @@ class Calibration:
         self._architecture = self._plan.source.architecture
         self._journal = Journal(self._plan.output.journal)
         self._solvers = [CandidateSolver(candidate, self._reader, mesh.device) for candidate in self._plan.candidates]
-        self._work = RankWork()
-        self._layers_done = 0
+        self._writer, self._work = JournalWriter(self._journal), RankWork()
+        # How many layers all ranks have solved, and how many of them are known to be on disk.
+        self._layers_solved = self._layers_done = 0
 
-    def run(self, boundary_budget: int) -> RankWork:
-        """Fill the journal and return what this rank did. If any rank is told to stop, all save and raise Stopped.
-
-        `boundary_budget` is the bytes of host memory that this rank may fill with activations between windows.
-        """
+    def run(self, budget: HostBudget) -> RankWork:
+        """Fill the journal and return what this rank did. If any rank is told to stop, all save and raise Stopped."""
         self._check_tensors_outside_layers()
         tasks, layers = self._missing_entries(), self._architecture.layers
-        self._layers_done = min((group.layer for group in tasks), default=layers)
+        self._layers_solved = self._layers_done = min((group.layer for group in tasks), default=layers)
         measured_layers = [group.layer for group in _needs(tasks)]
-        if not measured_layers:
-            self._take_windows(tasks, range(self._layers_done, layers), None, range(0))
-            return self._work
         with ExitStack() as held:
-            engine = self._engine(boundary_budget, held)
-            saver = Saver(self._journal.activations, engine.stream, self._mesh.world, self._activity)
-            with self._activity.timed("load"):
-                saver.start(self._layers_done)
-            first = engine.stream.layer
+            held.enter_context(closing(self._writer))
+            depth = self._prepared.proposal.depth if measured_layers else 1
+            ahead = min(budget.read_ahead, read_ahead_bytes(self._architecture, depth, self._plan.source.dtype))
+            held.enter_context(self._reader.reading_ahead(ahead, self._mesh.device))
+            forward, first = None, self._layers_done
+            if measured_layers:
+                engine = self._engine(budget.boundary, held)
+                forward = engine, Saver(self._journal.activations, engine.stream, self._mesh.world, self._activity)
+                with self._activity.timed("load"):
+                    forward[1].start(self._layers_done)
+                first = engine.stream.layer
             try:
-                self._take_windows(tasks, range(first, layers), (engine, saver), range(first, max(measured_layers) + 1))
+                self._take_windows(
+                    tasks, range(first, layers), forward, range(first, max(measured_layers, default=-1) + 1)
+                )
             except Stopped:
-                saver.save()
+                self._await_journal()
+                if forward:
+                    forward[1].save()
                 raise Stopped(
                     f"the job was stopped with {self._layers_done} of {layers} layers saved. Run it again to continue."
                 ) from None
-            saver.discard()
-            self._work.spilled_bytes = engine.stream.store.spilled_bytes
+            self._await_journal()
+            if forward:
+                forward[1].discard()
+                self._work.spilled_bytes = forward[0].stream.store.spilled_bytes
         return self._work
 
     def _engine(self, boundary_budget: int, held: ExitStack) -> WindowEngine:
@@ -135,52 +138,90 @@ class Calibration:
             remaining, goes_on = remaining[len(window.layers) :], window.layers.stop in run_layers
             window_tasks = {group: solvers for group, solvers in tasks.items() if group.layer in window.layers}
             engine = forward[0] if forward and window.layers.start in run_layers else None
-            self._quantize_window(engine, window, window_tasks, goes_on)
+            following = pacer.window(remaining).stages[self._mesh.position.pp_rank] if goes_on else range(0)
+            self._quantize_window(engine, window, window_tasks, goes_on, following)
             self._work.windows.append(window)
-            self._layers_done = max(self._layers_done, window.layers.stop)
-            self._on_progress(self._layers_done, window.layers.stop)
+            self._layers_solved = max(self._layers_solved, window.layers.stop)
             is_typical = len({group.layer for group in window_tasks}) == len(window.layers)
             pacer.passed(window, max(world.all_gather(time.monotonic() - started)), is_typical)
             if forward and goes_on and pacer.must_save_before(pacer.window(remaining)):
+                # A snapshot replaces the one before it, which a journal that lags behind would still need.
+                self._await_journal()
                 forward[1].save()
                 pacer.saved()
 
-    def _quantize_window(self, engine: WindowEngine | None, window: Window, tasks: Tasks, goes_on: bool) -> None:
+    def _await_journal(self) -> None:
+        """Wait until every rank's entries so far are on disk. Only then do their layers count as saved."""
+        self._activity.begin("writing the journal")
+        with self._activity.timed("journal"):
+            self._writer.wait()
+            self._layers_done = min(self._mesh.world.all_gather(self._layers_solved))
+
+    def _quantize_window(
+        self, engine: WindowEngine | None, window: Window, tasks: Tasks, goes_on: bool, following: range
+    ) -> None:
         """Measure a window's inputs, solve this rank's groups, and advance the activations if the samples go on.
 
-        `engine` is None if nothing in this window needs data.
+        `engine` is None if nothing in this window needs data. `following` are the layers that this rank will load next.
         """
-        forward_fraction, activity = _FORWARD_FRACTION if engine else 0, self._activity
-
-        def report(done: float) -> None:
-            self._on_progress(self._layers_done, window.layers.start + done * len(window.layers))
-
-        report(0)
-        stages = [position.pp_rank for position in self._mesh.positions]
-        ranks = deal({group: self._cost(group, solvers) for group, solvers in tasks.items()}, stages, window.stage_of)
-        local_tasks = {group: tasks[group] for group, rank in ranks.items() if rank == self._mesh.world.rank}
+        mesh, architecture, forward_share = self._mesh, self._architecture, _FORWARD_FRACTION if engine else 0
+        costs = {group: self._cost(group, solvers) for group, solvers in tasks.items()}
+        ranks = deal(costs, architecture, window, mesh.layout, mesh.positions)
+        passes = by_expert_range(tasks, self._prepared.proposal.need.expert_ranges, architecture, mesh.layout)
+        local = [{group: tasks[group] for group in entries if ranks[group] == mesh.world.rank} for entries in passes]
         propagates = goes_on and self._plan.job.quantization.propagate
-        measured = Measured()
+        last_keep: Keep = "layers" if propagates else "output" if goes_on else None
+
+        solver = WindowSolver(architecture, mesh.world, self._activity, self._writer)
+
+        def report(number: int, start: float, share: float, done: float) -> None:
+            """Show that in pass `number`, a step that takes this `share` of it from `start` is partly `done`."""
+            position = (number + start + share * done) / len(passes)
+            self._on_progress(self._layers_done, window.layers.start + position * len(window.layers))
+
+        def measure(number: int, keep: Keep) -> Measured:
+            if not engine:
+                return Measured()
+            needs = _needs({group: tasks[group] for group in passes[number]})
+            measured = engine.measure(window, needs, ranks, partial(report, number, 0, forward_share), keep)
+            # By now the last window's entries have had the time to reach the disk.
+            self._await_journal()
+            return measured
+
+        report(0, 0, 0, 0)
+        layers = window.stages[mesh.position.pp_rank]
+        now, later = (engine.stage.weights_to_read(each) if engine else () for each in (layers, following))
+        self._reader.expect([*now, *solver.weights_to_read(local), *later], mesh.device)
         if engine:
-            keep: Keep = "layers" if propagates else "output" if goes_on else None
-            measured = engine.measure(window, _needs(tasks), ranks, lambda done: report(done * forward_fraction), keep)
-            self._work.layers += window.stages[self._mesh.position.pp_rank]
-        with activity.timed("solve"), torch.inference_mode():
-            smoothings, unsolved = self._choose_smoothings(tasks, local_tasks, measured), dict(local_tasks)
-            ranges = self._expert_ranges(local_tasks, measured, smoothings)
-            for number, group in enumerate(local_tasks):
-                if activity.stop.is_set():
-                    break
-                report(forward_fraction + (1 - forward_fraction) * number / len(local_tasks))
-                self._solve(group, unsolved.pop(group), measured, smoothings, ranges)
-                heap.return_freed_tensors()
-        activity.begin(f"waiting for the others to solve {describe_layers(window.layers)}")
-        if self._mesh.world.any(bool(unsolved)):
-            raise Stopped
+            engine.load(window)
+            self._work.layers += layers
+        # With the experts in several ranges, each of the solver's two rounds needs its own passes.
+        only = measure(0, last_keep) if len(passes) == 1 else None
+        if solver.needs_survey(tasks):
+            for number, local_tasks in enumerate(local):
+                measured = only or measure(number, "layers")
+                with self._activity.timed("solve"):
+                    solver.survey(local_tasks, measured)
+                del measured
+            with self._activity.timed("solve"):
+                solver.share()
+        for number, local_tasks in enumerate(local):
+            measured = only or measure(number, last_keep if number == len(passes) - 1 else "layers")
+            with self._activity.timed("solve"):
+                is_solved = solver.solve(
+                    local_tasks, measured, partial(report, number, forward_share, 1 - forward_share)
+                )
+            self._activity.begin(f"waiting for the others to solve {describe_layers(window.layers)}")
+            if mesh.world.any(not is_solved):
+                raise Stopped
+        for (name, entry), records in solver.records.items():
+            self._keep_records(name, entry.layer, records)
+        self._work.groups_solved += len(solver.records)
         if engine and propagates:
+            self._await_journal()
             engine.propagate(window, self._decoded_tensors(window.layers.start, ranks))
         if engine and goes_on:
-            with activity.timed("forward"):
+            with self._activity.timed("forward"):
                 engine.stream.move_on(window.layers.stop)
 
     def _cost(self, group: GroupId, solvers: list[CandidateSolver]) -> int:
@@ -189,59 +230,6 @@ class Calibration:
             return 1
         outputs, inputs = self._architecture.group(group).shape
         return sum(outputs * inputs * (inputs if s.candidate.recipes[group].needs_hessian else 1) for s in solvers)
-
-    def _choose_smoothings(self, tasks: Tasks, local_tasks: Tasks, measured: Measured) -> dict[str, Smoothings]:
-        """Choose the smoothing of this rank's groups, and return those of all ranks by candidate.
-
-        Every rank needs all of them, since each changes a neighbouring group that another rank may solve.
-        """
-        chosen: dict[tuple[str, GroupId], torch.Tensor] = {}
-        for group, solvers in local_tasks.items():
-            if smoothing := [solver for solver in solvers if solver.smooths(group)]:
-                self._activity.begin(f"smoothing {self._describe(group)}")
-                statistics = measured.inputs[group].assemble()
-                chosen |= {(s.candidate.name, group): s.smoothing(group, statistics).cpu() for s in smoothing}
-                del statistics
-        smoothings: dict[str, Smoothings] = {solver.candidate.name: {} for solver in self._solvers}
-        if any(solver.smooths(group) for group, solvers in tasks.items() for solver in solvers):
-            for of_rank in self._mesh.world.all_gather(chosen):
-                for (name, group), vector in of_rank.items():
-                    smoothings[name][group] = vector
-        return smoothings
-
-    def _expert_ranges(self, local_tasks: Tasks, measured: Measured, smoothings: dict[str, Smoothings]) -> ExpertRanges:
-        """Return the common input range of each layer's experts, where the scheme has a static input scale."""
-        if not self._architecture.experts:
-            return {}
-        found = []
-        for group, merged in measured.inputs.items():
-            linears = self._architecture.group(group)
-            for solver in local_tasks[group] if linears.expert is not None else ():
-                if solver.candidate.recipes[group].scheme.has_input_scale:
-                    name, maxima = solver.candidate.name, merged.channel_max.cpu()
-                    smoothed = maxima / smoothings[name].get(group, 1)
-                    found.append(ExpertInput(name, group, linears.split, float(maxima.max()), float(smoothed.max())))
-        return common_ranges(found, smoothings, self._mesh.world)
-
-    def _solve(
-        self,
-        group: GroupId,
-        solvers: list[CandidateSolver],
-        measured: Measured,
-        smoothings: dict[str, Smoothings],
-        ranges: ExpertRanges,
-    ) -> None:
-        self._activity.begin(f"solving {self._describe(group)}")
-        statistics: InputStatistics | None = measured.inputs.pop(group).assemble() if group in measured.inputs else None
-        for solver in solvers:
-            name = solver.candidate.name
-            if group.group == KV_CACHE:
-                solved = solver.cache_scales(group.layer, measured.caches[group.layer], smoothings[name])
-            else:
-                solved = solver.solve(group, statistics, smoothings[name], ranges.get((name, group)))
-            self._journal.write(name, group, solved)
-            self._keep_records(name, group.layer, solved.records)
-            self._work.groups_solved += 1
 
     def _decoded_tensors(self, layer: int, ranks: dict[GroupId, int]) -> dict[str, torch.Tensor]:
         """Read back this rank's groups of a layer from the journal, decoded as they will be served.
@@ -252,16 +240,12 @@ class Calibration:
         tensors: dict[str, torch.Tensor] = {}
         for group in candidate.recipes:
             if group.layer == layer and ranks.get(group, 0) == self._mesh.world.rank:
-                solved = self._journal.read(candidate.name, group)
+                solved = self._journal.read(candidate.name, group, packed=True)
                 tensors |= solved.tensors
                 tensors |= {
                     f"{path}.weight": linear.to(self._mesh.device).decode() for path, linear in solved.linears.items()
                 }
         return tensors
-
-    def _describe(self, group: GroupId) -> str:
-        parts = ["the KV cache"] if group.group == KV_CACHE else self._architecture.group(group).linears
-        return f"{', '.join(parts)} of layer {group.layer}"
 
     def _keep_records(self, candidate: str, layer: int, records: dict[str, LinearRecord]) -> None:
         self._work.records |= {(candidate, layer, path): record for path, record in records.items()}
@@ -300,43 +284,3 @@ def _needs(tasks: Tasks) -> Needs:
         if group.group == KV_CACHE or any(recipe.needs_data for recipe in recipes):
             needs[group] = any(recipe.needs_hessian for recipe in recipes)
     return needs
-
-
-class Pacer:
-    """Sizes the windows and times the saves, so that about `save_seconds` of work at most is unsaved.
-
-    Every rank has one and tells it the same times, so all take the same windows.
-    """
-
-    def __init__(self, window: int, parallel: ParallelSection, save_seconds: float, estimate: float) -> None:
-        """`estimate` is the planner's figure for the seconds that one more layer per stage adds to a window."""
-        self._window, self._parallel, self._save_seconds = window, parallel, save_seconds
-        self._seconds_per_depth, self._is_measured = _MARGIN_OF_ESTIMATE * estimate, False
-        self._unsaved_seconds = 0.0
-
-    def window(self, remaining: range) -> Window:
-        """Return the next window, made shorter if a full one is expected to take longer than `save_seconds`."""
-        full = split_window(range(self._window), self._window, self._parallel)
-        size = self._window
-        if self._expected(full) > self._save_seconds:
-            size = min(size, (self._parallel.pp or 1) * max(1, int(self._save_seconds / self._seconds_per_depth)))
-        return split_window(remaining[:size], self._window, self._parallel)
-
-    def passed(self, window: Window, seconds: float, is_typical: bool) -> None:
-        """Record how long a window took.
-
-        One that is only replayed, or partly left unquantized, is not typical: it is faster than those to come.
-        """
-        self._unsaved_seconds += seconds
-        pace = _MARGIN_OF_MEASUREMENT * seconds / max(map(len, window.stages))
-        self._seconds_per_depth = pace if is_typical and not self._is_measured else max(pace, self._seconds_per_depth)
-        self._is_measured |= is_typical
-
-    def must_save_before(self, window: Window) -> bool:
-        return self._unsaved_seconds + self._expected(window) > self._save_seconds
-
-    def saved(self) -> None:
-        self._unsaved_seconds = 0
-
-    def _expected(self, window: Window) -> float:
-        return self._seconds_per_depth * max(map(len, window.stages))

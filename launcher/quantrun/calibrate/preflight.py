@@ -18,7 +18,7 @@ from quantrun.distributed.collectives import World
 from quantrun.errors import RunFailure
 from quantrun.forward.experts import expert_kernels_failure
 from quantrun.models.weights import HOST, torch_dtype
-from quantrun.plan.cost import CUDA_HOST_BYTES, boundary_budget
+from quantrun.plan.cost import HostBudget, host_budget
 from quantrun.plan.plan import Plan
 from quantrun.plan.workload import Machine
 from quantrun.process.activity import Activity
@@ -87,10 +87,15 @@ def check_same_files(prepared: Prepared, world: World) -> None:
 def check_journal_is_seen(plan: Plan, world: World) -> None:
     """Wait until this rank sees every journal entry, or fail. Other nodes have only just written some of them."""
     journal, layers = Journal(plan.output.journal), plan.source.architecture.cached_layers
-    files = [
-        journal.path(candidate.name, entry) for candidate in plan.candidates for entry in candidate.entries(layers)
-    ]
-    if unseen := _wait_until_gone(lambda: next((str(file) for file in files if not file.exists()), None), plan):
+    entries = [(candidate.name, entry) for candidate in plan.candidates for entry in candidate.entries(layers)]
+
+    def first_unseen() -> str | None:
+        unseen = (
+            f"{entry.group} of layer {entry.layer}" for name, entry in entries if not journal.file_of(name, entry)
+        )
+        return next((f"{entry} in {journal.folder}" for entry in unseen), None)
+
+    if unseen := _wait_until_gone(first_unseen, plan):
         raise RunFailure(f"{_describe_rank(world)} does not see {unseen}, which another rank wrote. Run the job again.")
 
 
@@ -112,8 +117,7 @@ class FreeMemory(NamedTuple):
     machine: Machine
     # The least that any rank's device has free.
     device_bytes: int
-    # The bytes of host memory that this rank may fill with activations between windows.
-    boundary_budget: int
+    budget: HostBudget
 
 
 def free_memory(job: Job, world: World) -> FreeMemory:
@@ -124,7 +128,7 @@ def free_memory(job: Job, world: World) -> FreeMemory:
     device_bytes = min(world.all_gather(_free_gpu_bytes(world) if on_gpu else host_bytes))
     cores = min(usable_cores(), ranks_here * torch.get_num_threads())
     machine = Machine(len(set(hosts)), ranks_here * on_gpu, cores, device_bytes * on_gpu, host_bytes * ranks_here)
-    return FreeMemory(machine, device_bytes, boundary_budget(job.engine, max(0, host_bytes - CUDA_HOST_BYTES * on_gpu)))
+    return FreeMemory(machine, device_bytes, host_budget(job.engine, host_bytes, on_gpu))
 
 
 def _free_gpu_bytes(world: World) -> int:

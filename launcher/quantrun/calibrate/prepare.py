@@ -16,7 +16,6 @@ from quantrun.data.tokenize import Encoder, check_token_ids
 from quantrun.errors import Refusal
 from quantrun.forward.trial import Use, tried_model, tried_split
 from quantrun.models.auto import load_preprocessor, load_text_preprocessor
-from quantrun.models.headers import DTYPES
 from quantrun.plan.forecast import disk_warnings
 from quantrun.plan.plan import Plan, with_tried_source
 from quantrun.plan.proposal import Proposal, propose
@@ -24,6 +23,7 @@ from quantrun.plan.workload import Machine, Workload
 from quantrun.store.folder import OutputFolder
 from quantrun.store.journal import Journal
 from quantrun.store.run_folder import RunFolder
+from quantrun.store.tensor_files import DTYPES
 from quantrun.units import describe_bytes
 
 # For each part of a journal's identity: the job keys that decide it, and the reason to give if none of them changed.

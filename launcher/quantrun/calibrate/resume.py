@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Sequence
 from functools import partial
+from itertools import takewhile
 from pathlib import Path
 from typing import NamedTuple
 
@@ -44,13 +45,13 @@ def survey_journal(
 
     found, local_missing = {}, []
     for (name, layer), entries in list(units.items())[world.rank :: world.size]:
-        intact = {(name, entry): solved.records for entry in entries if (solved := journal.find(name, entry))}
+        solved = takewhile(bool, (journal.find(name, entry, packed=True) for entry in entries))
+        intact = {(name, entry): each.records for entry, each in zip(entries, solved, strict=False) if each}
         if len(intact) == len(entries):
             found.update(intact)
-            continue
-        local_missing.append((name, layer))
-        for entry in entries:
-            journal.path(name, entry).unlink(missing_ok=True)
+        else:
+            local_missing.append((name, layer))
+            journal.remove_layer(name, layer)
 
     unfinished = sorted(unit for of_rank in world.all_gather(local_missing) for unit in of_rank)
     if len(unfinished) < len(units):

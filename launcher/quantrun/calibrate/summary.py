@@ -2,8 +2,11 @@
 
 import platform
 import socket
+from collections import defaultdict
 from dataclasses import asdict
 from importlib.metadata import PackageNotFoundError, version
+from statistics import median
+from typing import Literal
 
 import torch
 from pydantic import TypeAdapter
@@ -11,6 +14,7 @@ from pydantic import TypeAdapter
 from quantrun import __version__
 from quantrun.calibrate.loop import RankWork
 from quantrun.calibrate.prepare import Prepared
+from quantrun.calibrate.solve import FEWEST_EXPERT_TOKENS
 from quantrun.distributed.collectives import Mesh
 from quantrun.distributed.layout import Window
 from quantrun.plan.tuning import Mix
@@ -21,6 +25,7 @@ from quantrun.quant.tensors import LinearRecord
 from quantrun.report.model import (
     CacheEntry,
     DataEntry,
+    ExpertErrors,
     ExpertsEntry,
     KernelEntry,
     LayoutEntry,
@@ -69,6 +74,7 @@ def build_report(
     plan, samples = prepared.plan, prepared.samples
     architecture = plan.source.architecture
     linears, caches, routed = [], [], dict[int, dict[int, int]]()
+    of_experts = defaultdict[int, list[LinearEntry]](list)
     sources = plan.tuning.sources(mix or {}) if plan.tuning else {}
     for candidate in plan.candidates:
         for (solved_for, layer, path), record in sorted(records.items(), key=lambda item: item[0][1:]):
@@ -89,9 +95,11 @@ def build_report(
                     linear=path,
                     format=str(recipe.scheme),
                     method=recipe.method,
-                    **asdict(record),
+                    **vars(record),
                 )
             )
+            if group.expert is not None:
+                of_experts[layer].append(linears[-1])
             if group.expert is not None and recipe.needs_data:
                 routed.setdefault(layer, {})[group.expert] = record.tokens
     return Report(
@@ -112,11 +120,27 @@ def build_report(
         ranks=ranks,
         layers=linears,
         kv_cache=caches,
-        experts=[
-            ExpertsEntry(layer=layer, tokens=[tokens[expert] for expert in sorted(tokens)])
-            for layer, tokens in sorted(routed.items())
-        ],
+        experts=[_experts_entry(layer, tokens, of_experts[layer]) for layer, tokens in sorted(routed.items())],
     )
+
+
+def _experts_entry(layer: int, tokens: dict[int, int], linears: list[LinearEntry]) -> ExpertsEntry:
+    """Sum up a layer's experts, given the tokens of each and the entries of their linears."""
+    errors = []
+    for algorithm in dict.fromkeys(entry.algorithm for entry in linears):
+        entries = [entry for entry in linears if entry.algorithm == algorithm]
+        has_outputs = any(entry.relative_error is not None for entry in entries)
+        measure: Literal["relative_error", "weight_error"] = "relative_error" if has_outputs else "weight_error"
+        if found := {entry.name: error for entry in entries if (error := getattr(entry, measure)) is not None}:
+            worst, largest = max(found.items(), key=lambda item: item[1])
+            errors.append(
+                ExpertErrors(
+                    algorithm=algorithm, measure=measure, median=median(found.values()), largest=largest, worst=worst
+                )
+            )
+    experts = sorted(tokens)
+    starved = [expert for expert in experts if tokens[expert] < FEWEST_EXPERT_TOKENS]
+    return ExpertsEntry(layer=layer, tokens=[tokens[expert] for expert in experts], starved=starved, errors=errors)
 
 
 def _installed_version(library: str) -> str | None:

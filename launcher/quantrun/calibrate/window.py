@@ -1,40 +1,29 @@
 """One step of the calibration loop: load a window of layers, run the batches, and merge the statistics."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
 import torch
 
-from quantrun.calibrate.collect import Meter, merge_caches, merge_to_solvers
+from quantrun.calibrate.collect import Measured, Meter, merge_caches, merge_to_solvers, statistics_layouts
 from quantrun.data.samples import Batch, Pictures
 from quantrun.distributed.collectives import Mesh, stop_together
 from quantrun.distributed.layout import Window, describe_layers
 from quantrun.errors import RunFailure
 from quantrun.forward.stage import Stage
-from quantrun.forward.statistics import MergedStatistics, StatisticsLayout
 from quantrun.forward.stream import Stream
 from quantrun.forward.transfers import BoundaryStore
 from quantrun.models.weights import WeightReader, torch_dtype
 from quantrun.process import heap
 from quantrun.process.activity import Activity
 from quantrun.quant.algorithms import KV_CACHE, GroupId
-from quantrun.quant.statistics import CacheStatistics
 
 _IF_OUT_OF_MEMORY = "Lower --batch-size or engine.window, or raise --tp"
 
 # The groups and KV caches to measure, and for each whether its Hessian is wanted.
 Needs = dict[GroupId, bool]
-# What to keep after a pass: the layers, to run them again quantized; their output, for the next window; or nothing.
+# What to keep after a pass: the layers, to run them again; their output, for the next window; or nothing.
 Keep = Literal["layers", "output"] | None
-
-
-@dataclass
-class Measured:
-    """A window's statistics: of the inputs of the groups that this rank solves, and of the KV caches by layer."""
-
-    inputs: dict[GroupId, MergedStatistics] = field(default_factory=dict)
-    caches: dict[int, CacheStatistics] = field(default_factory=dict)
 
 
 class SourcePass(Protocol):
@@ -63,11 +52,17 @@ class WindowEngine:
         self._mesh, self._activity = mesh, activity
         self._architecture = reader.source.architecture
         heap.return_freed_tensors()
-        self._stage = Stage(reader, mesh, torch_dtype(compute_dtype))
-        self.stream = Stream(batches, pictures, self._stage, mesh, store, trust_remote_code)
+        self.stage = Stage(reader, mesh, torch_dtype(compute_dtype))
+        self.stream = Stream(batches, pictures, self.stage, mesh, store, trust_remote_code)
         self._source_pass = source_pass
         if source_pass:
-            source_pass.start_on(self._stage)
+            source_pass.start_on(self.stage)
+
+    def load(self, window: Window) -> None:
+        """Load this rank's layers of a window. If any rank is told to stop, all raise Stopped."""
+        with self._activity.timed("load"):
+            self.stage.load(window.stages[self._mesh.position.pp_rank], self._activity)
+            stop_together(self._mesh.world, self._activity)
 
     def measure(
         self,
@@ -77,22 +72,15 @@ class WindowEngine:
         on_progress: Callable[[float], None],
         keep: Keep,
     ) -> Measured:
-        """Load a window, run all batches through it, and return the merged statistics that `needs` asks for.
+        """Run all batches through the window that is loaded, and return the merged statistics that `needs` asks for.
 
         A group's statistics go to its rank in `solving_ranks`. If any rank is told to stop, all raise Stopped.
         """
         mesh, activity, architecture = self._mesh, self._activity, self._architecture
         layers = window.stages[mesh.position.pp_rank]
-        with activity.timed("load"):
-            self._stage.load(layers, activity)
-            stop_together(mesh.world, activity)
-        layouts = {
-            group: self._statistics_layout(group, hessian)
-            for group, hessian in needs.items()
-            if group.group != KV_CACHE
-        }
+        layouts = statistics_layouts(needs, architecture, window, mesh)
         cache_widths = {layer: architecture.attention(layer).kv_width for layer, name in needs if name == KV_CACHE}
-        meter = Meter(self._stage, layouts, cache_widths, mesh)
+        meter = Meter(self.stage, layouts, cache_widths, mesh)
 
         def before_batch(index: int) -> None:
             meter.begin_batch(self.stream.real_rows(index))
@@ -106,9 +94,9 @@ class WindowEngine:
             self._stop_at_non_finite(meter)
         if self._source_pass:
             with activity.timed("evaluate"):
-                self._source_pass.run_window(self._stage, window)
+                self._source_pass.run_window(self.stage, window)
         if keep != "layers":
-            self._stage.unload()
+            self.stage.unload()
             heap.return_freed_tensors()
 
         if mesh.world.size > 1:
@@ -116,14 +104,8 @@ class WindowEngine:
             torch.cuda.empty_cache()
         activity.begin(f"merging the statistics of {describe_layers(window.layers)}")
         with activity.timed("merge"):
-            inputs = merge_to_solvers(meter.accumulators, layouts, solving_ranks, window, mesh)
+            inputs = merge_to_solvers(meter.accumulators, layouts, solving_ranks, architecture, window, mesh)
             return Measured(inputs, merge_caches(meter.caches, cache_widths, mesh))
-
-    def _statistics_layout(self, group_id: GroupId, with_hessian: bool) -> StatisticsLayout:
-        """Divide a group's statistics over the TP group. An expert's stay whole, on the TP rank that holds it."""
-        group, tp = self._architecture.group(group_id), self._mesh.layout.tp
-        tp_ranks, first_tp_rank = (tp, 0) if group.expert is None else (1, group.expert % tp)
-        return StatisticsLayout(group.inputs, tp_ranks, with_hessian, self._mesh.device.type, first_tp_rank)
 
     def propagate(self, window: Window, local_tensors: dict[str, torch.Tensor]) -> None:
         """Run a one-layer window again with its quantized tensors, and keep the output for the next layer.
@@ -135,14 +117,14 @@ class WindowEngine:
         with self._activity.timed("forward"):
             for rank, shapes in enumerate(mesh.world.all_gather({path: t.shape for path, t in local_tensors.items()})):
                 for path, shape in shapes.items():
-                    tensor = torch.empty(shape, dtype=self._stage.dtype, device=mesh.device)
+                    tensor = torch.empty(shape, dtype=self.stage.dtype, device=mesh.device)
                     if rank == mesh.world.rank:
                         tensor.copy_(local_tensors.pop(path))
                     mesh.broadcast(tensor, rank)
-                    self._stage.replace(layer, path, tensor)
+                    self.stage.replace(layer, path, tensor)
             with heap.reusing_freed_tensors():
                 self.stream.run(lambda index: None, True, self._activity.stop.is_set)
-                self._stage.unload()
+                self.stage.unload()
             stop_together(mesh.world, self._activity)
 
     def _stop_at_non_finite(self, meter: Meter) -> None:
@@ -158,5 +140,5 @@ class WindowEngine:
         if rank != world.rank:
             world.all_gather(None)  # Blocks until the failing rank exits and its connection closes.
         self._activity.refine(f"running layer {origin.layer}")
-        hint = " float16 overflows easily: try --dtype bfloat16." if self._stage.dtype == torch.float16 else ""
+        hint = " float16 overflows easily: try --dtype bfloat16." if self.stage.dtype == torch.float16 else ""
         raise RunFailure(f"{origin.place} holds NaN or infinite values, or values too large to square.{hint}")

@@ -146,11 +146,12 @@ class TuneSection(Section):
 
 
 class ParallelSection(Section):
-    """With none of tp, pp and dp, the planner chooses all three."""
+    """With none of tp, pp and dp, the planner chooses all three. It chooses ep whenever that is not set."""
 
     tp: RankCount | None = None
     pp: RankCount | None = None
     dp: RankCount | None = None
+    ep: RankCount | None = None
     first_stage_layers: Count | None = None
     last_stage_layers: Count | None = None
     timeout_minutes: Minutes = 60
@@ -165,6 +166,7 @@ class EngineSection(Section):
     device: Annotated[Literal["auto", "cuda", "cpu"], AnyCase] = "auto"
     compute_dtype: Dtype = "auto"
     window: Count | None = None
+    expert_ranges: Count | None = None
     boundary_memory: Annotated[ByteSize, Field(ge=0)] | None = None
     spill_dir: PathText | None = None
     save_every: Duration = "10m"

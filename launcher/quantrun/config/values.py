@@ -27,7 +27,7 @@ from quantrun.quant.algorithms import ALGORITHMS
 
 MAX_RANKS = 65_536
 # The version of each kind of file that this release reads and writes.
-VERSIONS = {"job file": 1, "cluster profile": 1, "journal": 1, "report": 1}
+VERSIONS = {"job file": 1, "cluster profile": 1, "journal": 2, "report": 1}
 _BITS = (2, 3, 4, 8)
 _Item = TypeVar("_Item")
 

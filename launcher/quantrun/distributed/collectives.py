@@ -6,6 +6,7 @@ travel over gloo, and all ranks make their calls in one agreed order.
 
 import os
 import re
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -163,13 +164,14 @@ class Position(NamedTuple):
 
 
 class Mesh:
-    """The world as Megatron arranges it into tensor-, pipeline- and data-parallel groups."""
+    """The world as Megatron arranges it into tensor-, pipeline-, data- and expert-parallel groups."""
 
     def __init__(self, world: World, layout: Layout) -> None:
         self.world, self.layout, self.device = world, layout, world.device
         parallel_state.initialize_model_parallel(
             layout.tp,
             layout.pp,
+            expert_model_parallel_size=layout.ep,
             distributed_timeout_minutes=world.timeout_minutes,
             create_gloo_process_groups=False,
         )
@@ -179,7 +181,15 @@ class Mesh:
         self.position = Position(self._tp_group.rank(), self._pp_group.rank(), self._dp_group.rank())
         self.positions = world.all_gather(self.position)
         self._ranks = {position: rank for rank, position in enumerate(self.positions)}
-        self._tp_host_group = self._make_tp_host_group() if layout.tp > 1 else None
+        # The ranks that divide the experts with this one, and those that hold the same experts.
+        self._ep_group = parallel_state.get_expert_model_parallel_group()
+        self._expert_dp_group = parallel_state.get_expert_data_parallel_group() if layout.ep > 1 else self._dp_group
+        assert self._ep_group.rank() == self.position.dp_rank % layout.ep
+        self._host_groups = {
+            "tp": self._host_group(lambda each: (each.pp_rank, each.dp_rank)),
+            "dp": self._host_group(lambda each: (each.pp_rank, each.tp_rank)),
+            "ep": self._host_group(lambda each: (each.pp_rank, each.tp_rank, each.dp_rank // layout.ep)),
+        }
 
     def warm_up(self) -> None:
         """Run each kind of exchange that the job will, between the same ranks, and check what arrives.
@@ -189,7 +199,9 @@ class Mesh:
         """
         # NCCL connects each of its algorithms apart, and chooses among them by the operation and its size.
         lengths = (1, 2**18, 2**24) if self.device.type == "cuda" else (1,)
-        for group in (None, self._pp_group, self._tp_group, self._dp_group):
+        for group in dict.fromkeys(
+            (None, self._pp_group, self._tp_group, self._dp_group, self._ep_group, self._expert_dp_group)
+        ):
             if (size := dist.get_world_size(group)) > 1:
                 for length in lengths:
                     dist.all_reduce(ones := torch.ones(length, device=self.device), group=group)
@@ -197,7 +209,11 @@ class Mesh:
         for length in lengths:
             self.broadcast(ones := torch.ones(length, device=self.device), 0)
             self.tp_broadcast(ones, 0)
+            self.dp_broadcast(ones, 0)
             _check_arrived(self.tp_all_gather(ones[None])[0, -1], 1, "a broadcast")
+            if (ep := self.layout.ep) > 1:
+                self.dp_broadcast(ones, self.position.dp_rank % ep, of_experts=True)
+                _check_arrived(self.ep_reduce_scatter(self.ep_all_gather(ones))[-1], ep, "a sum over the EP group")
         # Point-to-point messages pass between ranks that have the same DP rank.
         peers = [rank for rank, position in enumerate(self.positions) if position.dp_rank == self.position.dp_rank]
         place = peers.index(self.world.rank)
@@ -218,15 +234,18 @@ class Mesh:
             self._exchange(operation, tensor, peer, group)
         _check_arrived(received, peer, f"a message from rank {peer}")
 
-    def _make_tp_host_group(self) -> Any:
-        """Make a gloo group for each TP group, and return this rank's."""
-        firsts = [position for position in self.positions if position.tp_rank == 0]
-        members = [[self.rank_at(first._replace(tp_rank=n)) for n in range(self.layout.tp)] for first in firsts]
+    def _host_group(self, key: Callable[[Position], object]) -> Any:
+        """Make a gloo group of each set of ranks with the same `key`, and return this rank's. A lone rank has none."""
+        members = defaultdict[object, list[int]](list)
+        for rank, position in enumerate(self.positions):
+            members[key(position)].append(rank)
+        if len(members) == self.world.size:
+            return None
         timeout = timedelta(minutes=self.world.timeout_minutes)
-        return dist.new_subgroups_by_enumeration(members, timeout, backend="gloo")[0]
+        return dist.new_subgroups_by_enumeration(list(members.values()), timeout, backend="gloo")[0]
 
     def close(self) -> None:
-        for group in filter(None, [self._tp_host_group, *reversed(forget_groups())]):
+        for group in filter(None, [*self._host_groups.values(), *reversed(forget_groups())]):
             dist.destroy_process_group(group)
 
     def rank_at(self, position: Position) -> int:
@@ -253,16 +272,40 @@ class Mesh:
             dist.all_reduce(self._ready(tensor), group=self._tp_group)
 
     @waiting_for_ranks()
-    def tp_any(self, condition: bool) -> bool:
-        """Whether `condition` holds on any rank of the TP group.
+    def exchange_numbers(self, among: Literal["tp", "dp", "ep"], *numbers: int) -> list[list[int]]:
+        """Return the `numbers` of each rank in one of this rank's groups.
 
         It goes over gloo, since it is asked for every batch and must not wait for the GPUs.
         """
-        if self._tp_host_group is None:
-            return condition
-        flag = torch.tensor([int(condition)])
-        dist.all_reduce(flag, op=dist.ReduceOp.MAX, group=self._tp_host_group)
-        return bool(flag)
+        if (group := self._host_groups[among]) is None:
+            return [list(numbers)]
+        parts = [torch.empty(len(numbers), dtype=torch.int64) for _ in range(group.size())]
+        dist.all_gather(parts, torch.tensor(numbers, dtype=torch.int64), group=group)
+        return [part.tolist() for part in parts]
+
+    def any(self, among: Literal["tp", "dp"], condition: bool) -> bool:
+        """Whether `condition` holds on any rank of this rank's TP or DP group."""
+        return [1] in self.exchange_numbers(among, condition)
+
+    @waiting_for_ranks()
+    def ep_all_gather(self, local: torch.Tensor) -> torch.Tensor:
+        """Join the EP ranks' tensors, which have one shape, along their first axis."""
+        whole = local.new_empty(self.layout.ep * len(local), *local.shape[1:])
+        dist.all_gather(list(whole.chunk(self.layout.ep)), self._ready(local), group=self._ep_group)
+        return whole
+
+    @waiting_for_ranks()
+    def ep_reduce_scatter(self, whole: torch.Tensor) -> torch.Tensor:
+        """Sum the EP ranks' tensors, and return this rank's part of the first axis."""
+        parts = list(self._ready(whole).chunk(self.layout.ep))
+        dist.reduce_scatter(local := torch.empty_like(parts[0]), parts, group=self._ep_group)
+        return local
+
+    @waiting_for_ranks()
+    def dp_broadcast(self, tensor: torch.Tensor, dp_rank: int, of_experts: bool = False) -> None:
+        """Send a DP rank's tensor to all others, or with `of_experts` to those that hold the same experts."""
+        if (group := self._expert_dp_group if of_experts else self._dp_group).size() > 1:
+            dist.broadcast(self._ready(tensor), src=self.rank_at(self.position._replace(dp_rank=dp_rank)), group=group)
 
     @waiting_for_ranks()
     def broadcast(self, tensor: torch.Tensor, rank: int) -> None:
@@ -270,9 +313,10 @@ class Mesh:
             dist.broadcast(self._ready(tensor), src=rank)
 
     @waiting_for_ranks()
-    def dp_all_reduce(self, tensor: torch.Tensor, operation: Literal["sum", "max"]) -> None:
-        if self.layout.dp > 1:
-            dist.all_reduce(self._ready(tensor), op=_REDUCTIONS[operation], group=self._dp_group)
+    def dp_all_reduce(self, tensor: torch.Tensor, operation: Literal["sum", "max"], of_experts: bool = False) -> None:
+        """Merge a tensor over the DP ranks, or with `of_experts` over those that hold the same experts."""
+        if (group := self._expert_dp_group if of_experts else self._dp_group).size() > 1:
+            dist.all_reduce(self._ready(tensor), op=_REDUCTIONS[operation], group=group)
 
     @waiting_for_ranks()
     def all_reduce(self, tensor: torch.Tensor, operation: Literal["sum", "max"]) -> None:

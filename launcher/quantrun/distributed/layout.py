@@ -1,4 +1,4 @@
-"""How ranks and layers are arranged: tensor, pipeline and data parallelism, and windows."""
+"""How ranks and layers are arranged: tensor, pipeline, data and expert parallelism, and windows."""
 
 import math
 from collections.abc import Sequence
@@ -12,18 +12,29 @@ from quantrun.models.architecture import Architecture
 
 @dataclass(frozen=True)
 class Layout:
-    """The numbers of TP, PP and DP ranks."""
+    """The numbers of TP, PP and DP ranks, and how many neighbouring DP ranks divide the experts among them."""
 
     tp: int
     pp: int
     dp: int
+    ep: int = 1
 
     @property
     def ranks(self) -> int:
         return self.tp * self.pp * self.dp
 
     def __str__(self) -> str:
-        return f"TP {self.tp} x PP {self.pp} x DP {self.dp}"
+        return f"TP {self.tp} x PP {self.pp} x DP {self.dp}" + (f" with EP {self.ep}" if self.ep > 1 else "")
+
+    def local_experts(self, experts: int, tp_rank: int, dp_rank: int) -> range:
+        """Return the experts that a rank holds. They are dealt out whole, over the TP group and then the EP group."""
+        return range(tp_rank + self.tp * (dp_rank % self.ep), experts, self.tp * self.ep)
+
+    def expert_dp_rank(self, layer: int, expert: int, experts: int) -> int:
+        """Return the DP rank that reads and solves an expert. Those that hold it take turns."""
+        holders = self.tp * self.ep
+        turn = expert // holders + layer * math.ceil(experts / holders)
+        return turn % (self.dp // self.ep) * self.ep + expert // self.tp % self.ep
 
 
 @dataclass(frozen=True)
@@ -49,6 +60,8 @@ def describe_layers(layers: range) -> str:
 def check_split(parallel: ParallelSection, window: int | None, architecture: Architecture) -> None:
     """Refuse what cannot work on any number of ranks."""
     check_tp(parallel.tp or 1, architecture, "--tp")
+    if problem := ep_problem(parallel.ep or 1, parallel.tp or 1, parallel.dp, architecture):
+        raise Refusal(f"--ep {parallel.ep} {problem}.")
     pp, layers = parallel.pp or 1, architecture.layers
     if pp > layers:
         raise Refusal(f"--pp {pp} exceeds the model's {layers} layers. Use --pp {layers} or less.")
@@ -88,18 +101,32 @@ def tp_problem(tp: int, architecture: Architecture) -> str | None:
     return None
 
 
+def ep_problem(ep: int, tp: int, dp: int | None, architecture: Architecture) -> str | None:
+    """Return why `ep` DP ranks cannot divide the experts, as words that follow '--ep N', or None if they can."""
+    if ep == 1:
+        return None
+    if not architecture.experts:
+        return "divides a mixture's experts, and this model has none. Leave it out"
+    if architecture.traits.has_expert_modules:
+        return "needs transformers' experts interface, which this model does not use. Leave it out"
+    if tp * ep > architecture.experts:
+        most = max(1, architecture.experts // tp)
+        return f"leaves ranks without any of the {architecture.experts} experts. Use --ep {most} or less"
+    return f"must divide --dp {dp}, whose ranks it groups" if dp and dp % ep else None
+
+
 def _filling(parallel: ParallelSection, ranks: int) -> Layout:
-    """Return the layout that was asked for. Unless it is set, DP is as large as `ranks` allow, and at least 1."""
-    tp, pp = parallel.tp or 1, parallel.pp or 1
-    return Layout(tp, pp, parallel.dp or max(1, ranks // (tp * pp)))
+    """Return the layout that was asked for. Unless it is set, DP is as large as `ranks` allow, and at least EP."""
+    tp, pp, ep = parallel.tp or 1, parallel.pp or 1, parallel.ep or 1
+    return Layout(tp, pp, parallel.dp or ep * max(1, ranks // (tp * pp * ep)), ep)
 
 
 def layout_for_ranks(parallel: ParallelSection, ranks: int) -> Layout:
     """Return the layout for ranks that are already running. Those beyond TP x PP go to data parallelism."""
     layout = _filling(parallel, ranks)
     if layout.ranks != ranks:
-        needed = layout.ranks if parallel.dp else f"a multiple of {layout.tp * layout.pp}"
-        asked = layout if parallel.dp else f"TP {layout.tp} x PP {layout.pp}"
+        needed = layout.ranks if parallel.dp else f"a multiple of {layout.tp * layout.pp * layout.ep}"
+        asked = layout if parallel.dp else f"TP {layout.tp} x PP {layout.pp}" + f" x EP {layout.ep}" * (layout.ep > 1)
         raise Refusal(
             f"{asked} needs {needed} ranks, but the job was started with {ranks}. "
             f"Start {layout.ranks} ranks, or change the layout."
@@ -126,7 +153,7 @@ def layout_for_nodes(parallel: ParallelSection, nodes: int, gpus_per_node: int) 
     if nodes == 1:
         return layout_for_gpus(parallel, gpus_per_node)
     least = _filling(parallel, 0)
-    layout = _filling(parallel, nodes * gpus_per_node or math.lcm(nodes, least.tp * least.pp))
+    layout = _filling(parallel, nodes * gpus_per_node or math.lcm(nodes, least.tp * least.pp * least.ep))
     if 0 < nodes * gpus_per_node < layout.ranks:
         raise Refusal(
             f"{layout} needs {layout.ranks} ranks with a GPU each, but {nodes} nodes have {nodes * gpus_per_node}."

@@ -48,7 +48,7 @@ def evaluate_checkpoint(checkpoint: Path, as_json: bool, job: Job, device: torch
             activity.calibrating = True
             try_kernels((), source.architecture.experts > 0, dtype, world, activity)
             spill_dir = Path(job.engine.spill_dir or tempfile.gettempdir()).expanduser()
-            passes = Passes.of(job, mesh, activity, dtype, free.boundary_budget, spill_dir)
+            passes = Passes.of(job, mesh, activity, dtype, free.budget, spill_dir)
             evaluator = Evaluator(passes, WeightReader(source), samples, held)
             accuracy = evaluator.accuracy(CheckpointReader(checkpoint, source), has_separate_head=True)
             activity.calibrating = False

@@ -31,7 +31,7 @@ from quantrun.forward.stage import Stage
 from quantrun.forward.stream import Stream
 from quantrun.forward.transfers import BoundaryStore, to_device
 from quantrun.models.weights import WeightReader, torch_dtype
-from quantrun.plan.cost import SCORED_POSITIONS
+from quantrun.plan.cost import SCORED_POSITIONS, HostBudget
 from quantrun.process import heap
 from quantrun.process.activity import Activity
 from quantrun.process.compute import like_tensor_cores
@@ -56,18 +56,20 @@ class Passes:
     batch_size: int
     dtype: torch.dtype
     trust_remote_code: bool
-    boundary_budget: int
+    budget: HostBudget
     spill_dir: Path
+    with_ep: bool = True
 
     @classmethod
-    def of(cls, job: Job, mesh: Mesh, activity: Activity, dtype: str, budget: int, spill_dir: Path) -> "Passes":
+    def of(cls, job: Job, mesh: Mesh, activity: Activity, dtype: str, budget: HostBudget, spill_dir: Path) -> "Passes":
         # Each stream gets half the budget, since the source's output is kept while a quantized model's is made.
+        halved = budget._replace(boundary=budget.boundary // 2)
         return cls(
-            mesh, activity, job.data.batch_size, torch_dtype(dtype), job.model.trust_remote_code, budget // 2, spill_dir
+            mesh, activity, job.data.batch_size, torch_dtype(dtype), job.model.trust_remote_code, halved, spill_dir
         )
 
     def stage(self, reader: WeightReader) -> Stage:
-        return Stage(reader, self.mesh, self.dtype)
+        return Stage(reader, self.mesh, self.dtype, self.with_ep)
 
     def load(self, stage: Stage, reader: WeightReader, layers: range, held: ExitStack) -> None:
         """Load layers into a stage until `held` closes, with hooks that round activations as a server does."""
@@ -83,7 +85,7 @@ class Passes:
         # Other heads pool over a sample's positions, or pick its last.
         batching = architecture.traits.batching if architecture.output == "tokens" else "single"
         batches = dp_batches(samples, self.batch_size, mesh.position.dp_rank, mesh.layout.dp, batching)
-        store = held.enter_context(closing(BoundaryStore(self.boundary_budget, self.spill_dir)))
+        store = held.enter_context(closing(BoundaryStore(self.budget.boundary, self.spill_dir)))
         stream = Stream(batches, samples.pictures, stage, mesh, store, self.trust_remote_code)
         stream.encode_images(self.activity)
         return stream
@@ -107,10 +109,14 @@ class Passes:
         """Run the samples through all layers, and return a stream that keeps their output until `held` closes."""
         stream, pp = self.stream(reader, samples, stage := self.stage(reader), held), self.mesh.layout.pp
         # A window has one layer per stage: with so few samples, more would save nothing.
-        for window in plan_windows(reader.source.architecture.layers, pp, ParallelSection(pp=pp)):
-            with ExitStack() as loaded:
-                self.load(stage, reader, layers := window.stages[self.mesh.position.pp_rank], loaded)
-                self.advance(stream, stage, window, watcher(stage, layers, loaded) if watcher else None)
+        windows = plan_windows(reader.source.architecture.layers, pp, ParallelSection(pp=pp))
+        stages = [window.stages[self.mesh.position.pp_rank] for window in windows]
+        with reader.reading_ahead(self.budget.read_ahead, self.mesh.device):
+            for window, layers, following in zip(windows, stages, [*stages[1:], range(0)], strict=True):
+                reader.expect(stage.weights_to_read([*layers, *following]), self.mesh.device)
+                with ExitStack() as loaded:
+                    self.load(stage, reader, layers, loaded)
+                    self.advance(stream, stage, window, watcher(stage, layers, loaded) if watcher else None)
         return stream
 
 

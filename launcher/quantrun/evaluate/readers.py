@@ -1,8 +1,11 @@
 """Quantized models that read like a source: one from the journal, and one from a checkpoint of any format."""
 
+import math
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
+from functools import partial
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -17,15 +20,14 @@ from quantrun.formats.verify.structure import check_tensors
 from quantrun.formats.verify.views import MatrixSlice, View, hub_style_view
 from quantrun.forward.structure import with_structure
 from quantrun.models.aliases import as_linears
+from quantrun.models.read_ahead import Read
 from quantrun.models.source import Source
-from quantrun.models.weights import HOST, WeightReader
+from quantrun.models.weights import HOST, Wanted, WeightReader
 from quantrun.quant.algorithms import KV_CACHE, Candidate, GroupId
 from quantrun.quant.grid import tensor_scale
-from quantrun.quant.tensors import Rounding, SolvedGroup
+from quantrun.quant.tensors import QuantizedLinear, Rounding
+from quantrun.store.entries import INPUT_PARTS
 from quantrun.store.journal import Journal
-
-# The fields of a QuantizedLinear that say how its input is rounded.
-_INPUT_PARTS = ("input_scale", "input_multiplier")
 
 
 class JournalReader(WeightReader):
@@ -53,7 +55,7 @@ class JournalReader(WeightReader):
             self._entries |= {
                 architecture.module_name(entry.layer, path): (entry, path) for path in (*group.linears, *norms)
             }
-        self._last: tuple[GroupId, SolvedGroup] | None = None
+        self._last: tuple[GroupId, dict[str, QuantizedLinear]] | None = None
         # Each entry's tensors other than its weights, kept so that no entry is read again for them.
         self._small: dict[GroupId, dict[str, torch.Tensor]] = {}
 
@@ -62,8 +64,9 @@ class JournalReader(WeightReader):
         if module not in self._entries:
             return super().read(name, part, device)
         entry, path = self._entries[module]
-        if kind == "weight" and path in self._architecture.group(entry).linears:
-            weight = self._solved(entry).linears[path].to(self._device).decode().to(device)
+        if self._entry_of_weight(name):
+            linear = self._linears(entry)[path].map(lambda part: part.to(self._device, non_blocking=True))
+            weight = linear.decode().to(device)
             return weight[part].clone() if part and weight[part].shape != weight.shape else weight
         changed = self._small_tensors(entry).get(f"{path}.{kind}")
         return super().read(name, part, device) if changed is None else changed[part].to(device, copy=True)
@@ -74,7 +77,7 @@ class JournalReader(WeightReader):
             return None
         if not self.rounds_expert_inputs and self._architecture.group(entry).expert is not None:
             return None
-        scale, multiplier = (self._small_tensors(entry).get(f"{path}.{part}") for part in _INPUT_PARTS)
+        scale, multiplier = (self._small_tensors(entry).get(f"{path}:{part}") for part in INPUT_PARTS)
         return Rounding(inputs, None if scale is None else float(scale), multiplier)
 
     def cache_roundings(self, layer: int) -> list[Rounding]:
@@ -86,24 +89,38 @@ class JournalReader(WeightReader):
             for k in "kv"
         ]
 
-    def _solved(self, entry: GroupId) -> SolvedGroup:
+    def _entry_of_weight(self, name: str) -> GroupId | None:
+        """Return the entry that holds a tensor as a quantized weight, if one does."""
+        entry, path = self._entries.get(name.removesuffix(".weight"), (None, ""))
+        return entry if entry and path in self._architecture.group(entry).linears else None
+
+    def _reads_for(self, wanted: Iterable[Wanted], device: torch.device) -> Iterator[Read]:
+        for entry, of_entry in groupby(wanted, lambda each: self._entry_of_weight(each[0])):
+            yield from [self._read_of_entry(entry)] if entry else super()._reads_for(of_entry, device)
+
+    def _read_of_entry(self, entry: GroupId) -> Read:
+        bits = max(4, self.candidate.recipes[entry].scheme.weights.bits)
+        return Read(entry, math.prod(self._architecture.group(entry).shape) * bits // 8, partial(self._packed, entry))
+
+    def _packed(self, entry: GroupId) -> dict[str, QuantizedLinear]:
+        """Read an entry's linears, whose codes stay packed until they are on the device."""
+        linears = self._journal.read(self._holder(entry), entry, packed=True).linears
+        return (
+            linears if self._device == HOST else {n: each.map(torch.Tensor.pin_memory) for n, each in linears.items()}
+        )
+
+    def _linears(self, entry: GroupId) -> dict[str, QuantizedLinear]:
         if self._last is None or self._last[0] != entry:
-            solved = self._journal.read(self._sources.get(entry, self.candidate.name), entry)
-            scales = {
-                f"{path}.{part}": getattr(linear, part)
-                for path, linear in solved.linears.items()
-                for part in _INPUT_PARTS
-            }
-            self._small[entry] = {
-                name: tensor for name, tensor in (solved.tensors | scales).items() if tensor is not None
-            }
-            self._last = entry, solved
+            self._last = entry, self._take(self._read_of_entry(entry))[0]
         return self._last[1]
 
     def _small_tensors(self, entry: GroupId) -> dict[str, torch.Tensor]:
         if entry not in self._small:
-            self._solved(entry)
+            self._small[entry] = self._journal.small_tensors(self._holder(entry), entry)
         return self._small[entry]
+
+    def _holder(self, entry: GroupId) -> str:
+        return self._sources.get(entry, self.candidate.name)
 
 
 class CheckpointReader(WeightReader):
@@ -142,6 +159,9 @@ class CheckpointReader(WeightReader):
                     bias[held.rows.start : held.rows.stop] = stored_bias[held.first_row :][: len(held.rows)]
             return bias[part].to(device)
         return super().read(name, part, device)
+
+    def _reads_for(self, wanted: Iterable[Wanted], device: torch.device) -> Iterable[Read]:
+        return super()._reads_for((each for each in wanted if each[0] not in self._matrices), device)
 
     def pick_rows(self, name: str, rows: torch.Tensor) -> torch.Tensor:
         return _decoded(self._matrices[name], rows) if name in self._matrices else super().pick_rows(name, rows)

@@ -16,6 +16,7 @@ from quantrun.evaluate.readers import JournalReader
 from quantrun.evaluate.tune import Metric, tune
 from quantrun.formats.targets import differs_in_transformers, plan_targets
 from quantrun.models.weights import WeightReader
+from quantrun.plan.cost import HostBudget
 from quantrun.plan.plan import Plan
 from quantrun.plan.tuning import Mix
 from quantrun.process.activity import Activity
@@ -42,7 +43,7 @@ class Evaluated:
 
 
 def make_evaluator(
-    prepared: Prepared, mesh: Mesh, activity: Activity, budget: int, held: ExitStack
+    prepared: Prepared, mesh: Mesh, activity: Activity, budget: HostBudget, held: ExitStack
 ) -> Evaluator | None:
     """Make the evaluator that suits the job's model, or return None if the job has no held-out samples."""
     plan, samples = prepared.plan, prepared.samples.held_out

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -24,6 +25,8 @@ def measure_sensitivity(
 
     The error includes that of rounded activations. A window of both models is loaded at once.
     """
+    # A rank that serves the others' tokens would not know which of its experts' variants they are trying.
+    passes = replace(passes, with_ep=False)
     probe = _Probe(passes, quantized, units)
     with ExitStack() as held:
         passes.through(source, samples, held, probe.watch)

@@ -163,15 +163,14 @@ def _write(folder: Path, export: Export, contents: Contents) -> str | None:
     config.json or io.json comes last, so that no loader takes a folder that is not whole.
     """
     written = 0
-    with progress(f"Exporting {export.target.name}", sum(shard.bytes for shard in contents.shards), shown=True) as show:
+    with progress(f"Exporting {export.target.name}", contents.weights.bytes, shown=True) as show:
 
         def advance(count: int) -> None:
             nonlocal written
             written += count
             show(written)
 
-        for shard in contents.shards:
-            shard.write(folder, export.options.shard_size, advance)
+        contents.weights.write(folder, export.options.shard_size, advance)
     source_card = copy_side_files(export.source, contents, folder)
     for name, document in contents.documents.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)

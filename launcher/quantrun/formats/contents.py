@@ -1,6 +1,6 @@
 """What a format's writer is given (`Export`) and what it gives back (`Contents`)."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Protocol
@@ -59,7 +59,7 @@ class Accounting:
 
 
 class Weights(Protocol):
-    """Weight files that are written as one unit, such as a `Shard`."""
+    """A checkpoint's weight files, such as `Shards`."""
 
     @property
     def bytes(self) -> int: ...
@@ -75,8 +75,8 @@ class Weights(Protocol):
 class Contents:
     """The files of a checkpoint, described but not yet written."""
 
-    shards: Sequence[Weights]
-    # Text and JSON files by name, written after the shards and in this order.
+    weights: Weights
+    # Text and JSON files by name, written after the weights and in this order.
     documents: dict[str, Any]
     accounting: Accounting
     # Sentences on values that the format could not hold exactly.

@@ -10,17 +10,17 @@ from typing import Any
 import torch
 
 from quantrun.formats.contents import Accounting, Contents, Export, account_for_tensors, has_separate_head
-from quantrun.formats.shards import Bundle, Piece, Shard, fill_files
+from quantrun.formats.shards import Bundle, Piece, Shard, Shards, fill_files
 from quantrun.models.aliases import Part, stacked_parts
 from quantrun.models.architecture import Architecture, LinearGroup
 from quantrun.models.configs import cache_lenders, text_config
-from quantrun.models.headers import TensorSpec
 from quantrun.models.hints import LLAMA4, cache_owner
 from quantrun.models.prequantized import WRITTEN_BY
 from quantrun.models.weights import WeightReader, torch_dtype
 from quantrun.quant.algorithms import KV_CACHE, GroupId
 from quantrun.quant.schemes import Scheme
 from quantrun.quant.tensors import QuantizedLinear, joined
+from quantrun.store.tensor_files import TensorSpec
 
 
 class HubStyle(ABC):
@@ -41,7 +41,10 @@ class HubStyle(ABC):
     def group_tensors(
         self, group: LinearGroup, linears: dict[str, QuantizedLinear], scheme: Scheme
     ) -> Iterable[tuple[str, dict[str, torch.Tensor]]]:
-        """Yield the path of each linear of a fused group, with the tensors that `linear_specs` declares."""
+        """Yield the path of each linear of a fused group, with the tensors that `linear_specs` declares.
+
+        The codes come as the journal has them, which may be packed.
+        """
 
     @abstractmethod
     def documents(self, config: dict[str, Any]) -> dict[str, Any]:
@@ -86,7 +89,7 @@ class HubStyle(ABC):
         metadata = self.metadata()
         shards = [replace(shard, metadata=metadata) for shard in _fill_shards(bundles, self.export.options.shard_size)]
         documents = {**_index(shards), **self.documents(self._plain_config(accounting))}
-        return Contents(shards, documents, accounting, self.casts())
+        return Contents(Shards(shards), documents, accounting, self.casts())
 
     def _stacked_experts(self, reader: WeightReader, copies: dict[str, list[str]]) -> Iterator[Bundle]:
         """Stack unquantized experts as in the model's release, and remove them from `copies`.
@@ -120,7 +123,7 @@ class HubStyle(ABC):
             specs |= {f"{prefix}{path}.{part}": spec for part, spec in self.linear_specs(group, path, scheme).items()}
 
         def produce() -> Iterator[Piece]:
-            solved = journal.read(self.candidate.name, group_id)
+            solved = journal.read(self.candidate.name, group_id, packed=True)
             changed = {path: tensor.to(torch_dtype(dtypes[path])) for path, tensor in solved.tensors.items()}
             yield from (Piece(prefix + path, tensor) for path, tensor in changed.items() if path not in biases)
             for path in biases:

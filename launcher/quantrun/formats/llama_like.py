@@ -12,7 +12,7 @@ from quantrun.models.architecture import Architecture
 from quantrun.models.configs import size_in, text_config
 from quantrun.models.describe import describe
 from quantrun.models.describe_layer import MAX_EXPERTS
-from quantrun.models.headers import TensorSpec
+from quantrun.store.tensor_files import TensorSpec
 
 # transformers' class for each model type.
 CLASSES = {

@@ -3,19 +3,23 @@
 The safetensors library writes a file only from tensors that are all in memory, and cannot continue one.
 """
 
-import json
 import os
-import struct
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 import torch
 
-from quantrun.models.headers import DTYPES, TensorSpec
+from quantrun.distributed.layout import consecutive_ranges
+from quantrun.process.workers import TENSOR_COST, in_workers
 from quantrun.store.files import write_text
+from quantrun.store.tensor_files import TensorSpec, safetensors_header
+
+# A worker writes about this much before it reports, and holds up to so many times a bundle's size while it repacks it.
+_RUN_BYTES, _COPIES_OF_A_BUNDLE = 2**25, 8
 
 
 class Piece(NamedTuple):
@@ -37,10 +41,10 @@ class Bundle:
     @classmethod
     def of(cls, tensors: dict[str, torch.Tensor], files: int = 1) -> "Bundle":
         """Bundle small tensors that are already in memory, to be written to each of a shard's `files` files."""
-        specs = {name: TensorSpec(str(t.dtype).removeprefix("torch."), tuple(t.shape)) for name, t in tensors.items()}
+        specs = {name: TensorSpec.of(tensor) for name, tensor in tensors.items()}
         return cls(specs, lambda: (Piece(name, t, file) for name, t in tensors.items() for file in range(files)))
 
-    @property
+    @cached_property
     def bytes(self) -> int:
         return sum(spec.bytes for spec in self.specs.values())
 
@@ -61,38 +65,81 @@ class Shard:
     def bytes(self) -> int:
         return len(self.files) * sum(bundle.bytes for bundle in self.bundles)
 
+
+@dataclass(frozen=True)
+class Shards:
+    """All of a checkpoint's safetensors files. They are written on all cores, each of which takes runs of bundles."""
+
+    shards: Sequence[Shard]
+
+    @property
+    def bytes(self) -> int:
+        return sum(shard.bytes for shard in self.shards)
+
     def write(self, folder: Path, save_bytes: int, on_done: Callable[[int], None]) -> None:
-        """Write what `folder` still lacks of the shard, and save the progress about every `save_bytes`."""
-        specs = self.specs
-        header, spans = _header(specs, self.metadata)
-        size = len(header) + self.bytes // len(self.files)
-        if all(_has_size(folder / name, size) for name in self.files):
-            on_done(self.bytes)
-            return
-        partials = [folder / f".{name}.partial" for name in self.files]
-        progress = folder / f".{self.files[0]}.bundles"
-        done = int(progress.read_text()) if progress.exists() and all(_has_size(path, size) for path in partials) else 0
-        if not done:
-            progress.unlink(missing_ok=True)
+        """Write what `folder` still lacks of the shards, and save the progress about every `save_bytes`."""
+        runs = []
+        for shard in self.shards:
+            files = _PartialFiles(shard, folder)
+            on_done(files.bytes_of(range(files.saved)))
+            sizes = map(len, fill_files(shard.bundles[files.saved :], min(_RUN_BYTES, save_bytes // len(shard.files))))
+            runs += [(files, run) for run in consecutive_ranges(list(sizes), files.saved)]
+        costs = [
+            files.bytes_of(run) + TENSOR_COST * sum(len(files.shard.bundles[n].specs) for n in run)
+            for files, run in runs
+        ]
+        largest = max(len(shard.files) * bundle.bytes for shard in self.shards for bundle in shard.bundles)
+        written = in_workers(lambda item: item[0].write(item[1]), runs, costs, _COPIES_OF_A_BUNDLE * largest)
+        with closing(written):
+            for (files, run), _ in zip(runs, written, strict=True):
+                files.note_written(run.stop, save_bytes)
+                on_done(files.bytes_of(run))
+
+
+class _PartialFiles:
+    """A shard's files while they are written, with a record of how many of its bundles are safely in them."""
+
+    def __init__(self, shard: Shard, folder: Path) -> None:
+        """Take up the files where they were left, or else make them, empty but for their header."""
+        self.shard, self._finished = shard, [folder / name for name in shard.files]
+        self._paths = [folder / f".{name}.partial" for name in shard.files]
+        self._record = folder / f".{shard.files[0]}.bundles"
+        header, spans = safetensors_header(shard.specs, shard.metadata)
+        self._starts = {name: len(header) + start for name, (start, _) in spans.items()}
+        size, self.saved = len(header) + shard.bytes // len(shard.files), 0
+        if all(_has_size(path, size) for path in self._finished):
+            self.saved = len(shard.bundles)
+        elif self._record.exists() and all(_has_size(path, size) for path in self._paths):
+            self.saved = int(self._record.read_text())
+        else:
+            self._record.unlink(missing_ok=True)
+            for path in self._paths:
+                path.write_bytes(header)
+                os.truncate(path, size)
+
+    def bytes_of(self, bundles: range) -> int:
+        return len(self._paths) * sum(self.shard.bundles[number].bytes for number in bundles)
+
+    def write(self, bundles: range) -> None:
         with ExitStack() as held:
-            files = [held.enter_context(path.open("r+b" if done else "w+b")) for path in partials]
-            for file in files:
-                file.write(header)
-                file.truncate(size)
-            unsaved = 0
-            for number, bundle in enumerate(self.bundles):
-                if number >= done:
-                    if unsaved >= save_bytes:
-                        _sync(files)
-                        write_text(progress, str(number))
-                        unsaved = 0
-                    _write_bundle(files, bundle, {name: len(header) + spans[name][0] for name in bundle.specs})
-                    unsaved += len(files) * bundle.bytes
-                on_done(len(files) * bundle.bytes)
-            _sync(files)
-        progress.unlink(missing_ok=True)
-        for partial, name in zip(partials, self.files, strict=True):
-            partial.replace(folder / name)
+            files = [held.enter_context(path.open("r+b")) for path in self._paths]
+            for number in bundles:
+                _write_bundle(files, self.shard.bundles[number], self._starts)
+
+    def note_written(self, bundles: int, save_bytes: int) -> None:
+        """Note that so many bundles are written. Once that is all, the files get their names."""
+        if bundles < len(self.shard.bundles) and self.bytes_of(range(self.saved, bundles)) < save_bytes:
+            return
+        for path in self._paths:
+            with path.open("r+b") as file:
+                os.fsync(file.fileno())
+        self.saved = bundles
+        if bundles < len(self.shard.bundles):
+            write_text(self._record, str(bundles))
+            return
+        self._record.unlink(missing_ok=True)
+        for partial, finished in zip(self._paths, self._finished, strict=True):
+            partial.replace(finished)
 
 
 def fill_files(bundles: Iterable[Bundle], file_bytes: int) -> list[list[Bundle]]:
@@ -112,12 +159,6 @@ def _has_size(path: Path, size: int) -> bool:
     return path.exists() and path.stat().st_size == size
 
 
-def _sync(files: Iterable[BinaryIO]) -> None:
-    for file in files:
-        file.flush()
-        os.fsync(file.fileno())
-
-
 def _write_bundle(files: Sequence[BinaryIO], bundle: Bundle, starts: dict[str, int]) -> None:
     filled = {(name, number): 0 for name in bundle.specs for number in range(len(files))}
     for name, values, number in bundle.produce():
@@ -131,17 +172,3 @@ def _write_bundle(files: Sequence[BinaryIO], bundle: Bundle, starts: dict[str, i
             os.posix_fadvise(file.fileno(), position, values.nbytes, os.POSIX_FADV_DONTNEED)
     if wrong := [name for (name, _), count in filled.items() if count != bundle.specs[name].bytes]:
         raise ValueError(f"{wrong[0]} did not come in the size that was declared for it")
-
-
-def _header(specs: dict[str, TensorSpec], metadata: dict[str, str]) -> tuple[bytes, dict[str, tuple[int, int]]]:
-    """Return a safetensors header, and each tensor's span of bytes in the data that follows it."""
-    table: dict[str, object] = {"__metadata__": {"format": "pt", **metadata}}
-    spans, offset = {}, 0
-    # Widest elements first, which leaves every tensor aligned for readers that map the file.
-    for name, spec in sorted(specs.items(), key=lambda item: -DTYPES[item[1].dtype].bytes):
-        spans[name] = offset, offset + spec.bytes
-        table[name] = {"dtype": DTYPES[spec.dtype].in_safetensors, "shape": spec.shape, "data_offsets": spans[name]}
-        offset += spec.bytes
-    text = json.dumps(table, separators=(",", ":")).encode()
-    text += b" " * (-len(text) % 8)
-    return struct.pack("<Q", len(text)) + text, spans

@@ -1,8 +1,8 @@
-"""Triton kernels that serve all of a TP rank's experts in one launch, and find each one's rows on the device.
+"""Triton kernels that serve all of a rank's experts in one launch, and find each one's rows on the device.
 
 torch's grouped product will not do: it rounds the Hessian to 16 bits, and outside bfloat16 on the newest GPUs it reads
-the rows' counts on the host. The experts' tensors are reached through tables of addresses, in which 0 stands for none.
-So they need not be stacked, and each can be freed alone.
+the rows' counts on the host. The experts' weights are reached through a table of addresses, so they need not be
+stacked.
 """
 
 from collections.abc import Sequence
@@ -11,8 +11,7 @@ import torch
 import triton
 import triton.language as tl
 
-from quantrun.forward.routed_rows import RoutedRows, run_edges
-from quantrun.forward.statistics import Accumulator
+from quantrun.forward.routed_rows import Measuring, RoutedRows, run_edges
 from quantrun.forward.transfers import to_device
 
 # This many tiles of rows run side by side, so that they reuse a weight's tile while it is in the L2 cache.
@@ -44,28 +43,20 @@ class RoutedOnDevice(RoutedRows):
         )
         return outputs
 
-    def measure(self, inputs: torch.Tensor, accumulators: Sequence[Accumulator | None]) -> None:
-        if not any(accumulators):
-            return
-        inputs, tiling = inputs.contiguous(), _tiling(inputs)
-        width, side = inputs.shape[1], tiling["SIDE"]
-        tokens, maxima = (
-            self._addresses([each.tensors[part] if each else None for each in accumulators]) for part in (0, 1)
-        )
-        _add_channels[triton.cdiv(width, side), len(accumulators)](inputs, tokens, maxima, self._edges, width, **tiling)
-        # Every accumulator that has a Hessian cuts it into the same panels.
-        if panels := next((each.panels for each in accumulators if each and each.panels), None):
-            hessians = self._addresses([each.tensors[2] if each and each.panels else None for each in accumulators])
-            for span, panel in panels:
-                _add_panel[triton.cdiv(len(span), side), triton.cdiv(panel.shape[1], side), len(accumulators)](
-                    inputs, hessians, self._edges, width, panel.storage_offset(), span.start, len(span), **tiling
-                )
+    def measure(self, inputs: torch.Tensor, measuring: Measuring) -> None:
+        inputs, tiling, accumulator = inputs.contiguous(), _tiling(inputs), measuring.accumulator
+        width, side, (tokens, maxima) = inputs.shape[1], tiling["SIDE"], accumulator.tensors[:2]
+        # A copy, since Triton builds another kernel for a pointer that is not aligned.
+        members, edges = len(tokens), self._edges[measuring.first :].clone()
+        _add_channels[triton.cdiv(width, side), members](inputs, tokens, maxima, edges, width, **tiling)
+        for span, panels in accumulator.panels:
+            _add_panel[triton.cdiv(len(span), side), triton.cdiv(panels.shape[2], side), members](
+                inputs, panels, edges, width, panels.stride(0), span.start, len(span), **tiling
+            )
 
-    def _addresses(self, tensors: Sequence[torch.Tensor | None]) -> torch.Tensor:
-        """Return a table of the tensors' addresses. They are aligned, as each tensor has an allocation of its own."""
-        return to_device(
-            torch.tensor([0 if tensor is None else tensor.data_ptr() for tensor in tensors]), self.owners.device
-        )
+    def _addresses(self, weights: Sequence[torch.Tensor]) -> torch.Tensor:
+        """Return a table of the weights' addresses. They are aligned, as each has an allocation of its own."""
+        return to_device(torch.tensor([weight.data_ptr() for weight in weights]), self.owners.device)
 
 
 def _tiling(inputs: torch.Tensor) -> dict[str, int]:
@@ -131,11 +122,10 @@ def _add_channels(
     expert = tl.program_id(1)
     start = tl.load(edges + expert)
     stop = tl.load(edges + expert + 1)
-    address = tl.load(maxima + expert)
-    if (address != 0) & (start < stop):
+    if start < stop:
         column = tl.program_id(0) * SIDE + tl.arange(0, SIDE)
         is_column = column < width
-        places = address.to(tl.pointer_type(tl.float32)) + column
+        places = maxima + expert * width + column
         largest = tl.load(places, is_column, 0.0)
         for done in range(0, (stop - start).to(tl.int32), DEPTH):
             row = start + done + tl.arange(0, DEPTH)
@@ -145,16 +135,16 @@ def _add_channels(
             largest = tl.maximum(largest, tl.max(tl.where(values == values, tl.abs(values), float("inf")), 0))
         tl.store(places, largest, is_column)
         if tl.program_id(0) == 0:
-            tl.atomic_add(tl.load(tokens + expert).to(tl.pointer_type(tl.int64)), stop - start)
+            tl.atomic_add(tokens + expert, stop - start)
 
 
 @triton.jit
 def _add_panel(
     inputs: tl.tensor,
-    hessians: tl.tensor,
+    panels: tl.tensor,
     edges: tl.tensor,
     width: tl.tensor,
-    offset: tl.tensor,
+    stride: tl.tensor,
     corner: tl.tensor,
     height: tl.tensor,
     SIDE: tl.constexpr,
@@ -162,13 +152,12 @@ def _add_panel(
 ) -> None:
     """Add one expert's rows to one tile of a panel of its Hessian H.
 
-    The panel is H[corner : corner + height, corner :], and starts at `offset` among the expert's panels.
+    The panel is H[corner : corner + height, corner :], and the next expert's begins `stride` further on.
     """
     expert = tl.program_id(2)
     start = tl.load(edges + expert)
     stop = tl.load(edges + expert + 1)
-    address = tl.load(hessians + expert)
-    if (address != 0) & (start < stop):
+    if start < stop:
         down = tl.program_id(0) * SIDE + tl.arange(0, SIDE)
         across = tl.program_id(1) * SIDE + tl.arange(0, SIDE)
         is_down = down < height
@@ -180,7 +169,7 @@ def _add_panel(
             left = tl.load(corners[None, :] + down[:, None], (row[None, :] < stop) & is_down[:, None], 0.0)
             right = tl.load(corners[:, None] + across[None, :], (row[:, None] < stop) & is_across[None, :], 0.0)
             total = tl.dot(left, right, total, input_precision="ieee")
-        panel = tl.multiple_of(address.to(tl.pointer_type(tl.float32)), 16) + offset
+        panel = panels + expert.to(tl.int64) * stride
         places = panel + down[:, None].to(tl.int64) * (width - corner) + across[None, :]
         in_panel = is_down[:, None] & is_across[None, :]
         tl.store(places, tl.load(places, in_panel) + total, in_panel)

@@ -1,4 +1,4 @@
-"""A mixture of experts in which each TP rank holds some whole experts, and computes only the rows routed to them.
+"""A mixture of experts in which each rank holds some whole experts, and computes only the rows routed to them.
 
 It also rounds the experts' inputs as a server does, and tests the Triton kernels before they are used.
 """
@@ -12,7 +12,8 @@ import torch
 from torch import nn
 
 from quantrun.errors import last_line
-from quantrun.forward.routed_rows import RoutedRows
+from quantrun.forward.dispatch import NONE, Mix, Routed
+from quantrun.forward.routed_rows import Measuring, RoutedRows
 from quantrun.forward.statistics import Accumulator, StatisticsLayout
 from quantrun.forward.transfers import to_device
 from quantrun.models.architecture import Layer
@@ -26,24 +27,22 @@ from quantrun.quant.tensors import Rounding
 _ELEMENTS_AT_ONCE = 2**24
 
 # The rows of each expert in the kernels' trial: runs that span tiles, share one, or are empty. The last is no expert's.
-_RUNS = (150, 0, 3, 40, 7)
+_RUNS = (5, 150, 0, 3, 40, 7)
 # The trial's width. As in real models it is a multiple of 16, for which Triton builds other code, but not of a tile.
 _WIDTH = 160
 
 
 class ExpertLinear(nn.Linear):
-    """Holds one of an expert's weights, with the rounding and the accumulator of its input.
+    """Holds one of an expert's weights, with the rounding of its input.
 
-    It is never called, as `LocalExperts` runs all experts together. So it cannot have hooks for these, as other linears
-    do.
+    It is never called, as `LocalExperts` runs all experts together. So it cannot have a hook, as other linears do.
     """
 
     rounding = Rounding(None)
-    accumulator: Accumulator | None = None
 
 
 class LocalExperts(nn.Module):
-    """Computes this TP rank's experts, with the arguments of transformers' experts interface.
+    """Computes this rank's experts, with the arguments of transformers' experts interface.
 
     Routing, shared experts and the gate's function stay the model's own code.
     """
@@ -55,13 +54,17 @@ class LocalExperts(nn.Module):
         tp_all_reduce: Callable[[torch.Tensor], None],
         routed_rows: type[RoutedRows] = RoutedRows,
         weighs_inputs: bool = False,
+        dispatch: Callable[[Routed, Mix], torch.Tensor] | None = None,
     ) -> None:
-        """`local` are this TP rank's experts: every n-th, starting from one of the first n."""
+        """`local` are this rank's experts: every n-th, starting from one of the first n. EP needs a `dispatch`."""
         super().__init__()
         assert layer.experts
         self.names, self.weighs_inputs = layer.experts.linears, weighs_inputs
         # Which of a flattened batch's rows are tokens. Padding goes to no expert.
         self.real_rows: torch.Tensor | None = None
+        # Where the statistics of an input go, by the name of the first linear that reads it.
+        self.measuring: dict[str, Measuring] = {}
+        self._dispatch = dispatch or (lambda routed, mix: mix(routed))
         self._local, self._routed_rows, self._tp_all_reduce = local, routed_rows, tp_all_reduce
         # transformers' module, which `with_local_experts` sets. In a list, it is no child of this one.
         self.stacked: list[Any] = []
@@ -82,11 +85,12 @@ class LocalExperts(nn.Module):
         self, hidden_states: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: torch.Tensor
     ) -> torch.Tensor:
         """Return the experts' weighted sum for rows [tokens, hidden], given their experts and weights [tokens, k]."""
+        routed = Routed(hidden_states, top_k_index, top_k_weights)
         if (real := self.real_rows) is None:
-            output = self._mix(hidden_states, top_k_weights, top_k_index)
+            output = self._dispatch(routed, self.mix)
         else:
             output = torch.zeros_like(hidden_states, dtype=torch.float32)
-            output.index_copy_(0, real, self._mix(hidden_states[real], top_k_weights[real], top_k_index[real]))
+            output.index_copy_(0, real, self._dispatch(Routed(*(part[real] for part in routed)), self.mix))
         self._tp_all_reduce(output)
         return output.to(hidden_states.dtype)
 
@@ -103,13 +107,15 @@ class LocalExperts(nn.Module):
             inner = apply_gate(torch.cat(parts, dim=1) if is_concatenated else torch.stack(parts, dim=2).flatten(1))
         return inner
 
-    def _mix(self, rows: torch.Tensor, weights: torch.Tensor, chosen: torch.Tensor) -> torch.Tensor:
-        """Return what this TP rank's experts add to each row, in float32."""
+    def mix(self, tokens: Routed) -> torch.Tensor:
+        """Return what this rank's experts add to each row, in float32."""
+        rows, chosen, weights = tokens
         local, per_token = self._local, chosen.shape[1]
         if not local:
             return torch.zeros_like(rows, dtype=torch.float32)
-        # Experts are numbered within this TP rank, and a pick is an index into the flattened `chosen`.
-        local_numbers = torch.where(chosen % local.step == local.start, chosen // local.step, len(local))
+        # Experts are numbered within this rank, and a pick is an index into the flattened `chosen`.
+        is_local = (chosen % local.step == local.start) & (chosen != NONE)
+        local_numbers = torch.where(is_local, chosen // local.step, len(local))
         owners, picks = local_numbers.flatten().sort(stable=True)
         routed = self._routed_rows(owners, len(local))
         picks = picks[: len(routed.owners)]
@@ -132,7 +138,8 @@ class LocalExperts(nn.Module):
         linears: list[list[ExpertLinear]] = [
             [getattr(expert, name) for expert in self.linears.values()] for name in names
         ]
-        routed.measure(inputs, [linear.accumulator for linear in linears[0]])
+        if measuring := self.measuring.get(names[0]):
+            routed.measure(inputs, measuring)
         roundings = [[linear.rounding for linear in of_name] for of_name in linears]
         is_shared = all(rounding.multiplier is None for of_name in roundings for rounding in of_name)
         is_shared = is_shared and roundings.count(roundings[0]) == len(names)
@@ -260,10 +267,8 @@ def _trial(kind: type[RoutedRows], device: torch.device, dtype: torch.dtype) -> 
 
     routed = kind(torch.arange(len(_RUNS)).repeat_interleave(torch.tensor(_RUNS)).to(device), experts)
     inputs, weights = drawn(sum(_RUNS))[: len(routed.owners)], [drawn(_WIDTH) for _ in range(experts)]
-    accumulators = [Accumulator(StatisticsLayout(_WIDTH, 1, True, device.type), 0, device) for _ in range(experts)]
-    routed.measure(inputs, accumulators)
+    # As with a range of a layer's experts, the first is not measured.
+    accumulator = Accumulator(StatisticsLayout(_WIDTH, 1, True, device.type, experts - 1), 0, device)
+    routed.measure(inputs, Measuring(accumulator, 1))
     outputs = routed.times(inputs, weights)[: sum(_RUNS[:-1])]
-    return [
-        result.cpu()
-        for result in (outputs, *(tensor for accumulator in accumulators for tensor in accumulator.tensors))
-    ]
+    return [result.cpu() for result in (outputs, *accumulator.tensors)]

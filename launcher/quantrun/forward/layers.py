@@ -3,18 +3,21 @@
 import copy
 import inspect
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
+from quantrun.distributed.layout import Layout
+from quantrun.forward.dispatch import Dispatcher
 from quantrun.forward.experts import LocalExperts, routed_rows_on, with_local_experts
 from quantrun.forward.tables import UsedRows
 from quantrun.models.architecture import Layer, LinearGroup, is_within
 from quantrun.models.binding import Binding
 from quantrun.models.hints import hints_of
-from quantrun.models.weights import WeightReader
+from quantrun.models.weights import Wanted, WeightReader
 
 # The names under which attention takes its KV cache.
 CACHE_ARGUMENTS = ("past_key_values", "layer_past", "past_key_value", "cache_params")
@@ -22,18 +25,28 @@ _HEAD_COUNTS = ("num_heads", "num_attention_heads", "n_heads")
 
 
 class Sharding(NamedTuple):
-    """This rank's place in its TP group, and the means to work with the others."""
+    """This rank's place in its TP and DP groups, and the means to work with the others."""
 
-    tp: int = 1
+    layout: Layout = Layout(1, 1, 1)
     tp_rank: int = 0
-    all_reduce: Callable[[torch.Tensor], None] = lambda sums: None
+    dp_rank: int = 0
+    tp_all_reduce: Callable[[torch.Tensor], None] = lambda sums: None
+    # As `Mesh.dp_broadcast`.
+    dp_broadcast: Callable[[torch.Tensor, int, bool], None] = lambda tensor, dp_rank, of_experts: None
     # Makes the linear around a slice from its split, weight and bias. Without it, the model's own linear holds the
     # slice.
     parallel_linear: Callable[[str, torch.Tensor, torch.Tensor | None], nn.Module] | None = None
+    # Set with an EP above 1.
+    dispatcher: Dispatcher | None = None
 
-    def holds(self, group: LinearGroup) -> bool:
-        """Whether this TP rank measures any of the group's input. Experts are dealt out whole."""
-        return group.expert is None or group.expert % self.tp == self.tp_rank
+    def local_experts(self, layer: Layer) -> range:
+        return self.layout.local_experts(layer.experts.count if layer.experts else 0, self.tp_rank, self.dp_rank)
+
+    def reading_dp_rank(self, index: int, layer: Layer, group: LinearGroup) -> int:
+        """Return the DP rank that reads a group's weights, and sends them to the others that hold them."""
+        if layer.experts and group.expert is not None:
+            return self.layout.expert_dp_rank(index, group.expert, layer.experts.count)
+        return (index + layer.distinct_groups.index(group)) % self.layout.dp
 
 
 class Joined(nn.Module):
@@ -66,18 +79,28 @@ class Loader:
         self._linears: dict[int, dict[str, str]] = {}
 
     def load_layer(self, index: int) -> nn.Module:
-        """Load this TP rank's part of a layer."""
+        """Load this rank's part of a layer. The ranks of a DP group call it together."""
         layer, described = self.layers[index], self._architecture.by_layer[index]
         if index not in self._linears:
             self._linears[index] = self._separate_linears(index)
         if module := self.binding.stacked_experts.get(index):
             self._add_experts(index, module)
-        for path in self._linears[index]:
-            self._load_linear(index, path)
-        self.load_rest(self.binding.layer_names[index])
-        if self._sharding.tp > 1 and described.has_sharded_attention:
+        with self._reader.checked_together():
+            self._load_linears(index)
+            self.load_rest(self.binding.layer_names[index])
+        if self._sharding.layout.tp > 1 and described.has_sharded_attention:
             self._divide_heads(index)
         return layer
+
+    def weights_to_read(self, index: int) -> Iterator[Wanted]:
+        """Yield the weights of a layer's fused groups that this rank will read to load it."""
+        layer, sharding = self._architecture.by_layer[index], self._sharding
+        local = sharding.local_experts(layer)
+        for group in layer.groups:
+            is_held = group.expert is None or group.expert in local or index not in self.binding.stacked_experts
+            if is_held and sharding.reading_dp_rank(index, layer, group) == sharding.dp_rank:
+                for parameter in (f"{path}.weight" for path in group.linears):
+                    yield self._architecture.module_name(index, parameter), self.local_slice(index, parameter)
 
     def unload_layer(self, index: int) -> None:
         """Free a layer's parameters. Buffers stay, as no file holds computed ones."""
@@ -165,7 +188,7 @@ class Loader:
         (path, _, kind), layer = parameter.rpartition("."), self._architecture.by_layer[index]
         if path not in layer.sharded:
             return ()
-        spans = layer.rank_slice(path, self._sharding.tp, self._sharding.tp_rank)
+        spans = layer.rank_slice(path, self._sharding.layout.tp, self._sharding.tp_rank)
         return tuple(slice(span.start, span.stop) for span in spans[: 2 if kind == "weight" else 1])
 
     def _is_large_table(self, name: str, module: nn.Module) -> bool:
@@ -216,19 +239,31 @@ class Loader:
                     paths[stored] = path
         return paths
 
-    def _load_linear(self, index: int, path: str) -> None:
-        described, in_model = self._architecture.by_layer[index], self._linears[index][path]
-        name, layer = f"{self.binding.layer_names[index]}.{in_model}", self.layers[index]
+    def _load_linears(self, index: int) -> None:
+        """Load a layer's linears. Each DP rank reads its share of the weights first, so that all read at once."""
+        described, sharding = self._architecture.by_layer[index], self._sharding
+        groups = {path: group for path in self._linears[index] if (group := described.group_of(path))}
+        readers = {path: sharding.reading_dp_rank(index, described, group) for path, group in groups.items()}
+        weights = {path: self._read(index, path, "weight") for path in groups if readers[path] == sharding.dp_rank}
+        for path, group in groups.items():
+            if (weight := weights.pop(path, None)) is None:
+                shape = torch.empty(group.shapes[path], device="meta")[self.local_slice(index, f"{path}.weight")].shape
+                weight = torch.empty(shape, dtype=self._dtype_in_layer(index, path, "weight"), device=self._device)
+            sharding.dp_broadcast(weight, readers[path], group.expert is not None and sharding.layout.ep > 1)
+            self._put_linear(index, path, weight)
 
-        def read(kind: str) -> torch.Tensor:
-            stored, part = (
-                self._architecture.module_name(index, f"{path}.{kind}"),
-                self.local_slice(index, f"{path}.{kind}"),
-            )
-            return self._reader.read(stored, part, self._device).to(self.dtype_of(f"{name}.{kind}"))
+    def _dtype_in_layer(self, index: int, path: str, kind: str) -> torch.dtype:
+        return self.dtype_of(f"{self.binding.layer_names[index]}.{self._linears[index][path]}.{kind}")
 
+    def _read(self, index: int, path: str, kind: str) -> torch.Tensor:
+        """Read this TP rank's slice of a linear's weight or bias."""
+        name, part = self._architecture.module_name(index, f"{path}.{kind}"), self.local_slice(index, f"{path}.{kind}")
+        return self._reader.read(name, part, self._device).to(self._dtype_in_layer(index, path, kind))
+
+    def _put_linear(self, index: int, path: str, weight: torch.Tensor) -> None:
+        described, in_model, layer = self._architecture.by_layer[index], self._linears[index][path], self.layers[index]
         linear: Any = layer.get_submodule(in_model)
-        weight, bias = read("weight"), read("bias") if path in described.biased and linear.bias is not None else None
+        bias = self._read(index, path, "bias") if path in described.biased and linear.bias is not None else None
         group = described.group_of(path)
         if group and path in described.sharded and self._sharding.parallel_linear:
             layer.set_submodule(in_model, self._sharding.parallel_linear(group.split, weight, bias))
@@ -238,13 +273,16 @@ class Loader:
             linear.bias = nn.Parameter(bias, requires_grad=False)
 
     def _add_experts(self, index: int, module: str) -> None:
-        """Put this TP rank's experts, still empty, in the place of the layer's stacks."""
+        """Put this rank's experts, still empty, in the place of the layer's stacks."""
         described, sharding = self._architecture.by_layer[index], self._sharding
         assert described.experts
-        local = range(sharding.tp_rank, described.experts.count, sharding.tp)
+        local = sharding.local_experts(described)
+        dispatch = partial(sharding.dispatcher.run, index) if sharding.dispatcher else None
         weighs_inputs = hints_of(self._architecture.model_type).weighs_expert_inputs
         routed_rows = routed_rows_on(self._device, self._dtype)
-        self.experts[index] = LocalExperts(described, local, sharding.all_reduce, routed_rows, weighs_inputs)
+        self.experts[index] = LocalExperts(
+            described, local, sharding.tp_all_reduce, routed_rows, weighs_inputs, dispatch
+        )
         with_local_experts(self._model, module, self.experts[index])
         prefix = f"{module.removeprefix(f'{self.binding.layer_names[index]}.')}.local.linears"
         self._linears[index] |= {
@@ -255,7 +293,7 @@ class Loader:
 
     def _divide_heads(self, index: int) -> None:
         """Tell a layer's attention how many heads this TP rank has. Its code takes that from one of several places."""
-        described, tp = self._architecture.attention(index), self._sharding.tp
+        described, tp = self._architecture.attention(index), self._sharding.layout.tp
         heads, kv_heads = described.heads // tp, max(1, described.kv_heads // tp)
         first = next(path for path in self._linears[index] if is_within(path, described.path))
         attention: Any = self.layers[index].get_submodule(

@@ -1,11 +1,20 @@
 """A batch's rows sorted by expert, so that each expert multiplies and measures one consecutive run of them."""
 
 from collections.abc import Sequence
-from itertools import pairwise
+from typing import NamedTuple
 
 import torch
+from torch.nn import functional
 
 from quantrun.forward.statistics import Accumulator
+
+
+class Measuring(NamedTuple):
+    """The statistics of some consecutive ones of a rank's experts."""
+
+    accumulator: Accumulator
+    # The place among the rank's experts of the accumulator's first member.
+    first: int = 0
 
 
 class RoutedRows:
@@ -16,29 +25,31 @@ class RoutedRows:
     """
 
     def __init__(self, owners: torch.Tensor, experts: int) -> None:
-        """`owners` has each row's expert, ascending. Rows with no expert on this TP rank come last, as `experts`."""
-        self._runs = [slice(*ends) for ends in pairwise(run_edges(owners, experts).tolist())]
+        """`owners` has each row's expert, ascending. Rows with no expert on this rank come last, as `experts`."""
+        self._edges = run_edges(owners, experts)
+        self._lengths = self._edges.diff().tolist()
         # The expert of each row that the methods take. A subclass may keep the rows that have no local expert.
-        self.owners = owners[: self._runs[-1].stop]
+        self.owners = owners[: sum(self._lengths)]
 
     def times(self, inputs: torch.Tensor, weights: Sequence[torch.Tensor]) -> torch.Tensor:
         """Multiply each row by its expert's weight, which is [outputs, inputs].
 
         Where a subclass keeps rows that have no local expert, they give zeros.
         """
-        outputs = inputs.new_empty(len(inputs), len(weights[0]))
-        for run, weight in zip(self._runs, weights, strict=True):
-            if run.stop > run.start:
-                outputs[run] = torch.mm(inputs[run], weight.T)
-        return outputs
+        runs = zip(inputs.split(self._lengths), weights, self._lengths, strict=True)
+        outputs = [functional.linear(rows, weight) for rows, weight, length in runs if length]
+        return torch.cat(outputs) if outputs else inputs.new_empty(0, len(weights[0]))
 
-    def measure(self, inputs: torch.Tensor, accumulators: Sequence[Accumulator | None]) -> None:
-        """Add each expert's rows to its accumulator, if it has one."""
-        for run, accumulator in zip(self._runs, accumulators, strict=True):
-            if accumulator and run.stop > run.start:
-                accumulator.add_channels(inputs[run])
-                if accumulator.panels:
-                    accumulator.add_hessian(inputs[run])
+    def measure(self, inputs: torch.Tensor, measuring: Measuring) -> None:
+        """Add each measured expert's rows to its statistics."""
+        accumulator, (tokens, channel_max) = measuring.accumulator, measuring.accumulator.tensors[:2]
+        members = slice(measuring.first, measuring.first + len(tokens))
+        tokens += self._edges.diff()[members]
+        runs = zip(inputs.split(self._lengths)[members], self._lengths[members], channel_max, strict=True)
+        for member, (rows, length, largest) in enumerate(runs):
+            if length:
+                torch.maximum(largest, rows.abs().amax(dim=0), out=largest)
+                accumulator.add_hessian(rows, member)
 
 
 def run_edges(owners: torch.Tensor, experts: int) -> torch.Tensor:

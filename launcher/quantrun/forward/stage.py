@@ -1,5 +1,7 @@
 """One rank's slice of some consecutive layers."""
 
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -8,29 +10,39 @@ from torch.utils.hooks import RemovableHandle
 
 from quantrun.distributed import megatron
 from quantrun.distributed.collectives import Mesh
+from quantrun.forward.dispatch import Dispatcher
 from quantrun.forward.layers import Sharding
 from quantrun.forward.model import Inputs, StagedModel
 from quantrun.forward.packing import Packed
-from quantrun.models.weights import WeightReader
+from quantrun.models.weights import Wanted, WeightReader
 from quantrun.process.activity import Activity
 
 
 class Stage:
     """Loads and runs this rank's slice of a window's layers, inside the model's own forward pass."""
 
-    def __init__(self, reader: WeightReader, mesh: Mesh, dtype: torch.dtype) -> None:
-        self.dtype, self.source = dtype, reader.source
+    def __init__(self, reader: WeightReader, mesh: Mesh, dtype: torch.dtype, with_ep: bool = True) -> None:
+        """Without `with_ep` each DP rank holds all experts, whatever the layout."""
+        self.dtype, self.source, self._mesh = dtype, reader.source, mesh
         self.megatron_config = megatron.transformer_config(mesh.layout, dtype)
         self.layers: dict[int, nn.Module] = {}
         parallel_linear = partial(megatron.parallel_linear, config=self.megatron_config)
-        sharding = Sharding(mesh.layout.tp, mesh.position.tp_rank, mesh.tp_all_reduce, parallel_linear)
+        layout, (tp_rank, _, dp_rank) = mesh.layout if with_ep else replace(mesh.layout, ep=1), mesh.position
+        dispatcher = Dispatcher(mesh, dtype) if layout.ep > 1 else None
+        sharding = Sharding(
+            layout, tp_rank, dp_rank, mesh.tp_all_reduce, mesh.dp_broadcast, parallel_linear, dispatcher
+        )
         self.model = StagedModel(reader, mesh.device, dtype, sharding)
         self._hooks: list[RemovableHandle] = []
 
+    def weights_to_read(self, layers: Iterable[int]) -> Iterator[Wanted]:
+        """Yield most of what `load` will read for these layers, in about its order."""
+        return (wanted for index in layers for wanted in self.model.loader.weights_to_read(index))
+
     def load(self, layers: range, activity: Activity) -> None:
-        """Load `layers`. A stop leaves the rest out."""
+        """Load `layers`, together with the other DP ranks. A stop leaves the rest out."""
         for index in layers:
-            if activity.stop.is_set():
+            if self._mesh.any("dp", activity.stop.is_set()):
                 break
             activity.begin(f"loading layer {index}", "Lower engine.window, or raise --tp")
             self.layers[index] = self.model.loader.load_layer(index)
@@ -45,6 +57,11 @@ class Stage:
         loader, (path, _, kind) = self.model.loader, parameter.rpartition(".")
         if (module := loader.module(layer, path)) is not None:
             module.get_parameter(kind).copy_(whole[loader.local_slice(layer, parameter)])
+
+    def serve_other_ranks(self) -> None:
+        """Keep this rank's experts at work for its EP group, in which others may have more batches."""
+        if dispatcher := self.model.sharding.dispatcher:
+            dispatcher.serve({index: experts.mix for index, experts in self.model.loader.experts.items()})
 
     def unload(self) -> None:
         while self._hooks:

@@ -1,10 +1,12 @@
-"""A linear's input statistics, divided among the ranks of a TP group.
+"""The input statistics of a stack of fused groups, divided among the ranks of a TP group.
 
 The Hessian is symmetric, so only its upper block triangle is accumulated. That is cut into panels, each a band of rows
 from the diagonal to the right edge, and every TP rank takes an equal part of them.
 """
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Literal, NamedTuple
 
 import torch
@@ -13,6 +15,8 @@ from quantrun.distributed.layout import consecutive_ranges, even_split
 from quantrun.plan.cost import hessian_panels
 from quantrun.process.compute import on_tensor_cores, product_in_float32
 from quantrun.quant.statistics import InputStatistics
+
+_BANDS = 32
 
 
 class StatisticSpec(NamedTuple):
@@ -25,7 +29,7 @@ class StatisticSpec(NamedTuple):
 
 @dataclass(frozen=True)
 class StatisticsLayout:
-    """Says which TP rank holds what of one input's statistics.
+    """Says which TP rank holds what of a stack's statistics. Every tensor has a row for each member.
 
     Each has the token count, the maxima of its channels and, with a Hessian, its panels. The panels lie end to end in
     one tensor, so that a single exchange moves them all.
@@ -36,8 +40,8 @@ class StatisticsLayout:
     tp_size: int
     with_hessian: bool
     device_type: str
-    # The methods count `tp_rank` from this one. An expert's statistics are all on the one TP rank that holds it.
-    first_tp_rank: int = 0
+    # A dense group is a stack of one. Experts are whole on one rank, and so have a `tp_size` of 1.
+    members: int = 1
 
     def channels(self, tp_rank: int) -> range:
         return consecutive_ranges(even_split(self.width, self.tp_size))[tp_rank]
@@ -51,10 +55,10 @@ class StatisticsLayout:
         return [rows for index, rows in enumerate(panels) if rows and index % cycle in (tp_rank, cycle - 1 - tp_rank)]
 
     def panel_views(self, tp_rank: int, tensors: list[torch.Tensor]) -> list[tuple[range, torch.Tensor]]:
-        """Return the rows of each of a TP rank's panels, with the panel as a matrix that is a view into `tensors`."""
+        """Return the rows of each of a TP rank's panels, with that panel of every member as a view into `tensors`."""
         sizes = self._panel_sizes(tp_rank)
-        pieces = zip(self.panels(tp_rank), tensors[2].split(sizes) if sizes else (), strict=True)
-        return [(rows, piece.view(len(rows), -1)) for rows, piece in pieces]
+        pieces = zip(self.panels(tp_rank), tensors[2].split(sizes, dim=1) if sizes else (), strict=True)
+        return [(rows, piece.unflatten(1, (len(rows), -1))) for rows, piece in pieces]
 
     def _panel_sizes(self, tp_rank: int) -> list[int]:
         return [len(rows) * (self.width - rows.start) for rows in self.panels(tp_rank)]
@@ -63,55 +67,70 @@ class StatisticsLayout:
         """Describe the tensors that a TP rank holds, in their order."""
         panel_elements = sum(self._panel_sizes(tp_rank))
         return [
-            StatisticSpec((1,), torch.int64, "sum"),
-            StatisticSpec((len(self.channels(tp_rank)),), torch.float32, "max"),
-            *([StatisticSpec((panel_elements,), torch.float32, "sum")] if panel_elements else []),
+            StatisticSpec((self.members,), torch.int64, "sum"),
+            StatisticSpec((self.members, len(self.channels(tp_rank))), torch.float32, "max"),
+            *([StatisticSpec((self.members, panel_elements), torch.float32, "sum")] if panel_elements else []),
         ]
 
 
-class MergedStatistics(NamedTuple):
+@dataclass(frozen=True)
+class MergedStatistics:
     """Holds every TP rank's tensors, merged over the DP ranks. In this form the Hessian takes half the memory."""
 
     layout: StatisticsLayout
     by_tp_rank: list[list[torch.Tensor]]
 
-    @property
-    def channel_max(self) -> torch.Tensor:
-        return torch.cat([tensors[1] for tensors in self.by_tp_rank])
+    @cached_property
+    def tokens(self) -> list[int]:
+        return self.by_tp_rank[0][0].tolist()
 
-    def assemble(self) -> InputStatistics:
-        """Join the TP ranks' tensors into the whole input's statistics, with a full symmetric Hessian."""
-        (layout, by_tp_rank), channel_max = self, self.channel_max
-        hessian = None
+    @cached_property
+    def channel_max_on_host(self) -> torch.Tensor:
+        return torch.cat([tensors[1] for tensors in self.by_tp_rank], dim=1).cpu()
+
+    def of_members(self, members: Sequence[int]) -> "MergedStatistics":
+        """Return the statistics of some members, in a copy unless they are all."""
+        if len(members) == self.layout.members:
+            return self
+        picked = [[torch.stack([tensor[n] for n in members]) for tensor in tensors] for tensors in self.by_tp_rank]
+        return MergedStatistics(replace(self.layout, members=len(members)), picked)
+
+    def assemble(self, members: Sequence[int]) -> InputStatistics:
+        """Join the TP ranks' tensors into these members' whole statistics, with full symmetric Hessians."""
+        layout, by_tp_rank = self.layout, self.of_members(members).by_tp_rank
+        channel_max, hessian = torch.cat([tensors[1] for tensors in by_tp_rank], dim=1), None
         if layout.with_hessian:
-            hessian = torch.empty(layout.width, layout.width, device=channel_max.device)
+            hessian = torch.empty(len(members), layout.width, layout.width, device=channel_max.device)
             for tp_rank, tensors in enumerate(by_tp_rank):
-                for rows, panel in layout.panel_views(tp_rank, tensors):
-                    hessian[rows.start :, rows.start : rows.stop] = panel.T
-                    hessian[rows.start : rows.stop, rows.start :] = panel
-        return InputStatistics(int(by_tp_rank[0][0]), channel_max, hessian)
+                for rows, panels in layout.panel_views(tp_rank, tensors):
+                    hessian[:, rows.start :, rows.start : rows.stop] = panels.mT
+                    hessian[:, rows.start : rows.stop, rows.start :] = panels
+        return InputStatistics(tuple(self.tokens[member] for member in members), channel_max, hessian)
 
 
 class Accumulator:
-    """Holds one TP rank's running statistics of one input."""
+    """Holds one TP rank's running statistics of a stack's inputs."""
 
     def __init__(self, layout: StatisticsLayout, tp_rank: int, device: torch.device) -> None:
-        self.tensors = [torch.zeros(part.shape, dtype=part.dtype, device=device) for part in layout.parts(tp_rank)]
+        self.parts = layout.parts(tp_rank)
+        self.tensors = [torch.zeros(part.shape, dtype=part.dtype, device=device) for part in self.parts]
         self.channels = layout.channels(tp_rank)
         self.panels = layout.panel_views(tp_rank, self.tensors)
 
-    def add_channels(self, local: torch.Tensor) -> None:
-        """Update the token count and the channel maxima. `local` is [tokens, this TP rank's channels]."""
-        tokens, channel_max = self.tensors[:2]
+    def add_channels(self, local: torch.Tensor, member: int = 0) -> None:
+        """Update a member's token count and channel maxima. `local` is [tokens, this TP rank's channels]."""
+        tokens, channel_max = (tensor[member] for tensor in self.tensors[:2])
         tokens += len(local)
-        torch.maximum(channel_max, torch.maximum(local.amax(dim=0), -local.amin(dim=0)), out=channel_max)
+        # A CPU reduces a few long rows three times as fast as many short ones.
+        bands = local.unflatten(0, (_BANDS if local.is_cpu and not len(local) % _BANDS else len(local), -1))
+        torch.maximum(channel_max, torch.maximum(bands.amax(dim=0), -bands.amin(dim=0)).amax(dim=0), out=channel_max)
 
-    def add_hessian(self, whole: torch.Tensor) -> None:
-        """Update this TP rank's panels. `whole` is [tokens, all channels], as they pair channels of different ranks."""
-        whole = whole if on_tensor_cores(whole) else whole.float()
-        for rows, panel in self.panels:
+    def add_hessian(self, whole: torch.Tensor, member: int = 0) -> None:
+        """Update a member's panels, if any. `whole` is [tokens, all channels], as a panel spans all TP ranks."""
+        whole = whole.float() if self.panels and not on_tensor_cores(whole) else whole
+        for rows, panels in self.panels:
             left, right = whole[:, rows.start : rows.stop].T, whole[:, rows.start :]
             if whole.dtype == torch.float32:
-                panel.addmm_(left, right)
+                panels[member].addmm_(left, right)
             else:
-                panel += product_in_float32(left, right)
+                panels[member].add_(product_in_float32(left, right))

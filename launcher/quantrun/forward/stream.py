@@ -117,7 +117,7 @@ class Stream:
 
         def forward(index: int, received: torch.Tensor | None) -> torch.Tensor:
             # Megatron's schedule cannot be left early, so after a stop the first stage sends one value for each batch.
-            if received is None and self._mesh.tp_any(stopping()):
+            if received is None and self._mesh.any("tp", stopping()):
                 return torch.zeros(_STOPPED, dtype=self._stage.dtype, device=self._mesh.device)
             if received is not None and received.shape == _STOPPED:
                 return received
@@ -135,6 +135,7 @@ class Stream:
         count = len(self.batches)
         with torch.no_grad(), megatron.running_on(self._mesh.device):
             megatron.run_schedule(self._stage.megatron_config, range(count), count, forward)
+            self._stage.serve_other_ranks()
 
     def move_on(self, layer: int) -> None:
         """Make the output that `run` kept the input of `layer`. In a pipeline, the last stage sends it to the first."""

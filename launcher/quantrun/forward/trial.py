@@ -12,6 +12,7 @@ from typing import Any, Literal
 
 import torch
 
+from quantrun.distributed.layout import Layout
 from quantrun.errors import QuantrunError, Refusal, first_line
 from quantrun.forward.caches import is_read_by_transformers, writes_to_cache
 from quantrun.forward.folds import with_tried_folds
@@ -256,7 +257,7 @@ class _Trial:
     def split(self, tp: int) -> Source:
         self._reference = Reference(self._source, self._stand_ins)
         calls = self._reference.record(self._tokens).calls
-        whole, part = self._loaded(), self._loaded(Sharding(tp, tp - 1))
+        whole, part = self._loaded(), self._loaded(Sharding(Layout(tp, 1, 1), tp - 1))
 
         def with_splittable_blocks(index: int) -> Layer:
             layer = self._source.architecture.by_layer[index]

@@ -23,7 +23,7 @@ from quantrun.launch.exiting import end_with
 from quantrun.launch.rank import Command
 from quantrun.launch.watchdog import STOP_SIGNALS
 from quantrun.process.environment import NO_THREAD_CACHE, SrunTask, without_collecting
-from quantrun.process.host import usable_cores
+from quantrun.process.host import granted_cores
 from quantrun.store.run_folder import DEFAULT_MEMORY_ADVICE, RUN_FOLDER_VARIABLE, Ending, RankState, RunFolder
 
 # Ranks die at once when the agent tells them to. This only bounds the wait for one that is frozen.
@@ -40,7 +40,7 @@ def launch(job: Job, command: Command, ranks: int, task: SrunTask | None = None)
         job_file = Path(scratch, "job.json")
         job_file.write_text(job.model_dump_json(), encoding="utf-8")
         os.environ[RUN_FOLDER_VARIABLE] = str(folder.path)
-        os.environ.setdefault("OMP_NUM_THREADS", str(max(1, _task_cores(task) // ranks)))
+        os.environ.setdefault("OMP_NUM_THREADS", str(max(1, granted_cores(task.per_node if task else 1) // ranks)))
         os.environ["GLIBC_TUNABLES"] = ":".join(filter(None, [NO_THREAD_CACHE, os.environ.get("GLIBC_TUNABLES")]))
         if task is None or task.nodes == 1:
             os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
@@ -49,13 +49,6 @@ def launch(job: Job, command: Command, ranks: int, task: SrunTask | None = None)
         # A rank that had to be ended after the job was done changes nothing.
         if failure and folder.current().ending() != Ending(0, ""):
             end_with(failure, folder)
-
-
-def _task_cores(task: SrunTask | None) -> int:
-    """Return how many cores this task may use. Where Slurm binds no task to cores, each sees the whole node's."""
-    granted = os.environ.get("SLURM_CPUS_ON_NODE", "")
-    per_task = int(granted) // (task.per_node if task else 1) if granted.isdecimal() else usable_cores()
-    return min(per_task, usable_cores())
 
 
 def _run_agent(

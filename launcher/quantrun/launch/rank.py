@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Protocol
+from unittest import mock
 
 from quantrun.config.job import Job
 from quantrun.errors import AccuracyMissed, QuantrunError, Refusal, RunFailure, Stopped, first_line
@@ -107,7 +108,9 @@ def _run(job: Job, command: Command, place: StartedRanks, activity: Activity, wa
         # Every rank builds a model, for which transformers would import this later.
         import transformers.modeling_utils  # noqa: F401
 
-        from quantrun.distributed.collectives import is_communication_failure
+        # Megatron has torch.compile wrap its fused functions, which imports the compiler. None of them is used.
+        with mock.patch("torch.compile", lambda function=None, **_: function or (lambda wrapped: wrapped)):
+            from quantrun.distributed.collectives import is_communication_failure
 
     try:
         with explaining_failures(job, place, activity):

@@ -14,9 +14,9 @@ from quantrun.errors import Refusal
 from quantrun.models.architecture import Architecture, Layer
 from quantrun.models.configs import size_in, text_config
 from quantrun.models.describe_layer import describe_layer
-from quantrun.models.headers import TensorSpec
 from quantrun.models.hints import CONV1D_TYPES, ENCODERS, SERVED_TYPES, hints_of
 from quantrun.models.traits import Traits
+from quantrun.store.tensor_files import TensorSpec
 
 # A tensor in a numbered list of modules: the list, the number and the path.
 _IN_LIST = re.compile(r"(.+?)\.(0|[1-9]\d{0,3})\.(.+)", re.ASCII)

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 from quantrun.errors import Refusal
 from quantrun.models.architecture import Attention, Experts, Layer, LinearGroup, Shape, Split, Stacks, is_within
 from quantrun.models.configs import size_in
-from quantrun.models.headers import TensorSpec
 from quantrun.models.hints import hints_of
+from quantrun.store.tensor_files import TensorSpec
 
 MAX_EXPERTS = 4096
 

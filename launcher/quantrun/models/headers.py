@@ -1,18 +1,18 @@
 """Names, dtypes and shapes of a checkpoint's tensors, without torch and without reading a weight."""
 
 import collections
-import math
 import pickle
 import zipfile
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 from safetensors import SafetensorError, safe_open
 
 from quantrun.errors import Refusal, first_line
 from quantrun.store.files import read_json_object
+from quantrun.store.tensor_files import DTYPES, FROM_SAFETENSORS, TensorSpec
 
 if TYPE_CHECKING:
     import torch
@@ -26,47 +26,7 @@ WEIGHT_ENTRY_POINTS = (
 )
 
 
-class Dtype(NamedTuple):
-    """A dtype's names in the two kinds of weight file, and the size of an element."""
-
-    in_safetensors: str
-    # The storage class in a pickle.
-    storage: str | None
-    bytes: int
-
-
-# By torch's name.
-DTYPES = {
-    "float64": Dtype("F64", "DoubleStorage", 8),
-    "float32": Dtype("F32", "FloatStorage", 4),
-    "float16": Dtype("F16", "HalfStorage", 2),
-    "bfloat16": Dtype("BF16", "BFloat16Storage", 2),
-    "float8_e4m3fn": Dtype("F8_E4M3", None, 1),
-    "float8_e8m0fnu": Dtype("F8_E8M0", None, 1),
-    "int64": Dtype("I64", "LongStorage", 8),
-    "int32": Dtype("I32", "IntStorage", 4),
-    "int16": Dtype("I16", "ShortStorage", 2),
-    "int8": Dtype("I8", "CharStorage", 1),
-    "uint8": Dtype("U8", "ByteStorage", 1),
-    "bool": Dtype("BOOL", "BoolStorage", 1),
-}
-FROM_SAFETENSORS = {names.in_safetensors: dtype for dtype, names in DTYPES.items()}
 _FROM_STORAGE = {names.storage: dtype for dtype, names in DTYPES.items()}
-
-
-@dataclass(frozen=True)
-class TensorSpec:
-    dtype: str
-    shape: tuple[int, ...]
-
-    @property
-    def bytes(self) -> int:
-        return math.prod(self.shape) * DTYPES[self.dtype].bytes
-
-    @property
-    def fp8_block(self) -> int | None:
-        """The side of the square blocks that share a scale, for a weight that is stored in block FP8."""
-        return None
 
 
 @dataclass(frozen=True)

@@ -13,8 +13,9 @@ from typing import Any, TypeVar
 
 from quantrun.config.job import ModelSection
 from quantrun.errors import Refusal, first_line, printable
-from quantrun.models.headers import FROM_SAFETENSORS, WEIGHT_ENTRY_POINTS, StoredTensor, entry_point, shard_names
+from quantrun.models.headers import WEIGHT_ENTRY_POINTS, StoredTensor, entry_point, shard_names
 from quantrun.models.side_files import is_of_a_module, is_tokenizer_file, may_be_side_file, prepares_inputs
+from quantrun.store.tensor_files import FROM_SAFETENSORS
 
 Answer = TypeVar("Answer")
 _BUSY = (429, 503)

@@ -17,7 +17,8 @@ from typing import BinaryIO
 import torch
 
 from quantrun.errors import RunFailure, first_line
-from quantrun.models.headers import DTYPES, FROM_SAFETENSORS, PickledTensor, TensorSpec, read_pickled_table
+from quantrun.models.headers import PickledTensor, read_pickled_table
+from quantrun.store.tensor_files import DTYPES, FROM_SAFETENSORS, TensorSpec
 
 # The most that is read at once where only some columns are kept.
 _BAND_BYTES = 2**23
@@ -58,11 +59,11 @@ class OnDisk(TensorSpec):
         last = sum((length - 1) * stride for length, stride in zip(self.shape, self.strides, strict=True))
         return (last + 1) * self._itemsize if self.bytes else 0
 
-    def read(self) -> torch.Tensor:
+    def read(self, pinned: bool = False) -> torch.Tensor:
         """Read the values. A matrix that is stored transposed comes as a transposed view: a GPU turns it faster."""
         if self.is_transposed:
-            return self.transposed.read().T
-        result = self._empty(self.shape)
+            return self.transposed.read(pinned).T
+        result = self._empty(self.shape, pinned)
         with self.file.open("rb", buffering=0) as file:
             if self.span == self.bytes and _is_row_major(self):
                 self._fill(file, _bytes_of(result), self.offset)
@@ -97,8 +98,8 @@ class OnDisk(TensorSpec):
     def _itemsize(self) -> int:
         return DTYPES[self.dtype].bytes
 
-    def _empty(self, shape: tuple[int, ...]) -> torch.Tensor:
-        return torch.empty(shape, dtype=getattr(torch, self.dtype), device="cpu")
+    def _empty(self, shape: tuple[int, ...], pinned: bool = False) -> torch.Tensor:
+        return torch.empty(shape, dtype=getattr(torch, self.dtype), device="cpu", pin_memory=pinned)
 
     def _fill(self, file: BinaryIO, target: memoryview, offset: int) -> None:
         """Fill `target` from the file at `offset`. That can take several reads: Linux reads at most 2 GB at a time."""

@@ -1,8 +1,10 @@
 """Reading parts of a source's tensors, so that no caller has to hold a whole one."""
 
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator
+from contextlib import closing, contextmanager
+from functools import cache, partial
+from typing import Any
 
 import torch
 
@@ -10,11 +12,17 @@ from quantrun.errors import RunFailure
 from quantrun.models.aliases import AliasedTensor, ScaledTensor
 from quantrun.models.headers import ScatteredTensor, StoredTensor
 from quantrun.models.on_disk import OnDisk, RowReader, locate
+from quantrun.models.read_ahead import Read, ReadAhead
 from quantrun.models.source import Source, files_of
 from quantrun.quant.tensors import QuantizedLinear, Rounding
+from quantrun.store.tensor_files import DTYPES
 
 HOST = torch.device("cpu")
 
+# A tensor's name, and the index of the part of it that is wanted. The empty index stands for all of it.
+Wanted = tuple[str, tuple[slice, ...]]
+
+_ALL = (slice(None),) * 8
 _CHUNK_ELEMENTS = 2**22
 _FP4_VALUES = (0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6)
 
@@ -49,6 +57,9 @@ class WeightReader:
         """With `has_one_dtype` all floats come in the model's dtype, for a format that holds no other."""
         self.source, self._has_one_dtype = source, has_one_dtype
         self._rows = RowReader()
+        self._ahead: ReadAhead | None = None
+        # Within `checked_together`: what has been read, with its least and greatest value.
+        self._unchecked: list[tuple[Wanted, tuple[torch.Tensor, ...]]] | None = None
 
     def read(self, name: str, part: tuple[slice, ...] = (), device: torch.device = HOST) -> torch.Tensor:
         """Read a tensor, or a `part` of it, into a contiguous one on `device`.
@@ -62,11 +73,51 @@ class WeightReader:
         tensor = stored.to(
             torch_dtype(self.source.dtype if self._has_one_dtype else self.source.dtype_of(name))
         ).contiguous()
-        if tensor.numel() and not all_finite(tensor):
-            if all_finite(stored):
+        if tensor.numel():
+            with self.checked_together():
+                assert self._unchecked is not None
+                self._unchecked.append(((name, part), torch.aminmax(tensor)))
+        return tensor
+
+    @contextmanager
+    def checked_together(self) -> Iterator[None]:
+        """Have the reads in the block fail on NaN and infinity only at its end, and so wait for the device once."""
+        if self._unchecked is not None:
+            yield
+            return
+        unchecked = self._unchecked = list[tuple[Wanted, tuple[torch.Tensor, ...]]]()
+        try:
+            yield
+        finally:
+            self._unchecked = None
+        extremes = [value for _, pair in unchecked for value in pair]
+        if extremes and not all(are_finite := torch.stack(extremes).isfinite().tolist()):
+            name, part = unchecked[are_finite.index(False) // 2][0]
+            if all_finite(self._stored(name, part, HOST)):
                 raise RunFailure(f"{name} holds values too large for {self.source.dtype}. Try --dtype bfloat16.")
             raise RunFailure(f"{name} in {self.source.tensors[name].file} holds NaN or infinite values.")
-        return tensor
+
+    @contextmanager
+    def reading_ahead(self, budget: int, device: torch.device) -> Iterator[None]:
+        """Within the block, read what `expect` announces in the background, into at most `budget` bytes."""
+        try:
+            with closing(ahead := ReadAhead(budget, device)):
+                self._ahead = ahead
+                yield
+        finally:
+            self._ahead = None
+
+    def expect(self, wanted: Iterable[Wanted], device: torch.device) -> None:
+        """Announce the next calls of `read`, in their order. This replaces what was announced before."""
+        if self._ahead:
+            self._ahead.expect(self._reads_for(wanted, device))
+
+    def _reads_for(self, wanted: Iterable[Wanted], device: torch.device) -> Iterable[Read]:
+        return (self._read_of(name, part, device) for name, part in wanted)
+
+    def _take(self, read: Read) -> tuple[Any, bool]:
+        """Return what `ReadAhead.take` does, also while nothing is read ahead."""
+        return self._ahead.take(read) if self._ahead else (read.fetch(), False)
 
     def input_rounding(self, linear: str) -> Rounding | None:
         """Return how the input of the linear with this module name is rounded. Only quantized models round it."""
@@ -82,7 +133,9 @@ class WeightReader:
             if isinstance(tensor := self.source.tensors[name], ScatteredTensor):
                 return tensor.read_rows(rows).float()
             if isinstance(tensor, ScaledTensor):
-                return _expanded(tensor, self._rows.read(on_disk(name, tensor.codes), rows), rows, slice(None))
+                return _expanded(
+                    tensor, self._rows.read(on_disk(name, tensor.codes), rows), _scales(tensor), rows, slice(None)
+                )
             return self._rows.read(on_disk(name, tensor), rows).float()
 
     def table_rows(self, name: str, rows: torch.Tensor) -> torch.Tensor:
@@ -94,7 +147,7 @@ class WeightReader:
         tensor = self.source.tensors[name]
         assert isinstance(tensor, ScaledTensor)
         with self._checking_unchanged(name):
-            return QuantizedLinear(codes=on_disk(name, tensor.codes).read(), scale=_scales(tensor, HOST))
+            return QuantizedLinear(codes=on_disk(name, tensor.codes).read(), scale=_in_float32(_scales(tensor)))
 
     def row_chunks(self, name: str, wanted: range | None = None) -> Iterator[torch.Tensor]:
         """Yield a tensor, or its `wanted` rows, a few million elements at a time. A vector comes whole."""
@@ -126,17 +179,38 @@ class WeightReader:
         finally:
             self.source.check_unchanged(files_of(self.source.tensors[name]))
 
+    def _read_of(self, name: str, part: tuple[slice, ...], device: torch.device) -> Read:
+        tensor = self.source.tensors[name]
+        spans = tuple(range(length)[index] for length, index in zip(tensor.shape, (*part, *_ALL), strict=False))
+        size = math.prod(map(len, spans)) * DTYPES[tensor.dtype].bytes
+        return Read((name, spans), size, partial(_from_disk, name, tensor, part, device != HOST))
+
     def _stored(self, name: str, part: tuple[slice, ...], device: torch.device) -> torch.Tensor:
-        if isinstance(tensor := self.source.tensors[name], ScatteredTensor):
-            return tensor.read_rows(torch.arange(tensor.shape[0])[part[:1]], *part[1:]).to(device)
-        if not isinstance(tensor, ScaledTensor):
-            return on_disk(name, tensor)[part].read().to(device)
-        rows, columns = (*part, slice(None), slice(None))[:2]
-        codes = on_disk(name, tensor.codes)[(rows,)].read().to(device)
-        return _expanded(tensor, codes, torch.arange(tensor.shape[0], device=device)[rows], columns)
+        on_host, is_kept = self._take(self._read_of(name, part, device))
+        moved: list[torch.Tensor] = [each.to(device, non_blocking=True) for each in on_host]
+        values, *scales = moved
+        if not isinstance(tensor := self.source.tensors[name], ScaledTensor):
+            return values.clone() if is_kept and device == HOST else values
+        rows, columns = (*part, *_ALL)[:2]
+        return _expanded(tensor, values, scales[0], torch.arange(tensor.shape[0], device=device)[rows], columns)
 
 
-def _expanded(tensor: ScaledTensor, codes: torch.Tensor, rows: torch.Tensor, columns: slice) -> torch.Tensor:
+def _from_disk(name: str, tensor: StoredTensor, part: tuple[slice, ...], pinned: bool) -> list[torch.Tensor]:
+    """Read a part of a tensor as it is stored: its values, or else its rows' codes and all its scales.
+
+    torch keeps pinned memory for reuse, once the copies from it have ended.
+    """
+    if isinstance(tensor, ScatteredTensor):
+        values = tensor.read_rows(torch.arange(tensor.shape[0])[part[:1]], *part[1:])
+        return [values.pin_memory() if pinned else values]
+    if isinstance(tensor, ScaledTensor):
+        return [on_disk(name, tensor.codes)[part[:1]].read(pinned), _scales(tensor, pinned)]
+    return [on_disk(name, tensor)[part].read(pinned)]
+
+
+def _expanded(
+    tensor: ScaledTensor, codes: torch.Tensor, scales: torch.Tensor, rows: torch.Tensor, columns: slice
+) -> torch.Tensor:
     """Dequantize these columns of the stored `codes` of these rows to float32."""
     if tensor.kind == "fp8":
         values = codes[:, columns].float()
@@ -144,12 +218,22 @@ def _expanded(tensor: ScaledTensor, codes: torch.Tensor, rows: torch.Tensor, col
         pairs = codes.contiguous().view(torch.uint8).flatten(1)
         nibbles = torch.stack([pairs & 15, pairs >> 4], dim=2).flatten(1)[:, columns]
         is_float = tensor.kind == "fp4"
-        values = torch.tensor(_FP4_VALUES, device=codes.device)[nibbles.int()] if is_float else nibbles.float() - 8
+        values = _fp4_values(codes.device)[nibbles.int()] if is_float else nibbles.float() - 8
     column_blocks = torch.arange(tensor.shape[1], device=codes.device)[columns] // tensor.block[1]
-    return _scales(tensor, codes.device)[rows // tensor.block[0]][:, column_blocks].mul_(values)
+    return _in_float32(scales)[rows // tensor.block[0]][:, column_blocks].mul_(values)
 
 
-def _scales(tensor: ScaledTensor, device: torch.device) -> torch.Tensor:
-    """Read all of a weight's scales, in float32."""
-    stored = on_disk("", tensor.scale).read().contiguous().to(device)
-    return (stored.view(torch.uint8).float() - 127).exp2() if stored.element_size() == 1 else stored.float()
+@cache
+def _fp4_values(device: torch.device) -> torch.Tensor:
+    return torch.tensor(_FP4_VALUES, device=device)
+
+
+def _scales(tensor: ScaledTensor, pinned: bool = False) -> torch.Tensor:
+    """Read all of a weight's scales, as they are stored."""
+    return on_disk("", tensor.scale).read(pinned)
+
+
+def _in_float32(scales: torch.Tensor) -> torch.Tensor:
+    """Convert stored scales. One of a single byte is an exponent."""
+    scales = scales.contiguous()
+    return (scales.view(torch.uint8).float() - 127).exp2() if scales.element_size() == 1 else scales.float()

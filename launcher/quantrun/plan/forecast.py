@@ -11,14 +11,14 @@ from quantrun.distributed.layout import describe_layers, layout_for_nodes
 from quantrun.errors import Refusal
 from quantrun.formats.targets import Target
 from quantrun.models.architecture import Architecture
-from quantrun.models.headers import DTYPES
 from quantrun.plan.cost import (
     CUDA_HOST_BYTES,
-    EXPORT_RATE,
     IMPORT_BYTES,
-    boundary_budget,
     boundary_bytes,
     describe_rates,
+    export_rate,
+    host_budget,
+    read_ahead_bytes,
 )
 from quantrun.plan.plan import Plan
 from quantrun.plan.proposal import Proposal, propose
@@ -26,6 +26,7 @@ from quantrun.plan.workload import Machine, Workload
 from quantrun.process.host import free_host_memory, usable_cores, visible_gpu_memory
 from quantrun.quant.algorithms import Candidate, GroupId
 from quantrun.quant.schemes import Scheme
+from quantrun.store.tensor_files import DTYPES
 from quantrun.units import counted, describe_bytes, describe_seconds
 
 # What CUDA and NCCL keep for themselves on the GPU.
@@ -73,6 +74,7 @@ class Forecast:
             "machine": asdict(self.machine),
             "layout": asdict(layout),
             "window": self.proposal.window,
+            "expert_ranges": self.proposal.need.expert_ranges,
             "ranks": [{"rank": r, "layers": stages[r // (layout.tp * layout.dp)]} for r in range(layout.ranks)],
             "memory_bytes": {"gpu": self.gpu_bytes, "rank": self.host_bytes, "node": self.node_bytes},
             "disk_bytes": self.disk_bytes,
@@ -87,10 +89,11 @@ class Forecast:
         devices = f"{machine.gpus} x {describe_bytes(machine.gpu_bytes)} GPU" if machine.gpus else "CPU"
         gpu = f"{describe_bytes(self.gpu_bytes)} on each GPU, " if machine.gpus else ""
         phases = ", ".join(f"{phase} {describe_seconds(spent)}" for phase, spent in proposal.seconds.items())
+        in_ranges = f", with the experts in {ranges} ranges" if (ranges := proposal.need.expert_ranges) > 1 else ""
         rows = [
             ("Job", f"{plan.job.model.source} with {', '.join(candidate.name for candidate in plan.candidates)}"),
             ("Layout", f"{layout} on {machine.nodes} node{'s' * (machine.nodes > 1)} ({devices})"),
-            ("Window", f"{proposal.window} of {plan.source.architecture.layers} layers"),
+            ("Window", f"{proposal.window} of {plan.source.architecture.layers} layers{in_ranges}"),
             *(self._stage_row(stage) for stage in range(layout.pp)),
             ("Memory", f"{gpu}{describe_bytes(self.node_bytes)} on each node"),
             ("Disk", ", ".join(f"{name} {describe_bytes(size)}" for name, size in self.disk_bytes.items())),
@@ -119,7 +122,7 @@ def forecast(plan: Plan, machine: Machine) -> Forecast:
     device_bytes = max(0, machine.gpu_bytes - _CUDA_BYTES) if machine.gpus else host_bytes_per_rank
     proposal = propose(job, workload, machine, ranks, device_bytes)
 
-    budget = boundary_budget(job.engine, max(0, host_bytes_per_rank - CUDA_HOST_BYTES * bool(machine.gpus)))
+    budget, most_ahead = host_budget(job.engine, host_bytes_per_rank, machine.gpus > 0)
     boundary = boundary_bytes(workload, proposal.layout, proposal.window)
     peak = proposal.need.peak(proposal.depth)
     # A weight that is read may be held twice, to change its dtype or its layout.
@@ -128,7 +131,11 @@ def forecast(plan: Plan, machine: Machine) -> Forecast:
         * DTYPES[workload.stored_dtype].bytes
         * max(map(math.prod, workload.architecture.largest_layer.linear_shapes().values()))
     )
-    host_bytes = _RUNNING_BYTES + min(budget, boundary) + (CUDA_HOST_BYTES + reading if machine.gpus else peak)
+    stage_ranks, depth = proposal.layout.tp * proposal.layout.dp, proposal.depth if workload.samples else 1
+    ahead = min(most_ahead, read_ahead_bytes(workload.architecture, depth, workload.stored_dtype) // stage_ranks)
+    # torch rounds each block of pinned memory up to a power of two.
+    on_device = CUDA_HOST_BYTES + reading + 2 * ahead if machine.gpus else peak + ahead
+    host_bytes = _RUNNING_BYTES + min(budget, boundary) + on_device
     if machine.gpus and host_bytes > host_bytes_per_rank:
         raise Refusal(
             f"{per_node} ranks need about {describe_bytes(per_node * (host_bytes + IMPORT_BYTES))} of a node's memory, "
@@ -148,7 +155,7 @@ def forecast(plan: Plan, machine: Machine) -> Forecast:
     if peak > device_bytes:
         warnings.append(f"engine.window={proposal.window} may not fit: it needs about {describe_bytes(peak)} a rank.")
     gpu_bytes = peak + _CUDA_BYTES if machine.gpus else 0
-    export_seconds = sum(checkpoints.values()) / EXPORT_RATE
+    export_seconds = sum(checkpoints.values()) / export_rate(machine)
     return Forecast(plan, workload, machine, proposal, gpu_bytes, host_bytes, disk, export_seconds, tuple(warnings))
 
 
@@ -236,7 +243,7 @@ def _linear_bytes(shape: tuple[int, int], scheme: Scheme, format_name: str, elem
         is_float32 = weights.scale_format == "source" or (format_name, weights.scale_format) == ("journal", "e8m0")
         scale_bytes = 4 if is_float32 else 1
     if format_name == "journal":
-        bits = 4 if weights.kind == "int" and bits <= 4 else 8
+        bits = 4 if bits <= 4 else 8
     if format_name == "gptq" or not weights.symmetric:
         scale_bytes += 1 if format_name == "journal" else bits / 8
     # g_idx, or a vector of ones that the engine expects.

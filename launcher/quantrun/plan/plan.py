@@ -190,6 +190,8 @@ def _plan_for(job: Job, model: ModelConfig) -> ModelPlan:
     check_split(job.parallel, None if job.quantization.propagate else job.engine.window, model.architecture)
     if job.quantization.propagate and (job.engine.window not in (None, 1) or has_stage_counts(job.parallel)):
         raise Refusal("quantization.propagate takes one layer at a time. Leave out engine.window and the stage counts.")
+    if job.engine.expert_ranges and not model.architecture.experts:
+        raise Refusal("engine.expert_ranges divides a mixture's experts, and this model has none. Leave it out.")
     check_tp(job.output.inference_tp, model.architecture, "--inference-tp")
     quantization = resolve_quantization(job.quantization, model.architecture, job.output.inference_tp)
     candidates = fitted_to_nemo(quantization.candidates, job.output)

@@ -4,7 +4,15 @@ import math
 from dataclasses import dataclass, replace
 
 from quantrun.config.job import Job
-from quantrun.distributed.layout import Layout, Window, has_stage_counts, layout_for_ranks, plan_windows, possible_tps
+from quantrun.distributed.layout import (
+    Layout,
+    Window,
+    ep_problem,
+    has_stage_counts,
+    layout_for_ranks,
+    plan_windows,
+    possible_tps,
+)
 from quantrun.errors import Refusal
 from quantrun.plan.cost import START_SECONDS, MemoryNeed, choose_window, evaluation_seconds, memory_need, window_seconds
 from quantrun.plan.workload import Machine, Workload
@@ -12,6 +20,9 @@ from quantrun.units import describe_bytes
 
 # The estimates are rough, so a layout with less TP and PP wins unless another is faster by this factor.
 _CLEARLY_FASTER = 1.1
+# Experts are taken in ranges once a single layer would fill more than this part of the free memory.
+_LONE_LAYER_FRACTION = 0.9
+_MOST_EXPERT_RANGES = 32
 
 
 @dataclass(frozen=True)
@@ -48,40 +59,66 @@ def propose(job: Job, workload: Workload, machine: Machine, ranks: int, free_byt
     `free_bytes` is what the device of each rank has for the job.
     """
     layouts = _layouts(job, workload, ranks)
+    needs = {layout: _need(job, workload, layout, free_bytes) for layout in layouts}
     # A job that sets its window knows better than these estimates.
-    fitting = [layout for layout in layouts if memory_need(workload, layout).peak(1) <= free_bytes]
+    fitting = [layout for layout in layouts if needs[layout].peak(1) <= free_bytes]
     if not fitting and not job.engine.window:
         raise Refusal(_shortage(job, workload, layouts, free_bytes))
-    proposals = [_proposal(job, workload, machine, layout, free_bytes) for layout in fitting or layouts[:1]]
+    proposals = [_proposal(job, workload, machine, each, needs[each], free_bytes) for each in fitting or layouts[:1]]
     fastest = min(proposal.total_seconds for proposal in proposals)
     return next(proposal for proposal in proposals if proposal.total_seconds <= _CLEARLY_FASTER * fastest)
 
 
 def _layouts(job: Job, workload: Workload, ranks: int) -> list[Layout]:
-    """Return the layouts that the job allows, the simplest first: the most DP, and then the least TP."""
-    if not job.parallel.is_open:
-        layout = layout_for_ranks(job.parallel, ranks)
-        return [Layout(layout.tp, 1, layout.pp * layout.dp) if workload.propagate else layout]
+    """Return the layouts that the job allows, the simplest first: the most DP, then the least TP, then the least EP."""
     architecture = workload.architecture
-    most_stages = 1 if workload.propagate else min(job.engine.window or ranks, architecture.layers)
-    splits = [(tp, pp) for tp in possible_tps(architecture) for pp in range(1, most_stages + 1)]
-    layouts = [Layout(tp, pp, ranks // (tp * pp)) for tp, pp in splits if ranks % (tp * pp) == 0]
-    return sorted(layouts, key=lambda layout: (-layout.dp, layout.tp))
+    if job.parallel.is_open:
+        layout_for_ranks(job.parallel, ranks)  # Refuses an EP that does not divide the ranks.
+        most_stages = 1 if workload.propagate else min(job.engine.window or ranks, architecture.layers)
+        splits = [(tp, pp) for tp in possible_tps(architecture) for pp in range(1, most_stages + 1)]
+        bases = [Layout(tp, pp, ranks // (tp * pp)) for tp, pp in splits if ranks % (tp * pp) == 0]
+    else:
+        asked = layout_for_ranks(job.parallel, ranks)
+        bases = [Layout(asked.tp, 1, asked.pp * asked.dp) if workload.propagate else asked]
+    layouts = [
+        replace(base, ep=ep)
+        for base in bases
+        for ep in ([job.parallel.ep] if job.parallel.ep else range(1, min(base.dp, max(1, architecture.experts)) + 1))
+        if not ep_problem(ep, base.tp, base.dp, architecture)
+    ]
+    return sorted(layouts, key=lambda layout: (-layout.dp, layout.tp, layout.ep))
 
 
-def _proposal(job: Job, workload: Workload, machine: Machine, layout: Layout, free_bytes: int) -> Proposal:
+def _need(job: Job, workload: Workload, layout: Layout, free_bytes: int) -> MemoryNeed:
+    """Return a layout's need with the fewest ranges of experts that fit, or else with those that need the least."""
+    local = max(1, math.ceil(workload.architecture.experts / (layout.tp * layout.ep)))
+    if job.engine.expert_ranges or not workload.with_hessian:
+        return memory_need(workload, layout, min(local, job.engine.expert_ranges or 1))
+    needs = []
+    for ranges in range(1, min(local, _MOST_EXPERT_RANGES) + 1):
+        needs.append(memory_need(workload, layout, ranges))
+        if needs[-1].peak(1) <= _LONE_LAYER_FRACTION * free_bytes:
+            return needs[-1]
+    return next((need for need in needs if need.peak(1) <= free_bytes), min(needs, key=lambda need: need.peak(1)))
+
+
+def _proposal(
+    job: Job, workload: Workload, machine: Machine, layout: Layout, need: MemoryNeed, free_bytes: int
+) -> Proposal:
     """Plan one layout. Unless the job sets it, the window is cut to what `engine.save_seconds` has time for."""
-    layers, need = workload.architecture.layers, memory_need(workload, layout)
+    layers, ranges = workload.architecture.layers, need.expert_ranges
     window = _window(job, workload, layout, need, free_bytes)
     parallel = job.parallel.model_copy(update={"pp": layout.pp})
     if not job.engine.window and not has_stage_counts(parallel):
-        per_depth = sum(window_seconds(workload, machine, layout, window).values()) / math.ceil(window / layout.pp)
+        per_depth = sum(window_seconds(workload, machine, layout, window, ranges).values()) / math.ceil(
+            window / layout.pp
+        )
         window = min(window, layout.pp * max(1, int(job.engine.save_seconds / max(per_depth, 1e-9))))
     windows = plan_windows(layers, window, parallel)
     seconds = {"start": float(START_SECONDS)}
     for size in {len(each.layers) for each in windows}:
         count = sum(len(each.layers) == size for each in windows)
-        for phase, spent in window_seconds(workload, machine, layout, size).items():
+        for phase, spent in window_seconds(workload, machine, layout, size, ranges).items():
             seconds[phase] = seconds.get(phase, 0) + count * spent
     if workload.evaluated:
         seconds["evaluate"] = evaluation_seconds(workload, machine, layout)
@@ -95,7 +132,9 @@ def _window(job: Job, workload: Workload, layout: Layout, need: MemoryNeed, free
         return job.engine.window or layers
     if workload.propagate:
         return 1
-    fitting = choose_window(need, free_bytes, layers, layout)
+    if need.expert_ranges > 1 and not has_stage_counts(job.parallel):
+        return layout.pp
+    fitting = choose_window(need, free_bytes, workload, layout)
     if not has_stage_counts(job.parallel):
         return fitting
     (whole,) = plan_windows(layers, layers, job.parallel)
@@ -111,7 +150,7 @@ def _shortage(job: Job, workload: Workload, layouts: list[Layout], free_bytes: i
     """Word the refusal of a job that fits in no layout, with the changes that would make it fit."""
 
     def needed(layout: Layout, changed: Workload = workload) -> int:
-        return memory_need(changed, layout).peak(1)
+        return _need(job, changed, layout, free_bytes).peak(1)
 
     least = min(layouts, key=needed)
     remedies = [f"{describe_bytes(needed(least))} free for each rank"]
@@ -126,7 +165,7 @@ def _shortage(job: Job, workload: Workload, layouts: list[Layout], free_bytes: i
         remedies.append("an algorithm without GPTQ or AWQ, such as fp8")
     if workload.evaluated and needed(least, replace(workload, evaluated=0)) <= free_bytes:
         remedies.append("--no-eval")
-    solving = memory_need(workload, least).solving
+    solving = _need(job, workload, least, free_bytes).solving
     why = f" Solving takes {describe_bytes(solving)} of one rank on any layout." if solving > free_bytes else ""
     return (
         f"one layer needs about {describe_bytes(needed(least))} on each rank with {least}, but "

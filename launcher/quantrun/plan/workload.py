@@ -2,14 +2,15 @@
 
 import math
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import NamedTuple
 
 from quantrun.config.job import Job
 from quantrun.models.architecture import Architecture
-from quantrun.models.headers import DTYPES
 from quantrun.models.source import Source
 from quantrun.plan.plan import Plan
 from quantrun.quant.algorithms import Candidate
+from quantrun.store.tensor_files import DTYPES
 
 # What measuring sensitivity at one tuning level costs, in passes of the held-out samples. A dense layer runs five
 # times: once unquantized, and once for each of its four units. That is on at most 8 samples, half of the 16 or more
@@ -101,7 +102,7 @@ class Workload:
         dtype = "float32" if self.stored_dtype == "float32" else self.compute_dtype
         return replace(self, candidates=(), samples=self.evaluated, compute_dtype=dtype, propagate=False, evaluated=0)
 
-    @property
+    @cached_property
     def groups(self) -> list[Group]:
         """The fused groups of the largest layer. Those of expert 0 stand for all routed experts."""
         layer = self.architecture.largest_layer
@@ -113,15 +114,20 @@ class Workload:
             for group in layer.distinct_groups
         ]
 
-    @property
+    @cached_property
     def mean_layer(self) -> float:
         """The mean size of a layer, as a fraction of the largest."""
         layers = self.architecture.by_layer
         return sum(layer.weights for layer in layers) / (len(layers) * self.architecture.largest_layer.weights)
 
-    def rank_weights(self, tp: int) -> int:
-        """Return the weights of the largest layer that one TP rank holds."""
-        return sum(group.weights * group.copies // (tp if group.is_split else 1) for group in self.groups)
+    def rank_weights(self, tp: int, ep: int) -> int:
+        """Return the weights of the largest layer that one rank holds."""
+        holders = (tp * (ep if group.copies > 1 else 1) if group.is_split else 1 for group in self.groups)
+        return sum(group.weights * group.copies // count for group, count in zip(self.groups, holders, strict=True))
+
+    @property
+    def device_type(self) -> str:
+        return "cuda" if self.on_gpu else "cpu"
 
     @property
     def layer_weights(self) -> int:

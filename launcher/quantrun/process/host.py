@@ -16,6 +16,12 @@ def usable_cores() -> int:
     return len(os.sched_getaffinity(0))
 
 
+def granted_cores(tasks: int = 1) -> int:
+    """Return how many cores each of a node's tasks may use. Where Slurm binds none to cores, each sees the node's."""
+    granted = os.environ.get("SLURM_CPUS_ON_NODE", "")
+    return min(int(granted) // tasks if granted.isdecimal() else usable_cores(), usable_cores())
+
+
 def visible_gpu_memory() -> list[int]:
     """Return the free bytes on each visible GPU. It asks nvidia-smi, which is quicker than importing torch."""
     query = ["nvidia-smi", "--query-gpu=index,uuid,memory.free", "--format=csv,noheader,nounits"]

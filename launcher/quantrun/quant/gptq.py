@@ -7,11 +7,13 @@ columns of E from k on. So columns are rounded from last to first, each towards
 
 which cancels as much as it can of the errors already made.
 
-A block of columns is rounded by a plain loop, or by the Triton kernel on a GPU where that passes a trial.
+It takes a stack of weights at once. A block of columns is rounded by a plain loop, or by the Triton kernel on a GPU
+where that passes a trial.
 """
 
 from collections.abc import Callable
 from functools import cache
+from itertools import compress
 from typing import NamedTuple
 
 import torch
@@ -20,9 +22,11 @@ from quantrun.errors import RunFailure, last_line
 from quantrun.quant.algorithms import Recipe
 from quantrun.quant.grid import code_dtype, round_in_place
 from quantrun.quant.schemes import NumberFormat
-from quantrun.quant.statistics import channel_importance
+from quantrun.quant.statistics import channel_importance, diagonals
 from quantrun.quant.tensors import Grid
 
+# Errors reach the next block of columns by one matrix product. The plain loop does the same for runs within a block.
+_BLOCK_COLUMNS, _RUN_COLUMNS = 128, 16
 _SMALLEST_RETRY_DAMPING = 1e-4
 _LARGEST_RETRY_DAMPING = 1e3
 _TRIAL_FORMATS = (
@@ -33,106 +37,137 @@ _TRIAL_FORMATS = (
 )
 # More rows than one program of the kernel takes, and not a multiple of that, so that the last program is partly masked.
 _TRIAL_OUTPUTS = 40
+_TRIAL_MEMBERS = 2
 
 Tensor = torch.Tensor
+# Rounds a block of columns, with the arguments and the effects of `gptq_kernel.round_block`.
+BlockRounding = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor | None, NumberFormat], Tensor]
 
 
-class BlockRounding(NamedTuple):
-    """A way to round a block of columns, and how many columns it takes at once.
+class GptqResult(NamedTuple):
+    """GPTQ's result for a stack of weights."""
 
-    `run` has the arguments and the effects of `gptq_kernel.round_block`.
-    """
+    # [members, outputs, inputs]
+    codes: Tensor
+    # [members, outputs]: each row's squared output error, ‖X (w - q)ᵀ‖².
+    error_energy: Tensor
+    # The damping that it took to factorize each member's H.
+    dampings: list[float]
 
-    columns: int
-    run: Callable[[Tensor, Tensor, Tensor, Tensor, Tensor | None, NumberFormat], Tensor]
+
+class _Factor(NamedTuple):
+    """The Cholesky factors L of a stack of reordered, damped Hessians."""
+
+    # L / diag(L), and diag(L).
+    unit: Tensor
+    pivots: Tensor
+    # What damping has added to each diagonal.
+    added: Tensor
+    dampings: list[float]
 
 
 def gptq_codes(
-    weight: torch.Tensor, hessian: torch.Tensor, grid: Grid, recipe: Recipe, rounding: BlockRounding | None = None
-) -> tuple[torch.Tensor, float]:
-    """Return GPTQ's codes [outputs, inputs] on a fixed grid, and the damping that it took to factorize H."""
-    outputs, inputs = weight.shape
-    number_format = recipe.weight_format
-    rounding = rounding or block_rounding(weight.device)
+    weight: Tensor, hessian: Tensor, grid: Grid, recipe: Recipe, rounding: BlockRounding | None = None
+) -> GptqResult:
+    """Choose the codes of a stack [members, outputs, inputs] on a fixed grid."""
+    (members, outputs, inputs), device, number_format = weight.shape, weight.device, recipe.weight_format
+    rounding = rounding or block_rounding(device)
     if recipe.activation_order:
-        order = hessian.diagonal().argsort(stable=True)
+        order = diagonals(hessian).argsort(dim=1, stable=True)
     else:
-        order = torch.arange(inputs - 1, -1, -1, device=weight.device)
-    factor, damping = _unit_factor(hessian, order, recipe.damping)
+        order = torch.arange(inputs - 1, -1, -1, device=device).expand(members, -1)
+    factor = _factorized(hessian, order, recipe.damping)
 
-    def by_column(values: torch.Tensor) -> torch.Tensor:
-        return values.float().repeat_interleave(outputs // len(values), dim=0).T.contiguous()
+    def by_column(values: Tensor) -> Tensor:
+        return values.float().repeat_interleave(outputs // values.shape[1], dim=1).mT.contiguous()
 
     # All transposed, so that a column is contiguous. `errors` holds W until it is overwritten.
-    errors = weight.T[order].contiguous()
+    errors = _rows(weight.mT.contiguous(), order)
     steps = by_column(grid.step)
     zeros = None if grid.zero_point is None else by_column(grid.zero_point)
-    group_of_column = order // (inputs // len(steps))
-    codes = torch.empty(inputs, outputs, dtype=code_dtype(number_format), device=weight.device)
-    # Errors reach later blocks by one matrix product, and a block's own columns one by one.
-    for stop in range(inputs, 0, -rounding.columns):
-        block = slice(max(0, stop - rounding.columns), stop)
-        targets = torch.addmm(errors[block], factor[stop:, block].T, errors[stop:])
-        groups = group_of_column[block]
-        block_zeros = None if zeros is None else zeros[groups]
-        codes[block] = rounding.run(
-            errors[block], targets, factor[block, block], steps[groups], block_zeros, number_format
-        )
+    group_of_column = order // (inputs // steps.shape[1])
+    codes = torch.empty(errors.shape, dtype=code_dtype(number_format), device=device)
+    # ‖E L‖² is the output error under the damped H. So the true one needs no further product with H.
+    energy = torch.zeros(members, 1, outputs, device=device)
+    for stop in range(inputs, 0, -_BLOCK_COLUMNS):
+        block = slice(max(0, stop - _BLOCK_COLUMNS), stop)
+        pull = factor.unit[:, stop:, block].mT @ errors[:, stop:]
+        weights, groups, within = errors[:, block], group_of_column[:, block], factor.unit[:, block, block]
+        block_zeros = None if zeros is None else _rows(zeros, groups)
+        codes[:, block] = rounding(weights, weights + pull, within, _rows(steps, groups), block_zeros, number_format)
+        energy.baddbmm_(factor.pivots[:, None, block].square(), pull.baddbmm_(within.mT, weights).square_())
+    energy.baddbmm_(factor.added[:, None], errors.square_(), alpha=-1)
     # Indexed as bytes, since not every device can index FP8.
-    return codes.view(torch.int8)[order.argsort()].T.contiguous().view(codes.dtype), damping
+    in_place = _rows(codes.view(torch.int8), order.argsort(dim=1)).mT.contiguous().view(codes.dtype)
+    return GptqResult(in_place, energy[:, 0].clamp_(min=0), factor.dampings)
 
 
-def _unit_factor(hessian: torch.Tensor, order: torch.Tensor, damping: float) -> tuple[torch.Tensor, float]:
-    """Return L / diag(L) for the reordered, damped H, and the damping, which is raised until H has a factor.
+def _rows(stack: Tensor, rows: Tensor) -> Tensor:
+    """Pick `rows` [members, n] of each matrix of a contiguous stack. On a CPU this is faster than a gather."""
+    firsts = torch.arange(0, stack.shape[:2].numel(), stack.shape[1], device=stack.device)
+    return stack.flatten(0, 1).index_select(0, (rows + firsts[:, None]).flatten()).view(*rows.shape, -1)
+
+
+def _factorized(hessian: Tensor, order: Tensor, damping: float) -> _Factor:
+    """Factorize each reordered, damped H. Those that have no factor, and only those, are tried with more damping.
 
     Each channel is damped by a fraction of its own diagonal. The usual fraction of the mean is set by a few outlier
     channels, and drowns the others.
     """
-    damped = hessian.index_select(0, order).index_select(1, order)
-    diagonal, importance = hessian.diagonal()[order], channel_importance(hessian.diagonal())[order]
-    while damping <= _LARGEST_RETRY_DAMPING:
+    damped = _rows(hessian, order).gather(2, order[:, None].expand_as(hessian))
+    diagonal, importance = diagonals(damped).clone(), channel_importance(diagonals(hessian)).gather(1, order)
+
+    def attempt(members: slice | list[int]) -> tuple[Tensor, list[bool]]:
         # A dead channel's row and column are zero, so any positive pivot leaves the others as they are.
-        damped.diagonal().copy_(torch.where(diagonal > 0, diagonal + damping * importance, importance))
-        factor, failed_at = torch.linalg.cholesky_ex(damped)
-        if not failed_at:
-            return factor.div_(factor.diagonal().clone()), damping
-        del factor
-        damping = max(10 * damping, _SMALLEST_RETRY_DAMPING)
-    raise RunFailure(f"H has no Cholesky factor, even with a damping of {_LARGEST_RETRY_DAMPING:g}.")
+        diagonals(damped)[members] = torch.where(diagonal > 0, diagonal + damping * importance, importance)[members]
+        factors, failed_at = torch.linalg.cholesky_ex(damped[members])
+        return factors, [place > 0 for place in failed_at.tolist()]
+
+    (factor, has_failed), dampings = attempt(slice(None)), [damping] * len(hessian)
+    members = list(range(len(hessian)))
+    while members := list(compress(members, has_failed)):
+        if (damping := max(10 * damping, _SMALLEST_RETRY_DAMPING)) > _LARGEST_RETRY_DAMPING:
+            raise RunFailure(f"H has no Cholesky factor, even with a damping of {_LARGEST_RETRY_DAMPING:g}.")
+        if len(members) == len(hessian):
+            del factor  # The widest H has no room for a second one.
+            factor, has_failed = attempt(slice(None))
+        else:
+            factor[members], has_failed = attempt(members)
+        dampings = [damping if member in members else earlier for member, earlier in enumerate(dampings)]
+    pivots = diagonals(factor).clone()
+    return _Factor(factor.div_(pivots[:, None]), pivots, diagonals(damped) - diagonal, dampings)
 
 
-def _stepwise(
+def stepwise(
     weights: Tensor, targets: Tensor, factor: Tensor, steps: Tensor, zeros: Tensor | None, number_format: NumberFormat
 ) -> Tensor:
     """Round a block one column at a time in plain torch, as `gptq_kernel.round_block` does in one launch."""
     # Zero on and below the diagonal, so the rows of `weights` that are not yet errors add nothing.
-    feedback = factor.T.triu(1).contiguous()
-    transposed = weights.T
-    columns = zip(weights, targets, feedback, steps, [None] * len(steps) if zeros is None else zeros, strict=True)
-    for weight, target, coefficients, step, zero in reversed(list(columns)):
-        target.addmv_(transposed, coefficients).div_(step)
-        if zero is None:
-            weight.addcmul_(round_in_place(target, number_format), step, value=-1)
-        else:
-            weight.addcmul_(round_in_place(target.add_(zero), number_format) - zero, step, value=-1)
-    return targets
+    feedback, codes = factor.mT.triu(1), []
+    for stop in range(weights.shape[1], 0, -_RUN_COLUMNS):
+        run = slice(max(0, stop - _RUN_COLUMNS), stop)
+        errors, pulled = weights[:, run], torch.baddbmm(targets[:, run], feedback[:, run, stop:], weights[:, stop:])
+        parts = errors, pulled, feedback[:, run, run], steps[:, run], *([] if zeros is None else [zeros[:, run]])
+        columns = zip(*(part.split(1, dim=1) for part in parts), strict=True)
+        for weight, target, coefficients, step, *zero in reversed(list(columns)):
+            scaled = torch.baddbmm(target, coefficients, errors).div_(step)
+            codes.append(round_in_place(scaled.add_(*zero) if zero else scaled, number_format))
+            weight.addcmul_(codes[-1].sub(*zero) if zero else codes[-1], step, value=-1)
+    return torch.cat(codes[::-1], dim=1)
 
 
-def _fused(
+def fused(
     weights: Tensor, targets: Tensor, factor: Tensor, steps: Tensor, zeros: Tensor | None, number_format: NumberFormat
 ) -> Tensor:
+    """Round a block with the Triton kernel."""
     from quantrun.quant.gptq_kernel import round_block  # A torch for CPU comes without Triton.
 
     return round_block(weights, targets, factor, steps, zeros, number_format)
 
 
-STEPWISE = BlockRounding(32, _stepwise)
-FUSED = BlockRounding(128, _fused)
-
-
 def block_rounding(device: torch.device) -> BlockRounding:
     """Choose the kernel on a GPU where it has passed its trial, and otherwise the plain loop."""
-    return FUSED if device.type == "cuda" and not gptq_kernel_failure(device) else STEPWISE
+    return fused if device.type == "cuda" and not gptq_kernel_failure(device) else stepwise
 
 
 @cache
@@ -143,7 +178,7 @@ def gptq_kernel_failure(device: torch.device) -> str | None:
     """
     try:
         for number_format in _TRIAL_FORMATS:
-            got, expected = _trial(FUSED, number_format, device), _trial(STEPWISE, number_format, torch.device("cpu"))
+            got, expected = _trial(fused, number_format, device), _trial(stepwise, number_format, torch.device("cpu"))
             if not got.equal(expected):
                 return f"it gave a wrong result in a trial with {number_format}"
     except Exception as error:  # Imports, Triton and the compiler each have errors of their own.
@@ -156,15 +191,16 @@ def _trial(rounding: BlockRounding, number_format: NumberFormat, device: torch.d
 
     All values are short binary fractions, so each sum is exact in any order.
     """
-    generator, shape = torch.Generator().manual_seed(0), (FUSED.columns, _TRIAL_OUTPUTS)
+    generator, shape = torch.Generator().manual_seed(0), (_BLOCK_COLUMNS, _TRIAL_OUTPUTS)
 
     def drawn(limit: int, size: tuple[int, int] = shape) -> Tensor:
-        return torch.randint(-limit, limit + 1, size, generator=generator, dtype=torch.float32)
+        return torch.randint(-limit, limit + 1, (_TRIAL_MEMBERS, *size), generator=generator, dtype=torch.float32)
 
     # Some lie beyond the range of the codes, and some halfway between two.
     weights, steps = drawn(72) / 8, drawn(1).abs() + 1
     targets, zeros = weights + drawn(4) / 8, None if number_format.symmetric else drawn(2).to(device)
-    factor = (drawn(1, (FUSED.columns, FUSED.columns)) / 16).tril(-1).fill_diagonal_(1)
-    errors = weights.to(device)
-    codes = rounding.run(errors, targets.to(device), factor.to(device), steps.to(device), zeros, number_format)
+    factor = (drawn(1, (_BLOCK_COLUMNS, _BLOCK_COLUMNS)) / 16).tril(-1) + torch.eye(_BLOCK_COLUMNS)
+    # As in a job, the block is a part of wider weights.
+    errors = weights.repeat(1, 2, 1).to(device)[:, _BLOCK_COLUMNS:]
+    codes = rounding(errors, targets.to(device), factor.to(device), steps.to(device), zeros, number_format)
     return torch.stack([codes, errors]).cpu()

@@ -22,15 +22,15 @@ def round_block(
 ) -> torch.Tensor:
     """Round a block's columns from last to first. Returns the codes in `targets`, and turns `weights` into W - Q.
 
-    Both must be contiguous float32. They, `steps` and `zeros` are [columns, outputs], and `factor` is the block's part
-    of L / diag(L).
+    Both must be float32, and contiguous but for the members of `weights`. They, `steps` and `zeros` are [members,
+    columns, outputs], and `factor` is the block's part of each L / diag(L).
     """
-    assert all(tensor.is_contiguous() and tensor.dtype == torch.float32 for tensor in (weights, targets))
-    columns, outputs = weights.shape
+    assert all(tensor.is_contiguous() and tensor.dtype == torch.float32 for tensor in (weights[0], targets))
+    members, columns, outputs = weights.shape
     spacings = _FLOAT_SPACINGS[number_format.bits] if number_format.kind == "float" else (0.0, 1.0)
-    _round_block[(triton.cdiv(outputs, _OUTPUTS_PER_PROGRAM),)](
+    _round_block[(triton.cdiv(outputs, _OUTPUTS_PER_PROGRAM), members)](
         *(weights, targets, factor.contiguous(), steps.contiguous(), None if zeros is None else zeros.contiguous()),
-        *(columns, outputs, *map(float, number_format.code_range), *spacings),
+        *(columns, outputs, weights.stride(0) // outputs, *map(float, number_format.code_range), *spacings),
         COLUMNS=max(128, triton.next_power_of_2(columns)),
         OUTPUTS=_OUTPUTS_PER_PROGRAM,
         num_warps=4,
@@ -40,7 +40,7 @@ def round_block(
 
 # Sizes and formats are values at run time, so a job runs the same machine code as the trial before it.
 @triton.jit(
-    do_not_specialize=["columns", "outputs"],
+    do_not_specialize=["columns", "outputs", "inputs"],
     do_not_specialize_on_alignment=["weights", "targets", "factor", "steps", "zeros"],
 )
 def _round_block(
@@ -51,6 +51,7 @@ def _round_block(
     zeros: tl.tensor,
     columns: tl.tensor,
     outputs: tl.tensor,
+    inputs: tl.tensor,
     lowest: tl.tensor,
     highest: tl.tensor,
     relative_spacing: tl.tensor,
@@ -58,10 +59,16 @@ def _round_block(
     COLUMNS: tl.constexpr,
     OUTPUTS: tl.constexpr,
 ) -> None:
-    """Round OUTPUTS rows of the block.
+    """Round OUTPUTS rows of one member's block. The members of `weights` are `inputs` columns apart.
 
     The targets stay in registers, where each column's error is added to the targets of the columns before it.
     """
+    member = tl.program_id(1).to(tl.int64)
+    weights += member * inputs * outputs
+    factor += member * columns * columns
+    first = member * columns * outputs
+    targets += first
+    steps += first
     column = tl.arange(0, COLUMNS)
     output = tl.program_id(0) * OUTPUTS + tl.arange(0, OUTPUTS)
     is_output = output < outputs
@@ -77,7 +84,7 @@ def _round_block(
         step = tl.load(steps + places, is_output, 1.0)
         zero = tl.zeros_like(step)
         if zeros is not None:
-            zero = tl.load(zeros + places, is_output, 0.0)
+            zero = tl.load(zeros + first + places, is_output, 0.0)
         coefficients = tl.load(factor + current * columns + column, column < current, 0.0)
 
         target = tl.sum(tl.where(column[:, None] == current, pending, 0.0), 0)

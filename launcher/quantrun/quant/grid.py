@@ -4,6 +4,8 @@ Each scale is rounded to what checkpoints store before any code is chosen.
 """
 
 from collections.abc import Callable
+from functools import cache
+from itertools import product
 
 import torch
 
@@ -66,16 +68,19 @@ def tensor_scales(largest: torch.Tensor, number_format: NumberFormat, dtype: tor
 def fit_grid(
     weight: torch.Tensor, number_format: NumberFormat, dtype: torch.dtype, importance: torch.Tensor | None = None
 ) -> Grid:
-    """Return the grid that covers each block or, given `importance` [inputs], search for the least weighted error."""
-    blocks = as_blocks(weight, number_format.scale_shape(*weight.shape))
-    low, high = blocks.amin(dim=(1, 3)).clamp_(max=0), blocks.amax(dim=(1, 3)).clamp_(min=0)
+    """Return the grid that covers each block of a weight, or of each weight in a stack.
+
+    Given a stack's `importance` [members, inputs], it searches for the grid with the least weighted error.
+    """
+    blocks = as_blocks(weight, number_format.scale_shape(*weight.shape[-2:]))
+    low, high = blocks.amin(dim=(-3, -1)).clamp_(max=0), blocks.amax(dim=(-3, -1)).clamp_(min=0)
     global_scale = None
     if number_format.scale_format == "e4m3":
-        global_scale = tensor_scale(torch.maximum(-low.min(), high.max()), number_format, dtype)
+        global_scale = tensor_scales(torch.maximum(-low, high).amax(dim=(-2, -1))[..., None], number_format, dtype)
     if importance is None:
         return _spanning(low, high, number_format, dtype, global_scale)
 
-    fractions = _searched_fractions(number_format).to(weight.device)[:, None, None]
+    fractions = _fractions_on(weight.device, number_format)[:, None, None, None]
     options = _spanning(low * fractions, high * fractions, number_format, dtype, global_scale)
     best = _losses(blocks, options, number_format, importance).min(dim=0, keepdim=True).indices
     return Grid(
@@ -103,10 +108,17 @@ def _spanning(
         return Grid(scale=scale, zero_point=(lowest - low / scale).round().clamp(lowest + 1, highest).to(torch.int8))
     exact = torch.maximum(-low, high) / highest
     if global_scale is not None:
-        return Grid(scale=storable_scale(exact / global_scale, torch.float8_e4m3fn), global_scale=global_scale)
+        return Grid(
+            scale=storable_scale(exact / global_scale[..., None], torch.float8_e4m3fn), global_scale=global_scale
+        )
     if number_format.scale_format == "e8m0":
         return Grid(scale=storable_scale(exact, torch.float32).log2().ceil().exp2())
     return Grid(scale=storable_scale(exact, dtype))
+
+
+@cache
+def _fractions_on(device: torch.device, number_format: NumberFormat) -> torch.Tensor:
+    return _searched_fractions(number_format).to(device)
 
 
 def _searched_fractions(number_format: NumberFormat) -> torch.Tensor:
@@ -128,24 +140,25 @@ def _searched_fractions(number_format: NumberFormat) -> torch.Tensor:
 
 
 def _losses(blocks: torch.Tensor, options: Grid, number_format: NumberFormat, importance: torch.Tensor) -> torch.Tensor:
-    """Return the weighted squared error of plain rounding on each grid, as [options, row blocks, column blocks]."""
-    steps = options.step
-    weighting = importance.view(blocks.shape[2:])
+    """Return the weighted squared error of plain rounding, as [options, members, row blocks, column blocks]."""
+    steps, (members, rows) = options.step, blocks.shape[:2]
+    weighting = importance.view(members, 1, 1, *blocks.shape[3:])
     losses = torch.empty_like(steps)
-    rows = max(1, _CPU_SEARCH_ELEMENTS // importance.numel()) if blocks.is_cpu else len(blocks)
-    for start in range(0, len(blocks), rows):
-        part = slice(start, start + rows)
+    at_once = max(1, _CPU_SEARCH_ELEMENTS // importance.shape[1]) if blocks.is_cpu else members * rows
+    together = max(1, at_once // rows)
+    for member, row in product(range(0, members, together), range(0, rows, at_once)):
+        part = slice(member, member + together), slice(row, row + at_once)
         chunk = blocks[part]
         error = torch.empty_like(chunk)
-        for option, step in enumerate(map(per_block, steps[:, part])):
+        for option, step in enumerate(map(per_block, steps[:, *part])):
             torch.div(chunk, step, out=error)
             if options.zero_point is None:
                 round_in_place(error, number_format)
             else:
-                zero = per_block(options.zero_point[option, part])
+                zero = per_block(options.zero_point[option, *part])
                 round_in_place(error.add_(zero), number_format).sub_(zero)
             torch.addcmul(chunk, error, step, value=-1, out=error)
-            losses[option, part] = error.square_().mul_(weighting).sum(dim=(1, 3))
+            losses[option, *part] = error.square_().mul_(weighting[part[0]]).sum(dim=(2, 4))
     return losses
 
 
@@ -175,7 +188,7 @@ def rounded_activations(
         else:
             largest = as_blocks(rows.abs(), number_format.scale_shape(*rows.shape)).amax(dim=(1, 3))
             exact = largest / number_format.code_range[1] / static
-            grid = Grid(scale=storable_scale(exact, torch.float8_e4m3fn), global_scale=static)
+            grid = Grid(scale=storable_scale(exact, torch.float8_e4m3fn).float() * static)
         step, offset = per_block(grid.step), None if grid.zero_point is None else per_block(grid.zero_point)
         scaled = as_blocks(rows, grid.scale.shape) / step
         codes = (

@@ -7,7 +7,7 @@ import torch
 
 from quantrun.quant.algorithms import Recipe
 from quantrun.quant.grid import fit_grid, nearest_codes
-from quantrun.quant.statistics import InputStatistics, channel_importance, output_energy
+from quantrun.quant.statistics import InputStatistics, channel_importance, diagonals, output_energy
 
 # s is clamped to between 1 / _LIMIT and _LIMIT.
 _LIMIT = 1e4
@@ -20,21 +20,28 @@ _AWQ_ROWS = 256
 def choose_smoothing(
     weight: torch.Tensor, statistics: InputStatistics, recipe: Recipe, feeders: torch.Tensor, dtype: torch.dtype
 ) -> torch.Tensor:
-    """Return s for each channel of the norm or linear that feeds the group, by SmoothQuant or AWQ.
+    """Return s for each channel of the norm or linear that feeds each group of a stack, by SmoothQuant or AWQ.
 
-    `feeders` [inputs] says which of those channels feeds each input.
+    `feeders` [inputs], on the host, says which of those channels feeds each input.
     """
     if recipe.smoothing == "awq":
         return _awq(weight, statistics, recipe, feeders, dtype)
-    activations = _by_feeder(statistics.channel_max, feeders).amax(dim=1)
-    weights = _by_feeder(weight.abs().amax(dim=0), feeders).amax(dim=1)
+    activations = _by_feeder(statistics.channel_max, feeders).amax(dim=2)
+    weights = _by_feeder(weight.abs().amax(dim=1), feeders).amax(dim=2)
     smoothing = (activations**recipe.alpha / weights ** (1 - recipe.alpha)).clamp(1 / _LIMIT, _LIMIT)
     return torch.where((activations > 0) & (weights > 0), smoothing, 1)
 
 
+def for_inputs(smoothing: torch.Tensor, feeders: torch.Tensor) -> torch.Tensor:
+    """Spread s over the inputs that each channel feeds: [members, feeding channels] -> [members, inputs]."""
+    return smoothing if smoothing.shape[1] == len(feeders) else smoothing[:, feeders]
+
+
 def _by_feeder(values: torch.Tensor, feeders: torch.Tensor) -> torch.Tensor:
-    """Group values by the channel that feeds them: [inputs] -> [feeding channels, inputs that each feeds]."""
-    return values[feeders.argsort(stable=True)].view(int(feeders.max()) + 1, -1)
+    """Group values by the channel that feeds them: [members, inputs] -> [members, channels, inputs that each feeds]."""
+    if (channels := int(feeders.max()) + 1) < len(feeders):
+        values = values[:, feeders.argsort(stable=True)]
+    return values.reshape(len(values), channels, -1)
 
 
 def _awq(
@@ -44,21 +51,22 @@ def _awq(
     hessian, number_format = statistics.hessian, recipe.weight_format
     assert hessian is not None
     input_power, weight_power = (
-        _floored(_by_feeder(power, feeders).mean(dim=1)) for power in (hessian.diagonal(), weight.square().mean(dim=0))
+        _floored(_by_feeder(power, feeders).mean(dim=2)) for power in (diagonals(hessian), weight.square().mean(dim=1))
     )
     ratio = (input_power / weight_power).sqrt()
-    ratio /= ratio.log().mean().exp()
-    sample = weight if number_format.granularity == "block" else weight[:: max(1, len(weight) // _AWQ_ROWS)]
+    ratio /= ratio.log().mean(dim=1, keepdim=True).exp()
+    sample = weight if number_format.granularity == "block" else weight[:, :: max(1, weight.shape[1] // _AWQ_ROWS)]
     options = [(ratio**exponent).clamp(1 / _LIMIT, _LIMIT) for exponent in _AWQ_EXPONENTS]
     losses = []
     for option in options:
-        smoothing = option[feeders]
-        smoothed = sample * smoothing
-        importance = channel_importance(hessian.diagonal() / smoothing**2) if recipe.scale_search else None
+        smoothing = for_inputs(option, feeders)
+        smoothed = sample * smoothing[:, None]
+        importance = channel_importance(diagonals(hessian) / smoothing**2) if recipe.scale_search else None
         grid = fit_grid(smoothed, number_format, dtype, importance)
-        error = grid.values(nearest_codes(smoothed, grid, number_format)).div_(smoothing).sub_(sample)
-        losses.append(output_energy(error, hessian).sum())
-    return options[int(torch.stack(losses).nan_to_num(nan=torch.inf).argmin())]
+        error = grid.values(nearest_codes(smoothed, grid, number_format)).div_(smoothing[:, None]).sub_(sample)
+        losses.append(output_energy(error, hessian).sum(dim=1))
+    best = torch.stack(losses).nan_to_num(nan=torch.inf).argmin(dim=0)
+    return torch.stack(options).take_along_dim(best[None, :, None], dim=0)[0]
 
 
 def _floored(power: torch.Tensor) -> torch.Tensor:
@@ -66,12 +74,16 @@ def _floored(power: torch.Tensor) -> torch.Tensor:
 
     A channel that is silent in calibration must not be scaled out of existence.
     """
-    return (power / power.median()).nan_to_num(nan=1, posinf=1).clamp(1e-2, 1e12)
+    return (power / _medians(power)).nan_to_num(nan=1, posinf=1).clamp(1e-2, 1e12)
+
+
+def _medians(values: torch.Tensor) -> torch.Tensor:
+    return values.median(dim=1, keepdim=True).values
 
 
 def outlier_caps(channel_max: torch.Tensor) -> torch.Tensor:
     """Return the s that brings outlier channels down to twice the median one, and leaves the others as they are."""
-    return (channel_max / (2 * channel_max.median())).nan_to_num(nan=1, posinf=1).clamp(1, _LIMIT)
+    return (channel_max / (2 * _medians(channel_max))).nan_to_num(nan=1, posinf=1).clamp(1, _LIMIT)
 
 
 def fit_to_norm(smoothing: torch.Tensor, norm: torch.Tensor, offset: float = 0) -> tuple[torch.Tensor, torch.Tensor]:

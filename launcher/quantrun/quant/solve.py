@@ -1,123 +1,124 @@
-"""Quantizing one fused group, or a KV cache, as a recipe says."""
+"""Quantizing a stack of fused groups, or a KV cache, as a recipe says."""
+
+import math
+from dataclasses import replace
+from itertools import accumulate, pairwise
+from typing import NamedTuple
 
 import torch
 
 from quantrun.quant.algorithms import Recipe
 from quantrun.quant.gptq import gptq_codes
-from quantrun.quant.grid import fit_grid, nearest_codes, tensor_scale
+from quantrun.quant.grid import fit_grid, nearest_codes, tensor_scales
 from quantrun.quant.schemes import NumberFormat
-from quantrun.quant.statistics import InputStatistics, channel_importance, output_energy
-from quantrun.quant.tensors import Grid, LinearRecord, QuantizedLinear, SolvedGroup
+from quantrun.quant.statistics import InputStatistics, channel_importance, diagonals, output_energy
+from quantrun.quant.tensors import LinearRecord, QuantizedLinear
 
+NEVER_ACTIVE = "the activations were zero throughout calibration, so their scale covers -1 to 1"
 # The weight error in a linear's record is measured on about this many rows.
 _SAMPLED_ROWS = 128
 
 
-def solve_group(
-    weights: dict[str, torch.Tensor],
+class SolvedStack(NamedTuple):
+    """The result for a stack of fused groups."""
+
+    # A member is a group's linears, one below the other.
+    fused: QuantizedLinear
+    # For each member, the record of each of its linears.
+    records: list[list[LinearRecord]]
+
+
+def solve_stack(
+    weight: torch.Tensor,
+    outputs: tuple[int, ...],
     statistics: InputStatistics | None,
     recipe: Recipe,
     scale_dtype: torch.dtype,
-    row_divisors: dict[str, torch.Tensor] | None = None,
-) -> SolvedGroup:
-    """Quantize the weights of a fused group, and record the error of each.
+    row_divisors: torch.Tensor | None = None,
+) -> SolvedStack:
+    """Quantize float32 weights [members, all outputs, inputs], and record the error of each linear.
 
-    They are stacked as a server fuses them, so a per-tensor or global scale is one for all of them. `row_divisors` are
-    what smoothing has divided some weights' rows by. The output error is reported as before that.
+    A member is a fused group, whose linears have these `outputs`. As in a server, a per-tensor or global scale is one
+    for all of them. `row_divisors` [members, all outputs] are what smoothing has divided the rows by. The output error
+    is reported as before that.
     """
-    stacked = torch.cat(list(weights.values())).float()
-    hessian = statistics.hessian if statistics else None
-    number_format = recipe.weight_format
-    importance = channel_importance(hessian.diagonal()) if hessian is not None and recipe.scale_search else None
-    grid = fit_grid(stacked, number_format, scale_dtype, importance)
-    codes, fallbacks = _codes(stacked, grid, hessian, recipe)
-    input_scale = None
+    hessian, number_format = statistics.hessian if statistics else None, recipe.weight_format
+    importance = channel_importance(diagonals(hessian)) if hessian is not None and recipe.scale_search else None
+    grid = fit_grid(weight, number_format, scale_dtype, importance)
+    noise: torch.Tensor | None
+    if recipe.uses_gptq:
+        assert hessian is not None
+        codes, noise, dampings = gptq_codes(weight, hessian, grid, recipe)
+    else:
+        codes, dampings = nearest_codes(weight, grid, number_format), [recipe.damping] * len(weight)
+        noise = None if hessian is None else output_energy(grid.values(codes).sub_(weight), hessian)
+    fused = QuantizedLinear(codes=codes, **vars(grid))
     if recipe.scheme.has_input_scale:
         assert statistics and recipe.scheme.activations
-        input_scale, fallback = activation_scale(statistics.channel_max, recipe.scheme.activations, scale_dtype)
-        fallbacks += fallback
+        input_scale = activation_scale(statistics.channel_max, recipe.scheme.activations, scale_dtype)
+        fused = replace(fused, input_scale=input_scale)
 
-    sizes = [len(weight) for weight in weights.values()]
-    linears, records = {}, {}
-    input_range = _input_range(statistics)
-    for name, weight, linear_codes, linear_grid in zip(
-        weights, stacked.split(sizes), codes.split(sizes), _split(grid, sizes), strict=True
+    # Each is [members]. They are read together, so that the host waits for the device once.
+    figures: dict[str, torch.Tensor] = {}
+    spans = list(pairwise(accumulate(outputs, initial=0)))
+    for place, (start, stop) in enumerate(spans):
+        figures[f"weight {place}"] = _weight_error(weight[:, start:stop], fused.rows(start, stop))
+    if statistics:
+        figures["max"], figures["median"] = statistics.channel_max.amax(dim=1), statistics.channel_max.median(1).values
+    if hessian is not None and noise is not None:
+        figures["dead"] = (diagonals(hessian) == 0).sum(dim=1)
+        energies = torch.stack([noise, output_energy(weight, hessian)]).double()
+        energies *= 1 if row_divisors is None else row_divisors.double() ** 2
+        for place, (start, stop) in enumerate(spans):
+            figures[f"output {place}"] = torch.div(*energies[:, :, start:stop].sum(dim=2)).sqrt()
+    table = torch.stack([figure.double() for figure in figures.values()], dim=1).tolist()
+
+    records = []
+    for row, tokens, damping in zip(
+        table, statistics.tokens if statistics else [0] * len(table), dampings, strict=True
     ):
-        linears[name] = QuantizedLinear(codes=linear_codes, input_scale=input_scale, **vars(linear_grid))
-        error = (
-            None if hessian is None else _relative_error(weight, linears[name], hessian, (row_divisors or {}).get(name))
+        found = {name: value for name, value in zip(figures, row, strict=True) if math.isfinite(value)}
+        fallbacks = _fallbacks(found, weight.shape[2], damping, recipe)
+        input_range = [_short(found.get(name)) if tokens else None for name in ("max", "median")]
+        records.append(
+            [
+                LinearRecord(
+                    tokens, found.get(f"output {n}"), fallbacks, _short(found.get(f"weight {n}")), *input_range
+                )
+                for n in range(len(outputs))
+            ]
         )
-        records[name] = LinearRecord(
-            statistics.tokens if statistics else 0, error, fallbacks, _weight_error(weight, linears[name]), *input_range
-        )
-    return SolvedGroup(linears, records)
+    return SolvedStack(fused, records)
 
 
-def activation_scale(
-    channel_max: torch.Tensor, number_format: NumberFormat, dtype: torch.dtype
-) -> tuple[torch.Tensor, tuple[str, ...]]:
-    """Return the static scale that covers `channel_max`, and a fallback sentence if the activations were all zero."""
-    largest = channel_max.max()
-    if largest > 0:
-        return tensor_scale(largest, number_format, dtype), ()
-    fallback = "the activations were zero throughout calibration, so their scale covers -1 to 1"
-    return tensor_scale(largest + 1, number_format, dtype), (fallback,)
+def activation_scale(channel_max: torch.Tensor, number_format: NumberFormat, dtype: torch.dtype) -> torch.Tensor:
+    """Return the static scale [..., 1] that covers `channel_max` [..., channels], or -1 to 1 where that is all zero."""
+    largest = channel_max.amax(dim=-1, keepdim=True)
+    return tensor_scales(torch.where(largest > 0, largest, 1), number_format, dtype)
 
 
-def _codes(
-    weight: torch.Tensor, grid: Grid, hessian: torch.Tensor | None, recipe: Recipe
-) -> tuple[torch.Tensor, tuple[str, ...]]:
-    """Return the codes, and a sentence for each way in which they are not what the recipe asked for."""
-    if not recipe.uses_gptq:
-        return nearest_codes(weight, grid, recipe.weight_format), ()
-    assert hessian is not None
-    codes, damping = gptq_codes(weight, hessian, grid, recipe)
+def _fallbacks(figures: dict[str, float], inputs: int, damping: float, recipe: Recipe) -> tuple[str, ...]:
+    """Return a sentence for each way in which a member's result is not what the recipe asked for."""
     fallbacks = []
-    if dead := int((hessian.diagonal() == 0).sum()):
-        fallbacks.append(f"{dead} of {weight.shape[1]} input channels were dead, and are plainly rounded")
+    if recipe.uses_gptq and figures["dead"]:
+        fallbacks.append(f"{figures['dead']:.0f} of {inputs} input channels were dead, and are plainly rounded")
     if damping != recipe.damping:
         fallbacks.append(f"the Cholesky factorization failed, so damping rose from {recipe.damping:g} to {damping:g}")
-    return codes, tuple(fallbacks)
+    if recipe.scheme.has_input_scale and figures.get("max") == 0:
+        fallbacks.append(NEVER_ACTIVE)
+    return tuple(fallbacks)
 
 
-def _split(grid: Grid, sizes: list[int]) -> list[Grid]:
-    if len(grid.scale) == 1:
-        return [grid] * len(sizes)
-    blocks = [size * len(grid.scale) // sum(sizes) for size in sizes]
-    zero_points = [None] * len(sizes) if grid.zero_point is None else grid.zero_point.split(blocks)
-    return [
-        Grid(scale=scale, zero_point=zero_point, global_scale=grid.global_scale)
-        for scale, zero_point in zip(grid.scale.split(blocks), zero_points, strict=True)
-    ]
+def _weight_error(weight: torch.Tensor, quantized: QuantizedLinear) -> torch.Tensor:
+    """Return each member's ‖W - Q‖ / ‖W‖ over its first rows: `_SAMPLED_ROWS` of them, rounded up to whole blocks."""
+    outputs, blocks = weight.shape[1], quantized.scale.shape[1]
+    per_block = outputs // blocks if blocks > 1 else 1
+    rows = min(outputs, -(-_SAMPLED_ROWS // per_block) * per_block)
+    sample = weight[:, :rows]
+    difference = quantized.rows(0, rows).decode().sub_(sample)
+    return torch.div(difference.norm(dim=(1, 2)), sample.norm(dim=(1, 2)))
 
 
-def _input_range(statistics: InputStatistics | None) -> tuple[float | None, float | None]:
-    if statistics is None or not statistics.tokens:
-        return None, None
-    return _short(statistics.channel_max.max()), _short(statistics.channel_max.median())
-
-
-def _weight_error(weight: torch.Tensor, quantized: QuantizedLinear) -> float | None:
-    """Return ‖W - Q‖ / ‖W‖ over the first rows: `_SAMPLED_ROWS` of them, rounded up to whole blocks."""
-    per_block = len(weight) // len(quantized.scale)
-    blocks = -(-_SAMPLED_ROWS // per_block)
-    rows = slice(_SAMPLED_ROWS if len(quantized.scale) == 1 else blocks * per_block)
-    zero_point = None if quantized.zero_point is None else quantized.zero_point[:blocks]
-    grid = Grid(scale=quantized.scale[:blocks], zero_point=zero_point, global_scale=quantized.global_scale)
-    return _short((grid.values(quantized.codes[rows]) - weight[rows]).norm() / weight[rows].norm())
-
-
-def _short(value: torch.Tensor) -> float | None:
-    """Round to four significant digits, or return None if the value is not finite."""
-    return float(f"{float(value):.4g}") if value.isfinite() else None
-
-
-def _relative_error(
-    weight: torch.Tensor, quantized: QuantizedLinear, hessian: torch.Tensor, row_divisor: torch.Tensor | None
-) -> float | None:
-    units = 1 if row_divisor is None else row_divisor.double() ** 2
-    noise, signal = (
-        (output_energy(part, hessian).double() * units).sum() for part in (quantized.decode() - weight, weight)
-    )
-    ratio = (noise / signal).sqrt()
-    return float(ratio) if ratio.isfinite() else None
+def _short(value: float | None) -> float | None:
+    """Round to four significant digits."""
+    return None if value is None else float(f"{value:.4g}")

@@ -11,17 +11,17 @@ _IMPORTANCE_FLOOR = 0.1
 
 @dataclass(frozen=True)
 class InputStatistics:
-    """The calibration statistics of one fused group's input."""
+    """The calibration statistics of the inputs of a stack of fused groups."""
 
-    tokens: int
-    # [inputs]: the largest |x| of each channel.
+    tokens: tuple[int, ...]
+    # [members, inputs]: the largest |x| of each channel.
     channel_max: torch.Tensor
-    # [inputs, inputs]: the Hessian H = XᵀX in float32, if the recipe asks for it.
+    # [members, inputs, inputs]: the Hessian H = XᵀX in float32, if the recipe asks for it.
     hessian: torch.Tensor | None
 
     def divided_by(self, smoothing: torch.Tensor) -> "InputStatistics":
-        """Return the statistics of X / s."""
-        hessian = None if self.hessian is None else (self.hessian / smoothing).div_(smoothing[:, None])
+        """Return the statistics of X / s, given s as [members, inputs]."""
+        hessian = None if self.hessian is None else (self.hessian / smoothing[:, None]).div_(smoothing[:, :, None])
         return InputStatistics(self.tokens, self.channel_max / smoothing, hessian)
 
 
@@ -34,25 +34,29 @@ class CacheStatistics(NamedTuple):
     value_max: torch.Tensor
 
 
+def diagonals(matrices: torch.Tensor) -> torch.Tensor:
+    """Return a view of each matrix's diagonal: [members, n, n] -> [members, n]."""
+    return matrices.diagonal(dim1=1, dim2=2)
+
+
 def output_energy(weight: torch.Tensor, hessian: torch.Tensor) -> torch.Tensor:
-    """Return ‖X wᵀ‖² = w H wᵀ for each row w. H is symmetric, so its lower block triangle is enough."""
-    width = hessian.shape[0]
+    """Return ‖X wᵀ‖² = w H wᵀ for each row w of a stack. H is symmetric, so its lower block triangle is enough."""
+    width = hessian.shape[1]
     step = max(128, width // 8)
-    energy = torch.zeros(weight.shape[0], device=weight.device)
+    energy = torch.zeros(weight.shape[:2], device=weight.device)
     for start in range(0, width, step):
-        stop = min(start + step, width)
-        block = weight[:, start:stop]
-        product = (block @ hessian[start:stop, start:stop]).addmm_(
-            weight[:, stop:], hessian[stop:, start:stop], alpha=2
+        block, later = slice(start, start + step), slice(start + step, width)
+        product = (weight[:, :, block] @ hessian[:, block, block]).baddbmm_(
+            weight[:, :, later], hessian[:, later, block], alpha=2
         )
-        energy += (product * block).sum(dim=1)
+        energy += product.mul_(weight[:, :, block]).sum(dim=2)
     return energy.clamp_(min=0)
 
 
 def channel_importance(diagonal: torch.Tensor) -> torch.Tensor:
-    """Return H's diagonal with a floor, to weigh each channel's error by.
+    """Return the diagonals of H with a floor, to weigh each channel's error by.
 
     A dead channel thus keeps its weight, plainly rounded: other data may use it.
     """
-    mean = diagonal.mean()
-    return diagonal.clamp(min=_IMPORTANCE_FLOOR * mean) if mean > 0 else torch.ones_like(diagonal)
+    mean = diagonal.mean(dim=1, keepdim=True)
+    return torch.where(mean > 0, diagonal.clamp(min=_IMPORTANCE_FLOOR * mean), 1).contiguous()

@@ -1,13 +1,17 @@
-"""A quantized linear in no file format, as solvers make it and the journal keeps it, and the packing of its codes."""
+"""A quantized linear in no file format, as solvers make it and the journal keeps it, and the packing of its codes.
+
+Solvers work on stacks: linears of one shape, such as a layer's experts, whose tensors all have a further, first axis.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from typing import Literal
 
 import torch
 
 from quantrun.quant.schemes import NumberFormat
 
-# Packing takes a run of rows with about this many elements at a time, so that its temporaries stay in the CPU's cache.
+# On a CPU, packing takes a run of rows with about this many elements at a time, so that its temporaries stay in cache.
 _RUN_ELEMENTS = 2**19
 
 
@@ -25,7 +29,7 @@ class Grid:
     @property
     def step(self) -> torch.Tensor:
         """The float32 scale of each block, with the global scale multiplied in."""
-        return self.scale.float() if self.global_scale is None else self.scale.float() * self.global_scale
+        return self.scale.float() if self.global_scale is None else self.scale.float() * self.global_scale[..., None]
 
     def values(self, codes: torch.Tensor) -> torch.Tensor:
         """Decode `codes` to the float32 weight that a server computes with."""
@@ -39,27 +43,75 @@ class Grid:
 class QuantizedLinear(Grid):
     """A weight's codes on their grid, with what a server needs to round the linear's input."""
 
-    # [outputs, inputs]: int8, or float8_e4m3fn, which holds every FP4 value too.
+    # [outputs, inputs]: int8, or float8_e4m3fn, which holds every FP4 value too. With `packing`, uint8 half as wide.
     codes: torch.Tensor
+    # Set while two codes share a byte, as `pack_offset` or `pack_fp4` puts them.
+    packing: Literal["int4", "fp4"] | None = None
     # [1], a multiplier: the scale of static activations, or the global scale of NVFP4 ones.
     input_scale: torch.Tensor | None = None
     # [inputs], float32: what the input is multiplied by before it is rounded.
     input_multiplier: torch.Tensor | None = None
 
+    @property
+    def shape(self) -> tuple[int, int]:
+        """The weight's outputs and inputs."""
+        return self.codes.shape[-2], self.codes.shape[-1] * (2 if self.packing else 1)
+
+    @property
+    def tensors(self) -> dict[str, torch.Tensor]:
+        """The tensors that it has, by the names of their fields."""
+        return {name: part for name, part in vars(self).items() if isinstance(part, torch.Tensor)}
+
     def decode(self) -> torch.Tensor:
-        return self.values(self.codes)
+        return self.values(self.unpacked().codes)
+
+    def map(self, change: Callable[[torch.Tensor], torch.Tensor]) -> "QuantizedLinear":
+        return QuantizedLinear(packing=self.packing, **{name: change(part) for name, part in self.tensors.items()})
 
     def to(self, device: torch.device) -> "QuantizedLinear":
-        return QuantizedLinear(**{name: part.to(device) for name, part in vars(self).items() if part is not None})
+        return self.map(lambda part: part.to(device))
+
+    def rows(self, start: int, stop: int) -> "QuantizedLinear":
+        """Return a view of these outputs. They must be whole blocks, unless there is one block of rows in all."""
+        if (blocks := self.scale.shape[-2]) == 1:
+            return replace(self, codes=self.codes[..., start:stop, :])
+        part = slice(start * blocks // self.shape[0], stop * blocks // self.shape[0])
+        zero_point = None if self.zero_point is None else self.zero_point[..., part, :]
+        return replace(
+            self, codes=self.codes[..., start:stop, :], scale=self.scale[..., part, :], zero_point=zero_point
+        )
+
+    def packed(self, number_format: NumberFormat) -> "QuantizedLinear":
+        """Return it with two codes in a byte, if those of its `number_format` fit."""
+        if number_format.bits > 4 or self.shape[1] % 2:
+            return self
+        rows, is_int = self.codes.flatten(0, -2), number_format.kind == "int"
+        pairs = pack_offset(rows, 4) if is_int else pack_fp4(rows)
+        return replace(self, codes=pairs.view(*self.codes.shape[:-1], -1), packing="int4" if is_int else "fp4")
+
+    def unpacked(self) -> "QuantizedLinear":
+        if not self.packing:
+            return self
+        rows = (unpack_nibbles if self.packing == "int4" else unpack_fp4)(self.codes.flatten(0, -2))
+        return replace(self, codes=rows.view(*self.codes.shape[:-1], -1), packing=None)
+
+    def words(self, bits: int) -> torch.Tensor:
+        """Return the codes as `pack_words` lays them out. Where they are packed that way already, it is a view."""
+        if self.packing == "int4" and bits == 4 and self.shape[1] % 8 == 0:
+            return self.codes.view(torch.int32)
+        return pack_words(self.unpacked().codes, bits)
+
+    def fp4_pairs(self) -> torch.Tensor:
+        """Return the codes as `pack_fp4` lays them out."""
+        return self.codes if self.packing else pack_fp4(self.codes)
 
 
 def joined(linears: list[QuantizedLinear], has_one_scale: bool) -> QuantizedLinear:
     """Concatenate a fused group's linears into one. What is not stored by row is the same in all of them."""
     by_rows = ("codes",) if has_one_scale else ("codes", "scale", "zero_point")
     parts = {name: [getattr(linear, name) for linear in linears] for name in by_rows}
-    return replace(
-        linears[0], **{name: torch.cat(tensors) for name, tensors in parts.items() if tensors[0] is not None}
-    )
+    whole = {name: torch.cat(tensors) for name, tensors in parts.items() if tensors[0] is not None}
+    return QuantizedLinear(packing=linears[0].packing, **linears[0].tensors | whole)
 
 
 @dataclass(frozen=True)
@@ -99,13 +151,14 @@ class SolvedGroup:
 
 
 def as_blocks(weight: torch.Tensor, blocks: tuple[int, ...]) -> torch.Tensor:
-    """Reshape [outputs, inputs] to [row blocks, rows in one, column blocks, columns in one]."""
-    return weight.reshape(blocks[0], weight.shape[0] // blocks[0], blocks[1], weight.shape[1] // blocks[1])
+    """Reshape [..., outputs, inputs] to [..., row blocks, rows in one, column blocks, columns in one]."""
+    (*stack, outputs, inputs), (rows, columns) = weight.shape, blocks[-2:]
+    return weight.reshape(*stack, rows, outputs // rows, columns, inputs // columns)
 
 
 def per_block(values: torch.Tensor) -> torch.Tensor:
-    """Reshape [row blocks, column blocks] to broadcast against `as_blocks`, in float32."""
-    return values.float()[:, None, :, None]
+    """Reshape [..., row blocks, column blocks] to broadcast against `as_blocks`, in float32."""
+    return values.float()[..., :, None, :, None]
 
 
 def pack_offset(codes: torch.Tensor, bits: int) -> torch.Tensor:
@@ -129,12 +182,7 @@ def word_count(codes: int, bits: int) -> int:
 
 def unpack_nibbles(packed: torch.Tensor) -> torch.Tensor:
     """Undo `pack_offset` at four bits."""
-
-    def spread(run: torch.Tensor) -> torch.Tensor:
-        wide = run.flatten().to(torch.int16)
-        return (wide << 4).bitwise_or_(wide).bitwise_and_(0x0F0F).view(torch.uint8).sub_(8).view(len(run), -1)
-
-    return _by_runs(packed, 2 * packed.shape[1], spread).view(torch.int8)
+    return _by_runs(packed, 2 * packed.shape[1], lambda run: _spread(run).sub_(8)).view(torch.int8)
 
 
 def pack_row_pairs(codes: torch.Tensor) -> torch.Tensor:
@@ -156,8 +204,28 @@ def pack_fp4(values: torch.Tensor) -> torch.Tensor:
     return _by_runs(values.view(torch.uint8), values.shape[1] // 2, convert)
 
 
+def unpack_fp4(packed: torch.Tensor) -> torch.Tensor:
+    """Undo `pack_fp4`."""
+
+    def convert(run: torch.Tensor) -> torch.Tensor:
+        nibbles = _spread(run)
+        index = nibbles & 7
+        magnitude = torch.minimum(index + 12, index * 12)
+        return (magnitude << 2).bitwise_or_(nibbles.bitwise_and_(8) << 4)
+
+    return _by_runs(packed, 2 * packed.shape[1], convert).view(torch.float8_e4m3fn)
+
+
+def _spread(pairs: torch.Tensor) -> torch.Tensor:
+    """Undo `_pairs` at four bits."""
+    wide = pairs.flatten().to(torch.int16)
+    return (wide << 4).bitwise_or_(wide).bitwise_and_(0x0F0F).view(torch.uint8).view(len(pairs), -1)
+
+
 def _by_runs(values: torch.Tensor, width: int, convert: Callable[[torch.Tensor], torch.Tensor]) -> torch.Tensor:
     """Apply `convert` to one run of rows after another, and return the results as uint8 [rows, width]."""
+    if not values.is_cpu:
+        return convert(values).contiguous()
     result = torch.empty(len(values), width, dtype=torch.uint8, device=values.device)
     rows = max(1, _RUN_ELEMENTS // max(1, width, values.shape[1]))
     for start in range(0, len(values), rows):

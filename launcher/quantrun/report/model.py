@@ -228,11 +228,27 @@ class CacheEntry:
 
 
 @dataclass(frozen=True, kw_only=True)
+class ExpertErrors:
+    """The errors of the linears of a layer's experts, under one algorithm."""
+
+    algorithm: str
+    # The field of `LinearEntry` that these are of.
+    measure: Literal["relative_error", "weight_error"]
+    median: float
+    largest: float
+    # The linear that has the largest.
+    worst: str
+
+
+@dataclass(frozen=True, kw_only=True)
 class ExpertsEntry:
-    """How many tokens were routed to each of a layer's experts."""
+    """How a layer's experts came out."""
 
     layer: int
+    # How many tokens were routed to each, and the experts that had too few for a search.
     tokens: list[int]
+    starved: list[int] = field(default_factory=list)
+    errors: list[ExpertErrors] = field(default_factory=list)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -240,6 +256,7 @@ class LayoutEntry:
     tp: int
     pp: int
     dp: int
+    ep: int = 1
 
 
 @dataclass(kw_only=True)

@@ -1,4 +1,4 @@
-"""The journal: the result of each solved fused group, stored independently of checkpoint format and rank layout.
+"""The journal: the result of each solved fused group, stored in one form for all checkpoint formats and rank layouts.
 
 It has an entry for each group of each candidate, which is one way to quantize the model. docs/output.md describes the
 files.
@@ -6,37 +6,54 @@ files.
 
 import hashlib
 import json
-import shutil
-import zlib
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
-from dataclasses import asdict, dataclass, fields
+from collections import defaultdict, deque
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import replace
+from functools import lru_cache
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
-from safetensors import SafetensorError, safe_open
-from safetensors.torch import save
 
 from quantrun.config.values import VERSIONS, check_version
 from quantrun.errors import Refusal, RunFailure
 from quantrun.quant.algorithms import Candidate, GroupId
 from quantrun.quant.schemes import NumberFormat, Scheme, with_weights
-from quantrun.quant.tensors import LinearRecord, QuantizedLinear, SolvedGroup, pack_offset, unpack_nibbles
-from quantrun.store.files import read_json_object, whole_file, write_json
+from quantrun.quant.tensors import SolvedGroup
+from quantrun.store.entries import DAMAGE, EntryFile, is_of_weight, write_entries
+from quantrun.store.files import read_json_object, write_json
 from quantrun.store.inventory import remove_named
-from quantrun.store.paths import ENTRY_FILES, JOURNAL_FILES
+from quantrun.store.paths import JOURNAL_FILES
+
+Value = TypeVar("Value")
+
+# Neighbouring experts are in the files of different ranks, so a reader takes many in turn.
+_OPEN_FILES = 128
+# Entries are gathered into a file until it has this size, and so many files may wait to be written.
+_FILE_BYTES, _WAITING_FILES = 2**29, 2
 
 
-@dataclass(frozen=True)
 class Journal:
     """A folder with a manifest that identifies the job, and a subfolder of entries for each candidate."""
 
-    folder: Path
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self._open = lru_cache(_OPEN_FILES)(EntryFile)
+        # The file of each entry that has been looked for, by candidate and entry.
+        self._files: dict[tuple[str, GroupId], Path] = {}
+        # For a tuned mix, by its name and entry: the candidate that holds that entry.
+        self._lenders: dict[tuple[str, GroupId], str] | None = None
 
     @property
     def _manifest(self) -> Path:
         return self.folder / "manifest.json"
+
+    def _read_manifest(self) -> dict[str, Any]:
+        """Return the manifest as this release would have written it. The files of version 1 are read as they are."""
+        manifest = read_json_object(self._manifest)
+        return _with_scheme_names({**manifest, "version": 2}) if manifest.get("version") == 1 else manifest
 
     def exists(self) -> bool:
         return self._manifest.exists()
@@ -53,16 +70,16 @@ class Journal:
         if not self._manifest.exists() or not any(self.folder.glob("*/*.safetensors")):
             return None
         try:
-            manifest = read_json_object(self._manifest)
+            manifest = self._read_manifest()
         except Refusal:
             return ["manifest, which is damaged"]
         if manifest.get("version") != VERSIONS["journal"]:
             return ["journal version"]
-        stored = _with_scheme_names(manifest).get("identity", {})
+        stored = manifest.get("identity", {})
         return [key for key, value in json.loads(json.dumps(identity)).items() if stored.get(key) != value]
 
     def identity(self) -> dict[str, Any]:
-        manifest = read_json_object(self._manifest)
+        manifest = self._read_manifest()
         check_version(manifest.get("version"), "journal", self.folder)
         identity: dict[str, Any] = manifest.get("identity", {})
         return identity
@@ -75,7 +92,7 @@ class Journal:
     def candidates(self) -> list[Candidate]:
         """Return the candidates as they were solved, whatever the current defaults. A tuned job has only its mix."""
         try:
-            manifest = _with_scheme_names(read_json_object(self._manifest))
+            manifest = self._read_manifest()
             check_version(manifest.get("version"), "journal", self.folder)
             described = manifest.get("tuned", manifest["identity"]["recipes"])
             return [Candidate.from_description(*stored) for stored in described.items()]
@@ -89,7 +106,7 @@ class Journal:
         entries are written before the manifest names them, so a migration that is cut short is done again.
         """
         try:
-            manifest = _with_scheme_names(read_json_object(self._manifest))
+            manifest = self._read_manifest()
             described = [*manifest["identity"]["recipes"].items(), *manifest.get("tuned", {}).items()]
             candidates = [Candidate.from_description(*stored) for stored in described]
         except (
@@ -110,12 +127,12 @@ class Journal:
                 members.setdefault(old._replace(group=name), []).append(old)
             for new, olds in ((new, olds) for new, olds in members.items() if olds != [new]):
                 replaced += [self.path(candidate.name, old) for old in olds if old != new]
-                entries = [entry for old in olds if (entry := self.find(candidate.name, old))]
+                entries = [entry for old in olds if (entry := self.find(candidate.name, old, packed=True))]
                 if len(entries) == len(olds):
                     linears, records = (
                         {k: v for e in entries for k, v in getattr(e, part).items()} for part in ("linears", "records")
                     )
-                    self.write(candidate.name, new, SolvedGroup(linears, records))
+                    self.write(candidate.name, {new: SolvedGroup(linears, records)})
             recipes = {new: candidate.recipes[olds[0]] for new, olds in sorted(members.items())}
             description.update(Candidate(candidate.name, recipes, candidate.kv_cache).describe())
         if replaced:
@@ -124,21 +141,21 @@ class Journal:
             file.unlink(missing_ok=True)
 
     def adopt(self, mix: Candidate, sources: Mapping[GroupId, str]) -> None:
-        """Assemble the tuned candidate `mix` by linking each entry from the candidate that `sources` names for it."""
-        remove_named(self.folder / mix.name, ENTRY_FILES)
-        (self.folder / mix.name).mkdir(exist_ok=True)
-        for entry, source in sources.items():
-            try:
-                self.path(mix.name, entry).hardlink_to(self.path(source, entry))
-            except OSError:  # Not every file system has links.
-                shutil.copy2(self.path(source, entry), self.path(mix.name, entry))
-        write_json(self._manifest, {**read_json_object(self._manifest), "tuned": {mix.name: mix.describe()}})
+        """Make `mix` the tuned result. Its entries are those of the candidates that `sources` names."""
+        lent = defaultdict[str, list[str]](list)
+        for (layer, group), source in sources.items():
+            lent[source].append(f"{layer}.{group}")
+        write_json(self._manifest, {**self._read_manifest(), "tuned": {mix.name: mix.describe()}, "tuned_from": lent})
+        self._forget()
 
     def stamp(self, candidate: str) -> str:
-        """Return a digest that changes whenever one of the candidate's entries is written."""
-        files = sorted((self.folder / candidate).glob("*.safetensors"))
+        """Return a digest that changes whenever one of the candidate's entries is written, or is taken from another."""
+        lent = {f"{entry}": lender for (mix, entry), lender in self._tuned_from().items() if mix == candidate}
+        files = sorted(
+            file for name in {candidate, *lent.values()} for file in (self.folder / name).glob("*.safetensors")
+        )
         described = [self.identity(), [(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in files]]
-        return hashlib.sha256(json.dumps(described).encode()).hexdigest()
+        return hashlib.sha256(json.dumps([*described, lent]).encode()).hexdigest()
 
     def start(
         self, identity: dict[str, Any], compute_dtype: str, inputs: dict[str, Any], keep_entries: bool
@@ -154,74 +171,127 @@ class Journal:
         computed_in = sorted({*earlier, compute_dtype})
         manifest = {"identity": identity, "computed_in": computed_in, "inputs": inputs}
         write_json(self._manifest, {"version": VERSIONS["journal"], **manifest})
+        self._forget()
         return computed_in
 
-    def write(self, candidate: str, group: GroupId, solved: SolvedGroup) -> None:
-        tensors = {
-            f"{name}:{part}": tensor
-            for name, linear in solved.linears.items()
-            for part, tensor in _stored_parts(linear).items()
-        }
-        tensors |= {path: tensor.to("cpu", copy=True) for path, tensor in solved.tensors.items()}
-        records = {name: asdict(record) for name, record in solved.records.items()}
-        # One key, because safetensors writes several in a random order.
-        metadata = {"quantrun": json.dumps({"records": records, "crc32": checksum_of(tensors, records)})}
-        path = self.path(candidate, group)
+    def write(self, candidate: str, entries: Mapping[GroupId, SolvedGroup]) -> None:
+        """Write some of a layer's entries as one file."""
+        path = self.path(candidate, next(iter(entries)))
         path.parent.mkdir(exist_ok=True)
-        with whole_file(path) as file:
-            file.write(save(tensors, metadata))
+        write_entries(path, {entry.group: solved for entry, solved in entries.items()})
+        self._forget()
 
-    def read(self, candidate: str, group: GroupId) -> SolvedGroup:
-        """Return an entry, or raise RunFailure if it is missing or fails its checksum."""
-        path = self.path(candidate, group)
-        try:
-            with safe_open(path, "pt", backend="pread") as opened:
-                names = opened.keys()
-                tensors = {name: opened.get_tensor(name) for name in names}
-                entry = json.loads(opened.metadata()["quantrun"])
-            intact = entry["crc32"] == checksum_of(tensors, entry["records"])
-        except (OSError, SafetensorError, ValueError, KeyError, TypeError):
-            intact = False
-        if not intact:
-            raise _damaged(path)
-        return SolvedGroup(
-            linears={name: _from_parts(name, tensors) for name in entry["records"] if f"{name}:scale" in tensors},
-            tensors={name: tensor for name, tensor in tensors.items() if ":" not in name},
-            records={
-                name: LinearRecord(**{**record, "fallbacks": tuple(record["fallbacks"])})
-                for name, record in entry["records"].items()
-            },
-        )
+    def remove_layer(self, candidate: str, layer: int) -> None:
+        for file in self._layer_files(candidate, layer):
+            file.unlink(missing_ok=True)
+        self._forget()
+
+    def read(self, candidate: str, group: GroupId, packed: bool = False) -> SolvedGroup:
+        """Return an entry, or raise RunFailure if it is missing or damaged. With `packed`, codes stay as stored."""
+        solved = self._from_file(candidate, group, EntryFile.read)
+        return solved if packed else replace(solved, linears={n: each.unpacked() for n, each in solved.linears.items()})
+
+    def small_tensors(self, candidate: str, group: GroupId) -> dict[str, torch.Tensor]:
+        """Read all of an entry but its weights: its `SolvedGroup.tensors`, and its inputs' parts as `linear:part`."""
+        return self._from_file(candidate, group, lambda file, name: file.checked(name, lambda n: not is_of_weight(n)))
 
     def tensor_shapes(self, candidate: str, group: GroupId) -> dict[str, tuple[int, ...]]:
         """Return the shapes of an entry's `SolvedGroup.tensors`, reading only the file's header."""
-        with self._opened(candidate, group) as opened:
-            names = opened.keys()
-            return {name: tuple(opened.get_slice(name).get_shape()) for name in names if ":" not in name}
+        return self._from_file(candidate, group, EntryFile.shapes)
 
     def scales(self, candidate: str, group: GroupId) -> dict[str, torch.Tensor]:
         """Return each linear's block scales, without reading its codes or verifying the entry's checksum."""
-        with self._opened(candidate, group) as opened:
-            names = opened.keys()
-            return {name.removesuffix(":scale"): opened.get_tensor(name) for name in names if name.endswith(":scale")}
+        return self._from_file(candidate, group, EntryFile.scales)
 
-    @contextmanager
-    def _opened(self, candidate: str, group: GroupId) -> Iterator[Any]:
-        try:
-            with safe_open(self.path(candidate, group), "pt", backend="pread") as opened:
-                yield opened
-        except (OSError, SafetensorError):
-            raise _damaged(self.path(candidate, group)) from None
-
-    def find(self, candidate: str, group: GroupId) -> SolvedGroup | None:
+    def find(self, candidate: str, group: GroupId, packed: bool = False) -> SolvedGroup | None:
         """Return an entry, or None if it is missing or damaged."""
         try:
-            return self.read(candidate, group)
+            return self.read(candidate, group, packed)
         except RunFailure:
             return None
 
     def path(self, candidate: str, group: GroupId) -> Path:
+        """Return the path of a file whose first entry is this one."""
         return self.folder / candidate / f"{group.layer:04d}.{group.group}.safetensors"
+
+    def file_of(self, candidate: str, group: GroupId) -> Path | None:
+        """Return the file that holds an entry, or None if no readable one does."""
+        candidate = self._tuned_from().get((candidate, group), candidate)
+        if known := self._files.get((candidate, group)):
+            return known
+        if (path := self.path(candidate, group)).exists():
+            return path
+        found: dict[tuple[str, GroupId], Path] = {}
+        for file in self._layer_files(candidate, group.layer):
+            with suppress(*DAMAGE):
+                found |= {(candidate, group._replace(group=name)): file for name in self._open(file).groups}
+        self._files.update(found)
+        return found.get((candidate, group))
+
+    def _from_file(self, candidate: str, group: GroupId, read: Callable[[EntryFile, str], Value]) -> Value:
+        if file := self.file_of(candidate, group):
+            with suppress(*DAMAGE):
+                return read(self._open(file), group.group)
+        place = file or f"{group.group} of layer {group.layer} in {self.folder / candidate}"
+        raise RunFailure(f"the journal entry {place} is missing or damaged. Run the job again to redo it.")
+
+    def _layer_files(self, candidate: str, layer: int) -> list[Path]:
+        return sorted((self.folder / candidate).glob(f"{layer:04d}.*.safetensors"))
+
+    def _tuned_from(self) -> dict[tuple[str, GroupId], str]:
+        if (lenders := self._lenders) is None:
+            manifest = self._read_manifest() if self.exists() else {}
+            lenders = self._lenders = {
+                (mix, GroupId(int(layer), group)): source
+                for mix in manifest.get("tuned", ())
+                for source, entries in manifest.get("tuned_from", {}).items()
+                for layer, group in (entry.split(".") for entry in entries)
+            }
+        return lenders
+
+    def _forget(self) -> None:
+        self._open.cache_clear()
+        self._files, self._lenders = {}, None
+
+
+class JournalWriter:
+    """Writes entries in a thread, while the device goes on to the next ones.
+
+    A write that fails raises its error in a later call. Nothing counts as saved before `wait` has returned.
+    """
+
+    def __init__(self, journal: Journal) -> None:
+        self._journal, self._thread = journal, ThreadPoolExecutor(1, "journal")
+        self._gathered = defaultdict[str, dict[GroupId, SolvedGroup]](dict)
+        self._gathered_bytes = 0
+        self._writes = deque[Future[None]]()
+
+    def add(self, candidate: str, entries: Mapping[GroupId, SolvedGroup]) -> None:
+        """Add entries to the candidate's next file. All since the last `end_files` must be of one layer."""
+        self._gathered[candidate] |= entries
+        self._gathered_bytes += sum(
+            each.codes.nbytes for solved in entries.values() for each in solved.linears.values()
+        )
+        if self._gathered_bytes >= _FILE_BYTES:
+            self.end_files()
+
+    def end_files(self) -> None:
+        """Start writing what has been added. It waits if the disk is far behind."""
+        for candidate in list(self._gathered):
+            while self._writes and (self._writes[0].done() or len(self._writes) >= _WAITING_FILES):
+                self._writes.popleft().result()
+            self._writes.append(self._thread.submit(self._journal.write, candidate, self._gathered.pop(candidate)))
+        self._gathered_bytes = 0
+
+    def wait(self) -> None:
+        """Return once all that has been added is on disk."""
+        self.end_files()
+        while self._writes:
+            self._writes.popleft().result()
+
+    def close(self) -> None:
+        """Finish the files that are on their way, and end the thread."""
+        self._thread.shutdown()
 
 
 def _with_scheme_names(manifest: dict[str, Any]) -> dict[str, Any]:
@@ -236,37 +306,3 @@ def _with_scheme_names(manifest: dict[str, Any]) -> dict[str, Any]:
                 varied = "block_fp8" if weights.granularity == "block" else "w4a8" if activations else "int4"
                 scheme["name"] = with_weights(Scheme(varied, weights, activations), weights).name
     return manifest
-
-
-def _damaged(path: Path) -> RunFailure:
-    return RunFailure(f"the journal entry {path} is missing or damaged. Run the job again to redo it.")
-
-
-def _stored_parts(linear: QuantizedLinear) -> dict[str, torch.Tensor]:
-    """Return a linear's tensors as they are stored: on the CPU, with codes that fit 4 bits packed two to a byte."""
-    parts = {field.name: getattr(linear, field.name) for field in fields(linear)}
-    codes = linear.codes
-    if codes.dtype == torch.int8 and codes.shape[1] % 2 == 0 and codes.min() >= -8 and codes.max() <= 7:
-        parts["nibbles"] = pack_offset(parts.pop("codes"), 4)
-    # Copies, because safetensors refuses tensors that share memory, as the parts of a fused group do.
-    return {
-        name: tensor.to("cpu", copy=True, memory_format=torch.contiguous_format)
-        for name, tensor in parts.items()
-        if tensor is not None
-    }
-
-
-def _from_parts(linear: str, tensors: dict[str, torch.Tensor]) -> QuantizedLinear:
-    parts = {key.partition(":")[2]: tensor for key, tensor in tensors.items() if key.startswith(f"{linear}:")}
-    if (nibbles := parts.pop("nibbles", None)) is not None:
-        parts["codes"] = unpack_nibbles(nibbles)
-    return QuantizedLinear(**parts)
-
-
-def checksum_of(tensors: dict[str, torch.Tensor], records: dict[str, Any]) -> int:
-    """Return the CRC-32 of the records and of each tensor's name, dtype, shape and bytes."""
-    checksum = zlib.crc32(json.dumps(records).encode())
-    for name, tensor in sorted(tensors.items()):
-        checksum = zlib.crc32(f"{name} {tensor.dtype} {tuple(tensor.shape)}".encode(), checksum)
-        checksum = zlib.crc32(tensor.flatten().view(torch.uint8).numpy().data, checksum)
-    return checksum

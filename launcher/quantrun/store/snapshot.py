@@ -12,9 +12,9 @@ import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 
+from quantrun.store.entries import checksum_of
 from quantrun.store.files import whole_file, write_json
 from quantrun.store.inventory import remove_named
-from quantrun.store.journal import checksum_of
 from quantrun.store.paths import ACTIVATION_FILES
 
 # For each sample's number as text, or each batch's key: its file, and the CRC-32 of its rows.

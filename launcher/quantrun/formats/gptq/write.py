@@ -10,9 +10,9 @@ from quantrun import __version__
 from quantrun.errors import RunFailure
 from quantrun.formats.hub_style import HubStyle
 from quantrun.models.architecture import LinearGroup
-from quantrun.models.headers import TensorSpec
 from quantrun.quant.schemes import Scheme
 from quantrun.quant.tensors import QuantizedLinear, pack_words
+from quantrun.store.tensor_files import TensorSpec
 
 # Rounding to float16 moves a scale by 0.05% at most. More means that scales lie outside its range.
 _LARGEST_CAST = 0.01
@@ -36,10 +36,10 @@ class Gptq(HubStyle):
     ) -> Iterator[tuple[str, dict[str, torch.Tensor]]]:
         bits = scheme.weights.bits
         for path, linear in linears.items():
-            inputs, scales = linear.codes.shape[1], _in_float16(linear.scale).T
+            inputs, scales = linear.shape[1], _in_float16(linear.scale).T
             zeros = torch.zeros_like(scales, dtype=torch.int8) if linear.zero_point is None else linear.zero_point.T
             tensors = {
-                "qweight": pack_words(linear.codes, bits).T,
+                "qweight": linear.words(bits).T,
                 # Zero points are stored minus one. No solver chooses the lowest code for one, so nothing wraps.
                 "qzeros": pack_words(zeros.contiguous() - 1, bits),
                 "scales": scales,

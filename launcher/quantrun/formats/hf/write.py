@@ -11,11 +11,11 @@ from quantrun.formats.hf.spec import is_packed
 from quantrun.formats.hub_style import HubStyle, mtp_modules
 from quantrun.formats.targets import is_served
 from quantrun.models.architecture import LinearGroup
-from quantrun.models.headers import TensorSpec
 from quantrun.models.hints import cache_owner
 from quantrun.quant.algorithms import GroupId
 from quantrun.quant.schemes import NumberFormat, Scheme
-from quantrun.quant.tensors import QuantizedLinear, pack_fp4, pack_words, word_count
+from quantrun.quant.tensors import QuantizedLinear, pack_words, word_count
+from quantrun.store.tensor_files import TensorSpec
 
 # The release of compressed-tensors whose layout this is. Writing it does not need the library.
 _FORMAT_VERSION = "0.20.1"
@@ -166,12 +166,12 @@ def linear_tensors(linear: QuantizedLinear, scheme: Scheme) -> dict[str, torch.T
         scale = (scale.float().view(torch.int32) >> 23).to(torch.uint8)
     tensors = {"weight_scale": scale.view(1) if weights.granularity == "tensor" else scale}
     if _storage(scheme) == "pack-quantized":
-        tensors["weight_packed"] = pack_words(linear.codes, weights.bits)
-        tensors["weight_shape"] = torch.tensor(linear.codes.shape)
+        tensors["weight_packed"] = linear.words(weights.bits)
+        tensors["weight_shape"] = torch.tensor(linear.shape)
     elif weights.bits == 4:
-        tensors["weight_packed"] = pack_fp4(linear.codes)
+        tensors["weight_packed"] = linear.fp4_pairs()
     else:
-        tensors["weight"] = linear.codes
+        tensors["weight"] = linear.unpacked().codes
     if linear.zero_point is not None:
         tensors["weight_zero_point"] = pack_words(linear.zero_point.T.contiguous(), weights.bits).T
     # This format divides by its global scales.

@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 
-from quantrun.models.headers import TensorSpec
 from quantrun.quant.grid import storable_scale
 from quantrun.quant.schemes import FP8_MAX, NumberFormat, Scheme, kv_cache_name
-from quantrun.quant.tensors import QuantizedLinear, as_blocks, pack_fp4, pack_row_pairs
+from quantrun.quant.tensors import QuantizedLinear, as_blocks, pack_row_pairs
+from quantrun.store.tensor_files import TensorSpec
 
 _QUANT_ALGOS = {
     "fp8": "FP8",
@@ -62,11 +62,11 @@ def group_tensors(linears: dict[str, QuantizedLinear], scheme: Scheme) -> Iterat
     weights = scheme.weights
     shared = _fp8_scale_of_group(linears) if scheme.name == "w4a8" else None
     for path, linear in linears.items():
-        codes = linear.codes
+        codes = linear.fp4_pairs() if (weights.kind, weights.bits) == ("float", 4) else linear.unpacked().codes
         scale = linear.scale if weights.scale_format == "e4m3" else linear.scale.float()
         tensors = {
-            "weight": codes if weights.bits == 8 else pack_row_pairs(codes) if is_int4(scheme) else pack_fp4(codes),
-            "weight_scale": scale.view(_scale_shape(codes.shape, weights)),
+            "weight": pack_row_pairs(codes) if is_int4(scheme) else codes,
+            "weight_scale": scale.view(_scale_shape(linear.shape, weights)),
         }
         scalars = {
             "weight_scale_2": linear.global_scale if shared is None else shared,
@@ -87,7 +87,7 @@ def _fp8_scale_of_group(linears: dict[str, QuantizedLinear]) -> torch.Tensor:
     It is not a factor of the weight.
     """
     largest = [
-        (as_blocks(linear.codes.abs(), linear.scale.shape).amax(dim=(1, 3)) * linear.step).max()
+        (as_blocks(linear.unpacked().codes.abs(), linear.scale.shape).amax(dim=(1, 3)) * linear.step).max()
         for linear in linears.values()
     ]
     return storable_scale(torch.stack(largest).max() / FP8_MAX, torch.float32)

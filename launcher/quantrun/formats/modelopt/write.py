@@ -9,11 +9,11 @@ from quantrun import __version__
 from quantrun.formats.hub_style import HubStyle, mtp_modules
 from quantrun.formats.modelopt import nvidia
 from quantrun.models.architecture import LinearGroup
-from quantrun.models.headers import TensorSpec
 from quantrun.models.hints import hints_of
 from quantrun.models.weights import torch_dtype
 from quantrun.quant.schemes import NumberFormat, Scheme
 from quantrun.quant.tensors import QuantizedLinear
+from quantrun.store.tensor_files import TensorSpec
 
 # Loaders recognize the format by the producer's name, so that must be modelopt and not quantrun.
 _PRODUCER = {"name": "modelopt", "version": "0.49.0", "written_by": f"quantrun {__version__}"}
@@ -34,9 +34,7 @@ class Modelopt(HubStyle):
     ) -> Iterator[tuple[str, dict[str, torch.Tensor]]]:
         for path, tensors in nvidia.group_tensors(linears, scheme):
             if self._has_pre_quant_scale(group, scheme):
-                tensors["pre_quant_scale"] = torch.ones(
-                    linears[path].codes.shape[1], dtype=torch_dtype(self.source.dtype)
-                )
+                tensors["pre_quant_scale"] = torch.ones(linears[path].shape[1], dtype=torch_dtype(self.source.dtype))
             yield path, tensors
 
     def _has_pre_quant_scale(self, group: LinearGroup, scheme: Scheme) -> bool:

@@ -11,8 +11,9 @@ import torch
 from quantrun.errors import RunFailure, first_line
 from quantrun.formats.nemo.index import Chunk, Span
 from quantrun.formats.nemo.tensors import ChunkedTensor
-from quantrun.models.headers import DTYPES, read_pickled_table
+from quantrun.models.headers import read_pickled_table
 from quantrun.models.on_disk import OnDisk, in_archive
+from quantrun.store.tensor_files import DTYPES
 
 
 class DamagedChunk(RunFailure):

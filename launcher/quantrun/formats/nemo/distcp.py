@@ -15,9 +15,9 @@ from typing import Any, NamedTuple
 import torch
 
 from quantrun.formats.shards import Bundle, fill_files
-from quantrun.models.headers import TensorSpec
 from quantrun.models.weights import torch_dtype
 from quantrun.store.files import whole_file, write_json
+from quantrun.store.tensor_files import TensorSpec
 
 _BACKENDS = {
     "sharded_backend": "torch_dist",

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from quantrun.errors import Refusal, first_line
-from quantrun.models.headers import DTYPES
 from quantrun.store.files import read_json_object
+from quantrun.store.tensor_files import DTYPES
 
 # What these pickles may name. None is imported: each stands for a `_Record`.
 _ALLOWED = {

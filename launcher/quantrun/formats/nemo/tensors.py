@@ -13,7 +13,8 @@ from quantrun.formats.nemo.index import Chunk, Index, check_whole
 from quantrun.formats.nemo.names import Rows
 from quantrun.formats.nemo.tower import LANGUAGE, TOWER, tower_tensors
 from quantrun.models.architecture import Architecture, LinearGroup
-from quantrun.models.headers import DTYPES, ScatteredTensor
+from quantrun.models.headers import ScatteredTensor
+from quantrun.store.tensor_files import DTYPES
 
 if TYPE_CHECKING:
     import torch

@@ -32,11 +32,11 @@ from quantrun.formats.nemo.spec import has_scales_in_rank_order
 from quantrun.formats.nemo.tower import LANGUAGE, TOWER, TowerTensor, tower_tensors
 from quantrun.formats.shards import Bundle, Piece
 from quantrun.models.architecture import LinearGroup
-from quantrun.models.headers import TensorSpec
 from quantrun.models.weights import WeightReader, torch_dtype
 from quantrun.quant.algorithms import GroupId
 from quantrun.quant.schemes import Scheme
 from quantrun.quant.tensors import QuantizedLinear
+from quantrun.store.tensor_files import TensorSpec
 
 _ONE_AMAX = TensorSpec("float32", (1,))
 # The gate and the up projection are written apart, as `weight_w` and `weight_v`. NeMo's index joins them.
@@ -91,7 +91,7 @@ class Nemo:
         if self._candidate.kv_cache:
             casts.append("NeMo 2.7 has no KV cache quantizers, so only later modelopt releases apply those scales")
         return Contents(
-            [DistributedWeights(bundles, indexes)],
+            DistributedWeights(bundles, indexes),
             context_documents(self._source, tied=not stores_head),
             without_unused(accounting, self._used),
             casts,

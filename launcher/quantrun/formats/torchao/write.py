@@ -8,9 +8,9 @@ import torch
 
 from quantrun.formats.hub_style import HubStyle
 from quantrun.models.architecture import LinearGroup
-from quantrun.models.headers import TensorSpec
 from quantrun.quant.schemes import Scheme
 from quantrun.quant.tensors import QuantizedLinear
+from quantrun.store.tensor_files import TensorSpec
 
 _PREFIX = "_weight_"
 # Loaders go by the metadata. The config only has to name a kind of quantization that they know.
@@ -31,7 +31,7 @@ class Torchao(HubStyle):
         self, group: LinearGroup, linears: dict[str, QuantizedLinear], scheme: Scheme
     ) -> Iterator[tuple[str, dict[str, torch.Tensor]]]:
         for path, linear in linears.items():
-            parts = {"qdata": linear.codes, "scale": linear.scale.float()}
+            parts = {"qdata": linear.unpacked().codes, "scale": linear.scale.float()}
             parts["zero_point"] = torch.zeros_like(linear.scale, dtype=torch.int8)
             if linear.input_scale is not None:
                 parts["act_quant_scale"] = linear.input_scale.float().view(1, 1)

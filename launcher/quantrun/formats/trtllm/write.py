@@ -14,14 +14,14 @@ from quantrun import __version__
 from quantrun.formats.contents import Contents, Export, account_for_tensors, has_separate_head, without_unused
 from quantrun.formats.llama_like import CLASSES, decoder_sizes, head_norms
 from quantrun.formats.modelopt import nvidia
-from quantrun.formats.shards import Bundle, Piece, Shard
+from quantrun.formats.shards import Bundle, Piece, Shard, Shards
 from quantrun.formats.trtllm.spec import TRTLLM_DECODERS
 from quantrun.models.configs import read_numerics, sliding_window
-from quantrun.models.headers import TensorSpec
 from quantrun.models.side_files import is_tokenizer_file, side_files_in
 from quantrun.models.weights import WeightReader, torch_dtype
 from quantrun.quant.algorithms import GroupId
 from quantrun.quant.schemes import Scheme
+from quantrun.store.tensor_files import TensorSpec
 
 # Each engine linear, with the source's linears that it stacks. `fc` is the gate, and `gate` is the up projection.
 _LINEARS = {
@@ -89,7 +89,7 @@ class Trtllm:
                 Shard([f"rank{pp_rank * self._tp + tp_rank}.safetensors" for tp_rank in range(self._tp)], bundles)
             )
         return Contents(
-            shards,
+            Shards(shards),
             {"config.json": trtllm_config(self._export)},
             without_unused(accounting, self._used),
             self._casts,

@@ -1,9 +1,10 @@
 """A checkpoint's files as a server opens them, and the faults that a verification finds."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import closing
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 
@@ -12,7 +13,10 @@ from quantrun.models.headers import StoredTensor, read_header, shard_names
 from quantrun.models.on_disk import RowReader
 from quantrun.models.side_files import is_vocabulary
 from quantrun.models.weights import on_disk
+from quantrun.process.workers import TENSOR_COST, in_workers
 from quantrun.store.files import read_json_object
+
+Item = TypeVar("Item")
 
 _LINES_SHOWN = 20
 _INDEX = "model.safetensors.index.json"
@@ -55,6 +59,24 @@ class Findings:
     def fault(self, subject: str, problem: str) -> None:
         if Fault(subject, problem) not in self.faults:
             self.faults.append(Fault(subject, problem))
+
+    def check_each(
+        self, items: Sequence[Item], sizes: Sequence[int], check: Callable[[Item, "Findings"], None]
+    ) -> None:
+        """Run a check of each item on all cores, and add what they find in order. `sizes` count the tensors read."""
+
+        def findings_of(item: Item) -> Findings:
+            check(item, found := Findings())
+            return found
+
+        with closing(in_workers(findings_of, items, [TENSOR_COST * size for size in sizes])) as results:
+            for found in results:
+                for fault in found.faults:
+                    self.fault(*fault)
+                self.warnings += found.warnings
+                self.compared += found.compared
+                if found.largest_error is not None:
+                    self.largest_error = max(found.largest_error, self.largest_error or 0)
 
     def as_json(self) -> dict[str, Any]:
         return {"ok": not self.faults, **vars(self), "faults": [fault._asdict() for fault in self.faults]}

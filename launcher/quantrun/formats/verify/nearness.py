@@ -68,11 +68,19 @@ class Comparison:
                 # Rows beyond the source's vocabulary are padding.
                 held = held._replace(rows=range(held.rows.start, min(held.rows.stop, source.tensors[stored].shape[0])))
                 self._compare_matrix(held, stored)
-        for index, layer in layers.items():
-            feeders: dict[str, _Feeder | None] = {}
-            for group in layer.all_groups:
-                for path in group.linears:
-                    feeders[path] = self._compare_linear(index, group, path, feeders)
+        # A linear takes several reads, and with `every_row` one for each chunk of its weight.
+        sizes = [
+            8 * len(layer.groups) + self.every_row * layer.weights // _CHUNK_ELEMENTS * 8 for layer in layers.values()
+        ]
+        self.findings.check_each(
+            list(layers), sizes, lambda index, found: replace(self, findings=found)._compare_layer(index)
+        )
+
+    def _compare_layer(self, index: int) -> None:
+        feeders: dict[str, _Feeder | None] = {}
+        for group in self.reader.source.architecture.by_layer[index].all_groups:
+            for path in group.linears:
+                feeders[path] = self._compare_linear(index, group, path, feeders)
 
     def _compare_vector(self, subject: str, got: torch.Tensor, original: str) -> None:
         if not (error := _error(got.float(), self.reader.read(original).float())) <= CAST_ERROR:

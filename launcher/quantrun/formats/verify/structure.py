@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Container
+from functools import partial
 
 import torch
 
@@ -14,6 +15,7 @@ from quantrun.models.hints import SERVED_TYPES
 from quantrun.models.weights import all_finite
 
 _SCALE_NAME = re.compile(r"(scales?|scale_2|scaling_factor(_2)?)$")
+_SCALES_AT_ONCE = 64
 # Tools that skip calibration write a scale of 1, which in NVFP4 covers this much.
 _UNCALIBRATED_RANGE = 2700.0
 # Far beyond the largest activations that have been seen in trained models.
@@ -25,7 +27,13 @@ def check_scales(tensors: Tensors, source_names: Container[str], findings: Findi
 
     Block scales may be zero or negative: some tools write such, with codes to match.
     """
-    for name in (name for name in tensors.stored if _SCALE_NAME.search(name) and name not in source_names):
+    names = [name for name in tensors.stored if _SCALE_NAME.search(name) and name not in source_names]
+    runs = [names[start : start + _SCALES_AT_ONCE] for start in range(0, len(names), _SCALES_AT_ONCE)]
+    findings.check_each(runs, list(map(len, runs)), partial(_check_these_scales, tensors))
+
+
+def _check_these_scales(tensors: Tensors, names: list[str], findings: Findings) -> None:
+    for name in names:
         scale = tensors.get(name)
         if scale.dtype == torch.float8_e4m3fn:
             is_finite = (scale.view(torch.uint8) & 127).max() < 127
@@ -89,17 +97,20 @@ def check_groups(view: View, architecture: Architecture, findings: Findings) -> 
 
     The tensors must have passed `check_tensors`.
     """
-    for layer in view.layers:
+
+    def check_layer(layer: int, found: Findings) -> None:
         for group in architecture.by_layer[layer].groups:
             modules = [view.matrices[architecture.module_name(layer, path)].module for path in group.linears]
             # The output of a norm with a bias is not bounded by its weight. In other types, the name may mislead.
             is_bounded = not view.norm_biases and architecture.model_type in SERVED_TYPES
             norm = view.norms.get(architecture.module_name(layer, group.fed_by)) if is_bounded else None
             for module in modules:
-                _check_input_scale(module, view.tensors.get(norm[0]).float().abs() + 1 if norm else None, findings)
-                _check_layout_vectors(module, findings)
+                _check_input_scale(module, view.tensors.get(norm[0]).float().abs() + 1 if norm else None, found)
+                _check_layout_vectors(module, found)
                 if module is not modules[0]:
-                    _check_fused(modules[0], module, findings)
+                    _check_fused(modules[0], module, found)
+
+    findings.check_each(view.layers, [len(architecture.by_layer[layer].groups) for layer in view.layers], check_layer)
 
 
 def _check_fused(first: Module, module: Module, findings: Findings) -> None:

@@ -1,0 +1,139 @@
+"""Solving one rank's part of a window for all candidates, and handing the results to the journal."""
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterator
+from typing import NamedTuple
+
+import torch
+
+from quantrun.calibrate.assign import Stack, expert_of, stacks_of
+from quantrun.calibrate.collect import Measured
+from quantrun.calibrate.solve import CandidateSolver, Smoothings, is_starved
+from quantrun.distributed.collectives import World
+from quantrun.models.architecture import Architecture
+from quantrun.models.weights import Wanted
+from quantrun.process import heap
+from quantrun.process.activity import Activity
+from quantrun.quant.algorithms import KV_CACHE, GroupId
+from quantrun.quant.tensors import LinearRecord
+from quantrun.store.journal import JournalWriter
+
+# For each journal entry that is still to be made, the solvers of the candidates that lack it.
+Tasks = dict[GroupId, list[CandidateSolver]]
+
+
+class _ExpertInput(NamedTuple):
+    """The range of the input of one of an expert's groups, for one candidate."""
+
+    candidate: str
+    group: GroupId
+    # Its largest magnitude, before and after smoothing.
+    raw: float
+    smoothed: float
+
+
+class WindowSolver:
+    """Solves this rank's groups of one window, in two rounds.
+
+    The first, `survey`, chooses smoothing vectors and finds the ranges of the experts' inputs. All ranks `share` those,
+    since they change groups that another rank may solve. The second round is `solve`.
+    """
+
+    def __init__(self, architecture: Architecture, world: World, activity: Activity, writer: JournalWriter) -> None:
+        # The records of what has been solved, by candidate and entry.
+        self.records: dict[tuple[str, GroupId], dict[str, LinearRecord]] = {}
+        self._architecture, self._world, self._activity, self._writer = architecture, world, activity, writer
+        self._smoothings = defaultdict[str, Smoothings](dict)
+        self._expert_inputs: list[_ExpertInput] = []
+        # By candidate and group: the largest input magnitude that an expert's static input scale must cover.
+        self._input_ranges: dict[tuple[str, GroupId], float] = {}
+
+    def needs_survey(self, tasks: Tasks) -> bool:
+        pairs = ((group, solver) for group, solvers in tasks.items() for solver in solvers)
+        return any(solver.smooths(group) or self._shares_input_scale(group, solver) for group, solver in pairs)
+
+    def weights_to_read(self, passes: list[Tasks]) -> Iterator[Wanted]:
+        """Yield what the two rounds over these tasks will read, in about their order."""
+        stacks = [(stack, tasks[stack[0]]) for tasks in passes for stack in self._stacks(tasks, Measured())]
+        for is_survey in (True, False):
+            for stack, solvers in stacks:
+                for solver in solvers if stack[0].group != KV_CACHE else ():
+                    yield from solver.weights_to_read(stack) if not is_survey or solver.smooths(stack[0]) else ()
+
+    @torch.inference_mode()
+    def survey(self, tasks: Tasks, measured: Measured) -> None:
+        for stack in self._stacks(tasks, measured):
+            if smoothing := [solver for solver in tasks[stack[0]] if solver.smooths(stack[0])]:
+                self._activity.begin(f"smoothing {self._describe(stack)}")
+                statistics = measured.of_stack(stack)
+                for solver in smoothing:
+                    self._smoothings[solver.candidate.name] |= solver.smoothings(stack, statistics)
+                del statistics
+        for group, solvers in tasks.items():
+            for name in (solver.candidate.name for solver in solvers if self._shares_input_scale(group, solver)):
+                smoothed = (maxima := measured.channel_max(group)) / self._smoothings[name].get(group, 1)
+                self._expert_inputs.append(_ExpertInput(name, group, float(maxima.max()), float(smoothed.max())))
+
+    def share(self) -> None:
+        """Exchange the surveys of all ranks, and settle the one range that a layer's experts have for each input.
+
+        An expert that had too few tokens to be smoothed gets a constant smoothing. Without it, its input would be of
+        the size that the others have before smoothing, and be clipped.
+        """
+        alike = defaultdict[tuple[str, int, str], list[_ExpertInput]](list)
+        for smoothings, inputs in self._world.all_gather((dict(self._smoothings), self._expert_inputs)):
+            for name, vectors in smoothings.items():
+                self._smoothings[name] |= vectors
+            for found in inputs:
+                alike[found.candidate, found.group.layer, self._architecture.group(found.group).kind].append(found)
+        for (candidate, _, _), inputs in alike.items():
+            vectors = self._smoothings[candidate]
+            plain = {found.group for found in inputs if found.group in vectors and (vectors[found.group] == 1).all()}
+            raw = max(found.raw for found in inputs)
+            shared = max((found.smoothed for found in inputs if found.group not in plain), default=0) or raw
+            vectors |= {group: torch.full_like(vectors[group], raw / shared) for group in plain if shared}
+            self._input_ranges |= {(candidate, found.group): shared for found in inputs}
+
+    @torch.inference_mode()
+    def solve(self, tasks: Tasks, measured: Measured, on_progress: Callable[[float], None]) -> bool:
+        """Solve the tasks, and return whether that ended without a stop. A layer's experts share a journal file."""
+        stacks = self._stacks(tasks, measured)
+        for number, (stack, following) in enumerate(zip(stacks, [*stacks[1:], None], strict=False)):
+            if self._activity.stop.is_set():
+                return False
+            on_progress(number / len(stacks))
+            self._activity.begin(f"solving {self._describe(stack)}")
+            with heap.reusing_freed_tensors():
+                self._solve_stack(stack, tasks[stack[0]], measured)
+            if expert_of(self._architecture, stack[0]) is None or not following or following[0].layer != stack[0].layer:
+                self._writer.end_files()
+        return True
+
+    def _solve_stack(self, stack: Stack, solvers: list[CandidateSolver], measured: Measured) -> None:
+        statistics, first = measured.take(stack), stack[0]
+        for solver in solvers:
+            smoothings = self._smoothings[name := solver.candidate.name]
+            if first.group == KV_CACHE:
+                solved = {first: solver.cache_scales(first.layer, measured.caches[first.layer], smoothings)}
+            else:
+                solved = solver.solve(stack, statistics, smoothings, self._input_ranges.get((name, first)))
+            self._writer.add(name, solved)
+            self.records |= {(name, entry): each.records for entry, each in solved.items()}
+
+    def _stacks(self, tasks: Tasks, measured: Measured) -> list[Stack]:
+        def treatment(group: GroupId) -> Hashable:
+            starves = group in measured.inputs and is_starved(self._architecture.group(group), measured.tokens(group))
+            return starves, *((s.candidate.name, s.candidate.recipes[group], s.smooths(group)) for s in tasks[group])
+
+        return stacks_of(tasks, self._architecture, self._world.device.type, treatment)
+
+    def _shares_input_scale(self, group: GroupId, solver: CandidateSolver) -> bool:
+        """Whether the group is an expert's, with a static input scale. Servers keep one for a layer's experts."""
+        return (
+            expert_of(self._architecture, group) is not None and solver.candidate.recipes[group].scheme.has_input_scale
+        )
+
+    def _describe(self, stack: Stack) -> str:
+        parts = ["the KV cache"] if stack[0].group == KV_CACHE else self._architecture.group(stack[0]).linears
+        others = f" and the same of {len(stack) - 1} more experts" if len(stack) > 1 else ""
+        return f"{', '.join(parts)}{others} of layer {stack[0].layer}"
