@@ -30,7 +30,7 @@ def reading(
     algorithm: str = "int4_gptq",
     ranks: int = 4,
 ) -> None:
-    """Bytes that all DP ranks read to calibrate and solve, and the time that takes with reads as slow as the compute."""
+    """Bytes that all DP ranks read to calibrate and solve, and their time with reads as slow as the compute."""
     print("| Model | Read / source | Seconds | With slow reads | Ratio |\n|---|---|---|---|---|")
     is_over = False
     with tempfile.TemporaryDirectory(prefix="quantrun-reading-") as name:

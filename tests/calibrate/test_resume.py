@@ -61,7 +61,7 @@ def test_a_stopped_job_goes_on_from_its_window_and_gives_the_same_bytes(step, se
 
 
 def test_a_short_save_every_splits_a_window_that_holds_the_whole_model(job_in, tmp_path):
-    assert run_here(job_in("whole"))["windows"] == [[[0, 1, 2, 3, 4]]]
+    assert run_here(job_in("whole", "engine.window=5"))["windows"] == [[[0, 1, 2, 3, 4]]]
     crash(job_in("out", "engine.save_every=0.001s", "engine.window=5"), "running layer 3")
     run_here(job_in("out"))
     assert layers_run(tmp_path / "out") == [3, 4] and weights(tmp_path / "out") == weights(tmp_path / "whole")

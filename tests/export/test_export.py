@@ -149,7 +149,9 @@ def test_shards_of_another_export_are_not_reused(change, model, out):
 
 
 def test_a_checkpoint_that_fails_verification_is_not_published(model, out):
-    wrong = mock.patch("quantrun.formats.hf.write.pack_words", lambda codes, bits: codes.view(torch.int32)[:, ::2])
+    wrong = mock.patch(
+        "quantrun.quant.tensors.QuantizedLinear.words", lambda linear, bits: linear.codes.view(torch.int32).flip(1)
+    )
     with wrong, pytest.raises(RunFailure, match=r"failed verification .* model\.layers\.0\.self_attn\.q_proj"):
         run_here(make_job(model, out))
     assert looks_finished(out) == []

@@ -102,6 +102,15 @@ def test_every_source_tensor_is_accounted_for(tmp_path):
     assert later.source_tensors.dropped == sorted(extras) and not later.verification.warnings
 
 
+def test_biases_that_the_config_switches_off_are_left_out(tmp_path):
+    edit_config(source := save_model(tmp_path / "model", "llama-biased"), mlp_bias=False)
+    run_here(make_job(source, tmp_path / "out", "output.formats=hf,trtllm", algorithm="fp8"))
+    for folder in (tmp_path / "out/hf", tmp_path / "out/trtllm"):
+        biases = [name for name in read_tensors(folder) if name.endswith(".bias")]
+        assert biases and not any("mlp" in name for name in biases)
+    assert not json.loads((tmp_path / "out/trtllm/config.json").read_text())["mlp_bias"]
+
+
 def test_fused_linears_share_their_per_tensor_scales(model, tmp_path):
     edit_tensors(model, lambda tensors: tensors["model.layers.0.mlp.up_proj.weight"].mul_(10))
     run_here(make_job(model, tmp_path / "out", algorithm="fp8"))

@@ -40,7 +40,7 @@ def test_it_starts_its_own_ranks_and_keeps_odd_paths_as_text(model, tmp_path):
 def test_ranks_from_the_users_torchrun_become_replicas(model, tmp_path):
     result = torchrun(2, "-m", "quantrun", "run", job_file(tmp_path, model), cold=True)
     assert result.returncode == 0, result.stderr
-    assert read_report(tmp_path / "out")["layout"] == {"tp": 1, "pp": 1, "dp": 2}
+    assert read_report(tmp_path / "out")["layout"] == {"tp": 1, "pp": 1, "dp": 2, "ep": 1}
 
 
 @pytest.mark.parametrize("family", ["mixtral", "llama4_text"])

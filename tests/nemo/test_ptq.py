@@ -51,7 +51,7 @@ def test_nemos_command_line_works_under_torchrun(converted, tmp_path):
     assert result.returncode == 0, result.stderr[-6000:]
     keys = read_index(tmp_path / "out" / "weights").tensors
     assert "module.decoder.layers.3.self_attention.core_attention.k_bmm_quantizer._amax" in keys
-    assert read_report(tmp_path / "out.quantrun")["layout"] == {"tp": 2, "pp": 1, "dp": 1}
+    assert read_report(tmp_path / "out.quantrun")["layout"] == {"tp": 2, "pp": 1, "dp": 1, "ep": 1}
     again = torchrun(2, "-m", "quantrun", "ptq", *flags.split())
     assert again.returncode and len(errors(again.stderr)) == 1 and "--overwrite" in again.stderr
 

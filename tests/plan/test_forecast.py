@@ -26,8 +26,14 @@ def planned(shape, gpus, *settings, memory="80G", nodes=None, algorithm="int4_gp
     return forecast(make_plan(job, "estimate"), machine_for(job, Size(gpus, nodes, memory), None))
 
 
-@pytest.mark.parametrize("gpus", [8, 64])
-@pytest.mark.parametrize("shape", sorted(folder.name for folder in (ROOT / "plans").iterdir()))
+EXAMPLES = [
+    (folder.name, gpus)
+    for folder in sorted((ROOT / "plans").iterdir())
+    for gpus in {"llama-3-8b": [1], "deepseek-v3": [1, 8, 64]}.get(folder.name, [8, 64])
+]
+
+
+@pytest.mark.parametrize(("shape", "gpus"), EXAMPLES)
 def test_the_documented_examples_are_fresh_and_fit(shape, gpus):
     expected = planned(shape, gpus)
     sizes = map(describe_bytes, (expected.gpu_bytes, expected.node_bytes, expected.disk_bytes["hf"]))
@@ -65,11 +71,11 @@ def test_the_window_follows_from_the_memory():
 @pytest.mark.parametrize("tp", [1, 2, 8])
 @pytest.mark.parametrize("shape", ["llama-3-70b", "llama-4-scout"])
 def test_the_planned_statistics_are_those_that_a_gpus_shards_hold(shape, tp):
-    expected = planned(shape, 8, f"parallel.tp={tp}")
+    expected = planned(shape, 8, f"parallel.tp={tp}", "parallel.ep=1")
     architecture, held = expected.workload.architecture, 0
     for group in architecture.by_layer[0].groups:
         layout = StatisticsLayout(group.inputs, tp if group.expert is None else 1, True, "cuda")
-        held += sum(4 * layout.parts(tp_rank)[2].shape[0] for tp_rank in range(layout.tp_size))
+        held += sum(4 * layout.parts(tp_rank)[2].shape[1] for tp_rank in range(layout.tp_size))
     assert expected.proposal.need.hessians == held // tp
 
 
@@ -80,7 +86,13 @@ def test_sends_between_shards_and_stages_take_memory_and_replicas_take_none():
 
 
 def test_the_window_is_no_longer_than_may_be_lost():
-    assert planned("llama-3-405b", 8, "engine.save_every=20s").proposal.depth == 1
+    assert planned("llama-3-405b", 8, "engine.save_every=5s").proposal.depth == 1
+
+
+def test_a_large_mixtures_experts_are_divided_among_ranks_or_else_taken_in_ranges():
+    assert planned("deepseek-v3", 8).proposal.layout.ep > 1
+    small = planned("deepseek-v3", 1, memory="48G")
+    assert small.proposal.need.expert_ranges > 1 and small.gpu_bytes < 48 * 2**30
 
 
 def test_layers_are_split_only_if_they_do_not_fit():

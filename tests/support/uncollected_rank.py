@@ -11,8 +11,9 @@ from quantrun.launch.rank import RunCommand, work
 from quantrun.process.environment import started_ranks
 
 if __name__ == "__main__":
-    gc.set_debug(gc.DEBUG_SAVEALL)
+    gc.set_threshold(0)
     work(Job.model_validate_json(Path(sys.argv[1]).read_text()), RunCommand(), started_ranks())
+    gc.set_debug(gc.DEBUG_SAVEALL)
     gc.collect()
     tensors = [thing for thing in gc.garbage if issubclass(type(thing), torch.Tensor) and not thing.is_meta]
     shapes = [tuple(tensor.shape) for tensor in tensors if tensor.dim() > 1]

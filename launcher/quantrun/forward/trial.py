@@ -4,6 +4,7 @@ The trial runs a few tokens on the CPU in float32, with random weights of the re
 only suggest, corrects the architecture by that, and refuses a model for which quantrun's passes give another result.
 """
 
+import gc
 from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, suppress
 from dataclasses import replace
@@ -58,12 +59,15 @@ def tried_model(source: Source, candidates: Collection[Candidate], use: Use) -> 
             # Two near scores of a router or an indexer can fall either way in two sound passes.
             source = _Trial(source, seed=1).run(candidates, use)
     check_enough_is_quantizable(source.architecture)
+    gc.collect()  # Hooks tie a trial's models into cycles, which hold gigabytes for a large model.
     return source
 
 
 def tried_split(source: Source, tp: int) -> Source:
     """Return the source with every block replicated whose result changes when it is split over `tp` ranks."""
-    return _Trial(source, seed=0).split(tp)
+    source = _Trial(source, seed=0).split(tp)
+    gc.collect()
+    return source
 
 
 def _with_traits(source: Source, **traits: Any) -> Source:

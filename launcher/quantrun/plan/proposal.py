@@ -1,6 +1,7 @@
 """Choosing the layout and the window: the fastest that fits. `plan`, `submit` and `run` all come here."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from quantrun.config.job import Job
@@ -42,6 +43,11 @@ class Proposal:
         return sum(self.seconds.values())
 
     @property
+    def working_seconds(self) -> float:
+        """The time without loading and evaluating, which depend on the storage."""
+        return sum(spent for phase, spent in self.seconds.items() if phase not in ("load", "evaluate"))
+
+    @property
     def depth(self) -> int:
         """The most layers that one stage holds in the first window."""
         return max(map(len, self.windows[0].stages))
@@ -65,8 +71,15 @@ def propose(job: Job, workload: Workload, machine: Machine, ranks: int, free_byt
     if not fitting and not job.engine.window:
         raise Refusal(_shortage(job, workload, layouts, free_bytes))
     proposals = [_proposal(job, workload, machine, each, needs[each], free_bytes) for each in fitting or layouts[:1]]
-    fastest = min(proposal.total_seconds for proposal in proposals)
-    return next(proposal for proposal in proposals if proposal.total_seconds <= _CLEARLY_FASTER * fastest)
+    simplest, *others = _about_fastest(proposals, lambda proposal: proposal.total_seconds)
+    # Where the storage sets the pace, every EP takes as long. A faster storage would then show the devices' time.
+    other_eps = [each for each in others if replace(each.layout, ep=simplest.layout.ep) == simplest.layout]
+    return _about_fastest([simplest, *other_eps], lambda proposal: proposal.working_seconds)[0]
+
+
+def _about_fastest(proposals: list[Proposal], seconds: Callable[[Proposal], float]) -> list[Proposal]:
+    fastest = min(map(seconds, proposals))
+    return [proposal for proposal in proposals if seconds(proposal) <= _CLEARLY_FASTER * fastest]
 
 
 def _layouts(job: Job, workload: Workload, ranks: int) -> list[Layout]:
