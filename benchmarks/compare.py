@@ -8,7 +8,8 @@ from typing import Annotated, Any
 import torch
 import typer
 
-from benchmarks.fidelity import leading_tokens, load_float32, measure_fidelity
+import quantrun
+from benchmarks.fidelity import default_device, leading_tokens, load_float32, measure_fidelity
 from benchmarks.modelopt_reader import load_modelopt
 from benchmarks.peers import PEERS
 from benchmarks.processes import run_peer, run_quantrun
@@ -85,7 +86,12 @@ def _measure(name: str, workload: Workload, folder: Path, eval_data: Path) -> di
     checkpoint = folder / "hf"
     if not checkpoint.exists():
         return asdict(cost)
-    quantized = load_modelopt(checkpoint, workload.model) if name.startswith("modelopt") else load_float32(checkpoint)
+    if name.startswith("modelopt"):
+        quantized = load_modelopt(checkpoint, workload.model)
+    elif workload.model == _MIXTURE:  # transformers misreads this type's packed experts.
+        quantized = quantrun.load(checkpoint, device=default_device(), dtype="float32")
+    else:
+        quantized = load_float32(checkpoint)
     tokens = leading_tokens(workload.model, eval_data, *_EVALUATED_SHAPE)
     return {**asdict(cost), **asdict(measure_fidelity(load_float32(workload.model), quantized, tokens))}
 

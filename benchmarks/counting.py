@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -21,6 +22,7 @@ from quantrun.config.file import build_job
 from quantrun.distributed.collectives import Position
 from quantrun.distributed.layout import Layout, Window
 from quantrun.forward.statistics import Accumulator
+from quantrun.models.headers import StoredTensor
 from quantrun.models.weights import WeightReader
 from quantrun.plan.plan import Plan, make_plan
 from quantrun.process.activity import Activity
@@ -102,7 +104,12 @@ def _count(plan: Plan, layout: Layout) -> Counter[str]:
     mesh.rank_at = positions.index
     needs = {group: recipe.needs_hessian for group, recipe in candidate.recipes.items() if group.layer == 0}
     ranks = deal(dict.fromkeys(needs, 1), architecture, _WINDOW, layout, positions)
-    solvers = [CandidateSolver(candidate, WeightReader(plan.source), _META)]
+    shapes = {
+        architecture.module_name(0, f"{path}.weight"): shape
+        for path, shape in architecture.by_layer[0].linear_shapes().items()
+    }
+    tensors = {name: StoredTensor("bfloat16", shape, Path()) for name, shape in shapes.items()}
+    solvers = [CandidateSolver(candidate, WeightReader(replace(plan.source, tensors=tensors)), _META)]
     tasks = {group: solvers for group, rank in ranks.items() if rank == 0}
     layouts = statistics_layouts(needs, architecture, _WINDOW, mesh)
     accumulators = {stack: Accumulator(each, 0, _META) for stack, each in layouts.items()}

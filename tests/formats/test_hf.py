@@ -14,6 +14,7 @@ from tests.support.jobs import make_job, run_here
 from tests.support.models import (
     VARIANTS,
     convert_to_pickle,
+    edit_config,
     edit_tensors,
     load_model,
     read_tensors,

@@ -69,13 +69,15 @@ def test_workers_die_with_their_parent(tmp_path):
 @pytest.mark.slow_after_first
 def test_workers_write_the_same_bytes_and_find_the_same_faults(format_name, model, tmp_path, monkeypatch):
     settings = f"output.formats={format_name}", "output.shard_size=300KB", "quantization.group_size=64"
-    run_here(make_job(model, tmp_path, *settings, *[ANY_ENGINE] * (format_name == "hf"), algorithm="int4_awq"))
-    folder, forks, fork = tmp_path / format_name, [], os.fork
+    run_here(
+        make_job(model, out := tmp_path / "out", *settings, *[ANY_ENGINE] * (format_name == "hf"), algorithm="int4_awq")
+    )
+    folder, forks, fork = out / format_name, [], os.fork
     alone = {file: file.read_bytes() for file in folder.glob("*.safetensors")}
     with monkeypatch.context() as eager:
         eager.setattr(workers, "_COST_PER_WORKER", 1)
         eager.setattr(os, "fork", lambda: forks.append(1) or fork())
-        export_later(tmp_path, {"output.overwrite": True})
+        export_later(out, {"output.overwrite": True})
         assert len(forks) >= 9 and {file: file.read_bytes() for file in folder.glob("*.safetensors")} == alone
         source = shutil.copytree(model, tmp_path / "other")
         edit_tensors(

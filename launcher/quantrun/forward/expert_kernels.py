@@ -50,7 +50,7 @@ class RoutedOnDevice(RoutedRows):
         members, edges = len(tokens), self._edges[measuring.first :].clone()
         _add_channels[triton.cdiv(width, side), members](inputs, tokens, maxima, edges, width, **tiling)
         for span, panels in accumulator.panels:
-            _add_panel[triton.cdiv(len(span), side), triton.cdiv(panels.shape[2], side), members](
+            _add_panel[triton.cdiv(panels.shape[1], side), triton.cdiv(len(span), side), members](
                 inputs, panels, edges, width, panels.stride(0), span.start, len(span), **tiling
             )
 
@@ -146,13 +146,13 @@ def _add_panel(
     width: tl.tensor,
     stride: tl.tensor,
     corner: tl.tensor,
-    height: tl.tensor,
+    columns: tl.tensor,
     SIDE: tl.constexpr,
     DEPTH: tl.constexpr,
 ) -> None:
     """Add one expert's rows to one tile of a panel of its Hessian H.
 
-    The panel is H[corner : corner + height, corner :], and the next expert's begins `stride` further on.
+    The panel is H[corner :, corner : corner + columns], and the next expert's begins `stride` further on.
     """
     expert = tl.program_id(2)
     start = tl.load(edges + expert)
@@ -160,8 +160,8 @@ def _add_panel(
     if start < stop:
         down = tl.program_id(0) * SIDE + tl.arange(0, SIDE)
         across = tl.program_id(1) * SIDE + tl.arange(0, SIDE)
-        is_down = down < height
-        is_across = across < width - corner
+        is_down = down < width - corner
+        is_across = across < columns
         total = tl.zeros((SIDE, SIDE), tl.float32)
         for done in range(0, (stop - start).to(tl.int32), DEPTH):
             row = start + done + tl.arange(0, DEPTH)
@@ -170,6 +170,6 @@ def _add_panel(
             right = tl.load(corners[:, None] + across[None, :], (row[:, None] < stop) & is_across[None, :], 0.0)
             total = tl.dot(left, right, total, input_precision="ieee")
         panel = panels + expert.to(tl.int64) * stride
-        places = panel + down[:, None].to(tl.int64) * (width - corner) + across[None, :]
+        places = panel + down[:, None].to(tl.int64) * columns + across[None, :]
         in_panel = is_down[:, None] & is_across[None, :]
         tl.store(places, tl.load(places, in_panel) + total, in_panel)

@@ -33,7 +33,7 @@ _USEFUL_LAYERS_PER_STAGE = {"cpu": 4, "cuda": 8}
 # The weights and Hessians of a stack have at most so many elements, unless it has one member. On a CPU a larger stack
 # is no faster. On a GPU this takes about 7 GB to solve.
 _STACK_ELEMENTS = {"cpu": 2**23, "cuda": 2**29}
-# More panels of a Hessian skip more of its lower triangle; narrower ones multiply less efficiently.
+# More panels of a Hessian skip more of its upper triangle; narrower ones multiply less efficiently.
 _MOST_PANELS = 16
 _NARROWEST_PANEL = {"cpu": 96, "cuda": 1024}
 _PANEL_ALIGNMENT = 8
@@ -164,7 +164,7 @@ def _stack_size(group: Group, workload: Workload, layout: Layout, expert_ranges:
 
 
 def hessian_panels(width: int, tp: int, device_type: str) -> list[range]:
-    """Split a Hessian's rows into the bands in which its upper block triangle is kept.
+    """Split a Hessian's columns into the bands in which its lower block triangle is kept.
 
     There is an even number of them for each TP rank. Some may be empty.
     """
@@ -176,7 +176,7 @@ def hessian_panels(width: int, tp: int, device_type: str) -> list[range]:
 def hessian_elements(group: Group, workload: Workload, tp: int) -> int:
     """Return how many elements of a group's Hessian the TP group holds in all. An expert's is on a single TP rank."""
     panels = hessian_panels(group.inputs, tp if group.copies == 1 else 1, workload.device_type)
-    return workload.with_hessian * sum(len(rows) * (group.inputs - rows.start) for rows in panels)
+    return workload.with_hessian * sum(len(span) * (group.inputs - span.start) for span in panels)
 
 
 def _evaluating_bytes(workload: Workload, layout: Layout) -> int:

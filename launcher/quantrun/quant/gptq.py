@@ -138,6 +138,7 @@ def _factorized(hessian: Tensor, order: Tensor, damping: float) -> _Factor:
     return _Factor(factor.div_(pivots[:, None]), pivots, diagonals(damped) - diagonal, dampings)
 
 
+@torch.inference_mode()  # Each of its many small operations takes a sixth less.
 def stepwise(
     weights: Tensor, targets: Tensor, factor: Tensor, steps: Tensor, zeros: Tensor | None, number_format: NumberFormat
 ) -> Tensor:
