@@ -95,7 +95,7 @@ def export_cores(
 ) -> None:
     """Exporting and verifying int4 on one core and on two, and with ten times the experts. Without imports."""
     models = {
-        "dense": partial(save_random_llama, layers=16, hidden=2048, intermediate=8192),
+        "dense": partial(save_random_llama, layers=32, hidden=2048, intermediate=8192),
         "20 experts": partial(save_random_mixture, layers=8, hidden=512, experts=20),
         "200 experts": partial(save_random_mixture, layers=8, hidden=512, experts=200),
     }

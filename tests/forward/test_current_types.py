@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 import subprocess
 from functools import cache
 
@@ -31,7 +32,7 @@ from tests.support.jobs import (
     weights,
 )
 from tests.support.long_job import layers_run
-from tests.support.models import CORPUS, read_tensors
+from tests.support.models import CORPUS, edit_config, read_tensors
 from tests.support.processors import model_inputs
 from tests.support.served import distance
 
@@ -246,3 +247,12 @@ def test_gemma_4s_attention_is_split_unless_layers_share_a_cache(tmp_path):
         plan = make_plan(make_job(model, tmp_path / "out", "output.engine=quantrun"))
         source = tried_split(tried_model(plan.source, plan.candidates, "in windows"), 2)
         assert source.architecture.by_layer[0].has_sharded_attention == (not shared)
+
+
+@pytest.mark.slow
+def test_experts_that_transformers_cannot_place_are_loaded_also_without_our_mark(runs, tmp_path):
+    """Other tools' checkpoints have none, and transformers would give these experts random weights."""
+    marked = runs.output("gemma4", "alone") / "int4/hf"
+    edit_config(shutil.copytree(marked, tmp_path / "hf"), transformers_weights=None)
+    expected, got = (runs.logits(quantrun.load(folder), "gemma4") for folder in (marked, tmp_path / "hf"))
+    assert got.equal(expected)

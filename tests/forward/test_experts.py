@@ -175,7 +175,8 @@ def test_what_a_mixture_cannot_have_is_refused(tmp_path):
     assert not plan(mixtral, "quantization.ignore=*.gate,*.layers.0.block_sparse_moe", ANY_ENGINE).warnings
     with pytest.raises(Refusal, match="only if all of them are quantized"):
         plan(llama4, algorithm="kv_fp8")
-    assert job_of(Request(str(mixtral), ExportConfig("out"), calibration_ep=2)).parallel.tp == 2
+    parallel = job_of(Request(str(mixtral), ExportConfig("out"), calibration_ep=2)).parallel
+    assert (parallel.tp, parallel.dp, parallel.ep) == (1, 2, 2)
     edit_config(llama4, num_local_experts=4)
     with pytest.raises(Refusal, match=r"but the config calls for \[4, 128\]"):
         try_model_and_choose_samples(plan(llama4))

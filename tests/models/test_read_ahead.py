@@ -79,12 +79,16 @@ def test_a_job_reads_each_weight_and_each_entry_once_and_in_the_background(tmp_p
     """Though it loads, smooths and solves each weight, for two algorithms."""
     reads, read_tensor, read_entry = Counter(), on_disk.OnDisk.read, EntryFile.read
 
+    routers = []
+
     def note(what):
         reads[what, threading.current_thread() is threading.main_thread()] += 1
 
     def noting_tensor(tensor, *arguments):
         if len(tensor.shape) == 2 and tensor.shape[0] in (64, 128, 256):
             note(tensor.offset)
+        elif tensor.shape == (4, 128):
+            routers.append(threading.current_thread() is threading.main_thread())
         return read_tensor(tensor, *arguments)
 
     monkeypatch.setattr(on_disk.OnDisk, "read", noting_tensor)
@@ -94,3 +98,4 @@ def test_a_job_reads_each_weight_and_each_entry_once_and_in_the_background(tmp_p
     run_here(make_job(model, tmp_path / "out", *settings, algorithm="int4_awq,int4_gptq"))
     assert set(reads.values()) == {1} and not any(in_main for _, in_main in reads)
     assert len(reads) == 3 * (4 + 4 * 3) + 2 * 3 * (2 + 4 * 2)
+    assert routers and not any(routers)

@@ -53,7 +53,12 @@ def load(
         if is_stale:
             options["config"] = transformers.AutoConfig.from_pretrained(folder, **options)
             del options["config"].quantization_config
-        return kind.from_pretrained(folder, dtype=dtype, **options).to(device).eval()
+        model, found = kind.from_pretrained(folder, dtype=dtype, output_loading_info=True, **options)
+    if method and found["missing_keys"]:
+        # Another tool's checkpoint has no mark, and transformers fills what it cannot place with random values.
+        del model
+        return _load_decoded(folder, config, dtype, device, trust_remote_code)
+    return model.to(device).eval()
 
 
 def _load_decoded(folder: Path, config: dict[str, Any], dtype: str, device: str, trust_remote_code: bool) -> Any:

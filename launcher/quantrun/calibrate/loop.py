@@ -3,6 +3,7 @@
 The loop takes a window of layers at a time, until the journal holds every layer of every candidate.
 """
 
+import math
 import time
 from collections.abc import Callable
 from contextlib import ExitStack, closing
@@ -21,7 +22,7 @@ from quantrun.calibrate.window import Keep, Needs, SourcePass, WindowEngine
 from quantrun.calibrate.window_solver import Tasks, WindowSolver
 from quantrun.data.samples import dp_batches
 from quantrun.distributed.collectives import Mesh
-from quantrun.distributed.layout import Window, describe_layers
+from quantrun.distributed.layout import Window, consecutive_ranges, describe_layers, even_split
 from quantrun.errors import Stopped
 from quantrun.forward.transfers import BoundaryStore
 from quantrun.models.weights import WeightReader
@@ -33,6 +34,8 @@ from quantrun.store.journal import Journal, JournalWriter
 
 # The part of a window's time that its forward passes take, roughly. It only shapes the ETA.
 _FORWARD_FRACTION = 0.8
+# Each rank checks some rows of a tensor of this size, such as the embedding.
+_SHARED_ELEMENTS = 2**22
 
 
 @dataclass
@@ -257,9 +260,14 @@ class Calibration:
         """
         world = self._mesh.world
         names = sorted(name for name in self._plan.source.tensors if not self._architecture.place_of(name))
-        for name in names[world.rank :: world.size]:
+        for number, name in enumerate(names):
+            shape, rows = self._plan.source.tensors[name].shape, None
+            if len(shape) > 1 and math.prod(shape) >= _SHARED_ELEMENTS:
+                rows = consecutive_ranges(even_split(shape[0], world.size))[world.rank]
+            elif number % world.size != world.rank:
+                continue
             self._activity.begin(f"checking {name}")
-            for _ in self._reader.row_chunks(name):
+            for _ in self._reader.row_chunks(name, rows):
                 pass
 
     def _missing_entries(self) -> Tasks:

@@ -3,8 +3,9 @@
 import copy
 import inspect
 import re
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -93,14 +94,19 @@ class Loader:
         return layer
 
     def weights_to_read(self, index: int) -> Iterator[Wanted]:
-        """Yield the weights of a layer's fused groups that this rank will read to load it."""
+        """Yield what this rank will read to load a layer.
+
+        Small tensors count too: a read that was not expected would queue behind all that is being read ahead.
+        """
         layer, sharding = self._architecture.by_layer[index], self._sharding
         local = sharding.local_experts(layer)
         for group in layer.groups:
-            is_held = group.expert is None or group.expert in local or index not in self.binding.stacked_experts
-            if is_held and sharding.reading_dp_rank(index, layer, group) == sharding.dp_rank:
-                for parameter in (f"{path}.weight" for path in group.linears):
+            if group.expert is None or group.expert in local or index not in self.binding.stacked_experts:
+                reads_weights = sharding.reading_dp_rank(index, layer, group) == sharding.dp_rank
+                parameters = [f"{path}.weight" for path in group.linears if reads_weights]
+                for parameter in (*parameters, *(f"{path}.bias" for path in group.linears if path in layer.biased)):
                     yield self._architecture.module_name(index, parameter), self.local_slice(index, parameter)
+        yield from ((name, ()) for name in self._outside_groups[index])
 
     def unload_layer(self, index: int) -> None:
         """Free a layer's parameters. Buffers stay, as no file holds computed ones."""
@@ -211,6 +217,17 @@ class Loader:
         self.assign(name, torch.zeros_like(getattr(module, attribute), device=self._device))
         module._is_hf_initialized = False
         self._model.initialize_weights()
+
+    @cached_property
+    def _outside_groups(self) -> dict[int, list[str]]:
+        """By layer: the stored tensors that are loaded whole, such as norms and routers."""
+        tables = {f"{name}.weight" for name, each in self._model.named_modules() if isinstance(each, nn.Embedding)}
+        names = defaultdict[int, list[str]](list)
+        for name in self._reader.source.tensors:
+            if (place := self._architecture.place_of(name)) and (origin := self.binding.origin_of(name)):
+                in_group = self._architecture.by_layer[place[0]].group_of(place[1].rpartition(".")[0])
+                names[place[0]] += [] if in_group or origin.target in tables else [name]
+        return names
 
     def _separate_linears(self, index: int) -> dict[str, str]:
         """Give each of a layer's linears an `nn.Linear` of its own, and return their paths in the model.

@@ -36,7 +36,7 @@ class Stage:
         self._hooks: list[RemovableHandle] = []
 
     def weights_to_read(self, layers: Iterable[int]) -> Iterator[Wanted]:
-        """Yield most of what `load` will read for these layers, in about its order."""
+        """Yield what `load` will read for these layers, in about its order."""
         return (wanted for index in layers for wanted in self.model.loader.weights_to_read(index))
 
     def load(self, layers: range, activity: Activity) -> None:

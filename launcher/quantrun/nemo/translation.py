@@ -116,8 +116,7 @@ def job_of(request: Request, overrides: Mapping[str, Any] | None = None) -> Job:
     if request.calibration_ep != 1:
         if not find_model(job.model, may_lack_weights=True).architecture.experts:
             raise Refusal("calibration_ep divides experts among ranks, and this model has none. Leave it at 1.")
-        # Experts are divided over the TP group.
-        job = build_job(settings, {"parallel.tp": request.calibration_tp * request.calibration_ep})
+        job = build_job(settings, {"parallel.ep": request.calibration_ep})
     usual = QuantizationConfig()
     for_text = {"source": usual.calibration_dataset, "seq_len": usual.calibration_seq_len}
     # NeMo's defaults are for text. A vision model gets those of any other job.
@@ -162,7 +161,7 @@ def _dp_size(request: Request, job: Job) -> int | None:
     """Return the number of DP ranks, or None to let it follow from the ranks that torchrun or srun started."""
     tp, pp, is_started = job.parallel.tp or 1, job.parallel.pp or 1, bool(started_ranks() or srun_task())
     if request.devices is None and request.num_nodes is None:
-        return None if is_started else 1
+        return None if is_started else job.parallel.ep or 1
     devices, nodes = request.devices, 1 if request.num_nodes is None else request.num_nodes
     if nodes > 1 and not is_started:
         raise Refusal(f"num_nodes is {nodes}, but only this process was started. Start it with srun or torchrun.")
@@ -171,7 +170,7 @@ def _dp_size(request: Request, job: Job) -> int | None:
     if request.num_nodes is None:
         nodes = place.size // place.local_size if place else task.nodes if task else 1
     if devices is None:
-        devices = place.local_size if place else -(-tp * pp // max(1, nodes))
+        devices = place.local_size if place else -(-tp * pp * (job.parallel.ep or 1) // max(1, nodes))
     if min(devices, nodes) < 1 or devices * nodes % (tp * pp):
         raise Refusal(f"{devices} devices on each of {nodes} nodes are not a multiple of TP {tp} x PP {pp}.")
     return devices * nodes // (tp * pp)

@@ -170,8 +170,9 @@ def check_side_files(files: dict[Path, Path], source_files: dict[Path, Path] | N
 
     Both dicts are keyed by the names in a Hugging Face folder. A problem that the source has too is only a warning.
     """
-    inherited = {} if source_files is None else _side_file_problems(source_files)
-    for subject, problem in _side_file_problems(files).items():
+    problems = _side_file_problems(files)
+    inherited = _side_file_problems(source_files) if problems and source_files is not None else {}
+    for subject, problem in problems.items():
         if subject in inherited:
             findings.warnings.append(f"{subject} {problem}, as in the source.")
         else:
