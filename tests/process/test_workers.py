@@ -68,7 +68,7 @@ def test_workers_die_with_their_parent(tmp_path):
 @pytest.mark.parametrize("format_name", ["hf", "trtllm"])
 @pytest.mark.slow_after_first
 def test_workers_write_the_same_bytes_and_find_the_same_faults(format_name, model, tmp_path, monkeypatch):
-    settings = f"output.formats={format_name}", "output.shard_size=300KB", "quantization.group_size=64"
+    settings = f"output.formats={format_name}", "output.shard_size=50KB", "quantization.group_size=64"
     run_here(
         make_job(model, out := tmp_path / "out", *settings, *[ANY_ENGINE] * (format_name == "hf"), algorithm="int4_awq")
     )

@@ -222,11 +222,16 @@ class Loader:
     def _outside_groups(self) -> dict[int, list[str]]:
         """By layer: the stored tensors that are loaded whole, such as norms and routers."""
         tables = {f"{name}.weight" for name, each in self._model.named_modules() if isinstance(each, nn.Embedding)}
-        names = defaultdict[int, list[str]](list)
+        architecture, names = self._architecture, defaultdict[int, list[str]](list)
+        grouped = {
+            id(layer): {path for group in layer.groups for path in group.linears}
+            for layer in architecture.distinct_layers
+        }
         for name in self._reader.source.tensors:
-            if (place := self._architecture.place_of(name)) and (origin := self.binding.origin_of(name)):
-                in_group = self._architecture.by_layer[place[0]].group_of(place[1].rpartition(".")[0])
-                names[place[0]] += [] if in_group or origin.target in tables else [name]
+            if (place := architecture.place_of(name)) and (origin := self.binding.origin_of(name)):
+                index, path = place[0], place[1].rpartition(".")[0]
+                if path not in grouped[id(architecture.by_layer[index])] and origin.target not in tables:
+                    names[index].append(name)
         return names
 
     def _separate_linears(self, index: int) -> dict[str, str]:
