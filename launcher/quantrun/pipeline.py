@@ -166,8 +166,8 @@ def _hold_to_limits(report: Report, plan: Plan) -> None:
 
 def _export(plan: Plan, report: Report, activity: Activity) -> None:
     """Publish each checkpoint and add it to the draft, from which `quantrun export` can finish a stopped job."""
-    output = plan.output
-    exports = [Export(plan.source, Journal(output.journal), target, plan.job.output) for target in plan.targets]
+    output, journal = plan.output, Journal(plan.output.journal)
+    exports = [Export(plan.source, journal, target, plan.job.output) for target in plan.targets]
     for entry in publish_all(exports, output, report, activity):
         report.checkpoints.append(entry)
         write_json(output.report_draft, report.as_json())

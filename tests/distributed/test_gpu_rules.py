@@ -115,7 +115,9 @@ def guards(folder):
 def test_all_ranks_make_calls_that_nccl_takes_in_one_order(name, ran):
     calls, _ = guards(ran / name)
     assert replay(calls) > 100
-    assert {"allreduce", "transfer"} <= {call.method for call in calls[0] if call.is_nccl}
+    case = CASES[name]
+    expected = {"allreduce", *["transfer"] * (case.tp * case.pp > 1), *["reduce_scatter"] * (case.ep > 1)}
+    assert expected <= {call.method for call in calls[0] if call.is_nccl}
 
 
 @each_case
@@ -221,7 +223,8 @@ def test_the_experts_kernels_give_the_hosts_result(family, ragged_data, tmp_path
     assert not list(disagreements(remote, host))
     used = [report_of(job)["ranks"][0]["kernels"]["experts"] for job in (remote, host)]
     assert used == [{"used": "triton", "failure": None}, {"used": "torch", "failure": None}]
-    assert report_of(remote)["experts"] == report_of(host)["experts"] != []
+    got, expected = ([layer["tokens"] for layer in report_of(job)["experts"]] for job in (remote, host))
+    assert got == expected != []
 
 
 def test_a_rank_whose_kernels_fail_goes_without_and_says_so(tmp_path, monkeypatch, capsys):

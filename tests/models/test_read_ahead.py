@@ -14,6 +14,7 @@ from tests.support.exports import source_of
 from tests.support.families import save_family
 from tests.support.jobs import make_job, run_here
 from tests.support.models import read_tensors
+from tests.support.simulated_gpu import GPU, simulated_gpu
 from tests.support.waiting import wait_until
 
 
@@ -99,3 +100,10 @@ def test_a_job_reads_each_weight_and_each_entry_once_and_in_the_background(tmp_p
     assert set(reads.values()) == {1} and not any(in_main for _, in_main in reads)
     assert len(reads) == 3 * (4 + 4 * 3) + 2 * 3 * (2 + 4 * 2)
     assert routers and not any(routers)
+
+
+def test_reads_to_the_host_and_to_the_gpu_can_be_checked_together(model):
+    reader = WeightReader(source_of(model))
+    with simulated_gpu(), reader.checked_together():
+        here, there = (reader.read("model.norm.weight", device=device) for device in (torch.device("cpu"), GPU))
+        assert here.equal(there.cpu())

@@ -81,8 +81,11 @@ class SimulatedGpu(TorchFunctionMode):
 
     def _check(self, name, args, given):
         is_changed = name.startswith("__i") or name.endswith("_") != name.endswith("__")
+        # Arithmetic takes a scalar of the host, and joining does not.
         local = [
-            tensor for tensor in given if not is_on_gpu(tensor) and (tensor.dim() or (is_changed and tensor is args[0]))
+            tensor
+            for tensor in given
+            if not is_on_gpu(tensor) and (tensor.dim() or name == "stack" or (is_changed and tensor is args[0]))
         ]
         indices = _tensors(args[1]) if name in ("__getitem__", "__setitem__") else None
         if (

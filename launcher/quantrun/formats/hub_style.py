@@ -200,7 +200,11 @@ def _copy_of(reader: WeightReader, name: str, parts: list[str]) -> Bundle:
     # Servers look for a tied matrix under the embedding's name.
     is_embedding = name == source.embedding_tensor and source.architecture.embedding
     target = f"{source.architecture.embedding}.weight" if is_embedding else name
-    return Bundle({target: spec}, lambda: (Piece(target, chunk) for part in parts for chunk in reader.row_chunks(part)))
+
+    def produce() -> Iterator[Piece]:
+        return (Piece(target, chunk) for part in parts for chunk in reader.row_chunks(part))
+
+    return Bundle({target: spec}, produce, is_streamed=True)
 
 
 def _stack_of(reader: WeightReader, name: str, parts: list[Part]) -> Bundle:
@@ -217,7 +221,7 @@ def _stack_of(reader: WeightReader, name: str, parts: list[Part]) -> Bundle:
                 whole[rows.start : rows.stop : rows.step] = reader.read(part)
             yield Piece(name, (whole.T if is_transposed else whole)[None])
 
-    return Bundle({name: spec}, produce)
+    return Bundle({name: spec}, produce, is_streamed=True)
 
 
 def _transposed(bundle: Bundle, is_chosen: Callable[[str], bool]) -> Bundle:

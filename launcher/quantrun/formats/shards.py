@@ -37,6 +37,8 @@ class Bundle:
 
     specs: dict[str, TensorSpec]
     produce: Callable[[], Iterable[Piece]]
+    # Whether it comes in small pieces, and so is never whole in memory.
+    is_streamed: bool = False
 
     @classmethod
     def of(cls, tensors: dict[str, torch.Tensor], files: int = 1) -> "Bundle":
@@ -88,7 +90,8 @@ class Shards:
             files.bytes_of(run) + TENSOR_COST * sum(len(files.shard.bundles[n].specs) for n in run)
             for files, run in runs
         ]
-        largest = max(len(shard.files) * bundle.bytes for shard in self.shards for bundle in shard.bundles)
+        held = (len(shard.files) * b.bytes for shard in self.shards for b in shard.bundles if not b.is_streamed)
+        largest = max(held, default=0)
         written = in_workers(lambda item: item[0].write(item[1]), runs, costs, _COPIES_OF_A_BUNDLE * largest)
         with closing(written):
             for (files, run), _ in zip(runs, written, strict=True):

@@ -36,8 +36,9 @@ class ReadAhead:
 
     def __init__(self, budget: int, device: torch.device) -> None:
         self._budget = self._room = budget
+        self._is_pinned = device.type == "cuda"
         # Pinning memory in a new thread would otherwise make a context on GPU 0.
-        select_gpu = (lambda: torch.cuda.set_device(device)) if device.type == "cuda" else None
+        select_gpu = (lambda: torch.cuda.set_device(device)) if self._is_pinned else None
         self._threads = ThreadPoolExecutor(_THREADS, "read-ahead", select_gpu)
         self._held: dict[Hashable, _Held] = {}
         # The expected reads beyond those that are held, and how often each has been taken before its turn.
@@ -71,6 +72,8 @@ class ReadAhead:
         """Begin further reads while there is room. Those in `earlier` have begun already, and are moved from there."""
         while self._later:
             key, size, fetch = self._later[0]
+            if self._is_pinned:  # torch rounds such a block up to a power of two.
+                size = 1 << (size - 1).bit_length()
             if self._taken_early[key]:
                 self._taken_early[key] -= 1
             elif key in self._held:

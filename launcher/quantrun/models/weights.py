@@ -21,6 +21,8 @@ HOST = torch.device("cpu")
 
 # A tensor's name, and the index of the part of it that is wanted. The empty index stands for all of it.
 Wanted = tuple[str, tuple[slice, ...]]
+# What was read, with its least and greatest value.
+_Extremes = tuple[Wanted, tuple[torch.Tensor, ...]]
 
 _ALL = (slice(None),) * 8
 _CHUNK_ELEMENTS = 2**22
@@ -58,8 +60,8 @@ class WeightReader:
         self.source, self._has_one_dtype = source, has_one_dtype
         self._rows = RowReader()
         self._ahead: ReadAhead | None = None
-        # Within `checked_together`: what has been read, with its least and greatest value.
-        self._unchecked: list[tuple[Wanted, tuple[torch.Tensor, ...]]] | None = None
+        # What has been read within `checked_together`.
+        self._unchecked: list[_Extremes] | None = None
 
     def read(self, name: str, part: tuple[slice, ...] = (), device: torch.device = HOST) -> torch.Tensor:
         """Read a tensor, or a `part` of it, into a contiguous one on `device`.
@@ -74,22 +76,27 @@ class WeightReader:
             torch_dtype(self.source.dtype if self._has_one_dtype else self.source.dtype_of(name))
         ).contiguous()
         if tensor.numel():
-            with self.checked_together():
-                assert self._unchecked is not None
-                self._unchecked.append(((name, part), torch.aminmax(tensor)))
+            read = (name, part), torch.aminmax(tensor)
+            if self._unchecked is None or device == HOST:
+                self._check([read])
+            else:
+                self._unchecked.append(read)
         return tensor
 
     @contextmanager
     def checked_together(self) -> Iterator[None]:
-        """Have the reads in the block fail on NaN and infinity only at its end, and so wait for the device once."""
+        """Have reads to a GPU fail on NaN and infinity only at the end of the block, and so wait for it once."""
         if self._unchecked is not None:
             yield
             return
-        unchecked = self._unchecked = list[tuple[Wanted, tuple[torch.Tensor, ...]]]()
+        unchecked = self._unchecked = list[_Extremes]()
         try:
             yield
         finally:
             self._unchecked = None
+        self._check(unchecked)
+
+    def _check(self, unchecked: list[_Extremes]) -> None:
         extremes = [value for _, pair in unchecked for value in pair]
         if extremes and not all(are_finite := torch.stack(extremes).isfinite().tolist()):
             name, part = unchecked[are_finite.index(False) // 2][0]

@@ -133,7 +133,7 @@ def forecast(plan: Plan, machine: Machine) -> Forecast:
     )
     stage_ranks, depth = proposal.layout.tp * proposal.layout.dp, proposal.depth if workload.samples else 1
     ahead = min(most_ahead, read_ahead_bytes(workload.architecture, depth, workload.stored_dtype) // stage_ranks)
-    # torch rounds each block of pinned memory up to a power of two.
+    # torch keeps the pinned blocks of the calibration, and the evaluation reads ahead into others.
     on_device = CUDA_HOST_BYTES + reading + 2 * ahead if machine.gpus else peak + ahead
     host_bytes = _RUNNING_BYTES + min(budget, boundary) + on_device
     if machine.gpus and host_bytes > host_bytes_per_rank:

@@ -68,8 +68,13 @@ def _start(work: Callable[[Item], Any], items: list[Item], held: ExitStack) -> C
     with to_parent:
         held.enter_context(results)
         # Python warns of locks that other threads hold. A worker uses none of the watchdog's or the progress bar's.
-        with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
-            child = os.fork()
+        with warnings.catch_warnings(action="ignore", category=DeprecationWarning), ExitStack() as collecting:
+            # Collecting one of the parent's tensors on a GPU would call CUDA, which a forked process cannot.
+            if gc.isenabled():
+                collecting.callback(gc.enable)
+            gc.disable()
+            if not (child := os.fork()):
+                gc.freeze()
         if not child:
             _serve(work, items, to_parent, parent)
     held.callback(_end, child)
@@ -82,9 +87,7 @@ def _serve(work: Callable[[Item], Any], items: list[Item], to_parent: Connection
         signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals() - {signal.SIGTSTP})
         if prctl := getattr(ctypes.CDLL(None), "prctl", None):
             prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-        # Collecting one of the parent's tensors on a GPU would call CUDA, and OpenMP's threads are not forked.
-        gc.freeze()
-        torch.set_num_threads(1)
+        torch.set_num_threads(1)  # OpenMP's threads are not forked.
         for item in items if os.getppid() == parent else ():
             to_parent.send((work(item), None))
     except Exception as error:

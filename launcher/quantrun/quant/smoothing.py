@@ -7,7 +7,7 @@ import torch
 
 from quantrun.quant.algorithms import Recipe
 from quantrun.quant.grid import fit_grid, nearest_codes
-from quantrun.quant.statistics import InputStatistics, channel_importance, diagonals, output_energy
+from quantrun.quant.statistics import InputStatistics, channel_importance, diagonals, medians, output_energy
 
 # s is clamped to between 1 / _LIMIT and _LIMIT.
 _LIMIT = 1e4
@@ -74,16 +74,12 @@ def _floored(power: torch.Tensor) -> torch.Tensor:
 
     A channel that is silent in calibration must not be scaled out of existence.
     """
-    return (power / _medians(power)).nan_to_num(nan=1, posinf=1).clamp(1e-2, 1e12)
-
-
-def _medians(values: torch.Tensor) -> torch.Tensor:
-    return values.median(dim=1, keepdim=True).values
+    return (power / medians(power)).nan_to_num(nan=1, posinf=1).clamp(1e-2, 1e12)
 
 
 def outlier_caps(channel_max: torch.Tensor) -> torch.Tensor:
     """Return the s that brings outlier channels down to twice the median one, and leaves the others as they are."""
-    return (channel_max / (2 * _medians(channel_max))).nan_to_num(nan=1, posinf=1).clamp(1, _LIMIT)
+    return (channel_max / (2 * medians(channel_max))).nan_to_num(nan=1, posinf=1).clamp(1, _LIMIT)
 
 
 def fit_to_norm(smoothing: torch.Tensor, norm: torch.Tensor, offset: float = 0) -> tuple[torch.Tensor, torch.Tensor]:

@@ -11,7 +11,7 @@ from quantrun.quant.algorithms import Recipe
 from quantrun.quant.gptq import gptq_codes
 from quantrun.quant.grid import fit_grid, nearest_codes, tensor_scales
 from quantrun.quant.schemes import NumberFormat
-from quantrun.quant.statistics import InputStatistics, channel_importance, diagonals, output_energy
+from quantrun.quant.statistics import InputStatistics, channel_importance, diagonals, medians, output_energy
 from quantrun.quant.tensors import LinearRecord, QuantizedLinear
 
 NEVER_ACTIVE = "the activations were zero throughout calibration, so their scale covers -1 to 1"
@@ -64,7 +64,7 @@ def solve_stack(
     for place, (start, stop) in enumerate(spans):
         figures[f"weight {place}"] = _weight_error(weight[:, start:stop], fused.rows(start, stop))
     if statistics:
-        figures["max"], figures["median"] = statistics.channel_max.amax(dim=1), statistics.channel_max.median(1).values
+        figures["max"], figures["median"] = statistics.channel_max.amax(dim=1), medians(statistics.channel_max)[:, 0]
     if hessian is not None and noise is not None:
         figures["dead"] = (diagonals(hessian) == 0).sum(dim=1)
         energies = torch.stack([noise, output_energy(weight, hessian)]).double()

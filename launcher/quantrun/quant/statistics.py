@@ -39,6 +39,11 @@ def diagonals(matrices: torch.Tensor) -> torch.Tensor:
     return matrices.diagonal(dim1=1, dim2=2)
 
 
+def medians(values: torch.Tensor) -> torch.Tensor:
+    """Return each row's median, as a column. CUDA refuses `median` to a caller who has asked for determinism."""
+    return values.sort(dim=1).values[:, (values.shape[1] - 1) // 2, None]
+
+
 def output_energy(weight: torch.Tensor, hessian: torch.Tensor) -> torch.Tensor:
     """Return ‖X wᵀ‖² = w H wᵀ for each row w of a stack. H is symmetric, so its lower block triangle is enough."""
     width = hessian.shape[1]

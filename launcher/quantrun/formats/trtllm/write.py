@@ -133,7 +133,7 @@ class Trtllm:
                     padding = torch.zeros(rows_per_rank - len(rows), hidden, dtype=torch_dtype(self._source.dtype))
                     yield Piece(name, padding, tp_rank)
 
-        return Bundle({name: TensorSpec(self._source.dtype, (rows_per_rank, hidden))}, produce)
+        return Bundle({name: TensorSpec(self._source.dtype, (rows_per_rank, hidden))}, produce, is_streamed=True)
 
     def _layer(self, layer: int, prefix: str) -> list[Bundle]:
         bundles = [self._group(GroupId(layer, group.name), prefix) for group in self._described.groups]
