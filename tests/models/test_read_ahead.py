@@ -5,6 +5,7 @@ from contextlib import closing
 from functools import partial
 
 import pytest
+import torch
 
 from quantrun.models import on_disk
 from quantrun.models.read_ahead import Read, ReadAhead

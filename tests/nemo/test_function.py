@@ -48,7 +48,7 @@ def test_a_scheduled_loop_counts_each_sample_once_on_any_layout(converted, tmp_p
     expected = journalled(tmp_path / "alone.quantrun", "int8_sq")[0]
     for name, layout in {"tp2-pp2": [2, 2, 1], "tp2-dp2": [2, 1, 2], "shared": [1, 2, 2]}.items():
         report = read_report(tmp_path / f"{name}.quantrun")
-        assert list(report["layout"].values()) == layout and report["data"]["samples"] == len(SAMPLES)
+        assert list(report["layout"].values()) == [*layout, 1] and report["data"]["samples"] == len(SAMPLES)
         assert {layer["tokens"] for layer in report["layers"]} == {sum(LENGTHS)}
         for module, linear in journalled(tmp_path / f"{name}.quantrun", "int8_sq")[0].items():
             assert float(linear.input_scale) == pytest.approx(float(expected[module].input_scale), rel=0.02)

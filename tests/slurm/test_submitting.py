@@ -156,7 +156,7 @@ def test_plain_srun(tasks_per_node, cluster, model, tmp_path):
     srun = "srun", "--nodes=2", f"--ntasks-per-node={tasks_per_node}", "--kill-on-bad-exit=1"
     result = cluster.run(*srun, sys.executable, "-m", "quantrun", "run", job_file(tmp_path, model), "--pp", 2)
     assert result.returncode == 0, result.stderr
-    assert read_report(tmp_path / "out")["layout"] == {"tp": 1, "pp": 2, "dp": tasks_per_node}
+    assert read_report(tmp_path / "out")["layout"] == {"tp": 1, "pp": 2, "dp": tasks_per_node, "ep": 1}
     run_here(make_job(model, tmp_path / "alone"))
     assert_agrees(tmp_path / "out", tmp_path / "alone")
 

@@ -98,6 +98,7 @@ class Calibration:
                 )
             except Stopped:
                 self._await_journal()
+                self._on_progress(self._layers_done, self._layers_done)
                 if forward:
                     forward[1].save()
                 raise Stopped(
