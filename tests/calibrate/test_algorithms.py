@@ -65,7 +65,7 @@ def test_kv_scales_cover_what_the_smoothed_model_caches(saved_model, tmp_path):
 def test_several_algorithms_share_one_pass_and_equal_their_own_runs(model, tmp_path):
     names = ["fp8", "int4_awq", "int8_gptq", "int8_weight"]
     with mock.patch("quantrun.forward.stage.Stage.forward", autospec=True, side_effect=Stage.forward) as forward:
-        report = run_here(make_job(model, tmp_path / "all", algorithm=",".join(names)))
+        report = run_here(make_job(model, tmp_path / "all", "engine.window=5", algorithm=",".join(names)))
     assert forward.call_count == 5 and [entry["algorithm"] for entry in report["checkpoints"]] == names
     for name in names:
         run_here(make_job(model, tmp_path / name, algorithm=name))

@@ -252,7 +252,7 @@ def test_gemma_4s_attention_is_split_unless_layers_share_a_cache(tmp_path):
 @pytest.mark.slow
 def test_experts_that_transformers_cannot_place_are_loaded_also_without_our_mark(runs, tmp_path):
     """Other tools' checkpoints have none, and transformers would give these experts random weights."""
-    marked = runs.output("gemma4", "alone") / "int4/hf"
+    marked = runs.output("qwen3_vl_moe", "alone") / "int4/hf"
     edit_config(shutil.copytree(marked, tmp_path / "hf"), transformers_weights=None)
-    expected, got = (runs.logits(quantrun.load(folder), "gemma4") for folder in (marked, tmp_path / "hf"))
+    expected, got = (runs.logits(quantrun.load(folder), "qwen3_vl_moe") for folder in (marked, tmp_path / "hf"))
     assert got.equal(expected)

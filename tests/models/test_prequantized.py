@@ -38,7 +38,8 @@ def released(tmp_path_factory):
 def dequantized_by_transformers(folder):
     settings = json.loads((folder / "config.json").read_text())["quantization_config"]
     kind = {"fp8": transformers.FineGrainedFP8Config, "mxfp4": transformers.Mxfp4Config}.get(settings["quant_method"])
-    return load_current(folder, **({"quantization_config": kind(dequantize=True)} if kind else {}))
+    # It expands MXFP4 to bfloat16, whatever dtype is asked for.
+    return load_current(folder, **({"quantization_config": kind(dequantize=True)} if kind else {})).float()
 
 
 @each_release
