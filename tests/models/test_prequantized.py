@@ -39,7 +39,7 @@ def dequantized_by_transformers(folder):
     settings = json.loads((folder / "config.json").read_text())["quantization_config"]
     kind = {"fp8": transformers.FineGrainedFP8Config, "mxfp4": transformers.Mxfp4Config}.get(settings["quant_method"])
     # It expands MXFP4 to bfloat16, whatever dtype is asked for.
-    return load_current(folder, **({"quantization_config": kind(dequantize=True)} if kind else {})).float()
+    return load_current(folder, quantization_config=kind(dequantize=True)).float() if kind else load_current(folder)
 
 
 @each_release
