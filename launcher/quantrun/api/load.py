@@ -55,7 +55,7 @@ def load(
             del options["config"].quantization_config
         model, found = kind.from_pretrained(folder, dtype=dtype, output_loading_info=True, **options)
     if method and found["missing_keys"]:
-        # Another tool's checkpoint has no mark, and transformers fills what it cannot place with random values.
+        # transformers has given those tensors random values. Other tools' configs do not say that it misreads them.
         del model
         return _load_decoded(folder, config, dtype, device, trust_remote_code)
     return model.to(device).eval()

@@ -34,7 +34,7 @@ from quantrun.store.journal import Journal, JournalWriter
 
 # The part of a window's time that its forward passes take, roughly. It only shapes the ETA.
 _FORWARD_FRACTION = 0.8
-# Each rank checks some rows of a tensor of this size, such as the embedding.
+# A tensor with at least this many elements, such as the embedding, is divided among the ranks for the check for NaN.
 _SHARED_ELEMENTS = 2**22
 
 

@@ -220,7 +220,7 @@ class Loader:
 
     @cached_property
     def _outside_groups(self) -> dict[int, list[str]]:
-        """By layer: the stored tensors that are loaded whole, such as norms and routers."""
+        """The names of each layer's stored tensors that are in no quantized fused group, such as norms and routers."""
         tables = {f"{name}.weight" for name, each in self._model.named_modules() if isinstance(each, nn.Embedding)}
         architecture, names = self._architecture, defaultdict[int, list[str]](list)
         grouped = {

@@ -57,7 +57,7 @@ class StatisticsLayout:
     def panel_views(self, tp_rank: int, tensors: list[torch.Tensor]) -> list[tuple[range, torch.Tensor]]:
         """Return the columns of each of a TP rank's panels, with that panel of every member as a view into `tensors`.
 
-        A panel reaches from the diagonal to the last row. A CPU makes such tall products a sixth faster than wide ones.
+        A panel reaches from the diagonal to the last row.
         """
         sizes = self._panel_sizes(tp_rank)
         pieces = zip(self.panels(tp_rank), tensors[2].split(sizes, dim=1) if sizes else (), strict=True)

@@ -147,7 +147,7 @@ class Binding:
             is_beside = any(is_within(name, module) for module in (*architecture.mtp, *architecture.towers))
             place = architecture.place_of(name)
             is_linear = bool(place and architecture.by_layer[place[0]].group_of(place[1].rpartition(".")[0]))
-            # A bias that the config switches off would be added by the engines that go by the tensors.
+            # A bias that the config switches off is surplus. If it were kept, nemo and trtllm would switch it on.
             if name.endswith(".bias") and (weight := self.origin_of(name.removesuffix("bias") + "weight")):
                 is_linear &= not weight.target.endswith(".weight")
             is_expected = re.search(expected, name) or re.search(expected, self.in_model(name)[0])

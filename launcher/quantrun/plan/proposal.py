@@ -72,7 +72,7 @@ def propose(job: Job, workload: Workload, machine: Machine, ranks: int, free_byt
         raise Refusal(_shortage(job, workload, layouts, free_bytes))
     proposals = [_proposal(job, workload, machine, each, needs[each], free_bytes) for each in fitting or layouts[:1]]
     simplest, *others = _about_fastest(proposals, lambda proposal: proposal.total_seconds)
-    # Where the storage sets the pace, every EP takes as long. A faster storage would then show the devices' time.
+    # A job that is bound by its storage takes equally long at any EP, so EP is chosen by the time without reading.
     other_eps = [each for each in others if replace(each.layout, ep=simplest.layout.ep) == simplest.layout]
     return _about_fastest([simplest, *other_eps], lambda proposal: proposal.working_seconds)[0]
 
