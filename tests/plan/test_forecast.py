@@ -9,8 +9,10 @@ import torch
 
 from quantrun.calibrate.collect import pooled_layouts
 from quantrun.config.file import build_job, parse_assignments
+from quantrun.distributed.layout import Layout
 from quantrun.errors import Refusal
 from quantrun.forward.statistics import StatisticsLayout
+from quantrun.plan.cost import memory_need
 from quantrun.plan.forecast import forecast
 from quantrun.plan.plan import make_plan
 from quantrun.quant.algorithms import GroupId
@@ -45,6 +47,17 @@ def test_the_documented_examples_are_fresh_and_fit(shape, gpus):
     ranks = expected.as_json()["ranks"]
     assert len(ranks) == gpus and expected.gpu_bytes < 80 * 2**30
     assert {layer for rank in ranks for layer in rank["layers"]} == set(range(expected.workload.architecture.layers))
+
+
+@pytest.mark.parametrize(
+    ("on_gpu", "stored", "computed", "bytes_per_weight"),
+    [(True, "bfloat16", "bfloat16", 2), (False, "float32", "float32", 4), (False, "bfloat16", "float32", 2 + 4)],
+)
+def test_evaluating_counts_the_float32_copy_that_a_cpu_makes_of_the_head(on_gpu, stored, computed, bytes_per_weight):
+    workload = planned("llama-3-8b", 1, "data.batch_size=1").workload
+    workload = replace(workload, on_gpu=on_gpu, stored_dtype=stored, compute_dtype=computed)
+    head, logits = 128256 * 4096, 128256 * 128
+    assert memory_need(workload, Layout(1, 1, 1)).evaluating == head * bytes_per_weight + 4 * 4 * logits
 
 
 def test_a_plans_sizes_are_those_that_the_published_shape_gives():

@@ -198,8 +198,11 @@ def _evaluating_bytes(workload: Workload, layout: Layout) -> int:
     decoding = 9 * max(group.weights for group in workload.groups) // 2
     # A checkpoint brings a head of its own, and tuning holds a layer of two models at once.
     heads, models = 1 if workload.candidates and not workload.head else 2, 1 + workload.tunes
+    # A CPU holds a 16-bit head as it is, and multiplies by a float32 copy of it.
+    is_widened = not workload.on_gpu and workload.stored_dtype != "float32"
+    bytes_per_weight = 2 * heads + 4 if is_widened else heads * workload.element_bytes
     # Two models' logits and their logarithms, in float32.
-    head = architecture.vocabulary * (heads * architecture.hidden * workload.element_bytes + 16 * SCORED_POSITIONS)
+    head = architecture.vocabulary * (architecture.hidden * bytes_per_weight + 16 * SCORED_POSITIONS)
     head += 9 * workload.head.weights // 2 if workload.head else 0
     return max(need.tower, models * need.weights + max(need.forward, decoding), head)
 
