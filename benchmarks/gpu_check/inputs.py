@@ -2,11 +2,12 @@
 
 import json
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
@@ -25,7 +26,7 @@ _SERVED = {
     "initializer_range": 0.06,
 }
 _LLAMA_3_8B = {"hidden_size": 4096, "intermediate_size": 14336, "num_attention_heads": 32, "num_key_value_heads": 8}
-_LLAMA_3_VOCABULARY = 128256
+_LLAMA_3_VOCABULARY, _QWEN3_VOCABULARY = 128256, 151936
 _QWEN3_30B_A3B = {"hidden_size": 2048, "num_attention_heads": 32, "num_key_value_heads": 4, "head_dim": 128}
 _QWEN3_30B_A3B |= {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768}
 
@@ -40,7 +41,7 @@ class Inputs:
     folder: Path
     # Without it, the larger models and their data are as tiny as the small ones.
     is_full_size: bool
-    # Of the model that the races take.
+    # Of the dense model that the races take. The mixture has an eighth as many.
     layers: int
 
     def size(self, samples: int) -> Size:
@@ -63,7 +64,8 @@ class Inputs:
         if (folder / "tokenizer.json").exists():
             return folder
         torch.manual_seed(0)
-        dense = _LLAMA_3_8B if full else _SMALL
+        dense, mixture = (_LLAMA_3_8B, _QWEN3_30B_A3B) if full else (_SMALL, _SMALL_QWEN3_MOE)
+        deep = partial(_save_deep, folder, "cuda" if full else "cpu")
         match name:
             case "llama":
                 _save(folder, "llama", torch.float32, 3, **_SMALL, initializer_range=0.06)
@@ -72,14 +74,16 @@ class Inputs:
             case "llama4":
                 _save(folder, "llama4_text", torch.float32, 2, **_SMALL_LLAMA_4)
             case "expert-layer":
-                shape = _QWEN3_30B_A3B if full else _SMALL_QWEN3_MOE
-                _save(folder, "qwen3_moe", torch.bfloat16, 1, **shape, norm_topk_prob=True)
+                deep("qwen3_moe", 1, **mixture, norm_topk_prob=True)
             case "served":
                 _save(folder, "qwen3_moe", torch.bfloat16, 2, **_SERVED, mlp_only_layers=[0], norm_topk_prob=True)
             case "two-layers":
-                _save_deep_llama(folder, 2, **dense)
+                deep("llama", 2, **dense)
             case "8b":
-                _save_deep_llama(folder, self.layers, **dense, vocab_size=_LLAMA_3_VOCABULARY if full else _VOCABULARY)
+                deep("llama", self.layers, **dense, vocab_size=_LLAMA_3_VOCABULARY if full else _VOCABULARY)
+            case "30b-a3b":
+                vocabulary = _QWEN3_VOCABULARY if full else _VOCABULARY
+                deep("qwen3_moe", max(1, self.layers // 8), **mixture, norm_topk_prob=True, vocab_size=vocabulary)
         _save_tokenizer(folder)
         return folder
 
@@ -100,12 +104,17 @@ def _save(folder: Path, model_type: str, dtype: torch.dtype, layers: int, **shap
     _random_model(model_type, dtype, layers, **shape).save_pretrained(folder)
 
 
-def _save_deep_llama(folder: Path, layers: int, **shape: Any) -> None:
-    """Save a Llama whose layers are the first with its rows rotated. Drawing 8 billion weights would take minutes."""
-    model = _random_model("llama", torch.bfloat16, 1, **shape)
-    model.config.update({"num_hidden_layers": layers, "architectures": [type(model).__name__]})
+def _save_deep(folder: Path, device: str, model_type: str, layers: int, **shape: Any) -> None:
+    """Save a model whose layers are the first with its rows rotated. That one is drawn on `device`."""
+    with torch.device(device):
+        model = _random_model(model_type, torch.bfloat16, 1, **shape).cpu()
+    torch.cuda.empty_cache()
+    # Saving gives the tensors the names and shapes that published checkpoints have.
+    model.save_pretrained(folder)
+    tensors, first, weight_map = load_file(folder / "model.safetensors"), "model.layers.0.", dict[str, str]()
+    (folder / "model.safetensors").unlink()
+    model.config.update({"num_hidden_layers": layers})
     model.config.save_pretrained(folder)
-    tensors, first, weight_map = model.state_dict(), "model.layers.0.", dict[str, str]()
     of_layer = {name.removeprefix(first): tensor for name, tensor in tensors.items() if name.startswith(first)}
     for layer in range(layers):
         shard = {f"model.layers.{layer}.{name}": tensor.roll(layer, 0) for name, tensor in of_layer.items()}

@@ -100,10 +100,10 @@ def launched_job(inputs: Inputs, device: str, layout: Layout) -> Job:
     return _job(inputs, "launched", device, case, inputs.size(256), layout)
 
 
-def race_job(inputs: Inputs, device: str, algorithm: str) -> Job:
+def race_job(inputs: Inputs, device: str, model: str, algorithm: str) -> Job:
     """Return the job that is timed against the peers, with the default size of data, evaluation and export."""
-    case = _Case("8b", {"quantization.algorithm": algorithm, "evaluation.enabled": True})
-    return _job(inputs, f"race/{algorithm}", device, case, inputs.size(512))
+    case = _Case(model, {"quantization.algorithm": algorithm, "evaluation.enabled": True})
+    return _job(inputs, f"race/{model}/{algorithm}", device, case, inputs.size(512))
 
 
 def _job(inputs: Inputs, output: str, device: str, case: _Case, size: Size, layout: Layout = ALONE) -> Job:

@@ -48,8 +48,8 @@ class Setting:
     results: Results
     # The interpreter that has vLLM.
     vllm: str | None = None
-    # By algorithm, the figures of quantrun's whole process on the large model.
-    raced: dict[str, dict[str, Any]] = field(default_factory=dict)
+    # By model and algorithm, the figures of quantrun's whole process.
+    raced: dict[tuple[str, str], dict[str, Any]] = field(default_factory=dict)
 
 
 def kernels(setting: Setting, processes: Processes) -> None:
@@ -123,11 +123,11 @@ def vllm(setting: Setting, processes: Processes) -> None:
                 compare_with_vllm(Path(job.output.dir, job.output.formats[0]), setting.vllm, processes, check)
 
 
-def race(algorithm: str, peer: str, setting: Setting, processes: Processes) -> None:
+def race(model: str, algorithm: str, peer: str, setting: Setting, processes: Processes) -> None:
     """Time quantrun and a peer as whole processes, each from its start to a checkpoint on the disk."""
-    job = race_job(setting.inputs, setting.device, algorithm)
+    job, entry = race_job(setting.inputs, setting.device, model, algorithm), (model, algorithm)
     with setting.results.check(f"quantrun run, {algorithm}") as check:
-        if algorithm not in setting.raced:
+        if entry not in setting.raced:
             started, problems = time.perf_counter(), processes.quantrun_run(job)
             seconds = time.perf_counter() - started
             _measure(job, problems, check)
@@ -135,11 +135,11 @@ def race(algorithm: str, peer: str, setting: Setting, processes: Processes) -> N
             phases["start_and_rest"] = round(seconds - sum(phases.values()), 1)
             check.figures["process_seconds"] = round(seconds, 1)
             shutil.rmtree(job.output.dir, ignore_errors=True)
-            setting.raced |= {} if check.problems else {algorithm: check.figures}
-        check.figures = setting.raced.get(algorithm, check.figures)
+            setting.raced |= {} if check.problems else {entry: check.figures}
+        check.figures = setting.raced.get(entry, check.figures)
     with setting.results.check(peer) as check:
         check.figures = _run_peer(peer, job, processes)
-        if ours := setting.raced.get(algorithm):
+        if ours := setting.raced.get(entry):
             check.figures["times_quantruns"] = round(check.figures["process_seconds"] / ours["process_seconds"], 2)
 
 
@@ -207,11 +207,12 @@ PARTS: dict[str, Callable[[Setting, Processes], None]] = {
     "kernels": kernels,
     "one-gpu": one_gpu,
     "several-gpus": several_gpus,
-    "race-gptq": partial(race, "int4_gptq", "llmcompressor-gptq"),
+    "race-gptq": partial(race, "8b", "int4_gptq", "llmcompressor-gptq"),
+    "race-experts": partial(race, "30b-a3b", "int4_gptq", "llmcompressor-gptq"),
     "experts": experts,
     "formats": formats,
     "vllm": vllm,
-    "race-fp8": partial(race, "fp8", "modelopt-fp8"),
-    "race-awq": partial(race, "int4_awq", "llmcompressor-awq"),
-    "race-awq-modelopt": partial(race, "int4_awq", "modelopt-awq"),
+    "race-fp8": partial(race, "8b", "fp8", "modelopt-fp8"),
+    "race-awq": partial(race, "8b", "int4_awq", "llmcompressor-awq"),
+    "race-awq-modelopt": partial(race, "8b", "int4_awq", "modelopt-awq"),
 }
