@@ -25,7 +25,7 @@ def drifts_of(job):
     drifts, solve = {}, CandidateSolver.solve
 
     def noting(solver, stack, statistics, *others):
-        drifts.update(zip(stack, statistics.drift.clone(), strict=True))
+        drifts.update(zip(stack, statistics.drift.to("cpu", copy=True), strict=True))
         return solve(solver, stack, statistics, *others)
 
     with mock.patch.object(CandidateSolver, "solve", noting):
