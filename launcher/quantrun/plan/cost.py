@@ -64,7 +64,7 @@ class Rates:
     memory: float
 
 
-# An H100 at about 40% of its data sheet; and one AVX2 core, as measured.
+# An H100, estimated at about 40% of its data sheet; and one AVX2 core, as measured.
 _GPU = Rates(400e12, 30e12, 30e9, 500e3, _WITHIN_NODE, 2e12)
 _CORE = Rates(45e9, 45e9, 0.1e9, 20e3, 1e9, 10e9)
 
