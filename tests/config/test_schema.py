@@ -22,7 +22,7 @@ REFUSED = [
     "quantisation: fp8",
     "quantization: fp7",
     "quantization: {algorithm: 'fp8,fp7'}",
-    "quantization: {bits: 5}",
+    "quantization: {bits: 9}",
     "quantization: {group_size: 0}",
     "quantization: {overrides: [{bits: 8}]}",
     "data: {sample: 3}",

@@ -10,14 +10,15 @@ from quantrun import load
 from quantrun.config.file import build_job
 from quantrun.errors import Refusal
 from quantrun.export.command import export_later
+from quantrun.formats.engines import schemes_of
 from quantrun.formats.registry import FORMATS
 from quantrun.plan.plan import make_plan
 from quantrun.quant.algorithms import ALGORITHMS as BY_NAME
-from quantrun.quant.schemes import SCHEMES
 from tests.support.accuracy import held_out_tokens, independent_figures
 from tests.support.current_types import save_current
 from tests.support.families import CONFIGS, auto_class, save_family
 from tests.support.jobs import errors, make_job, quantrun, run_here
+from tests.support.marks import for_release
 from tests.support.models import edit_tensors, save_model
 from tests.support.served import logit_distance
 
@@ -37,6 +38,17 @@ ALGORITHMS = {
     ),
     torch.bfloat16: ("nvfp4", "nvfp4_weight", "mxfp4"),
 }
+# These have no algorithm of their name, or are compared in fewer families.
+FURTHER = {
+    torch.float32: "fp8_weight fp8_tensor_dynamic fp8_tensor_weight w4a8_dynamic w4a8_int8 w4a4",
+    torch.bfloat16: "nvfp4_32_weight nvfp4_32_fp8 mxfp4_weight mxfp4_fp8 mxfp4_fp8_dynamic mxfp6_weight mxfp6_mxfp8 "
+    "mxfp8 mxfp8_weight",
+}
+FURTHER_REFUSED = {
+    "qwen3_moe": ("w4a4", "nvfp4_32_weight", "nvfp4_32_fp8", "mxfp8", "mxfp8_weight"),
+    "llama4_text": ("w4a8_int8", "w4a4"),
+}
+BY_CHANNEL = "quantization.group_size=channel"
 STACKING = ("mixtral", "qwen3_moe")
 REFUSED = {
     **{family: {"block_fp8", "int8_sq", *ALGORITHMS[torch.bfloat16]} for family in STACKING},
@@ -47,7 +59,7 @@ REFUSED = {
 
 def test_every_scheme_is_among_those_compared():
     compared = {BY_NAME[name].scheme for names in ALGORITHMS.values() for name in names}
-    assert compared == SCHEMES.keys()
+    assert compared | {*" ".join(FURTHER.values()).split()} == {*schemes_of("hf")}
 
 
 def in_transformers(folder):
@@ -67,17 +79,33 @@ def is_planned(job):
     return False
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("family", ["llama", *CONFIGS])
-@pytest.mark.parametrize("dtype", ALGORITHMS, ids=str)
-def test_transformers_agrees_with_the_job_or_fails(dtype, family, tmp_path):
-    source, out = tmp_path / "source", tmp_path / "out"
+def save_source(source, family, dtype):
     if family == "llama":
         save_model(source, dtype=dtype, hidden_size=128, intermediate_size=256, num_hidden_layers=2)
     else:
         save_family(source, family, dtype)
     # A tied head would otherwise be sure of each token's own id, whatever the layers do.
     edit_tensors(source, lambda tensors: [w.mul_(0.04) for name, w in tensors.items() if "embed_tokens" in name])
+    return source
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", for_release(["llama", "qwen3_moe", "phi3", "llama4_text"], ["phi3", "llama4_text"]))
+@pytest.mark.parametrize(("dtype", "scheme"), [(d, name) for d in FURTHER for name in FURTHER[d].split()], ids=str)
+def test_transformers_agrees_in_the_further_schemes(dtype, scheme, family, tmp_path):
+    source, out = save_source(tmp_path / "source", family, dtype), tmp_path / "out"
+    job = make_job(source, out, *EVALUATING, "quantization.algorithm=null", f"quantization.scheme={scheme}")
+    assert is_planned(job) == (scheme not in FURTHER_REFUSED.get(family, ()))
+    if is_planned(job):
+        (result,) = run_here(job)["evaluation"]["results"].values()
+        assert_agrees(source, out / "hf", out, result)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["llama", *CONFIGS])
+@pytest.mark.parametrize("dtype", ALGORITHMS, ids=str)
+def test_transformers_agrees_with_the_job_or_fails(dtype, family, tmp_path):
+    source, out = save_source(tmp_path / "source", family, dtype), tmp_path / "out"
     written = [name for name in ALGORITHMS[dtype] if is_planned(make_job(source, out, algorithm=name))]
     assert {*written} == {*ALGORITHMS[dtype]} - REFUSED.get(family, set())
     if not written:
@@ -95,6 +123,13 @@ def test_transformers_agrees_with_the_job_or_fails(dtype, family, tmp_path):
             export_later(out, asked)
             with pytest.raises(ValueError, match="transformers would misread this checkpoint"):
                 in_transformers(out / name / format_name)
+
+
+@pytest.mark.parametrize("scheme", ["mxfp6_weight", "mxfp8_weight"])
+def test_load_gives_a_float32_model_in_a_format_that_transformers_decodes_to_bfloat16(scheme, tmp_path):
+    source = save_source(tmp_path / "source", "llama", torch.float32)
+    run_here(make_job(source, tmp_path / "out", "quantization.algorithm=null", f"quantization.scheme={scheme}"))
+    assert 0 < logit_distance(load(tmp_path / "out" / "hf"), in_transformers(source)) < 0.2
 
 
 def mixed_job(source, out, algorithm, *settings, **overrides):
@@ -135,6 +170,7 @@ def test_experts_that_differ_from_the_rest_are_laid_out_for_transformers(
         ("mixtral", "block_fp8", [], "in block_fp8. Say what will load it: --engine quantrun."),
         ("mixtral", "nvfp4", ["output.engine=transformers"], "--engine transformers does not take hf"),
         ("phi3", "w4a8_awq", ["output.engine=vllm"], "vLLM does not load w4a8_awq in this format. Say what"),
+        ("mixtral", "int4", ["output.engine=vllm", "quantization.bits=5", BY_CHANNEL], "5 bits only in groups"),
         ("qwen3_moe", "kv_fp8", ["output.engine=sglang"], "SGLang drops this model type's KV scales"),
         ("phi3", "int4", ["output.formats=modelopt", "quantization.group_size=32"], "no engine is known to load"),
     ],

@@ -17,6 +17,7 @@ import quantrun
 from quantrun.api.load import load_decoded
 from quantrun.config.names import VLLM
 from quantrun.formats.engines import SUPPORT
+from quantrun.quant.algorithms import ALGORITHMS
 from tests.support.current_types import load_current, save_current
 from tests.support.engines import ask_vllm, log_probabilities
 from tests.support.families import CONFIGS, save_family
@@ -47,8 +48,9 @@ class Case(NamedTuple):
 def of_scheme(format_name, scheme):
     """On a model that also has experts, if vLLM is said to take them."""
     algorithm = {"none": "no_quant", "int8": "int8_sq", "int4": "int4_gptq"}.get(scheme, scheme)
+    settings = () if algorithm in ALGORITHMS else ("quantization.algorithm=null", f"quantization.scheme={scheme}")
     takes_experts = scheme in KNOWN.formats[format_name].experts
-    return Case("qwen3_moe" if takes_experts else "llama", format_name, algorithm)
+    return Case("qwen3_moe" if takes_experts else "llama", format_name, algorithm, settings)
 
 
 def of_type(model_type, format_name):
@@ -68,6 +70,8 @@ VARIED = [
     Case("llama", "hf", "kv_fp8"),
     Case("llama-biased", "hf", "int4_awq", (IGNORING, HEAD)),
     Case("qwen2", "hf", "int4_gptq", ("quantization.bits=3",)),
+    Case("qwen2", "hf", "int4_gptq", ("quantization.bits=5",)),
+    Case("llama", "hf", "w4a8_int8", (*of_scheme("hf", "w4a8_int8").settings, "quantization.bits=8")),
     Case("qwen3_moe", "hf", "int4_gptq", ("quantization.symmetric=no",)),
     Case("qwen3_moe", "hf", "int4", ("quantization.ignore=*.experts",)),
     Case("qwen3_moe", "modelopt", "fp8", ("quantization.ignore=*.layers.0.mlp.experts,*.layers.1.mlp",)),

@@ -93,7 +93,7 @@ def test_the_settled_job_resolves_to_the_same_recipes(settings):
         ({"ignore": "*"}, "nothing to quantize"),
         ({"algorithm": "nvfp4", "group_size": 32}, "group_size has no effect on nvfp4"),
         ({"algorithm": "int4", "group_size": 0}, "positive whole number, or 'channel'"),
-        ({"algorithm": "int4", "bits": 5}, "2, 3, 4 or 8"),
+        ({"algorithm": "int4", "bits": 9}, "bits.* 8"),
         ({"algorithm": "block_fp8", "group_size": 256}, "128 outputs of self_attn.k_proj"),
         ({"algorithm": "int4", "scheme": "fp8"}, "both an algorithm and a scheme"),
         ({"method": "gptq"}, "needs quantization.scheme"),

@@ -5,7 +5,7 @@ from dataclasses import replace
 import torch
 
 from quantrun.plan.recipes import resolve_recipe
-from quantrun.quant.algorithms import ALGORITHMS, GroupId
+from quantrun.quant.algorithms import ALGORITHMS, Algorithm, GroupId
 from quantrun.quant.smoothing import choose_smoothing
 from quantrun.quant.solve import solve_stack
 from quantrun.quant.statistics import InputStatistics
@@ -16,8 +16,8 @@ _SHAPE = llama_architecture(1, 160, 64, 1, 1)
 
 
 def recipe(name="int4_gptq", method=None, **options):
-    """For 160 inputs and 64 outputs, which take groups and blocks of 32."""
-    resolved = resolve_recipe(ALGORITHMS[name], options, _SHAPE, [GroupId(0, "gate_up")])
+    """Of an algorithm or a scheme, for 160 inputs and 64 outputs, which take groups and blocks of 32."""
+    resolved = resolve_recipe(ALGORITHMS.get(name, Algorithm(name)), options, _SHAPE, [GroupId(0, "gate_up")])
     return replace(resolved, method=method or resolved.method)
 
 

@@ -99,7 +99,7 @@ def test_the_kernel_gives_llmcompressors_weights_for_a_stack(device):
     )
 
 
-@pytest.mark.parametrize(("kind", "bits"), [("int", 2), ("int", 8), ("float", 4), ("float", 8)])
+@pytest.mark.parametrize(("kind", "bits"), [("int", 2), ("int", 8), ("float", 4), ("float", 6), ("float", 8)])
 def test_the_kernel_rounds_each_value_and_each_tie_as_torch_does(kind, bits, device):
     number_format = NumberFormat(kind, bits, "channel")
     # Five significant bits reach every code of these formats and every midpoint of a float, subnormal ones too.

@@ -5,18 +5,26 @@ import random
 import pytest
 import torch
 from compressed_tensors.compressors import BaseCompressor
+from compressed_tensors.compressors.mxfp6.helpers import kE2M3ToFloat
 from compressed_tensors.quantization import QuantizationScheme
 
 from quantrun.formats.hf.write import linear_specs, linear_tensors, quantization_config
 from quantrun.quant.algorithms import ALGORITHMS
+from quantrun.quant.grid import rounded_activations
+from quantrun.quant.schemes import SCHEMES
 from tests.quant.problems import problem, recipe, smoothing_for, solve
 
+FURTHER = "fp8_weight fp8_tensor_dynamic w4a8_dynamic w4a4 nvfp4_32_fp8 mxfp4_fp8 mxfp6_weight"
 RECIPES = {
     **{name: recipe(name) for name, algorithm in ALGORITHMS.items() if algorithm.scheme != "none"},
-    **{f"int{bits}": recipe("int4", bits=bits) for bits in (2, 3)},
-    **{f"int{bits}-asymmetric": recipe("int4", bits=bits, symmetric=False) for bits in (2, 3, 4, 8)},
+    **{f"int{bits}": recipe("int4", bits=bits) for bits in (2, 3, 5, 7)},
+    **{name: recipe(name) for name in FURTHER.split()},
+    "w6a8": recipe("w4a8_int8", bits=6),
+    **{f"int{bits}-asymmetric": recipe("int4", bits=bits, symmetric=False) for bits in (2, 3, 4, 6, 8)},
     "asymmetric-channel-gptq": recipe(symmetric=False, group_size="channel"),
     "mxfp4-gptq": recipe("mxfp4", "gptq", scale_search=True),
+    "mxfp6-gptq": recipe("mxfp6_mxfp8", "gptq", scale_search=True),
+    "nvfp4_32-gptq": recipe("nvfp4_32_weight", "gptq", scale_search=True),
     "fp8-gptq": recipe("fp8", "gptq"),
     "block-gptq": recipe("block_fp8", "gptq"),
 }
@@ -60,6 +68,8 @@ def test_rounding_takes_the_nearest_value_of_a_grid_that_covers_the_weight(name)
         codes = torch.arange(low, high + 1).float()
     elif weights.bits == 4:
         codes = torch.tensor([sign * value for sign in (1, -1) for value in (0, 0.5, 1, 1.5, 2, 3, 4, 6)])
+    elif weights.bits == 6:
+        codes = torch.cat([kE2M3ToFloat, -kE2M3ToFloat])
     else:
         codes = torch.arange(256, dtype=torch.uint8).view(torch.float8_e4m3fn).float().nan_to_num(0)
     for seed in range(3):
@@ -71,6 +81,25 @@ def test_rounding_takes_the_nearest_value_of_a_grid_that_covers_the_weight(name)
         torch.testing.assert_close(error, (values - weight).abs().amin(dim=0), atol=1e-7, rtol=1e-4)
         widest_step = values.sort(dim=0).values.diff(dim=0).amax(dim=0)
         assert (error <= widest_step).all()
+
+
+@pytest.mark.parametrize(
+    ("scheme", "element"),
+    [("mxfp8", torch.float8_e4m3fn), ("mxfp6_weight", "fp6_e2m3"), ("mxfp6_e3m2", "fp6_e3m2")],
+)
+def test_mx_floats_round_as_in_torchao(scheme, element):
+    from torchao.prototype.mx_formats.mx_tensor import MXTensor, ScaleCalculationMode
+
+    rows = problem()[1].cpu()
+    theirs = MXTensor.to_mx(rows, element, 32, ScaleCalculationMode.RCEIL).dequantize(torch.float32)
+    assert torch.equal(rounded_activations(SCHEMES[scheme].weights, None)(rows), theirs)
+
+
+def test_mxint8_has_the_least_power_of_two_under_which_127_covers_a_block():
+    rows = torch.zeros(3, 32)
+    rows[:, 0], rows[:, 1] = torch.tensor([127, 127.2, -31]), 1.3
+    expected = torch.tensor([[127, 1], [128, 2], [-31, 1.25]])
+    assert torch.equal(rounded_activations(SCHEMES["mxint8"].activations, None)(rows)[:, :2], expected)
 
 
 @each_recipe

@@ -16,7 +16,7 @@ def shape(request, monkeypatch):
     return (2 * torch.randint(1, 70, (2,))).tolist()
 
 
-@pytest.mark.parametrize("bits", [2, 3, 4, 8])
+@pytest.mark.parametrize("bits", range(2, 9))
 def test_words(bits, shape):
     codes = torch.randint(-(2 ** (bits - 1)), 2 ** (bits - 1), (shape[0], shape[1] - 1), dtype=torch.int8)
     assert torch.equal(tensors.pack_words(codes, bits), pack_to_int32(codes, bits))

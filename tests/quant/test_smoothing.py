@@ -13,6 +13,17 @@ def test_awq_lowers_the_error_where_a_few_channels_are_loud():
     assert smoothed < 0.7 * plain
 
 
+def test_without_duo_scaling_awq_takes_a_power_of_the_inputs_size_alone():
+    weight, rows = problem()
+    weight *= torch.linspace(0.3, 3, 160, device=weight.device)
+
+    def correlation(duo_scaling):
+        smoothing = smoothing_for(weight, rows, recipe("int4_awq", duo_scaling=duo_scaling))
+        return torch.corrcoef(torch.stack([smoothing, rows.norm(dim=0)]).log())[0, 1]
+
+    assert correlation(False) > 0.999 > 0.9 > correlation(True)
+
+
 def test_alpha_moves_the_range_from_activations_to_weights():
     weight, rows = problem()
     all_moved, none_moved = (smoothing_for(weight, rows, recipe("int8_sq", alpha=alpha)) for alpha in (1, 0))

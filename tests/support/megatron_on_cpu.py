@@ -98,11 +98,13 @@ def logits_of(model):
 
 
 def findings(model, can_run):
-    """modelopt rounds to NVFP4 only on a GPU, so such a model can be restored here and not run."""
+    """modelopt rounds to NVFP4 and the MX formats only on a GPU, so such a model can be restored here and not run."""
     quantizers = [part for name, part in model.named_modules() if name.endswith(("t_quantizer.0", "weight_quantizer"))]
+    enabled = [(name, part) for name, part in model.named_modules() if vars(part).get("_disabled") is False]
     return {
         "logits": logits_of(model) if can_run else None,
         "quantizers": sum(vars(quantizer).get("_disabled") is False for quantizer in quantizers),
+        "formats": {name: (part.num_bits, part.block_sizes) for name, part in enabled if hasattr(part, "num_bits")},
         "amaxes": {name: buffer for name, buffer in model.named_buffers() if name.endswith("_amax")},
     }
 

@@ -18,14 +18,16 @@ from vllm.model_executor.layers.fused_moe.config import FusedMoEConfig
 from vllm.model_executor.layers.fused_moe.experts import cpu_moe
 from vllm.model_executor.layers.fusion import fused_act_quant
 from vllm.model_executor.layers.quantization import modelopt
+from vllm.model_executor.layers.quantization.compressed_tensors.compressed_tensors import CompressedTensorsConfig
 from vllm.model_executor.layers.quantization.compressed_tensors.compressed_tensors_moe import (
     compressed_tensors_moe_w4a4_mxfp4,
     compressed_tensors_moe_w4a4_nvfp4,
     compressed_tensors_moe_w8a8_fp8,
     compressed_tensors_moe_w8a8_int8,
+    compressed_tensors_moe_w8a8_mxfp8,
     compressed_tensors_moe_wna16,
 )
-from vllm.model_executor.layers.quantization.utils import marlin_utils
+from vllm.model_executor.layers.quantization.utils import marlin_utils, mxfp8_utils
 from vllm.model_executor.layers.quantization.utils import nvfp4_emulation_utils as fp4
 from vllm.platforms import PlatformEnum
 from vllm.platforms.cpu import CpuPlatform
@@ -72,6 +74,19 @@ def in_mxfp4(values):
     return (fp4.cast_to_fp4(groups / scale) * scale).view(values.shape)
 
 
+def in_4_bits(values):
+    scale = values.float().abs().amax(-1, keepdim=True).clamp(min=1e-30) / 7.5
+    return (values / scale).round().clamp(-8, 7) * scale
+
+
+def in_mxfp8(values):
+    return from_mxfp8(*mxfp8_utils._mxfp8_e4m3_quantize_torch(values))
+
+
+def from_mxfp8(codes, exponents):
+    return scaled(codes, (exponents.float() - 127).exp2())
+
+
 def from_mxfp4(pairs, exponents):
     return scaled(fp4.break_fp4_bytes(pairs, torch.float32), (exponents.float() - 127).exp2())
 
@@ -92,18 +107,26 @@ class PackedIntegers(Anywhere, linear.MPLinearKernel):
 
         (words, scales, zeros), kind = self._get_weight_params(layer), self.config.weight_type
         codes = unpacked(by_output(words), kind.size_bits)[:, : self.config.partition_weight_shape[0]]
-        layer.decoded = scaled(codes - kind.bias, by_output(scales))
+        layer.decoded = scaled(codes - (8 if kind == scalar_types.int4 else kind.bias), by_output(scales))
         if self.config.zero_points:
             offsets = unpacked(by_output(zeros).T, kind.size_bits).T * by_output(scales).float()
             layer.decoded -= scaled(torch.ones_like(codes), offsets)
 
     def apply_weights(self, layer, x, bias=None):
-        return product(x, layer.decoded, bias, x.dtype)
+        inputs = in_8_bits(x, FP8) if self.config.act_type == FP8 else x
+        if asked := getattr(layer, "_humming_input_quant_config", None):
+            inputs = in_8_bits(x, torch.int8) if asked["num_bits"] == 8 else in_4_bits(x)
+        return product(inputs, layer.decoded, bias, x.dtype)
 
 
 class Fp8(Anywhere, linear.FP8ScaledMMLinearKernel):
     def apply_scaled_mm(self, *, A, B, out_dtype, As, Bs, bias, output_shape):
         return product(scaled(A, As), scaled(B.T, Bs), bias, out_dtype).view(output_shape)
+
+
+class Fp8Weights(Fp8):
+    def apply_weights(self, layer, x, bias=None):
+        return product(x, scaled(layer.weight.T, layer.weight_scale), bias, x.dtype)
 
 
 class BlockFp8(Anywhere, Fp8BlockScaledMMLinearKernel):
@@ -129,6 +152,14 @@ class Mxfp4(Anywhere, linear.MxFp4LinearKernel):
 
     def apply_weights(self, layer, x, bias=None):
         return product(in_mxfp4(x) if self.config.activation_quant_key else x, layer.decoded, bias, x.dtype)
+
+
+class Mxfp8(Anywhere, linear.Mxfp8LinearKernel):
+    def process_weights_after_loading(self, layer):
+        layer.decoded = from_mxfp8(layer.weight, layer.weight_scale)
+
+    def apply_weights(self, layer, x, bias=None):
+        return product(in_mxfp8(x), layer.decoded, bias, x.dtype)
 
 
 class Experts(cpu_moe.CPUUnquantizedExperts):
@@ -169,6 +200,8 @@ class Experts(cpu_moe.CPUUnquantizedExperts):
                 inputs = fp4.ref_nvfp4_quant_dequant(inputs.float(), getattr(config, f"a{part}_gscale"), 16)
         elif config.weight_quant_dtype == "mxfp4":
             weight, inputs = from_mxfp4(codes, scales), in_mxfp4(inputs)
+        elif config.quant_dtype == "mxfp8":
+            weight, inputs = from_mxfp8(codes, scales), in_mxfp8(inputs)
         elif config.use_int4_w4a16 or config.use_int8_w8a16:
             bits = 4 if config.use_int4_w4a16 else 8
             codes = unpacked(codes, bits)
@@ -225,11 +258,14 @@ def _choose_linears():
         (linear._POSSIBLE_INT8_KERNELS, Int8),
         (linear._POSSIBLE_NVFP4_KERNELS, linear.EmulationNvFp4LinearKernel),
         (linear._POSSIBLE_MXFP4_KERNELS, Mxfp4),
+        (linear._POSSIBLE_MXFP8_KERNELS, Mxfp8),
+        (linear._POSSIBLE_WFP8A16_KERNELS, Fp8Weights),
     ):
         kernels[PlatformEnum.CPU] = [kernel]
     linear.MarlinNvFp4LinearKernel = Nvfp4Weights
     # As on a GPU.
     marlin_utils._query_cpu_marlin_supported_quant_types = lambda *_: [scalar_types.uint4b8, scalar_types.uint8b128]
+    CompressedTensorsConfig._is_fp8_w4a8_sm90 = staticmethod(CompressedTensorsConfig._is_fp8_w4a8)
     fused_act_quant._FUSED_ACT_QUANT.clear()
 
 
@@ -254,6 +290,7 @@ def _choose_experts():
     )
     for module in compressed_tensors_moe_w8a8_fp8, modelopt:
         module.select_fp8_moe_backend = choosing(fp8.Fp8MoeBackend.TRITON)
+    compressed_tensors_moe_w8a8_mxfp8.select_mxfp8_moe_backend = choosing(fp8.Fp8MoeBackend.TRITON_MXFP8)
     for module in compressed_tensors_moe_w4a4_nvfp4, modelopt:
         module.select_nvfp4_moe_backend = for_nvfp4
     cpu_moe.CPUExpertsInt4 = compressed_tensors_moe_w4a4_mxfp4.CutlassExpertsMxfp4 = Experts

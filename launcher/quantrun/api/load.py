@@ -10,6 +10,7 @@ import transformers
 from safetensors.torch import load_file
 
 from quantrun.errors import Refusal
+from quantrun.formats.hf.spec import BLOCK_FLOATS
 from quantrun.models.auto import refusing_unknown_types
 from quantrun.models.headers import entry_point, read_headers, read_metadata
 from quantrun.models.hints import CONV1D_TYPES, NATIVE_TYPES
@@ -44,8 +45,9 @@ def load(
         return load_decoded(folder, dtype, device, trust_remote_code)
     # The first release left GPT-2 unmarked, although transformers skips the scales of its Conv1D layers.
     is_misread = str(config.get("transformers_weights")).startswith("none, ") or config["model_type"] in CONV1D_TYPES
-    # transformers decodes FP4 to bfloat16, whatever the model's dtype.
-    is_misread |= "fp4-pack" in str(quantization) and (config.get("dtype") if dtype == "auto" else dtype) != "bfloat16"
+    # transformers decodes NVFP4 and the MX formats to bfloat16, whatever the model's dtype.
+    has_block_floats = any(storage in str(quantization) for storage in BLOCK_FLOATS.values())
+    is_misread |= has_block_floats and (config.get("dtype") if dtype == "auto" else dtype) != "bfloat16"
     if method == "compressed-tensors" and is_misread:
         return load_decoded(folder, dtype, device, trust_remote_code)
     name = str((config.get("architectures") or ["AutoModel"])[0])

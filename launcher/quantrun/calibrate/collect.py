@@ -39,6 +39,11 @@ class Measured:
         merged, member = self.inputs[group]
         return merged.channel_max_on_host[member]
 
+    def histogram(self, group: GroupId) -> torch.Tensor:
+        """Return the histogram of the maxima of a group's blocks of inputs, on the host."""
+        merged, member = self.inputs[group]
+        return merged.histograms_on_host[member]
+
     def of_stack(self, stack: Stack) -> InputStatistics:
         """Return the statistics of groups that were measured in one stack."""
         return self.inputs[stack[0]][0].assemble([self.inputs[group][1] for group in stack])
@@ -99,7 +104,7 @@ class Meter:
             return
         for member, group in enumerate(groups):
             is_sharded = group.split == "row" and group.linears[0] in self._architecture.by_layer[index].sharded
-            hook = partial(self._measure, accumulator, member, is_sharded, layout.with_hessian)
+            hook = partial(self._measure, accumulator, member, is_sharded)
             self._hooks.append(loader.module(index, group.linears[0]).register_forward_pre_hook(hook))
 
     def begin_batch(self, real_rows: torch.Tensor | None) -> None:
@@ -135,7 +140,6 @@ class Meter:
         accumulator: Accumulator,
         member: int,
         is_sharded: bool,
-        with_hessian: bool,
         module: nn.Module,
         arguments: tuple[torch.Tensor],
     ) -> None:
@@ -143,8 +147,10 @@ class Meter:
             return
         channels = accumulator.channels
         accumulator.add_channels(tokens if is_sharded else tokens[:, channels.start : channels.stop], member)
-        if with_hessian:
-            accumulator.add_hessian(self._mesh.tp_all_gather(tokens) if is_sharded else tokens, member)
+        if accumulator.layout.with_hessian or accumulator.layout.with_histogram:
+            whole = self._mesh.tp_all_gather(tokens) if is_sharded else tokens
+            accumulator.add_hessian(whole, member)
+            accumulator.add_histograms(whole, member)
 
     def _measure_cache(self, layer: int, keys: torch.Tensor, values: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         cache, attention, mesh = self.caches[layer], self._architecture.attention(layer), self._mesh
@@ -198,9 +204,9 @@ def statistics_layouts(
 def _layout(
     group: LinearGroup, wanted: frozenset[Statistic], tp_size: int, members: int, device_type: str
 ) -> StatisticsLayout:
-    drift_width = group.drift_width if "drift" in wanted else 0
+    drift = group.drift_width if "drift" in wanted else 0, group.split == "row"
     return StatisticsLayout(
-        group.inputs, tp_size, "hessian" in wanted, device_type, members, drift_width, group.split == "row"
+        group.inputs, tp_size, "hessian" in wanted, device_type, members, *drift, with_histogram="histogram" in wanted
     )
 
 

@@ -225,7 +225,11 @@ class Calibration:
         world, needs = self._mesh.world, needs_of(tasks)
         measured = engine.measure_head(needs) if engine and needs else Measured()
         solver = WindowSolver(self._architecture, range(0), world, self._activity, self._writer)
-        solver.solve_together(tasks if world.rank == 0 else {}, measured)
+        local_tasks = tasks if world.rank == 0 else {}
+        if solver.needs_survey(tasks):
+            solver.survey(local_tasks, measured)
+            solver.share()
+        solver.solve_together(local_tasks, measured)
         self._count(solver)
 
     def _count(self, solver: WindowSolver) -> None:

@@ -10,6 +10,7 @@ from quantrun.forward.transfers import to_device
 from quantrun.models.architecture import Layer, LinearGroup
 from quantrun.models.weights import HOST, Wanted, WeightReader, torch_dtype
 from quantrun.quant.algorithms import HEAD, KV_CACHE, Candidate, GroupId
+from quantrun.quant.schemes import FP8_MAX
 from quantrun.quant.smoothing import choose_smoothing, fit_to_norm, for_inputs, outlier_caps
 from quantrun.quant.solve import NEVER_ACTIVE, activation_scale, solve_stack
 from quantrun.quant.statistics import CacheStatistics, InputStatistics, with_prior_maxima
@@ -208,7 +209,8 @@ class CandidateSolver:
         scales, records = {}, {}
         for kind, channel_max in maxima.items():
             path = f"{attention.path}.{kind}_scale"
-            scales[path] = activation_scale(channel_max, self.candidate.kv_cache, self._dtype)
+            covered = torch.tensor([FP8_MAX]) if self.candidate.kv_cache.spans_fp8 else channel_max
+            scales[path] = activation_scale(covered, self.candidate.kv_cache, self._dtype)
             if self.candidate.kv_cache.scale_format == "one":
                 scales[path].fill_(1)
             records[path] = LinearRecord(statistics.tokens, fallbacks=() if channel_max.any() else (NEVER_ACTIVE,))

@@ -134,7 +134,8 @@ class WindowEngine:
     def measure_head(self, needs: Needs) -> Measured:
         """Return the statistics of the head's input, merged on all ranks. The stream must have passed all layers."""
         mesh, activity, ((entry, wanted),) = self._mesh, self._activity, needs.items()
-        layout = StatisticsLayout(self._architecture.hidden, 1, "hessian" in wanted, mesh.device.type)
+        width, with_histogram = self._architecture.hidden, "histogram" in wanted
+        layout = StatisticsLayout(width, 1, "hessian" in wanted, mesh.device.type, with_histogram=with_histogram)
         activity.begin("measuring the head's input", _IF_OUT_OF_MEMORY)
         # A stop may have left some of the samples' images out.
         stop_together(mesh.world, activity)
@@ -147,6 +148,7 @@ class WindowEngine:
                 tokens = torch.cat([row[: len(ids)] for row, ids in zip(hidden, batch.values(), strict=True)])
                 accumulator.add_channels(tokens)
                 accumulator.add_hessian(tokens)
+                accumulator.add_histograms(tokens)
             if not all(map(all_finite, accumulator.tensors[1:])):
                 raise RunFailure("the head's input holds NaN or infinite values, or values too large to square.")
             stop_together(mesh.world, activity)

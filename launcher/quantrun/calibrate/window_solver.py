@@ -17,6 +17,7 @@ from quantrun.models.weights import Wanted
 from quantrun.process import heap
 from quantrun.process.activity import Activity
 from quantrun.quant.algorithms import HEAD, KV_CACHE, GroupId, Statistic, StreamName
+from quantrun.quant.statistics import range_with_headroom
 from quantrun.quant.tensors import LinearRecord
 from quantrun.store.journal import JournalWriter
 from quantrun.units import counted
@@ -44,7 +45,7 @@ class _InputRange(NamedTuple):
 
     candidate: str
     group: GroupId
-    # Its largest magnitude, before and after smoothing.
+    # Its largest magnitude before smoothing, and what its scale must cover after that.
     raw: float
     smoothed: float
 
@@ -100,9 +101,18 @@ class WindowSolver:
                 del statistics
         for group, solvers in tasks.items():
             for solver in (solver for solver in solvers if self._surveys_range(group, solver)):
-                divisors = solver.input_divisors(group, self.smoothings[name := solver.candidate.name])
-                smoothed = (maxima := measured.channel_max(group)) / (1 if divisors is None else divisors)
-                self._surveyed_ranges.append(_InputRange(name, group, float(maxima.max()), float(smoothed.max())))
+                self._surveyed_ranges.append(self._input_range(group, solver, measured))
+
+    def _input_range(self, group: GroupId, solver: CandidateSolver, measured: Measured) -> _InputRange:
+        name, recipe, maxima = solver.candidate.name, solver.candidate.recipes[group], measured.channel_max(group)
+        if recipe.input_range:
+            return _InputRange(name, group, recipe.input_range, recipe.input_range)
+        if recipe.input_headroom:
+            covered = range_with_headroom(measured.histogram(group), recipe.input_headroom)
+            return _InputRange(name, group, covered, covered)
+        divisors = solver.input_divisors(group, self.smoothings[name])
+        smoothed = maxima / (1 if divisors is None else divisors)
+        return _InputRange(name, group, float(maxima.max()), float(smoothed.max()))
 
     def share(self) -> None:
         """Exchange the surveys of all ranks, and settle the one range that a layer's experts have for each input.
@@ -179,13 +189,15 @@ class WindowSolver:
         return stacks_of(tasks, self._architecture, self._world.device.type, treatment)
 
     def _surveys_range(self, group: GroupId, solver: CandidateSolver) -> bool:
-        """Whether the group has a static input scale that must be known before it is solved.
+        """Whether the group has a static input scale that must be known before it is solved, or that a setting moves.
 
         Servers keep one for a layer's experts. The quantized stream is rounded with it while it is measured.
         """
         recipe = solver.candidate.recipes.get(group)
         is_early = expert_of(self._architecture, group) is not None or solver.candidate.corrects_errors
-        return recipe is not None and recipe.scheme.has_input_scale and is_early
+        if recipe is None or not recipe.scheme.has_input_scale:
+            return False
+        return is_early or bool(recipe.input_range or recipe.input_headroom)
 
     def _describe(self, stack: Stack) -> str:
         if stack[0].group == HEAD:

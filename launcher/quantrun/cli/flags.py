@@ -61,7 +61,7 @@ def _job_flags(
     ] = None,
     kv_cache: Annotated[
         str | None,
-        flag("FORMAT", "Quantize the KV cache: fp8, fp8_cast, int8, nvfp4 or none.", choices=KV_CACHE_FORMATS),
+        flag("FORMAT", f"Quantize the KV cache: {', '.join(KV_CACHE_FORMATS)}.", choices=KV_CACHE_FORMATS),
     ] = None,
     ignore: Annotated[list[str] | None, flag("PATTERN", "Linears to leave as they are: a glob or re:REGEX.")] = None,
     non_experts: Annotated[

@@ -36,7 +36,7 @@ from quantrun.config.values import (
     without_header,
 )
 from quantrun.quant.algorithms import ALGORITHMS, METHODS, SAME_ALGORITHM, SOURCE_PRECISION
-from quantrun.quant.schemes import KV_CACHE_FORMATS, SCHEMES
+from quantrun.quant.schemes import FP4_MAX, FP8_MAX, KV_CACHE_FORMATS, SCHEMES
 
 RECORD_SHAPES = ("text", "alpaca", "messages", "sharegpt", "prompt_completion", "input_ids", "images")
 
@@ -67,6 +67,11 @@ class RecipeSettings(Section):
     damping: Annotated[float, Field(ge=0, le=10)] | None = None
     activation_order: bool | None = None
     alpha: Annotated[float, Field(ge=0, le=1)] | None = None
+    duo_scaling: bool | None = None
+    # At the most, NVFP4's global scale is 1.
+    input_range: Annotated[float, Field(gt=0, le=FP4_MAX * FP8_MAX)] | None = None
+    # At the most, the ratio of the largest normal value of E4M3 to the least.
+    input_headroom: Annotated[float, Field(ge=1, le=FP8_MAX * 2**6)] | None = None
 
 
 class Override(RecipeSettings):

@@ -28,7 +28,6 @@ from quantrun.quant.algorithms import ALGORITHMS
 MAX_RANKS = 65_536
 # The version of each kind of file that this release reads and writes.
 VERSIONS = {"job file": 1, "cluster profile": 1, "journal": 2, "report": 1}
-_BITS = (2, 3, 4, 8)
 _Item = TypeVar("_Item")
 
 
@@ -81,12 +80,6 @@ def _valid_group_size(size: int | str) -> int | str:
     if not re.fullmatch("[1-9][0-9]{0,8}", str(size)):
         raise ValueError("it should be a positive whole number, or 'channel'")
     return int(size)
-
-
-def _valid_bits(bits: int) -> int:
-    if bits not in _BITS:
-        raise ValueError("it should be 2, 3, 4 or 8")
-    return bits
 
 
 def as_fraction(value: Any) -> Any:
@@ -149,7 +142,7 @@ Minutes = Annotated[float, Field(gt=0, le=2**24)]
 Text = Annotated[str, Field(min_length=1, max_length=4096), AfterValidator(_printable)]
 PathText = Annotated[Text, AfterValidator(_known_home)]
 Duration = Annotated[str, BeforeValidator(_with_unit), WithJsonSchema({"type": "string", "pattern": "(s|m|min|h)$"})]
-Bits = Annotated[int, AfterValidator(_valid_bits), WithJsonSchema({"enum": list(_BITS)})]
+Bits = Annotated[int, Field(ge=2, le=8)]
 GroupSize = Annotated[
     Any,
     AnyCase,

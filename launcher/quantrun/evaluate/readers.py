@@ -115,7 +115,7 @@ class JournalReader(WeightReader):
             yield from [self._read_of_entry(entry)] if entry else super()._reads_for(of_entry, device)
 
     def _read_of_entry(self, entry: GroupId) -> Read:
-        bits = max(4, self.candidate.recipes[entry].scheme.weights.bits)
+        bits = 4 if self.candidate.recipes[entry].scheme.weights.bits <= 4 else 8
         return Read(entry, math.prod(self._architecture.group(entry).shape) * bits // 8, partial(self._packed, entry))
 
     def _packed(self, entry: GroupId) -> dict[str, QuantizedLinear]:

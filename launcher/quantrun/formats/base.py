@@ -66,12 +66,12 @@ def _split_problems(candidate: Candidate, architecture: Architecture, tps: list[
     """Return `split_problem` for each of these TP sizes that has one."""
     problems = {tp: problem for tp in tps if (problem := tp_problem(tp, architecture))}
     for recipe, group_ids in candidate.groups_by_recipe.items():
-        if size := (weights := recipe.scheme.weights).group_size:
+        parts = filter(None, (recipe.scheme.weights, recipe.scheme.activations))
+        for grouped, size in {part: part.group_size for part in parts if part.group_size}.items():
             groups = architecture.distinct_groups(group_ids)
             for tp in (tp for tp in tps if tp not in problems):
-                if place := next(
-                    (p for p, length in grouped_lengths(weights, groups, tp).items() if length % size), ""
-                ):
+                lengths = grouped_lengths(grouped, groups, tp)
+                if place := next((place for place, length in lengths.items() if length % size), ""):
                     problems[tp] = f"leaves {place}, which the group size {size} does not divide"
     return problems
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from quantrun.config.names import BRIDGE, GPTQMODEL, NEMO, OLD_TRTLLM, QUANTRUN_LOAD, SGLANG, TRANSFORMERS, TRTLLM, VLLM
-from quantrun.quant.schemes import SCHEMES, NumberFormat
+from quantrun.quant.schemes import OF_ANY_BITS, SCHEMES, NumberFormat
 
 # In the tests the engine has computed logits, or its loader has filled every parameter; or only its source was read.
 Evidence = Literal["generated", "loaded", "read"]
@@ -85,8 +85,10 @@ _FP4, _FP8_CACHE = ("nvfp4", "nvfp4_weight"), ("fp8",)
 _SERVED_IN_HF = ("none", "fp8", "fp8_dynamic", "int8", "int8_dynamic", "int8_weight", *_FP4, "mxfp4")
 _MARLIN_GPTQ = Loads(_any("int8_weight", int4=Takes((4, 8), _MARLIN_GROUPS, asymmetric_bits=())))
 _OF_NEMO = ("fp8", "block_fp8", "int8", "int4", "w4a8", "nvfp4")
-_WITH_MODELOPT = Loads(_any("none", *_OF_NEMO), _OF_NEMO, ("fp8", "nvfp4"))
-_ALL = tuple(SCHEMES)
+# Only modelopt's quantizers have these, in a Megatron model.
+_SIMULATED = ("mxfp6_e3m2", "mxint8")
+_OF_BRIDGE = (*_OF_NEMO, *_SIMULATED)
+_IN_HF = tuple(name for name in SCHEMES if name not in _SIMULATED)
 
 # `quantrun.load` also decodes any checkpoint in these formats.
 DECODED = ("hf", "modelopt")
@@ -108,8 +110,8 @@ SUPPORT = {
         "generated",
         {
             "hf": Loads(
-                _any(*_ALL),
-                ("fp8", "fp8_dynamic", "int8", "int8_dynamic", "int8_weight", "int4", "w4a8", "mxfp4"),
+                _any(*_IN_HF),
+                tuple(name for name in _IN_HF if not name.startswith(("none", "block_fp8", "nvfp4", "mxfp8"))),
                 ("fp8", "int8"),
                 mixes=True,
                 head=True,
@@ -150,8 +152,11 @@ SUPPORT = {
         "generated",
         {
             "hf": Loads(
-                _any(*_SERVED_IN_HF, block_fp8=_GROUPS_OF_128, int4=Takes(group_sizes=_MARLIN_GROUPS)),
-                ("fp8", "fp8_dynamic", "block_fp8", "int8_dynamic", "int8_weight", "int4", *_FP4, "mxfp4"),
+                # It loads further MX schemes, but may round their inputs as it does those of mxfp4 or mxfp8.
+                _any(*_SERVED_IN_HF, "fp8_weight", "fp8_tensor_dynamic", "fp8_tensor_weight", "mxfp8")
+                | dict.fromkeys(("block_fp8", "w4a8_dynamic"), _GROUPS_OF_128)
+                | dict.fromkeys(OF_ANY_BITS, Takes(group_sizes=_MARLIN_GROUPS)),
+                ("fp8", "fp8_dynamic", "block_fp8", "int8_dynamic", "int8_weight", "int4", *_FP4, "mxfp4", "mxfp8"),
                 _FP8_CACHE,
                 mixes=True,
                 head=True,
@@ -186,8 +191,8 @@ SUPPORT = {
         | _known("read", "llama4 llama4_text"),
         lacks=("idefics3",),
     ),
-    NEMO: Engine("2.7", "generated", {"nemo": _WITH_MODELOPT}),
-    BRIDGE: Engine("0.8", "generated", {"bridge": _WITH_MODELOPT}),
+    NEMO: Engine("2.7", "generated", {"nemo": Loads(_any("none", *_OF_NEMO), _OF_NEMO, ("fp8", "nvfp4"))}),
+    BRIDGE: Engine("0.8", "generated", {"bridge": Loads(_any("none", *_OF_BRIDGE), _OF_BRIDGE, ("fp8", "nvfp4"))}),
 }
 
 

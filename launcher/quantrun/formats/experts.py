@@ -34,7 +34,7 @@ def rounds_inputs_of_stacked_experts(candidate: Candidate, architecture: Archite
 def has_inputs_that_transformers_leaves(candidate: Candidate, architecture: Architecture) -> bool:
     """Whether most of the experts' error comes from rounding their inputs, which transformers does not do."""
     schemes = filter(None, expert_schemes(candidate, architecture))
-    return stacks_in_transformers(architecture) and any(scheme.name in ("int8", "mxfp4") for scheme in schemes)
+    return stacks_in_transformers(architecture) and any(scheme.name in ("int8", "w4a4", "mxfp4") for scheme in schemes)
 
 
 def leaves_stacked_experts(candidate: Candidate, architecture: Architecture) -> bool:

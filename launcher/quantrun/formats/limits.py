@@ -9,7 +9,7 @@ from quantrun.formats.hf.spec import is_packed
 from quantrun.models.architecture import Architecture
 from quantrun.models.hints import LLAMA4
 from quantrun.quant.algorithms import Candidate
-from quantrun.quant.schemes import SCHEMES, kv_cache_name
+from quantrun.quant.schemes import kv_cache_name
 
 UNTRIED = "has not been tried with this model type"
 UNSCALED_CACHE = (
@@ -109,6 +109,9 @@ def _objection_of_sglang(format_name: str, candidate: Candidate, architecture: A
 def _objection_of_vllm(format_name: str, candidate: Candidate, architecture: Architecture) -> str | None:
     if architecture.model_type == "gpt_oss" and any(expert_schemes(candidate, architecture)):
         return "does not take gpt-oss's experts as separate linears"
+    for weights in (scheme.weights for scheme in expert_schemes(candidate, architecture) if scheme):
+        if weights.granularity == "channel" and weights.bits not in (4, 8):
+            return f"takes experts of {weights.bits} bits only in groups"
     is_plain_modelopt = format_name == "modelopt" and len(candidate.schemes) <= 1
     is_latent = any(layer.attention and layer.attention.is_latent for layer in architecture.distinct_layers)
     if candidate.kv_cache and is_latent:
@@ -139,9 +142,12 @@ def _objection_of_transformers(format_name: str, candidate: Candidate, architect
     if traits.misreads_cache and candidate.kv_cache:
         return "cannot apply KV scales in this model type's attention"
     if traits.needs_unpacked_weights and any(map(is_packed, candidate.schemes)):
-        return "runs this model's code only on weights that are not packed: fp8, fp8_dynamic, int8 and int8_dynamic"
-    if traits.flattens_inputs and SCHEMES["int8_dynamic"] in candidate.schemes:
-        return "rounds some of this model's inputs with one scale for the batch, where int8_dynamic has one for a token"
+        return (
+            "runs this model's code only on weights that are not packed, as in fp8, fp8_dynamic, int8 and int8_dynamic"
+        )
+    by_token = (scheme.name for scheme in candidate.schemes if scheme.name in ("int8_dynamic", "w4a8_int8", "w4a4"))
+    if traits.flattens_inputs and (name := next(by_token, None)):
+        return f"rounds some of this model's inputs with one scale for the batch, where {name} has one for a token"
     groups = architecture.distinct_groups(candidate.recipes) if traits.misread_linears else ()
     if path := next((path for _, _, group in groups for path in group.linears if path in traits.misread_linears), None):
         return f"loses the scales of {path} as it converts it"

@@ -176,6 +176,8 @@ class LocalExperts(nn.Module):
         ]
         if (measuring := self.measuring.get(names[0])) and measuring.accumulator.drift is None:
             routed.measure(inputs, measuring)
+            if measuring.accumulator.histograms is not None:
+                measuring.accumulator.add_histograms(inputs, routed.owners - measuring.first)
         roundings = [[linear.rounding for linear in of_name] for of_name in linears]
         is_shared = all(rounding.multiplier is None for of_name in roundings for rounding in of_name)
         is_shared = is_shared and roundings.count(roundings[0]) == len(names)

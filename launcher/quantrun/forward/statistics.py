@@ -14,7 +14,7 @@ import torch
 from quantrun.distributed.layout import consecutive_ranges, even_split
 from quantrun.plan.cost import hessian_panels
 from quantrun.process.compute import on_tensor_cores, product_in_float32
-from quantrun.quant.statistics import InputStatistics, add_prior
+from quantrun.quant.statistics import HISTOGRAM_BINS, InputStatistics, add_prior, histogram_bins
 
 _BANDS = 32
 
@@ -32,7 +32,8 @@ class StatisticsLayout:
     """Says which TP rank holds what of a stack's statistics. Every tensor has a row for each member.
 
     Each has the token count, the maxima of its channels, with a Hessian its panels, and with a drift its channels' rows
-    of that. The panels lie end to end in one tensor, so that a single exchange moves them all.
+    of that. The panels lie end to end in one tensor, so that a single exchange moves them all. The first rank has
+    any histogram.
     """
 
     width: int
@@ -45,6 +46,7 @@ class StatisticsLayout:
     # The drift's columns, or 0 without one.
     drift_width: int = 0
     drift_is_of_outputs: bool = False
+    with_histogram: bool = False
 
     def channels(self, tp_rank: int) -> range:
         return consecutive_ranges(even_split(self.width, self.tp_size))[tp_rank]
@@ -77,7 +79,12 @@ class StatisticsLayout:
             StatisticSpec((self.members,), torch.int64, "sum"),
             StatisticSpec((self.members, channels), torch.float32, "max"),
             *(StatisticSpec((self.members, elements), torch.float32, "sum") for elements in summed),
+            *[StatisticSpec((self.members, HISTOGRAM_BINS), torch.int64, "sum")] * self.has_histogram(tp_rank),
         ]
+
+    def has_histogram(self, tp_rank: int) -> bool:
+        """Whether a TP rank's last tensor is the histogram. That is of the source's stream, so never beside a drift."""
+        return self.with_histogram and tp_rank == 0
 
     def drift_view(self, tensors: list[torch.Tensor]) -> torch.Tensor:
         """Return a TP rank's part of the drift as [members, its channels, width], a view into its `tensors`."""
@@ -101,6 +108,11 @@ class MergedStatistics:
     @cached_property
     def channel_max_on_host(self) -> torch.Tensor:
         return torch.cat([tensors[1] for tensors in self.by_tp_rank], dim=1).cpu()
+
+    @cached_property
+    def histograms_on_host(self) -> torch.Tensor:
+        assert self.layout.with_histogram
+        return self.by_tp_rank[0][-1].cpu()
 
     def of_members(self, members: Sequence[int]) -> "MergedStatistics":
         """Return the statistics of some members, in a copy unless they are all."""
@@ -136,6 +148,7 @@ class Accumulator:
         self.channels = layout.channels(tp_rank)
         self.panels = layout.panel_views(tp_rank, self.tensors)
         self.drift = layout.drift_view(self.tensors) if layout.drift_width else None
+        self.histograms = self.tensors[-1] if layout.has_histogram(tp_rank) else None
 
     def add_channels(self, local: torch.Tensor, member: int = 0) -> None:
         """Update a member's token count and channel maxima. `local` is [tokens, this TP rank's channels]."""
@@ -150,6 +163,16 @@ class Accumulator:
         whole = whole.float() if self.panels and not on_tensor_cores(whole) else whole
         for span, panels in self.panels:
             _add_product(panels[member], whole[:, span.start :].T, whole[:, span.start : span.stop])
+
+    def add_histograms(self, whole: torch.Tensor, members: torch.Tensor | int = 0) -> None:
+        """Update a member's histogram, if any. With a member for each row, the rows of any out of range are skipped."""
+        if self.histograms is None:
+            return
+        if isinstance(members, int):
+            members = torch.full((len(whole),), members, device=whole.device)
+        bins, known = histogram_bins(whole), members.clamp(0, len(self.histograms) - 1)
+        counts = (known == members).long()[:, None].expand_as(bins)
+        self.histograms.view(-1).index_add_(0, bins.add_(known[:, None] * HISTOGRAM_BINS).flatten(), counts.flatten())
 
     def add_drift(self, local: torch.Tensor, lacking: torch.Tensor, member: int = 0) -> None:
         """Update a member's drift. `local` is [tokens, this TP rank's channels], and `lacking` [tokens, width]."""

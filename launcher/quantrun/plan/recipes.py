@@ -25,7 +25,7 @@ from quantrun.quant.algorithms import (
     GroupId,
     Recipe,
 )
-from quantrun.quant.schemes import KV_CACHE_FORMATS, SCHEMES, NumberFormat, Scheme, with_weights
+from quantrun.quant.schemes import KV_CACHE_FORMATS, OF_ANY_BITS, SCHEMES, NumberFormat, Scheme, with_weights
 
 DEFAULT_GROUP_SIZES = (128, 64, 32)
 # Stand where an override's index would, for ignored groups and for those that `non_experts` and `head` decide.
@@ -34,14 +34,18 @@ _SETTINGS = {_NON_EXPERTS: "non_experts", _HEAD: "head"}
 
 # When each option has an effect, given the recipe as its algorithm defines it.
 _APPLIES: dict[str, Callable[[Recipe], bool]] = {
-    "bits": lambda recipe: recipe.scheme == SCHEMES["int4"],
+    "bits": lambda recipe: recipe.scheme.name in OF_ANY_BITS,
     "symmetric": lambda recipe: recipe.scheme == SCHEMES["int4"],
     "group_size": lambda recipe: _has_free_group_size(recipe.scheme.weights),
-    "scale_search": lambda recipe: recipe.scheme.weights.kind == "int" or recipe.scheme.weights.bits == 4,
+    "scale_search": lambda recipe: recipe.scheme.weights.kind == "int" or recipe.scheme.weights.bits < 8,
     "negative_scales": lambda recipe: recipe.scheme == SCHEMES["int4"],
     "damping": lambda recipe: recipe.uses_gptq,
     "activation_order": lambda recipe: recipe.uses_gptq,
     "alpha": lambda recipe: recipe.smoothing == "smoothquant",
+    "duo_scaling": lambda recipe: recipe.smoothing == "awq",
+    "input_range": lambda recipe: recipe.scheme.has_input_scale,
+    # The histogram is that of the inputs before any smoothing.
+    "input_headroom": lambda recipe: recipe.scheme == SCHEMES["nvfp4"] and not recipe.smoothing,
 }
 
 OPTIONS = tuple(_APPLIES)
@@ -325,6 +329,8 @@ def resolve_recipe(
     if recipe is None:
         return None
     options = {option: options[option] for option in effective_options(algorithm) if option in options}
+    if "input_range" in options and "input_headroom" in options:
+        raise Refusal("input_range and input_headroom both set the scale of the inputs. Leave one out.")
     requested = options.pop("group_size", None)
     weights = replace(
         recipe.scheme.weights, **{key: options.pop(key) for key in ("bits", "symmetric") if key in options}
@@ -336,9 +342,11 @@ def resolve_recipe(
     elif weights.granularity in ("group", "block"):
         size = _group_size(weights, requested, architecture, groups, serving_tp)
         weights = replace(weights, group_size=size)
+    if (inputs := recipe.scheme.activations) and inputs.group_size not in (None, weights.group_size):
+        _group_size(inputs, None, architecture, groups, serving_tp)
     may_be_negative = options.pop("negative_scales", _APPLIES["negative_scales"](recipe))
     recipe = replace(recipe, scheme=with_weights(recipe.scheme, weights), **options)
-    gains = recipe.scale_search and weights.symmetric and weights.granularity == "group" and weights.bits < 8
+    gains = recipe.scale_search and weights.symmetric and weights.granularity == "group" and weights.bits <= 4
     return replace(recipe, negative_scales=may_be_negative and gains)
 
 

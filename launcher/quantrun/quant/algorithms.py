@@ -28,7 +28,7 @@ class GroupId(NamedTuple):
 
 
 # What a solver can be told of a linear's input. `InputStatistics` defines them, and each merges across ranks.
-Statistic = Literal["maxima", "hessian", "drift"]
+Statistic = Literal["maxima", "histogram", "hessian", "drift"]
 # Whose activations are measured: the source model's, or those of the model as far as it is quantized.
 StreamName = Literal["source", "quantized"]
 
@@ -79,6 +79,7 @@ ALGORITHMS = {
     "nvfp4_gptq": Algorithm("nvfp4", "gptq"),
     "nvfp4_weight": Algorithm("nvfp4_weight"),
     "mxfp4": Algorithm("mxfp4"),
+    "mxfp8": Algorithm("mxfp8"),
 }
 
 
@@ -92,6 +93,11 @@ class Recipe:
     damping: float = 0.1
     activation_order: bool = True
     alpha: float = 0.5
+    # Whether AWQ's scales allow for the size of the weights as well as for that of the inputs.
+    duo_scaling: bool = True
+    # What a static input scale covers in place of the largest input: a constant, or a multiple of the quiet blocks.
+    input_range: float | None = None
+    input_headroom: float | None = None
     # Whether the lowest code is left unused, as in NarrowFormat.
     narrow: bool = False
     # Whether outlier channels are scaled down by a stored vector, where there is nothing to fold that into.
@@ -133,6 +139,8 @@ class Recipe:
         to_round: set[Statistic] = {*method.to_round}
         if self.scheme.has_input_scale:
             of_source.add("maxima")
+        if self.input_headroom:
+            of_source.add("histogram")
         if self.scale_search:
             to_round.add("hessian")
         if self.corrects_errors:
@@ -149,11 +157,17 @@ class Recipe:
 
 
 _RECIPE = TypeAdapter(Recipe)
+# A manifest has a key of its own for whether errors are corrected.
+_UNSTORED = {"corrects_errors", "weight_range"}
+# It leaves out these fields of recipes and formats while they have these values, as those of earlier releases do.
+_IMPLIED = {"duo_scaling": True, "input_range": None, "input_headroom": None}
+_IMPLIED |= dict.fromkeys(("shares_scale", "is_e3m2", "spans_fp8"), False)
 
 
-def _unstored(recipe: Recipe) -> set[str]:
-    """Return the fields that a manifest leaves out. It has a key of its own for whether errors are corrected."""
-    return {"corrects_errors", "weight_range", *["shares_scale"] * (not recipe.shares_scale)}
+def as_in_manifest(fields: dict[str, Any]) -> dict[str, Any]:
+    """Return the fields of a recipe, a scheme or a number format without those that a manifest implies."""
+    kept = {key: value for key, value in fields.items() if key not in _IMPLIED or value != _IMPLIED[key]}
+    return {key: as_in_manifest(value) if isinstance(value, dict) else value for key, value in kept.items()}
 
 
 @dataclass(frozen=True)
@@ -174,9 +188,9 @@ class Candidate:
         """Return the candidate as the journal's manifest stores it. `from_description` reads that back."""
         groups = {recipe: [f"{layer}.{name}" for layer, name in ids] for recipe, ids in self.groups_by_recipe.items()}
         return {
-            "kv_cache": asdict(self.kv_cache) if self.kv_cache else None,
+            "kv_cache": as_in_manifest(asdict(self.kv_cache)) if self.kv_cache else None,
             "recipes": [
-                {**_RECIPE.dump_python(recipe, exclude=_unstored(recipe)), "groups": names}
+                {**as_in_manifest(_RECIPE.dump_python(recipe, exclude=_UNSTORED)), "groups": names}
                 for recipe, names in groups.items()
             ],
         }

@@ -8,8 +8,6 @@ from quantrun.quant.schemes import NumberFormat
 
 # Rows of the weight are independent, and each program takes this many.
 _OUTPUTS_PER_PROGRAM = 32
-# For FP4 and FP8: the distance between neighbouring values in [1, 2), and that between subnormal ones.
-_FLOAT_SPACINGS = {4: (0.5, 0.5), 8: (2**-3, 2**-9)}
 
 
 def round_block(
@@ -27,10 +25,10 @@ def round_block(
     """
     assert all(tensor.is_contiguous() and tensor.dtype == torch.float32 for tensor in (weights[0], targets))
     members, columns, outputs = weights.shape
-    spacings = _FLOAT_SPACINGS[number_format.bits] if number_format.kind == "float" else (0.0, 1.0)
     _round_block[(triton.cdiv(outputs, _OUTPUTS_PER_PROGRAM), members)](
         *(weights, targets, factor.contiguous(), steps.contiguous(), None if zeros is None else zeros.contiguous()),
-        *(columns, outputs, weights.stride(0) // outputs, *map(float, number_format.code_range), *spacings),
+        *(columns, outputs, weights.stride(0) // outputs),
+        *map(float, (*number_format.code_range, *number_format.spacings)),
         COLUMNS=max(128, triton.next_power_of_2(columns)),
         OUTPUTS=_OUTPUTS_PER_PROGRAM,
         num_warps=4,

@@ -12,6 +12,7 @@ from quantrun.quant.tensors import Grid, as_blocks, per_block
 
 # Keeps 1 / scale far from overflowing, also where a block is all zeros.
 _SMALLEST_SCALE = 2.0**-64
+_EXPONENT_BITS = 0x7F800000
 
 
 def code_dtype(number_format: NumberFormat) -> torch.dtype:
@@ -25,8 +26,9 @@ def round_in_place(scaled: torch.Tensor, number_format: NumberFormat) -> torch.T
         return scaled.round_()
     if number_format.bits == 8:
         return scaled.copy_(scaled.to(torch.float8_e4m3fn))
-    # E2M1 has steps of 0.5 up to 2, of 1 up to 4, and of 2 beyond.
-    step = scaled.abs().mul_(0.5).floor_().clamp_(0.5, 2)
+    relative, least = number_format.spacings
+    power_of_two = (scaled.view(torch.int32) & _EXPONENT_BITS).view(torch.float32)
+    step = power_of_two.mul_(relative).clamp_(min=least)
     return scaled.div_(step).round_().mul_(step)
 
 
@@ -127,7 +129,8 @@ def rounded_activations(
             static: torch.Tensor | None = scale[:, None]
         else:
             static = None if scale is None else rows.new_full((1, 1), scale)
-        if static is None and number_format.kind == "int" and number_format.symmetric:
+        is_plain_int = number_format.kind == "int" and number_format.scale_format == "model"
+        if static is None and is_plain_int and number_format.symmetric:
             # compressed-tensors and torchao spread the values over both ends of the range.
             largest = as_blocks(rows.abs(), number_format.scale_shape(*rows.shape)).amax(dim=(1, 3))
             grid = Grid(scale=storable_scale(largest / (number_format.code_range[1] + 0.5), torch.float32))

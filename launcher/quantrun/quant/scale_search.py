@@ -86,7 +86,7 @@ def _searched_fractions(number_format: NumberFormat, is_signed: bool) -> torch.T
     if number_format.kind == "float":
         # Above 1, the extreme lands on 4 rather than 6, clear of FP4's widest step.
         return torch.tensor([1.0, 0.87, 0.93, 1.07, 1.14, 1.21, 1.29, 1.37, 1.45, 1.53, 1.62, 1.72])
-    if number_format.bits == 8:
+    if number_format.bits > 4:
         return torch.linspace(1, 0.85, 4)
     if is_signed:
         most, least = {2: (1.0, 0.35), 3: (1.05, 0.6), 4: (1.07, 0.77)}[number_format.bits]

@@ -1,18 +1,21 @@
 """Number formats, and the table of schemes, each of which pairs a weight's format with its input's."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 FP8_MAX = 448.0
 FP4_MAX = 6.0
+# The largest value of each float, by its bits of exponent and mantissa.
+_FLOAT_MAX = {(2, 1): FP4_MAX, (2, 3): 7.5, (3, 2): 28.0, (4, 3): FP8_MAX}
+_USUAL_FLOATS = {4: (2, 1), 6: (2, 3), 8: (4, 3)}
 
 
 @dataclass(frozen=True)
 class NumberFormat:
     """Which values a quantized tensor can hold, and how many of them share a scale."""
 
-    # Floats are E4M3 at 8 bits and E2M1 at 4.
+    # Floats are E4M3 at 8 bits, E2M3 at 6 and E2M1 at 4.
     kind: Literal["int", "float"]
     bits: int
     granularity: Literal["tensor", "channel", "token", "group", "block"]
@@ -22,21 +25,39 @@ class NumberFormat:
     # "model": the model's dtype. "e4m3": FP8 under one float32 global scale. "e8m0": a power of two.
     # "source": float32, as a release in block FP8 has them. "one": a KV cache whose values are only cast.
     scale_format: Literal["model", "e4m3", "e8m0", "source", "one"] = "model"
+    # Whether floats of 6 bits are E3M2 instead.
+    is_e3m2: bool = False
+    # Whether a KV cache's global scale covers FP8's range, whatever calibration finds.
+    spans_fp8: bool = False
 
     def __post_init__(self) -> None:
-        if self.kind == "float" and self.bits not in (4, 8):
+        if self.kind == "float" and self.bits not in _USUAL_FLOATS:
             raise ValueError(f"there is no grid for floats of {self.bits} bits")
 
     def __str__(self) -> str:
         element = f"{'int' if self.kind == 'int' else 'fp'}{self.bits}{'' if self.symmetric else ' asymmetric'}"
+        element += " (E3M2)" * self.is_e3m2
         if self.scale_format == "one":
             return f"{element} without scaling"
         return f"{element} per {self.granularity}" + (f" of {self.group_size}" if self.group_size else "")
 
     @property
+    def float_bits(self) -> tuple[int, int]:
+        """A float's bits of exponent and mantissa."""
+        return (3, 2) if self.is_e3m2 else _USUAL_FLOATS[self.bits]
+
+    @property
+    def spacings(self) -> tuple[float, float]:
+        """The distance between neighbouring codes, as a share of the power of two below them, and the least one."""
+        if self.kind == "int":
+            return 0.0, 1.0
+        exponent, mantissa = self.float_bits
+        return 2.0**-mantissa, 2.0 ** (2 - 2 ** (exponent - 1) - mantissa)
+
+    @property
     def code_range(self) -> tuple[float, float]:
         if self.kind == "float":
-            return (-FP8_MAX, FP8_MAX) if self.bits == 8 else (-FP4_MAX, FP4_MAX)
+            return -_FLOAT_MAX[self.float_bits], _FLOAT_MAX[self.float_bits]
         return -(2 ** (self.bits - 1)), 2 ** (self.bits - 1) - 1
 
     @property
@@ -95,24 +116,47 @@ class Scheme:
 
 
 _FP8_TENSOR = NumberFormat("float", 8, "tensor")
+_FP8_CHANNEL = NumberFormat("float", 8, "channel")
+_FP8_TOKEN = NumberFormat("float", 8, "token")
+_INT8_TOKEN = NumberFormat("int", 8, "token")
 _INT8_TENSOR = NumberFormat("int", 8, "tensor")
 _INT8_CHANNEL = NumberFormat("int", 8, "channel")
 _INT4_GROUP = NumberFormat("int", 4, "group")
 _NVFP4 = NumberFormat("float", 4, "group", 16, scale_format="e4m3")
 _MXFP4 = NumberFormat("float", 4, "group", 32, scale_format="e8m0")
+_NVFP4_32 = replace(_NVFP4, group_size=32)
+_MXFP6, _MXFP8, _MXINT8 = replace(_MXFP4, bits=6), replace(_MXFP4, bits=8), replace(_MXFP4, kind="int", bits=8)
+_MXFP6_E3M2 = replace(_MXFP6, is_e3m2=True)
 
 _SCHEMES = (
     Scheme("fp8", _FP8_TENSOR, _FP8_TENSOR),
-    Scheme("fp8_dynamic", NumberFormat("float", 8, "channel"), NumberFormat("float", 8, "token")),
+    Scheme("fp8_dynamic", _FP8_CHANNEL, _FP8_TOKEN),
+    Scheme("fp8_weight", _FP8_CHANNEL),
+    Scheme("fp8_tensor_dynamic", _FP8_TENSOR, _FP8_TOKEN),
+    Scheme("fp8_tensor_weight", _FP8_TENSOR),
     Scheme("block_fp8", NumberFormat("float", 8, "block"), NumberFormat("float", 8, "group")),
     Scheme("int8", _INT8_CHANNEL, _INT8_TENSOR),
-    Scheme("int8_dynamic", _INT8_CHANNEL, NumberFormat("int", 8, "token")),
+    Scheme("int8_dynamic", _INT8_CHANNEL, _INT8_TOKEN),
     Scheme("int8_weight", _INT8_CHANNEL),
     Scheme("int4", _INT4_GROUP),
     Scheme("w4a8", _INT4_GROUP, _FP8_TENSOR),
+    Scheme("w4a8_dynamic", _INT4_GROUP, _FP8_TOKEN),
+    Scheme("w4a8_int8", _INT4_GROUP, _INT8_TOKEN),
+    Scheme("w4a4", _INT4_GROUP, NumberFormat("int", 4, "token")),
     Scheme("nvfp4", _NVFP4, _NVFP4),
     Scheme("nvfp4_weight", _NVFP4),
+    Scheme("nvfp4_32_weight", _NVFP4_32),
+    Scheme("nvfp4_32_fp8", _NVFP4_32, _FP8_TENSOR),
     Scheme("mxfp4", _MXFP4, _MXFP4),
+    Scheme("mxfp4_weight", _MXFP4),
+    Scheme("mxfp4_fp8", _MXFP4, _FP8_TENSOR),
+    Scheme("mxfp4_fp8_dynamic", _MXFP4, NumberFormat("float", 8, "group", 128)),
+    Scheme("mxfp6_weight", _MXFP6),
+    Scheme("mxfp6_mxfp8", _MXFP6, _MXFP8),
+    Scheme("mxfp6_e3m2", _MXFP6_E3M2, _MXFP6_E3M2),
+    Scheme("mxfp8", _MXFP8, _MXFP8),
+    Scheme("mxfp8_weight", _MXFP8),
+    Scheme("mxint8", _MXINT8, _MXINT8),
 )
 SCHEMES: dict[str, Scheme | None] = {"none": None, **{scheme.name: scheme for scheme in _SCHEMES}}
 
@@ -122,7 +166,10 @@ KV_CACHE_FORMATS: dict[str, NumberFormat | None] = {
     "fp8_cast": NumberFormat("float", 8, "tensor", scale_format="one"),
     "int8": _INT8_TENSOR,
     "nvfp4": _NVFP4,
+    "nvfp4_cast": replace(_NVFP4, spans_fp8=True),
 }
+# The schemes whose weights can have another number of bits.
+OF_ANY_BITS = ("int4", "w4a8_int8", "w4a4")
 
 
 def with_weights(scheme: Scheme, weights: NumberFormat) -> Scheme:
@@ -137,5 +184,5 @@ def with_weights(scheme: Scheme, weights: NumberFormat) -> Scheme:
 
 
 def kv_cache_name(number_format: NumberFormat | None) -> str:
-    """Return the name by which engines know a KV cache format. To them `fp8_cast` is FP8 with scales of one."""
+    """Return the name by which engines know a KV cache format. To them a cast one just has other scales."""
     return next(name for name, known in KV_CACHE_FORMATS.items() if known == number_format).removesuffix("_cast")

@@ -48,13 +48,16 @@ def _by_feeder(values: torch.Tensor, feeders: torch.Tensor) -> torch.Tensor:
 def _awq(
     weight: torch.Tensor, statistics: InputStatistics, recipe: Recipe, feeders: torch.Tensor, dtype: torch.dtype
 ) -> torch.Tensor:
-    """Return s = (RMS of the input / RMS of the weight column)^a, with the a that leaves the least output error."""
+    """Return s = (RMS of the input / RMS of the weight column)^a, with the a that leaves the least output error.
+
+    Without `duo_scaling` there is no division.
+    """
     hessian, number_format = statistics.hessian, recipe.weight_format
     assert hessian is not None
     input_power, weight_power = (
         _floored(_by_feeder(power, feeders).mean(dim=2)) for power in (diagonals(hessian), weight.square().mean(dim=1))
     )
-    ratio = (input_power / weight_power).sqrt()
+    ratio = (input_power / weight_power if recipe.duo_scaling else input_power).sqrt()
     ratio /= ratio.log().mean(dim=1, keepdim=True).exp()
     sample = weight if number_format.granularity == "block" else weight[:, :: max(1, weight.shape[1] // _AWQ_ROWS)]
     options = [(ratio**exponent).clamp(1 / _LIMIT, _LIMIT) for exponent in _AWQ_EXPONENTS]

@@ -9,6 +9,8 @@ import torch
 _IMPORTANCE_FLOOR = 0.1
 # An expert's statistics count for as much as their prior once it has seen this many tokens.
 PRIOR_TOKENS = 128
+# The histogram of the largest |x| in each of NVFP4's blocks. Its bins are ModelOpt's: equally wide from 2^-40 to 2^40.
+HISTOGRAM_BINS, _HISTOGRAM_BLOCK, _OCTAVES = 512, 16, 80
 
 
 @dataclass(frozen=True)
@@ -59,6 +61,31 @@ class CacheStatistics(NamedTuple):
     # [KV heads * head_dim]: the largest magnitude that is cached in each channel.
     key_max: torch.Tensor
     value_max: torch.Tensor
+
+
+def histogram_bins(inputs: torch.Tensor) -> torch.Tensor:
+    """Return the bin of each block of `inputs` [tokens, channels], as [tokens, blocks]. Zeros fall into the first."""
+    largest = torch.unflatten(inputs, 1, (-1, _HISTOGRAM_BLOCK)).abs().amax(dim=2).float()
+    places = (largest.log2() / _OCTAVES + 0.5) * HISTOGRAM_BINS
+    return places.nan_to_num_().clamp_(0, HISTOGRAM_BINS - 1).long()
+
+
+def range_with_headroom(histogram: torch.Tensor, headroom: float) -> float:
+    """Return `headroom` times the 1st percentile of the blocks' maxima, or their 99.99th percentile if that is more.
+
+    Blocks that are zero, or a million times less than the latter, are not counted. If all are zero, so is the result.
+    """
+    centres = (((torch.arange(HISTOGRAM_BINS) + 0.5) / HISTOGRAM_BINS - 0.5) * _OCTAVES).exp2()
+
+    def percentile(share: float, first_bin: int) -> float:
+        counts = histogram[first_bin:].double().cumsum(0)
+        return float(centres[first_bin + torch.searchsorted(counts, share * counts[-1])])
+
+    if not histogram[1:].any():
+        return 0.0
+    upper = percentile(0.9999, 1)
+    floor = int(histogram_bins(torch.full((1, _HISTOGRAM_BLOCK), upper / 1e6)))
+    return max(headroom * percentile(0.01, max(1, floor)), upper)
 
 
 def diagonals(matrices: torch.Tensor) -> torch.Tensor:

@@ -3,6 +3,7 @@
 Solvers work on stacks: linears of one shape, such as a layer's experts, whose tensors all have a further, first axis.
 """
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Literal
@@ -45,7 +46,7 @@ class Grid:
 class QuantizedLinear(Grid):
     """A weight's codes on their grid, with what a server needs to round the linear's input."""
 
-    # [outputs, inputs]: int8, or float8_e4m3fn, which holds every FP4 value too. With `packing`, uint8 half as wide.
+    # [outputs, inputs]: int8, or float8_e4m3fn, which holds FP4 and FP6 too. With `packing`, uint8 half as wide.
     codes: torch.Tensor
     # Set while two codes share a byte, as `pack_offset` or `pack_fp4` puts them.
     packing: Literal["int4", "fp4"] | None = None
@@ -221,6 +222,18 @@ def unpack_fp4(packed: torch.Tensor) -> torch.Tensor:
     return _by_runs(packed, 2 * packed.shape[1], convert).view(torch.float8_e4m3fn)
 
 
+def pack_fp6(values: torch.Tensor) -> torch.Tensor:
+    """Pack E2M3 values, held as E4M3 [rows, columns], into a little-endian stream, uint8 [rows, columns * 3 / 4]."""
+
+    def convert(run: torch.Tensor) -> torch.Tensor:
+        # There are eight codes to a unit up to 2, four up to 4, and two beyond.
+        magnitude = (run & 127).view(torch.float8_e4m3fn).float()
+        index = torch.minimum(8 * magnitude, torch.minimum(8 + 4 * magnitude, 16 + 2 * magnitude))
+        return _stream(index.to(torch.uint8).bitwise_or_((run >> 2).bitwise_and_(32)), 6)
+
+    return _by_runs(values.view(torch.uint8), values.shape[1] * 3 // 4, convert)
+
+
 def _spread(pairs: torch.Tensor) -> torch.Tensor:
     """Undo `_pairs` at four bits."""
     wide = pairs.flatten().to(torch.int16)
@@ -248,9 +261,9 @@ def _stream(unsigned: torch.Tensor, bits: int) -> torch.Tensor:
     """Pack each row's values of `bits` bits into a little-endian bit stream."""
     if bits == 8:
         return unsigned
-    paired = _pairs(unsigned, bits)
-    if bits != 3:
-        return _stream(paired, 2 * bits)
-    # Four pairs of six bits fill three bytes.
-    a, b, c, d = paired.unflatten(1, (-1, 4)).unbind(2)
-    return torch.stack([a | b << 6, b >> 2 | c << 4, c >> 4 | d << 2], dim=2).flatten(1)
+    if bits <= 4:
+        return _stream(_pairs(unsigned, bits), 2 * bits)
+    count = 8 // math.gcd(bits, 8)  # So many values fill whole bytes.
+    shifts = torch.arange(0, count * bits, bits, device=unsigned.device)
+    words: torch.Tensor = (unsigned.unflatten(1, (-1, count)).long() << shifts).sum(dim=2, keepdim=True)
+    return words.view(torch.uint8)[:, :, : count * bits // 8].flatten(1)

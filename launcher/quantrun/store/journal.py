@@ -19,7 +19,7 @@ import torch
 
 from quantrun.config.values import VERSIONS, check_version
 from quantrun.errors import Refusal, RunFailure
-from quantrun.quant.algorithms import Candidate, GroupId
+from quantrun.quant.algorithms import Candidate, GroupId, as_in_manifest
 from quantrun.quant.schemes import NumberFormat, Scheme, with_weights
 from quantrun.quant.tensors import SolvedGroup
 from quantrun.store.entries import DAMAGE, EntryFile, is_of_weight, write_entries
@@ -310,5 +310,5 @@ def _with_scheme_names(manifest: dict[str, Any]) -> dict[str, Any]:
                 )
                 # Only these three schemes have options in such a manifest.
                 varied = "block_fp8" if weights.granularity == "block" else "w4a8" if activations else "int4"
-                scheme.update(asdict(with_weights(Scheme(varied, weights, activations), weights)))
+                scheme.update(as_in_manifest(asdict(with_weights(Scheme(varied, weights, activations), weights))))
     return manifest

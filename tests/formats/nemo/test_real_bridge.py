@@ -30,6 +30,7 @@ EXPORTED = [
     ("even", "fp8"),
     ("unnormalized", "int4_awq", GROUPS),
 ]
+MX = {"mxint8": ["qwen3_moe"], "mxfp6_e3m2": ["llama", "quantization.kv_cache=nvfp4_cast"]}
 CONVERTED = [("llama", "builder"), ("llama", "provider"), ("mistral", "provider"), ("qwen3_moe", "builder")]
 
 
@@ -62,6 +63,10 @@ def judged(tmp_path_factory):
             tasks[f"{number} {tp} {ep}"] = "restore", {"folder": output / "bridge", "tp": tp, "ep": ep}
     run_here(make_job(scratch / "qwen3_moe", scratch / "fp4", "output.formats=bridge", algorithm="nvfp4"))
     tasks["nvfp4"] = "restore", {"folder": scratch / "fp4" / "bridge", "tp": 1, "ep": 2, "can_run": False}
+    for scheme, (name, *settings) in MX.items():
+        settings += ["output.formats=bridge", "quantization.algorithm=null", f"quantization.scheme={scheme}"]
+        run_here(make_job(scratch / name, scratch / scheme, *settings))
+        tasks[scheme] = "restore", {"folder": scratch / scheme / "bridge", "tp": 1, "can_run": False}
     for name, form in CONVERTED:
         arguments = {"model": scratch / name, "destination": scratch / f"{name}-{form}", "tp": 2, "form": form}
         tasks[f"{name} {form}"] = "convert", arguments
@@ -85,6 +90,16 @@ def test_load_megatron_model_gives_the_quantized_models_logits(case, judged):
 def test_nvfp4_experts_are_restored(judged):
     amaxes = judged[1]["nvfp4"]["amaxes"]
     assert amaxes["decoder.layers.1.mlp.experts.local_experts.1.linear_fc1.weight_quantizer._amax"] > 0
+
+
+@pytest.mark.parametrize(("scheme", "bits"), [("mxint8", 8), ("mxfp6_e3m2", (3, 2))])
+def test_mx_quantizers_are_restored_as_modelopts_presets_make_them(scheme, bits, judged):
+    restored = judged[1][scheme]
+    of_linears = [found for name, found in restored["formats"].items() if "bmm" not in name]
+    assert of_linears == [(bits, {-1: 32, "type": "dynamic", "scale_bits": (8, 0)})] * 2 * restored["quantizers"] != []
+    # Only the cast KV cache has any.
+    amaxes = [float(amax) for amax in restored["amaxes"].values()]
+    assert amaxes == pytest.approx([448] * (scheme == "mxfp6_e3m2") * 2 * SHAPE["num_hidden_layers"])
 
 
 @torch.no_grad()

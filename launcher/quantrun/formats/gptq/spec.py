@@ -2,6 +2,7 @@
 
 from quantrun.config.job import OutputSection
 from quantrun.formats.base import LLAMA_LIKE, Format
+from quantrun.formats.engines import Takes
 from quantrun.models.source import ModelConfig
 from quantrun.quant.algorithms import Candidate
 
@@ -16,5 +17,6 @@ def _problem(candidate: Candidate, options: OutputSection, model: ModelConfig) -
 
 SPEC = Format(
     model_types=(*LLAMA_LIKE, "gpt2"),
+    holds={"int4": Takes(bits=(2, 3, 4, 8))},
     problem=_problem,
 )

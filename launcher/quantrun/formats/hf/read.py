@@ -8,10 +8,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from compressed_tensors.compressors.mxfp6.helpers import unpack_fp6_from_uint8
 from compressed_tensors.compressors.nvfp4.helpers import unpack_fp4_from_uint8
 from compressed_tensors.compressors.pack_quantized.helpers import unpack_from_int32
 
 from quantrun.errors import Refusal
+from quantrun.formats.hf.spec import BLOCK_FLOATS
 from quantrun.formats.verify.encoding import (
     FLOATS,
     KV_SCALES,
@@ -29,7 +31,7 @@ from quantrun.formats.verify.files import Findings
 from quantrun.quant.schemes import KV_CACHE_FORMATS, NumberFormat
 
 _STORAGES = ("pack-quantized", "int-quantized", "float-quantized", "naive-quantized")
-_FP4_SCALES = {"nvfp4-pack-quantized": "e4m3", "mxfp4-pack-quantized": "e8m0"}
+_SCALE_FORMATS = {storage: scale_format for (_, scale_format), storage in BLOCK_FLOATS.items()}
 
 
 def declared_by_hf(folder: Path, config: dict[str, Any], findings: Findings) -> Declared:
@@ -80,17 +82,18 @@ def _compressed_tensors(group: dict[str, Any], storage: str) -> Encoding:
     if not weights:
         return Encoding()
     block = weights.get("block_structure") or [weights.get("group_size")] * 2
-    if storage not in (*_STORAGES, *_FP4_SCALES) or block[0] != block[1]:
+    if storage not in (*_STORAGES, *_SCALE_FORMATS) or block[0] != block[1]:
         raise Refusal(f"compressed-tensors' format {storage!r:.40} with these blocks cannot be verified.")
-    scale_format = _FP4_SCALES.get(storage, "model")
+    scale_format = _SCALE_FORMATS.get(storage, "model")
     static = None
     if activations and activations.get("dynamic") in (False, None, "local"):
         static = NumberFormat(
             activations["type"], activations["num_bits"], "tensor", symmetric=activations["symmetric"]
         )
-    inputs = (
-        _number_format(activations, scale_format if activations["num_bits"] == 4 else "model") if activations else None
-    )
+    inputs = None
+    if activations:
+        has_weights_groups = activations.get("group_size") == weights.get("group_size")
+        inputs = _number_format(activations, scale_format if has_weights_groups else "model")
     reads_order = weights.get("actorder") in ("group", True)
     return CompressedTensors(_number_format(weights, scale_format), static, reads_order, storage, inputs=inputs)
 
@@ -117,8 +120,8 @@ class CompressedTensors(Encoding):
             parts["weight_shape"] = TensorRule(("int64", "int32"), ((2,),))
             if not weights.symmetric and weights.granularity != "tensor":
                 zero_point = TensorRule(("int32",), ((math.ceil(outputs * weights.bits / 32), blocks[1]),))
-        elif weights.kind == "float" and weights.bits == 4:
-            parts["weight_packed"] = TensorRule(("uint8",), ((outputs, inputs // 2),))
+        elif weights.kind == "float" and weights.bits < 8:
+            parts["weight_packed"] = TensorRule(("uint8",), ((outputs, inputs * weights.bits // 8),))
         else:
             parts["weight"] = TensorRule(("int8" if weights.kind == "int" else "float8_e4m3fn",), ((outputs, inputs),))
         parts["weight_zero_point"] = zero_point
@@ -139,7 +142,8 @@ class CompressedTensors(Encoding):
         if (packed := get("weight_packed", rows)) is None:
             codes = required(get, "weight", rows).float()
         elif weights.kind == "float":
-            codes = unpack_fp4_from_uint8(packed, len(rows), inputs, torch.float32)
+            unpack = unpack_fp4_from_uint8 if weights.bits == 4 else unpack_fp6_from_uint8
+            codes = unpack(packed, len(rows), inputs, torch.float32)
         else:
             codes = unpack_from_int32(packed, weights.bits, (len(rows), inputs)).float()
         order = get("weight_g_idx")

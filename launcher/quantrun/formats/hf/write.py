@@ -7,20 +7,19 @@ from typing import Any
 import torch
 
 from quantrun.formats.experts import expert_schemes, stacks_in_transformers
-from quantrun.formats.hf.spec import is_packed
+from quantrun.formats.hf.spec import BLOCK_FLOATS, is_packed
 from quantrun.formats.hub_style import HubStyle, mtp_modules
 from quantrun.models.architecture import LinearGroup
 from quantrun.models.hints import PLAIN_TYPES, cache_owner
 from quantrun.quant.algorithms import HEAD, GroupId
 from quantrun.quant.schemes import NumberFormat, Scheme
-from quantrun.quant.tensors import QuantizedLinear, pack_words, word_count
+from quantrun.quant.tensors import QuantizedLinear, pack_fp6, pack_words, word_count
 from quantrun.store.tensor_files import TensorSpec
 
 # The release of compressed-tensors whose layout this is. Writing it does not need the library.
 _FORMAT_VERSION = "0.20.1"
-_FP4_STORAGE = {"e4m3": "nvfp4-pack-quantized", "e8m0": "mxfp4-pack-quantized"}
 # The scheme of a placeholder config group, which matches no module.
-_FP8_WEIGHTS = Scheme("fp8", NumberFormat("float", 8, "tensor"))
+_FP8_WEIGHTS = Scheme("placeholder", NumberFormat("float", 8, "tensor"))
 _SCALE_DTYPES = {"e4m3": "float8_e4m3fn", "e8m0": "uint8", "source": "float32"}
 
 
@@ -157,16 +156,18 @@ def linear_specs(shape: tuple[int, int], scheme: Scheme, dtype: str) -> dict[str
     if _storage(scheme) == "pack-quantized":
         specs["weight_packed"] = TensorSpec("int32", (outputs, word_count(inputs, weights.bits)))
         specs["weight_shape"] = TensorSpec("int64", (2,))
-    elif weights.bits == 4:
-        specs["weight_packed"] = TensorSpec("uint8", (outputs, inputs // 2))
+    elif is_packed(scheme):
+        specs["weight_packed"] = TensorSpec("uint8", (outputs, inputs * weights.bits // 8))
     else:
         specs["weight"] = TensorSpec("int8" if weights.kind == "int" else "float8_e4m3fn", (outputs, inputs))
     if not weights.symmetric:
         specs["weight_zero_point"] = TensorSpec("int32", (word_count(outputs, weights.bits), scale_shape[-1]))
     if weights.scale_format == "e4m3":
         specs["weight_global_scale"] = TensorSpec("float32", (1,))
-    if scheme.has_input_scale:
-        specs[_input_scale_name(scheme)] = specs.get("weight_global_scale", TensorSpec(dtype, (1,)))
+    if _has_global_input_scale(scheme):
+        specs["input_global_scale"] = TensorSpec("float32", (1,))
+    elif scheme.has_input_scale:
+        specs["input_scale"] = TensorSpec(dtype, (1,))
     return specs
 
 
@@ -179,8 +180,8 @@ def linear_tensors(linear: QuantizedLinear, scheme: Scheme) -> dict[str, torch.T
     if _storage(scheme) == "pack-quantized":
         tensors["weight_packed"] = linear.words(weights.bits)
         tensors["weight_shape"] = torch.tensor(linear.shape)
-    elif weights.bits == 4:
-        tensors["weight_packed"] = linear.fp4_pairs()
+    elif is_packed(scheme):
+        tensors["weight_packed"] = linear.fp4_pairs() if weights.bits == 4 else pack_fp6(linear.codes)
     else:
         tensors["weight"] = linear.unpacked().codes
     if linear.zero_point is not None:
@@ -188,10 +189,10 @@ def linear_tensors(linear: QuantizedLinear, scheme: Scheme) -> dict[str, torch.T
     # This format divides by its global scales.
     if linear.global_scale is not None:
         tensors["weight_global_scale"] = 1 / linear.global_scale
-    if linear.input_scale is not None:
-        tensors[_input_scale_name(scheme)] = (
-            linear.input_scale if linear.global_scale is None else 1 / linear.input_scale
-        )
+    if linear.input_scale is not None and _has_global_input_scale(scheme):
+        tensors["input_global_scale"] = 1 / linear.input_scale
+    elif linear.input_scale is not None:
+        tensors["input_scale"] = linear.input_scale
     return tensors
 
 
@@ -199,12 +200,12 @@ def _storage(scheme: Scheme) -> str:
     """Return compressed-tensors' name for the way that it stores the scheme: the config's `format`."""
     weights = scheme.weights
     if weights.kind == "float":
-        return _FP4_STORAGE.get(weights.scale_format, "float-quantized")
+        return BLOCK_FLOATS.get((weights.bits, weights.scale_format), "float-quantized")
     return "pack-quantized" if is_packed(scheme) else "int-quantized"
 
 
-def _input_scale_name(scheme: Scheme) -> str:
-    return "input_global_scale" if scheme.weights.scale_format == "e4m3" else "input_scale"
+def _has_global_input_scale(scheme: Scheme) -> bool:
+    return scheme.activations is not None and scheme.activations.scale_format == "e4m3"
 
 
 def _activation_arguments(activations: NumberFormat) -> dict[str, Any]:

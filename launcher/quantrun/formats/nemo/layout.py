@@ -19,6 +19,7 @@ from quantrun.formats.nemo.quantizers import (
     Quantizers,
     amax_buffer_shape,
     amax_of,
+    input_quantizer,
     model_state,
     module_state,
     weight_quantizers,
@@ -286,7 +287,7 @@ class MegatronLayout:
             if recipe := self._candidate.recipes.get(group_id := GroupId(layer, group.name)):
                 (outputs, inputs), scheme = group.shape, recipe.scheme
                 quantizers: Quantizers = {"output_quantizer": (None, None)}
-                quantizers["input_quantizer"] = (scheme.activations, ()) if scheme.has_input_scale else (None, None)
+                quantizers["input_quantizer"] = input_quantizer(scheme), () if scheme.has_input_scale else None
                 for name, number_format in weight_quantizers(scheme).items():
                     in_rank_order = has_scales_in_rank_order(group_id, recipe) and not number_format.has_tensor_scale
                     # Later modelopt releases tell the saved order of the rows from this shape, but not for blocks.
@@ -303,6 +304,7 @@ def _amax_specs(scheme: Scheme, shape: tuple[int, int]) -> dict[str, TensorSpec]
     specs = {
         name: _ONE_AMAX if part.has_tensor_scale else replace(_ONE_AMAX, shape=part.scale_shape(*shape))
         for name, part in weight_quantizers(scheme).items()
+        if amax_buffer_shape(part, shape) is not None
     }
     return specs | ({"input_quantizer": _ONE_AMAX} if scheme.has_input_scale else {})
 

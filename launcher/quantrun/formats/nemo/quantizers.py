@@ -8,7 +8,8 @@ from quantrun.models.architecture import Architecture
 from quantrun.quant.algorithms import Candidate
 from quantrun.quant.schemes import FP8_MAX, SCHEMES, NumberFormat, Scheme
 
-_FLOAT_BITS = {8: (4, 3), 4: (2, 1)}
+# modelopt's `scale_bits` for the block scales that it computes in each forward pass, by their format.
+SCALE_BITS = {"e4m3": (4, 3), "e8m0": (8, 0)}
 # For each quantizer of a module: its number format, and the shape of its amax if it has one.
 # A quantizer without a number format is disabled.
 Quantizers = dict[str, tuple[NumberFormat | None, tuple[int, ...] | None]]
@@ -28,8 +29,15 @@ def weight_quantizers(scheme: Scheme) -> dict[str, NumberFormat]:
     return {"weight_quantizer": scheme.weights}
 
 
-def amax_buffer_shape(number_format: NumberFormat, shape: tuple[int, int]) -> tuple[int, ...]:
-    """Return the shape of a weight's amax in modelopt's module. The checkpoint holds it as rows and columns."""
+def input_quantizer(scheme: Scheme) -> NumberFormat | None:
+    """Return the number format of the input's quantizer. modelopt leaves the inputs of FP8 blocks to the server."""
+    return None if scheme.name == "block_fp8" else scheme.activations
+
+
+def amax_buffer_shape(number_format: NumberFormat, shape: tuple[int, int]) -> tuple[int, ...] | None:
+    """Return the shape of a weight's amax in modelopt's module, if any. The checkpoint holds it as rows and columns."""
+    if number_format.scale_format == "e8m0":
+        return None
     rows, columns = number_format.scale_shape(*shape)
     if number_format.has_tensor_scale:
         return ()
@@ -41,10 +49,10 @@ def _quantizer_config(number_format: NumberFormat | None) -> dict[str, Any]:
         return {"enable": False}
     size, bits = number_format.group_size, number_format.bits
     blocks: dict[str, dict[Any, Any]] = {"group": {-1: size, "type": "static"}, "block": {-1: size, -2: size}}
-    if number_format.scale_format == "e4m3":
-        blocks["group"] = {-1: size, "type": "dynamic", "scale_bits": _FLOAT_BITS[8]}
+    if scale_bits := SCALE_BITS.get(number_format.scale_format):
+        blocks["group"] = {-1: size, "type": "dynamic", "scale_bits": scale_bits}
     return {
-        "num_bits": bits if number_format.kind == "int" else _FLOAT_BITS[bits],
+        "num_bits": bits if number_format.kind == "int" else number_format.float_bits,
         "axis": 0 if number_format.granularity == "channel" else None,
         "block_sizes": blocks.get(number_format.granularity),
         "enable": True,
@@ -69,7 +77,7 @@ def model_state(candidate: Candidate, architecture: Architecture, root: str, mod
             weights = [_quantizer_config(part) | {"enable": everywhere} for part in weight_quantizers(scheme).values()]
             patterns[f"{root}*{linear}.weight_quantizer"] = weights if len(weights) > 1 else weights[0]
             patterns[f"{root}*{linear}.input_quantizer"] = _quantizer_config(
-                scheme.activations if everywhere and scheme.has_input_scale else None
+                input_quantizer(scheme) if everywhere else None
             )
     if candidate.kv_cache:
         patterns[f"{root}*[kv]_bmm_quantizer"] = _quantizer_config(candidate.kv_cache)

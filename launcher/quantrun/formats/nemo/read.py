@@ -13,6 +13,7 @@ from quantrun.errors import QuantrunError, first_line
 from quantrun.formats.nemo import names
 from quantrun.formats.nemo.chunks import read_object, read_part, read_rows
 from quantrun.formats.nemo.index import load_inert, read_index
+from quantrun.formats.nemo.quantizers import SCALE_BITS
 from quantrun.formats.nemo.tensors import ChunkedTensor, TensorFinder, model_tensors
 from quantrun.formats.sources import find_model
 from quantrun.formats.verify.encoding import FLOATS, Declared, Encoding, Get, TensorRule
@@ -22,7 +23,7 @@ from quantrun.models.architecture import Architecture
 from quantrun.models.headers import StoredTensor
 from quantrun.models.source import ModelConfig
 from quantrun.quant.grid import fit_grid, nearest_codes, rounded_activations, tensor_scale
-from quantrun.quant.schemes import KV_CACHE_FORMATS, SCHEMES, NumberFormat
+from quantrun.quant.schemes import KV_CACHE_FORMATS, NumberFormat
 from quantrun.quant.tensors import Grid
 
 
@@ -151,13 +152,13 @@ def _quantizer_states(finder: TensorFinder, key: str, state_id: str) -> dict[str
 
 def _number_format(state: dict[str, Any]) -> NumberFormat:
     bits, blocks = state["_num_bits"], state.get("_block_sizes") or {}
-    if blocks.get("type") == "dynamic" and (nvfp4 := SCHEMES["nvfp4"]):
-        return nvfp4.weights
+    scales: Any = next((name for name, known in SCALE_BITS.items() if known == blocks.get("scale_bits")), "model")
     kind: Any = "int" if isinstance(bits, int) else "float"
     granularity: Any = (
         "block" if -2 in blocks else "group" if blocks else "tensor" if state["_axis"] is None else "channel"
     )
-    return NumberFormat(kind, bits if kind == "int" else sum(bits) + 1, granularity, blocks.get(-1))
+    width = bits if kind == "int" else sum(bits) + 1
+    return NumberFormat(kind, width, granularity, blocks.get(-1), scale_format=scales, is_e3m2=bits == (3, 2))
 
 
 def _cache_format(finder: TensorFinder) -> NumberFormat | None:

@@ -52,8 +52,9 @@ def quantizer_objection(candidate: Candidate, architecture: Architecture) -> str
     """Return why modelopt's quantizers would not get the codes back, in words that follow "the format", or None."""
     for group, recipe in candidate.recipes.items():
         weights, head = recipe.scheme.weights, architecture.attention(0).head_dim
-        if weights.scale_format == "e4m3" and (recipe.uses_gptq or recipe.scale_search):
-            return "derives NVFP4's block scales from the weights, so it takes them only plainly rounded"
+        if weights.scale_format in ("e4m3", "e8m0") and (recipe.uses_gptq or recipe.scale_search):
+            family = "NVFP4" if weights.scale_format == "e4m3" else "MX"
+            return f"derives {family}'s block scales from the weights, so it takes them only plainly rounded"
         is_weighed = architecture.group(group).kind == "expert_down" and architecture.model_type not in LLAMA4
         if is_weighed and recipe.scheme.name == "int8":
             return "multiplies an expert's activations by the router's weight before it rounds them, which wastes int8"

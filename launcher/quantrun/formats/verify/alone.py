@@ -63,6 +63,9 @@ def _weight_of(module: str, tensors: Tensors, is_conv1d: bool) -> StoredTensor |
     elif codes.dtype == "int32":
         has_shape = f"{module}.weight_shape" in tensors.stored
         shape = rows, int(tensors.get(f"{module}.weight_shape").flatten()[-1]) if has_shape else 8 * columns
+    elif part == "weight_packed" and scale and scale.dtype == "uint8":
+        # The MX formats, of 4 or 6 bits, have a scale for 32 codes.
+        shape = rows, columns * 4 // 3 if scale.shape[-1:] == (columns / 24,) else 2 * columns
     elif codes.dtype == "uint8":
         # FP4 codes are packed along a row, and modelopt's INT4 ones from two rows.
         is_fp4 = part == "weight_packed" or (scale is not None and scale.dtype == "float8_e4m3fn")

@@ -20,6 +20,8 @@ _SCALES_AT_ONCE = 64
 _UNCALIBRATED_RANGE = 2700.0
 # Far beyond the largest activations that have been seen in trained models.
 _LARGEST_ACTIVATION = 1e7
+# NVFP4's global scale may be set to cover this many times a usual input, as its block scales span nearly as much.
+_MOST_HEADROOM = 4e4
 
 
 def check_scales(tensors: Tensors, source_names: Container[str], findings: Findings) -> None:
@@ -143,6 +145,8 @@ def _check_input_scale(module: Module, norm: torch.Tensor | None, findings: Find
         factor = module.get("pre_quant_scale")
         gain = (norm.float() if factor is None else norm.float() * factor).abs().max()
         limit = max(_UNCALIBRATED_RANGE, 4 * math.sqrt(len(norm)) * float(gain))
+        if (inputs := module.encoding.inputs) and inputs.bits == 4:
+            limit = max(limit, _MOST_HEADROOM * float(norm.square().mean().sqrt()))
     if covered > limit:
         findings.fault(module.subject(part), f"is made for inputs of up to {covered:.3g}, which this linear never gets")
 
