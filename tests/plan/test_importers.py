@@ -3,14 +3,22 @@
 import json
 import re
 from collections import Counter
+from pathlib import Path
 
 import datasets
+import modelopt.torch.quantization as mtq
+import modelopt_recipes
 import pytest
 import yaml
+from compressed_tensors.quantization.quant_scheme import PRESET_SCHEMES
+from modelopt.recipe import load_recipe
+from modelopt.torch.quantization.utils import update_quant_cfg_with_kv_cache_quant
 
 import quantrun
 from quantrun.errors import Refusal
+from quantrun.formats.verify.checkpoint import verify_checkpoint
 from tests.support.current_types import save_current
+from tests.support.exports import source_of
 from tests.support.families import CONFIGS, save_family
 from tests.support.jobs import errors, job_file, make_job, read_report, run_here, weights
 from tests.support.jobs import quantrun as command
@@ -21,6 +29,7 @@ from tests.support.recipes import (
     formats_in_our_plan,
     planned,
     recipe_job,
+    run_recipe,
     schemes_in_llmcompressor,
     schemes_in_our_checkpoint,
 )
@@ -29,6 +38,8 @@ from tests.support.recipes import (
 pytestmark = pytest.mark.slow
 
 FP8 = {"num_bits": 8, "type": "float", "strategy": "tensor"}
+FP8_IN_MODELOPT = {"num_bits": (4, 3), "axis": None}
+INT8_ASYMMETRIC = {**FP8, "type": "int", "symmetric": False}
 INT4 = {"num_bits": 4, "type": "int", "strategy": "group", "group_size": 64}
 
 
@@ -44,9 +55,16 @@ def of_groups(*groups, **options):
     return {"ignore": ["lm_head"], "config_groups": {f"g{n}": group for n, group in enumerate(groups)}, **options}
 
 
-PLAIN = ("FP8", "FP8_DYNAMIC", "FP8_BLOCK", "W8A8", "W8A16", "W4A16_ASYM", "NVFP4", "NVFP4A16", "MXFP4")
+def modelopt_config(quantizer, algorithm="max", **of_inputs):
+    entries = [{"quantizer_name": "*", "enable": False}]
+    entries += [{"quantizer_name": "*_proj.weight_quantizer", "cfg": quantizer}]
+    entries += [{"quantizer_name": "*_proj.input_quantizer", "cfg": quantizer | of_inputs}]
+    return {"quant_cfg": entries, "algorithm": algorithm}
+
+
 LLMCOMPRESSOR = {
-    **{scheme: staged(QuantizationModifier=of_linears(scheme)) for scheme in PLAIN},
+    **{name: staged(QuantizationModifier=of_linears(name)) for name, preset in PRESET_SCHEMES.items() if preset},
+    "FP8 weights alone": staged(QuantizationModifier=of_groups({"targets": ["Linear"], "weights": FP8})),
     "GPTQ with an ignored block": LLMCOMPRESSOR_FILE,
     "SmoothQuant and GPTQ": staged(SmoothQuantModifier={"smoothing_strength": 0.8}, GPTQModifier=of_linears("W8A8")),
     "AWQ": staged(AWQModifier={}, QuantizationModifier=of_linears("W4A16")),
@@ -64,27 +82,32 @@ LLMCOMPRESSOR = {
         QuantizationModifier={"targets": ["re:.*attn.*proj$"], "scheme": "FP8_DYNAMIC"},
     ),
 }
-PRESETS = [
-    "FP8_DEFAULT_CFG",
-    "FP8_PER_CHANNEL_PER_TOKEN_CFG",
-    "FP8_2D_BLOCKWISE_WEIGHT_ONLY_CFG",
-    "INT8_DEFAULT_CFG",
-    "INT4_AWQ_CFG",
-    "INT8_SMOOTHQUANT_CFG",
-    "INT8_WEIGHT_ONLY_CFG",
-    "W4A8_AWQ_BETA_CFG",
-    "NVFP4_DEFAULT_CFG",
-    "NVFP4_AWQ_LITE_CFG",
-    "W4A16_NVFP4_CFG",
-    "NVFP4_MLP_ONLY_CFG",
-    "NVFP4_OMLP_ONLY_CFG",
-    "MXFP4_DEFAULT_CFG",
-]
+# All of its presets, and all of its PTQ recipes that are not for one model.
+OF_MODELOPT = sorted(mtq.config.choices)
+OF_MODELOPT += sorted(f"general/ptq/{f.stem}" for f in Path(*modelopt_recipes.__path__).glob("general/ptq/*.yaml"))
+# With the setting that the refusal names.
+REFUSED_OF_MODELOPT = {
+    **dict.fromkeys(("FP8_AFFINE_KV_CFG", "NVFP4_AFFINE_KV_CFG"), "bias of the quantizer"),
+    "NVFP4_KV_ROTATE_CFG": "rotate of the quantizer",
+    "NVFP4_FP8_MHA_CONFIG": "model.embed_tokens",
+    "NVFP4_SVDQUANT_DEFAULT_CFG": "algorithm to svdquant",
+    **{
+        f"general/ptq/iq{kind}{part}": "algorithm to .*imatrix|backend of the quantizer"
+        for kind in ("1_m", "1_s", "2_s", "2_xs", "2_xxs")
+        for part in ("", "_experts_only")
+    },
+}
+ONLY_IN_BRIDGE = "MXFP6_DEFAULT_CFG", "MXINT8_DEFAULT_CFG", "NVFP4_KV_CFG", "general/ptq/nvfp4_default-kv_nvfp4_cast"
 
 
 @pytest.fixture(scope="module")
 def source(tmp_path_factory):
     return save_model(tmp_path_factory.mktemp("model"), hidden_size=256, intermediate_size=256, num_hidden_layers=2)
+
+
+@pytest.fixture(scope="module")
+def mixture(tmp_path_factory):
+    return save_qwen3_moe(tmp_path_factory.mktemp("mixture"), moe_intermediate_size=128)
 
 
 def section_of(source, recipe):
@@ -97,14 +120,30 @@ def test_each_module_gets_llmcompressors_scheme(name, source, tmp_path):
     assert expected and schemes_in_our_checkpoint(source, LLMCOMPRESSOR[name], tmp_path) == expected
 
 
-@pytest.mark.parametrize("name", [*PRESETS, "general/ptq/fp8_default-kv_fp8", "general/ptq/nvfp4_mlp_only-kv_fp8_cast"])
-def test_each_module_gets_modelopts_formats(name, source):
-    import modelopt.torch.quantization as mtq
-    from modelopt.recipe import load_recipe
+def test_four_fifths_of_what_modelopt_ships_are_taken():
+    assert {*OF_MODELOPT} > REFUSED_OF_MODELOPT.keys() and len(REFUSED_OF_MODELOPT) <= len(OF_MODELOPT) / 5
 
+
+@pytest.mark.parametrize("name", OF_MODELOPT)
+def test_each_module_gets_modelopts_formats_or_the_refusal_names_the_setting(name, source, mixture, tmp_path):
+    def by_block(formats):
+        """ModelOpt has a list of quantizers for each stack of experts."""
+        return {(re.sub(r"(?<=experts).*", "", name), "input" in name, value) for name, value in formats.items()}
+
+    folder = mixture if "experts" in name.lower() else source
+    if name in REFUSED_OF_MODELOPT:
+        with pytest.raises(Refusal, match=REFUSED_OF_MODELOPT[name]):
+            planned(folder, name)
+        return
     recipe = load_recipe(name) if "/" in name else getattr(mtq, name)
-    expected = formats_in_modelopt(source, recipe.quantize.model_dump() if "/" in name else recipe)
-    assert expected and formats_in_our_plan(source, recipe) == formats_in_our_plan(source, name) == expected
+    config = recipe.quantize.model_dump() if "/" in name else recipe
+    if name.endswith("_KV_CFG"):
+        config = update_quant_cfg_with_kv_cache_quant({}, config["quant_cfg"])
+    settings = ["output.formats=bridge", "output.engine=bridge"] * (name in ONLY_IN_BRIDGE)
+    expected, found = formats_in_modelopt(folder, config), formats_in_our_plan(folder, recipe, *settings)
+    assert expected and by_block(found) == by_block(expected)
+    (checkpoint,) = run_recipe(folder, name, tmp_path, *settings)["checkpoints"]
+    assert not verify_checkpoint(tmp_path / checkpoint["format"], source_of(folder)).faults
 
 
 @pytest.mark.parametrize(
@@ -118,7 +157,7 @@ def test_patterns_go_by_the_names_that_the_library_sees_and_not_by_the_files(mod
     groups += [{"targets": [rf"re:.*layers\.1\..*{in_blocks}"], "weights": {**narrow, "num_bits": 8}}]
     recipe = staged(QuantizationModifier=of_groups(*groups, ignore=["re:.*visual"]))
     expected = Counter(weights["num_bits"] for weights, _ in schemes_in_llmcompressor(folder, recipe).values())
-    found = Counter(bits for _, bits, _ in formats_in_our_plan(folder, recipe).values())
+    found = Counter(bits for bits, _, _ in formats_in_our_plan(folder, recipe).values())
     assert len(expected) == 2 and found == expected
 
 
@@ -128,18 +167,6 @@ def test_a_preset_takes_in_linears_that_quantrun_leaves_alone_but_no_other_matri
         planned(folder, "FP8_DEFAULT_CFG")
     advised = ",".join(re.findall("--ignore '(.*?)'", str(refusal.value)))
     assert "hc_" not in advised and not planned(folder, "FP8_DEFAULT_CFG", f"quantization.ignore={advised}").warnings
-
-
-def test_modelopts_preset_for_experts_selects_only_those(tmp_path):
-    import modelopt.torch.quantization as mtq
-
-    folder = save_qwen3_moe(tmp_path, moe_intermediate_size=128)
-
-    def by_block(formats):
-        return {(re.sub(r"(?<=experts).*", "", name), "input" in name, value) for name, value in formats.items()}
-
-    expected = by_block(formats_in_modelopt(folder, mtq.NVFP4_EXPERTS_ONLY_CFG))
-    assert expected and by_block(formats_in_our_plan(folder, "NVFP4_EXPERTS_ONLY_CFG")) == expected
 
 
 @pytest.mark.parametrize(
@@ -160,6 +187,20 @@ def test_modelopts_preset_for_experts_selects_only_those(tmp_path):
         ),
         (LLMCOMPRESSOR["SmoothQuant and GPTQ"], {"algorithm": "int8_gptq", "alpha": 0.8}),
         (LLMCOMPRESSOR["AWQ"], {"algorithm": "int4_awq", "group_size": 128}),
+        (
+            staged(AWQModifier={"duo_scaling": False}, QuantizationModifier=of_linears("W4A16")),
+            {"algorithm": "int4_awq", "group_size": 128, "duo_scaling": False},
+        ),
+        ("FP8_KV_CFG", {"algorithm": "no_quant", "kv_cache": "fp8"}),
+        ("NVFP4_FOUR_OVER_SIX_CFG", {"algorithm": "nvfp4", "scale_search": True}),
+        (
+            "general/ptq/nvfp4_act_headroom-kv_fp8_cast",
+            {"algorithm": "nvfp4", "input_headroom": 16384, "kv_cache": "fp8_cast"},
+        ),
+        (modelopt_config(FP8_IN_MODELOPT, constant_amax=20.0), {"algorithm": "fp8", "input_range": 20}),
+        # ModelOpt smooths only int8, and its sweep is only for NVFP4.
+        (modelopt_config(FP8_IN_MODELOPT, "smoothquant"), {"algorithm": "fp8"}),
+        (modelopt_config(FP8_IN_MODELOPT, {"method": "mse", "fp8_scale_sweep": True}), {"algorithm": "fp8"}),
         ("INT8_SMOOTHQUANT_CFG", {"algorithm": "int8_sq", "alpha": 1.0}),
         ("NVFP4_AWQ_FULL_CFG", {"scheme": "nvfp4", "method": "awq", "scale_search": True}),
         ("general/ptq/fp8_default-kv_fp8_cast", {"algorithm": "fp8", "kv_cache": "fp8_cast"}),
@@ -172,7 +213,12 @@ def test_methods_and_their_options_carry_over(recipe, section, source):
 @pytest.mark.parametrize(
     ("recipe", "named"),
     [
-        (staged(QuantizationModifier=of_linears("W4AFP8")), "scheme W4AFP8"),
+        (
+            staged(
+                GPTQModifier=of_groups({"targets": ["Linear"], "weights": FP8, "input_activations": INT8_ASYMMETRIC})
+            ),
+            "config_groups.g0 to .* int8 asymmetric",
+        ),
         (staged(QuantizationModifier=of_linears("FP8", targets=["Linear", "Embedding"])), "model.embed_tokens"),
         (staged(QuantizationModifier=of_linears("FP8", targets=["LlamaAttention"])), "LlamaAttention"),
         (staged(QuantizationModifier=of_linears("FP8", targets=["re:nothing"])), "none of this model's linears"),
@@ -181,16 +227,23 @@ def test_methods_and_their_options_carry_over(recipe, section, source):
         (staged(GPTQModifier=of_linears("W4A16", actorder="group")), "actorder"),
         (staged(GPTQModifier=of_linears("FP8", kv_cache_scheme={**FP8, "strategy": "attn_head"})), "kv_cache_scheme"),
         (staged(GPTQModifier=of_groups({"targets": ["Linear"], "output_activations": FP8})), "output_activations"),
-        (staged(AWQModifier={"duo_scaling": False}, QuantizationModifier=of_linears("W4A16")), "duo_scaling"),
         (staged(SmoothQuantModifier={"mappings": [[["a"], "b"]]}, GPTQModifier=of_linears("W8A8")), "mappings"),
         (staged(SmoothQuantModifier={}), "quantizes nothing"),
         (staged(QuIPModifier={}, QuantizationModifier=of_linears("W4A16")), "QuIPModifier"),
         (LLMCOMPRESSOR_FILE + "notes: mine\n", "'notes'"),
         (LLMCOMPRESSOR_FILE + "    GPTQModifier: {scheme: W8A16}\n", "GPTQModifier is repeated"),
         ("a: [\nb", "line 2"),
-        ("NVFP4_SVDQUANT_DEFAULT_CFG", "algorithm to svdquant"),
-        ("MXFP6_DEFAULT_CFG", r"num_bits of the quantizer \*weight_quantizer"),
-        ("FP8_KV_CFG", "--kv-cache"),
+        (
+            modelopt_config({"num_bits": (5, 2), "block_sizes": {-1: 32, "type": "dynamic", "scale_bits": (8, 0)}}),
+            r"num_bits of the quantizer \*_proj.weight_quantizer",
+        ),
+        (modelopt_config(FP8_IN_MODELOPT, "mse"), "mse for FP8 weights"),
+        (modelopt_config(FP8_IN_MODELOPT, use_constant_amax=True), "use_constant_amax"),
+        (
+            modelopt_config(FP8_IN_MODELOPT, {"method": "nvfp4_act_headroom", "upper_percentile": 100}),
+            "upper_percentile",
+        ),
+        ("MXFP6_DEFAULT_CFG", "Formats that work: bridge"),
         ("FP8_DEFALT_CFG", "Did you mean 'FP8_DEFAULT_CFG'"),
         ("absent.yaml", "there is no recipe absent.yaml"),
     ],

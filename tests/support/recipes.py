@@ -18,7 +18,7 @@ main_stage:
       scheme: W4A16
 """
 _ARGUMENTS = ("num_bits", "type", "symmetric", "strategy", "group_size", "block_structure", "dynamic")
-_FLOATS = {(4, 3): ("float", 8), (2, 1): ("float", 4)}
+_SCALES = {"e4m3": (4, 3), "e8m0": (8, 0)}
 
 
 def recipe_job(model, output, *settings):
@@ -55,27 +55,31 @@ def schemes_in_llmcompressor(folder, recipe):
     return _schemes(model)
 
 
+def run_recipe(folder, recipe, output, *settings):
+    job = recipe_job(folder, output, *settings)
+    model_plan = plan_model(job, recipe=recipe)
+    return run_here(make_plan(job.changed(quantization=model_plan.settled), "run", model_plan).job)
+
+
 def schemes_in_our_checkpoint(folder, recipe, output):
     """Run the recipe, and have compressed-tensors apply the checkpoint's config."""
     from compressed_tensors.quantization import QuantizationConfig, apply_quantization_config
 
-    job = recipe_job(folder, output)
-    model_plan = plan_model(job, recipe=recipe)
-    run_here(make_plan(job.changed(quantization=model_plan.settled), "run", model_plan).job)
+    run_recipe(folder, recipe, output)
     config, model = json.loads((output / "hf/config.json").read_text())["quantization_config"], _skeleton(folder)
     apply_quantization_config(model, QuantizationConfig(**{**config, "quantization_status": "initialized"}))
     return _schemes(model)
 
 
 def formats_in_modelopt(folder, config):
-    """(kind, bits, size of a group or what else shares a scale), by the name of each quantizer that is on."""
+    """(num_bits, a group's size or what else shares a scale, scale_bits), by the name of each quantizer that is on."""
     import modelopt.torch.quantization as mtq
     from modelopt.torch.quantization.nn import TensorQuantizer
 
     def described(quantizer):
-        kind, bits = _FLOATS.get(quantizer.num_bits, ("int", quantizer.num_bits))
-        blocks = quantizer.block_sizes
-        return kind, bits, (blocks.get(-1) or "row") if blocks else "tensor" if quantizer.axis is None else "row"
+        blocks = quantizer.block_sizes or {}
+        shared_by = (blocks.get(-1) or "row") if blocks else "tensor" if quantizer.axis is None else "row"
+        return 8 if quantizer.num_bits == "q8_0" else quantizer.num_bits, shared_by, blocks.get("scale_bits")
 
     with torch.no_grad():
         model = mtq.quantize(_skeleton(folder), {"quant_cfg": copy.deepcopy(config["quant_cfg"]), "algorithm": None})
@@ -83,12 +87,13 @@ def formats_in_modelopt(folder, config):
     return {name: described(quantizer) for name, quantizer in quantizers if quantizer.is_enabled}
 
 
-def formats_in_our_plan(folder, recipe):
+def formats_in_our_plan(folder, recipe, *settings):
     def described(number_format):
         shared_by = "tensor" if number_format.granularity == "tensor" else number_format.group_size or "row"
-        return number_format.kind, number_format.bits, shared_by
+        bits = number_format.bits if number_format.kind == "int" else number_format.float_bits
+        return bits, shared_by, _SCALES.get(number_format.scale_format)
 
-    plan, found = planned(folder, recipe), {}
+    plan, found = planned(folder, recipe, *settings), {}
     (candidate,), architecture = plan.candidates, plan.model.architecture
     schemes = {
         name: each.scheme for group, each in candidate.recipes.items() for name in architecture.stored_names(group)
@@ -96,7 +101,7 @@ def formats_in_our_plan(folder, recipe):
     for name, scheme in schemes.items():
         if scheme.name == "w4a8":  # Its weights pass through FP8 after their 4 bits.
             found |= {f"{name}.weight_quantizer.0": described(scheme.weights)}
-            found |= {f"{name}.weight_quantizer.1": ("float", 8, "tensor")}
+            found |= {f"{name}.weight_quantizer.1": ((4, 3), "tensor", None)}
         else:
             found[f"{name}.weight_quantizer"] = described(scheme.weights)
         if scheme.activations and scheme.name != "block_fp8":  # ModelOpt leaves those inputs to the server.

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from quantrun.errors import Refusal
-from quantrun.quant.schemes import KV_CACHE_FORMATS, SCHEMES, NumberFormat, with_weights
+from quantrun.quant.schemes import KV_CACHE_FORMATS, OF_ANY_BITS, SCHEMES, NumberFormat, with_weights
 
 # Keys of a job's quantization section: a scheme, a method and their options.
 Settings = dict[str, Any]
@@ -36,11 +36,12 @@ def scheme_settings(weights: NumberFormat, inputs: NumberFormat | None, where: s
         fitted = with_weights(scheme, replace(scheme.weights, group_size=size)) if size else scheme
         if (fitted.weights, fitted.activations) == (weights, inputs):
             return {"scheme": scheme.name, **({"group_size": size} if size else {})}
-    is_plain_int = weights.kind == "int" and weights.scale_format == "model" and weights.bits in (2, 3, 4, 8)
-    if is_plain_int and weights.granularity in ("group", "channel") and not inputs:
-        options = {"bits": weights.bits} if weights.bits != 4 else {}
-        options |= {} if weights.symmetric else {"symmetric": False}
-        return {"scheme": "int4", "group_size": weights.group_size or "channel", **options}
+    is_plain_int = weights.kind == "int" and weights.scale_format == "model" and 2 <= weights.bits <= 8
+    for scheme in filter(None, map(SCHEMES.get, OF_ANY_BITS if weights.symmetric else ["int4"])):
+        if is_plain_int and weights.granularity in ("group", "channel") and inputs == scheme.activations:
+            options = {"bits": weights.bits} if weights.bits != 4 else {}
+            options |= {} if weights.symmetric else {"symmetric": False}
+            return {"scheme": scheme.name, "group_size": weights.group_size or "channel", **options}
     raise cannot_honour(where, f"weights in {weights} and {f'inputs in {inputs}' if inputs else 'plain inputs'}")
 
 

@@ -34,7 +34,8 @@ _TRANSLATED = {
 _OF_ANY = "requires_calibration_data group index start end update initialized_ finalized_ started_ ended_"
 # These change how much time and memory llmcompressor takes, and not its result.
 _OF_RESOURCES = ("block_size", "batched_quantization", "offload_device", "sequential_targets", "offload_hessians")
-_RANGES, _SEARCHES = (None, "minmax", "static_minmax", "memoryless_minmax"), ("mse", "memoryless_mse", "imatrix_mse")
+_RANGES = (None, "minmax", "static_minmax", "memoryless_minmax")
+_SEARCHES = ("mse", "memoryless_mse", "imatrix_mse", "nvfp4_expanded_mse")
 _SCALE_FORMATS: dict[Any, Any] = {None: "model", torch.float8_e4m3fn: "e4m3", torch.uint8: "e8m0"}
 _STAGE = re.compile(r".*_stage(_\d+)?")
 
@@ -114,12 +115,12 @@ def _check_fields(modifier: Any, notes: list[str]) -> None:
             advice = "Leave it out: quantrun finds what feeds each linear by itself." * (key == "mappings")
             raise cannot_honour(f"{name}.{key}", value, advice)
         notes.append(f"{name}.{key} only spares llmcompressor time or memory.")
-    if name == "AWQModifier" and not modifier.duo_scaling:
-        raise cannot_honour(f"{name}.duo_scaling", False, "Its AWQ always allows for the weights.")
     if name == "SmoothQuantModifier":
         notes.append("quantrun smooths every input that it can fold, and not only those that follow a norm.")
     if name == "AWQModifier":
-        notes.append("AWQ's scales come from quantrun's own search, which allows for the weights as duo_scaling does.")
+        notes.append("AWQ's scales come from quantrun's own search.")
+    if name == "AWQModifier" and modifier.duo_scaling == "both":
+        notes.append("That search allows for the weights, and takes the place of the two that duo_scaling asks for.")
 
 
 def _are_default_mappings(mappings: list[Any]) -> bool:
@@ -145,6 +146,8 @@ def _settings(scheme: Any, group: str, modifier: Any, smoothers: list[Any], note
     steps = ["awq" if type(each).__name__ == "AWQModifier" else "smoothquant" for each in smoothers]
     if steps == ["smoothquant"]:
         settings["alpha"] = smoothers[0].smoothing_strength
+    if steps == ["awq"] and not smoothers[0].duo_scaling:
+        settings["duo_scaling"] = False
     if (order := getattr(scheme.weights.actorder, "value", scheme.weights.actorder)) not in (None, "weight", "static"):
         raise cannot_honour("actorder", order, "Its groups stay contiguous, as with actorder 'weight'.")
     if type(modifier).__name__ == "GPTQModifier":
@@ -163,7 +166,7 @@ def _number_format(arguments: Any, where: str, is_weight: bool) -> NumberFormat:
         raise cannot_honour(f"{where}.observer", arguments.observer)
     if arguments.observer_kwargs:
         raise cannot_honour(f"{where}.observer_kwargs", arguments.observer_kwargs)
-    if given["type"] == "float" and given["num_bits"] not in (4, 8):
+    if given["type"] == "float" and given["num_bits"] not in (4, 6, 8):
         raise cannot_honour(f"{where}.num_bits", given["num_bits"])
     strategy, block = given["strategy"], given["block_structure"]
     if strategy not in ("tensor", "channel", "token", "group", "tensor_group", "block"):
