@@ -3,6 +3,7 @@
 import io
 import json
 import pickle
+import random
 from collections import Counter, deque
 from contextlib import redirect_stdout
 from functools import cache
@@ -25,7 +26,7 @@ from quantrun.pipeline import run_rank
 from quantrun.process.activity import Activity
 from tests.support.encoders import save_encoder
 from tests.support.families import CONFIGS, SEEING, save_data, save_family
-from tests.support.jobs import ANY_ENGINE, fail, make_job, read_report, run_here, torchrun
+from tests.support.jobs import ANY_ENGINE, CORPUS, fail, make_job, read_report, run_here, torchrun
 from tests.support.long_job import layers_run
 from tests.support.marks import for_release, quick_only
 from tests.support.models import save_model
@@ -127,11 +128,19 @@ def test_no_batch_waits_for_the_gpu(name, ran):
     assert not set().union(*map(quantrun_waits, waits))
 
 
+@pytest.fixture(scope="module")
+def long_text(tmp_path_factory):
+    """Rare changes of routing make most of a mixture's KL, whose standard error is 10% on 2048 tokens and 2% here."""
+    generator, words, path = random.Random(0), CORPUS.read_text().split(), tmp_path_factory.mktemp("long") / "words.txt"
+    path.write_text("\n".join(" ".join(generator.choices(words, k=64)) for _ in range(512)))
+    return path
+
+
 @cache
-def divergences(output):
+def divergences(output, text):
     """Evaluates each checkpoint's KL on one rank. A job's own figure would add the rounding of its layout."""
     report, found = read_report(output), {}
-    job = make_job(report["job"]["model"]["source"], output, "data.seed=1", "data.samples=32", "data.batch_size=16")
+    job = make_job(report["job"]["model"]["source"], output, "data.samples=512", "data.batch_size=32", data=text)
     job = job.changed(engine={"compute_dtype": "float32"})
     for entry in report["checkpoints"]:
         with redirect_stdout(printed := io.StringIO()):
@@ -145,8 +154,8 @@ def divergences(output):
     [(name, algorithm) for name, case in CASES.items() for algorithm in case.algorithms],
 )
 @pytest.mark.slow
-def test_kl_in_bfloat16_agrees_with_one_rank(name, algorithm, ran):
-    got, expected = (divergences((ran / folder).resolve())[algorithm] for folder in (name, f"{name}-alone"))
+def test_kl_in_bfloat16_agrees_with_one_rank(name, algorithm, ran, long_text):
+    got, expected = (divergences((ran / folder).resolve(), long_text)[algorithm] for folder in (name, f"{name}-alone"))
     assert got == pytest.approx(expected, rel=0.05) and expected > 0
     assert layers_run(ran / name)[0] == (2 if CASES[name].is_resumed else 0)
 
@@ -190,6 +199,7 @@ def test_a_family_waits_for_the_gpu_no_more_often_with_more_batches(family, tmp_
         ("w4a8_awq,nvfp4_gptq,mxfp4,block_fp8,int8_gptq", ("engine.boundary_memory=0", "engine.window=1")),
         ("int4_gptq", ("quantization.symmetric=no", "tune.target_bits=6", "tune.trials=2")),
         ("int4_gptq,fp8", ("quantization.head=same",)),
+        ("nvfp4,mxfp8", ("quantization.head=same", "quantization.input_headroom=16384")),
     ],
 )
 @pytest.mark.slow_after_first
@@ -215,8 +225,9 @@ def test_the_experts_kernels_give_the_hosts_result(family, ragged_data, tmp_path
         save_family(tmp_path / "model", family),
         ("data.samples=6", "data.batch_size=6", "output.export=no"),
     )
+    settings += ("quantization.input_headroom=16384", ANY_ENGINE)
     host, remote = (
-        make_job(model, tmp_path / name, *settings, algorithm="fp8,int4_gptq", data=ragged_data) for name in "ab"
+        make_job(model, tmp_path / name, *settings, algorithm="fp8,int4_gptq,nvfp4", data=ragged_data) for name in "ab"
     )
     run_rank(host, torch.device("cpu"), Activity())
     with simulated_gpu():
