@@ -70,12 +70,22 @@ LLMCOMPRESSOR = {
     "AWQ": staged(AWQModifier={}, QuantizationModifier=of_linears("W4A16")),
     "a KV cache": staged(QuantizationModifier=of_linears("FP8", kv_cache_scheme=FP8)),
     "the head": staged(QuantizationModifier=of_linears("W8A16", ignore=[])),
+    "the head with options of its own": staged(
+        QuantizationModifier=of_groups(
+            {"targets": ["Linear"], "weights": INT4},
+            {"targets": ["lm_head"], "weights": {**INT4, "num_bits": 6, "group_size": 32}},
+            ignore=[],
+        )
+    ),
     "a name before a pattern before a class": staged(
         QuantizationModifier=of_groups(
             {"targets": ["Linear"], "weights": INT4},
             {"targets": ["re:.*down_proj$"], "weights": {**INT4, "num_bits": 8}},
             {"targets": ["model.layers.1.mlp.down_proj"], "weights": {**INT4, "group_size": 32}},
         )
+    ),
+    "GPTQ with an earlier modifier's scheme": staged(
+        QuantizationModifier=of_linears("W4A16"), GPTQModifier={"dampening_frac": 0.05}
     ),
     "two modifiers": staged(
         GPTQModifier={"targets": ["re:.*mlp.*proj$"], "scheme": "W4A16"},
@@ -186,6 +196,10 @@ def test_a_preset_takes_in_linears_that_quantrun_leaves_alone_but_no_other_matri
             {"algorithm": "int4", "group_size": 64, "scale_search": True},
         ),
         (LLMCOMPRESSOR["SmoothQuant and GPTQ"], {"algorithm": "int8_gptq", "alpha": 0.8}),
+        (
+            LLMCOMPRESSOR["GPTQ with an earlier modifier's scheme"],
+            {"algorithm": "int4_gptq", "group_size": 128, "activation_order": False, "damping": 0.05},
+        ),
         (LLMCOMPRESSOR["AWQ"], {"algorithm": "int4_awq", "group_size": 128}),
         (
             staged(AWQModifier={"duo_scaling": False}, QuantizationModifier=of_linears("W4A16")),
@@ -226,8 +240,16 @@ def test_methods_and_their_options_carry_over(recipe, section, source):
         (staged(QuantizationModifier=of_linears("FP8", colour="red")), "colour"),
         (staged(GPTQModifier=of_linears("W4A16", actorder="group")), "actorder"),
         (staged(GPTQModifier=of_linears("FP8", kv_cache_scheme={**FP8, "strategy": "attn_head"})), "kv_cache_scheme"),
-        (staged(GPTQModifier=of_groups({"targets": ["Linear"], "output_activations": FP8})), "output_activations"),
+        (
+            staged(QuantizationModifier=of_groups({"targets": ["Linear"], "output_activations": FP8})),
+            "output_activations",
+        ),
         (staged(SmoothQuantModifier={"mappings": [[["a"], "b"]]}, GPTQModifier=of_linears("W8A8")), "mappings"),
+        (staged(GPTQModifier={}, QuantizationModifier=of_linears("W4A16")), "GPTQModifier has no scheme"),
+        (
+            staged(QuantizationModifier=of_linears("W4A16"), GPTQModifier={"ignore": ["a"]}),
+            "GPTQModifier has no scheme",
+        ),
         (staged(SmoothQuantModifier={}), "quantizes nothing"),
         (staged(QuIPModifier={}, QuantizationModifier=of_linears("W4A16")), "QuIPModifier"),
         (LLMCOMPRESSOR_FILE + "notes: mine\n", "'notes'"),

@@ -50,7 +50,7 @@ def schemes_in_llmcompressor(folder, recipe):
     model = _skeleton(folder)
     linearize_moe(model)
     for modifier in Recipe.create_instance(copy.deepcopy(recipe)).modifiers:
-        if hasattr(modifier, "initialize_quantization"):
+        if hasattr(modifier, "initialize_quantization") and modifier.has_config():
             modifier.initialize_quantization(model)
     return _schemes(model)
 

@@ -234,14 +234,19 @@ def _groups_by_override(
         if not architecture.experts:
             raise Refusal("--non-experts is for a mixture of experts, and this model has none. Leave it out.")
         override_of |= {group: _NON_EXPERTS for group in override_of if architecture.group(group).expert is None}
+    if section.head == SAME_ALGORITHM:
+        override_of[architecture.head_entry] = None
     for index, override in enumerate(section.overrides):
         selection = select(override.match, architecture, _override_key(index))
         for pattern in selection.unmatched:
+            if section.head == SAME_ALGORITHM and any(matches(pattern, head) for head in heads):
+                override_of[architecture.head_entry] = index
+                continue
             if module := next((module for module in outside if matches(pattern, module)), None):
                 raise Refusal(
                     f"{_override_key(index)} selects {module}, but only the linears of decoder layers can be "
                     "quantized by an override, and not all of those."
-                    + " For the head, pass --head."
+                    + " For the head, pass --head same."
                     * (module in heads)
                 )
             warnings.append(f"the pattern '{pattern}' of {_override_key(index)} matches no linear.")
@@ -260,8 +265,8 @@ def _groups_by_override(
         for key, groups in by_override.items()
         if key not in (None, _NON_EXPERTS) and not groups
     ]
-    if section.head:
-        by_override.setdefault(None if section.head == SAME_ALGORITHM else _HEAD, []).append(architecture.head_entry)
+    if section.head and section.head != SAME_ALGORITHM:
+        by_override[_HEAD] = [architecture.head_entry]
     return by_override, warnings
 
 

@@ -63,7 +63,7 @@ def read_llmcompressor(recipe: Any) -> ForeignRecipe:
     # Each scheme is translated now, so that one that selects no linear, such as the attention's, is refused too.
     by_modifier = [
         {
-            target: _settings(scheme, name, modifier, smoothers, notes)
+            target: _settings(scheme, name, modifier, _gptq_of(modifier, rounders), smoothers, notes)
             for name, scheme in modifier.resolved_config.config_groups.items()
             for target in scheme.targets
         }
@@ -129,7 +129,21 @@ def _are_default_mappings(mappings: list[Any]) -> bool:
     return as_pairs in (*AWQ_MAPPING_REGISTRY.values(), *MAPPINGS_REGISTRY.values())
 
 
-def _settings(scheme: Any, group: str, modifier: Any, smoothers: list[Any], notes: list[str]) -> Settings | None:
+def _gptq_of(modifier: Any, rounders: list[Any]) -> Any:
+    """Return the GPTQModifier that rounds a modifier's weights, if any: itself, or a later one without a config."""
+    place = next(place for place, each in enumerate(rounders) if each is modifier)
+    if type(modifier).__name__ != "GPTQModifier":
+        later = (each for each in rounders[place:] if type(each).__name__ == "GPTQModifier")
+        return next((each for each in later if not each.has_config()), None)
+    has_weights = any(scheme.weights for scheme in modifier.resolved_config.config_groups.values())
+    if not has_weights and (modifier.has_config() or not place):
+        raise Refusal("the recipe's GPTQModifier has no scheme for the weights. Give it one.")
+    return modifier
+
+
+def _settings(
+    scheme: Any, group: str, modifier: Any, gptq: Any, smoothers: list[Any], notes: list[str]
+) -> Settings | None:
     """Translate one of a modifier's `config_groups`. None stands for one that quantizes nothing."""
     where = f"scheme {modifier.scheme}" if isinstance(modifier.scheme, str) else f"config_groups.{group}"
     for key in ("output_activations", "format", *["input_activations"] * (scheme.weights is None)):
@@ -150,11 +164,11 @@ def _settings(scheme: Any, group: str, modifier: Any, smoothers: list[Any], note
         settings["duo_scaling"] = False
     if (order := getattr(scheme.weights.actorder, "value", scheme.weights.actorder)) not in (None, "weight", "static"):
         raise cannot_honour("actorder", order, "Its groups stay contiguous, as with actorder 'weight'.")
-    if type(modifier).__name__ == "GPTQModifier":
+    if gptq:
         steps.append("gptq")
         settings |= {} if order else {"activation_order": False}
-        if modifier.dampening_frac != type(modifier).model_fields["dampening_frac"].default:
-            settings["damping"] = modifier.dampening_frac
+        if gptq.dampening_frac != type(gptq).model_fields["dampening_frac"].default:
+            settings["damping"] = gptq.dampening_frac
             notes.append("dampening_frac becomes quantization.damping, a fraction of each channel's own diagonal.")
     return settings | {"method": "_".join(steps) or "round"}
 

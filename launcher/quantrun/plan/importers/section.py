@@ -159,9 +159,9 @@ def _section(recipe: ForeignRecipe, model: ModelConfig, given: QuantizationSecti
     if kinds and (unquantized := _patterns(as_text, "null")):
         section["ignore"] = unquantized
     if architecture.output == "tokens" and (head := settings_of(architecture.head, modules.names(architecture.head))):
-        if head != usual and [*head] != ["algorithm"]:
-            raise Refusal(f"the recipe gives {architecture.head} options of its own, which quantrun cannot honour.")
-        section["head"] = SAME_ALGORITHM if head == usual else head["algorithm"]
+        section["head"] = head["algorithm"] if head != usual and [*head] == ["algorithm"] else SAME_ALGORITHM
+        if head != usual and section["head"] == SAME_ALGORITHM:
+            section["overrides"] = [*overrides, {"match": [architecture.head], **head}]
     attentions = (architecture.module_name(n, architecture.attention(n).path) for n in architecture.cached_layers)
     if len(caches := {recipe.cache_of(modules.names(name)) for name in attentions}) > 1:
         raise Refusal("the recipe's [kv]_bmm_quantizer differs between layers, which quantrun cannot honour.")
