@@ -46,8 +46,8 @@ def exported(saved_model, tmp_path_factory):
 @pytest.mark.slow_after_first
 def test_transformers_computes_with_the_journals_values(variant, algorithm, saved_model, exported):
     source, output = saved_model(variant), exported(variant)
-    # transformers expands FP4 to bfloat16, whatever it is asked for.
-    dtype, tolerance = (torch.bfloat16, 0.02) if "fp4" in algorithm else (torch.float32, 1e-5)
+    # transformers expands NVFP4 and the MX formats to bfloat16, whatever it is asked for.
+    dtype, tolerance = (torch.bfloat16, 0.02) if algorithm.startswith(("nvfp4", "mx")) else (torch.float32, 1e-5)
     loaded, information = AutoModelForCausalLM.from_pretrained(
         output / algorithm / "hf", dtype=dtype, output_loading_info=True
     )
