@@ -189,9 +189,10 @@ class WindowSolver:
         return stacks_of(tasks, self._architecture, self._world.device.type, treatment)
 
     def _surveys_range(self, group: GroupId, solver: CandidateSolver) -> bool:
-        """Whether the group has a static input scale that must be known before it is solved, or that a setting moves.
+        """Whether the group has a static input scale that must be known before it is solved.
 
-        Servers keep one for a layer's experts. The quantized stream is rounded with it while it is measured.
+        Servers keep one for a layer's experts. The quantized stream is rounded with it while it is measured. And only
+        the survey applies `input_range` and `input_headroom`.
         """
         recipe = solver.candidate.recipes.get(group)
         is_early = expert_of(self._architecture, group) is not None or solver.candidate.corrects_errors

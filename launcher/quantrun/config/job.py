@@ -68,9 +68,9 @@ class RecipeSettings(Section):
     activation_order: bool | None = None
     alpha: Annotated[float, Field(ge=0, le=1)] | None = None
     duo_scaling: bool | None = None
-    # At the most, NVFP4's global scale is 1.
+    # At the upper limit, NVFP4's global scale is 1.
     input_range: Annotated[float, Field(gt=0, le=FP4_MAX * FP8_MAX)] | None = None
-    # At the most, the ratio of the largest normal value of E4M3 to the least.
+    # The upper limit is the ratio of the largest normal value of E4M3 to the least.
     input_headroom: Annotated[float, Field(ge=1, le=FP8_MAX * 2**6)] | None = None
 
 

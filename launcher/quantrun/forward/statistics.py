@@ -32,8 +32,8 @@ class StatisticsLayout:
     """Says which TP rank holds what of a stack's statistics. Every tensor has a row for each member.
 
     Each has the token count, the maxima of its channels, with a Hessian its panels, and with a drift its channels' rows
-    of that. The panels lie end to end in one tensor, so that a single exchange moves them all. The first rank has
-    any histogram.
+    of that. The panels lie end to end in one tensor, so that a single exchange moves them all. A histogram, if one is
+    wanted, is whole on TP rank 0.
     """
 
     width: int
@@ -83,7 +83,7 @@ class StatisticsLayout:
         ]
 
     def has_histogram(self, tp_rank: int) -> bool:
-        """Whether a TP rank's last tensor is the histogram. That is of the source's stream, so never beside a drift."""
+        """Whether this TP rank holds a histogram, as its last tensor. No layout has both a histogram and a drift."""
         return self.with_histogram and tp_rank == 0
 
     def drift_view(self, tensors: list[torch.Tensor]) -> torch.Tensor:
@@ -165,7 +165,10 @@ class Accumulator:
             _add_product(panels[member], whole[:, span.start :].T, whole[:, span.start : span.stop])
 
     def add_histograms(self, whole: torch.Tensor, members: torch.Tensor | int = 0) -> None:
-        """Update a member's histogram, if any. With a member for each row, the rows of any out of range are skipped."""
+        """Count the block maxima of `whole` [tokens, all channels] in the histograms, if there are any.
+
+        `members` is the member of all rows, or that of each row. Rows of a member that is not in the stack are skipped.
+        """
         if self.histograms is None:
             return
         if isinstance(members, int):

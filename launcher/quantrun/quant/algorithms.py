@@ -95,7 +95,7 @@ class Recipe:
     alpha: float = 0.5
     # Whether AWQ's scales allow for the size of the weights as well as for that of the inputs.
     duo_scaling: bool = True
-    # What a static input scale covers in place of the largest input: a constant, or a multiple of the quiet blocks.
+    # What a static input scale covers instead of the largest input: a constant, or as in `range_with_headroom`.
     input_range: float | None = None
     input_headroom: float | None = None
     # Whether the lowest code is left unused, as in NarrowFormat.

@@ -48,7 +48,7 @@ class NumberFormat:
 
     @property
     def spacings(self) -> tuple[float, float]:
-        """The distance between neighbouring codes, as a share of the power of two below them, and the least one."""
+        """The step between neighbouring floats in [1, 2), and that between subnormal ones. Integers have (0, 1)."""
         if self.kind == "int":
             return 0.0, 1.0
         exponent, mantissa = self.float_bits
@@ -184,5 +184,5 @@ def with_weights(scheme: Scheme, weights: NumberFormat) -> Scheme:
 
 
 def kv_cache_name(number_format: NumberFormat | None) -> str:
-    """Return the name by which engines know a KV cache format. To them a cast one just has other scales."""
+    """Return the name by which engines know a KV cache format. To them `fp8_cast` is `fp8` with other scales."""
     return next(name for name, known in KV_CACHE_FORMATS.items() if known == number_format).removesuffix("_cast")
